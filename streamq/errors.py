@@ -1,0 +1,117 @@
+"""The errors that streamq raises. Each has a stable code, which is how it crosses the wire."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+
+class StreamqError(Exception):
+    """The base of every streamq error. `keys` lists the samples concerned, where there are any."""
+
+    code: ClassVar[str] = "error"
+
+    def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = list(keys)
+
+
+class UsageError(StreamqError, ValueError):
+    """An argument or a sequence of calls that can never work."""
+
+    code = "usage"
+
+
+class SchemaError(UsageError):
+    """A value, task or stream option that the stream cannot take."""
+
+    code = "schema"
+
+
+class CapacityError(StreamqError):
+    """Something does not fit a budget, a slot or a stated limit."""
+
+    code = "capacity"
+
+
+class SampleNotFound(StreamqError, LookupError):
+    """The key, or a field of it, is not in the stream."""
+
+    code = "sample_not_found"
+
+
+class SampleLost(StreamqError):
+    """The samples in `keys` will not be delivered."""
+
+    code = "sample_lost"
+
+
+class LeaseExpired(StreamqError):
+    """The batch no longer belongs to this consumer."""
+
+    code = "lease_expired"
+
+
+class StreamClosed(StreamqError):
+    """The stream takes no new keys."""
+
+    code = "stream_closed"
+
+
+class ProducerFailed(StreamqError):
+    """A producer called `fail`."""
+
+    code = "producer_failed"
+
+
+class EngineUnavailable(StreamqError):
+    """The engine cannot be started or reached."""
+
+    code = "engine_unavailable"
+
+
+class AuthError(StreamqError):
+    """The peer is not allowed to connect."""
+
+    code = "auth"
+
+
+class ProtocolError(StreamqError):
+    """A control message or a unit is malformed, too large, or of another version."""
+
+    code = "protocol"
+
+
+class StorageError(StreamqError):
+    """A checkpoint, a journal or a spill file cannot be written or read."""
+
+    code = "storage"
+
+
+class PathError(StreamqError):
+    """No path driver could move a batch."""
+
+    code = "path"
+
+
+class DeviceError(StreamqError):
+    """An accelerator is missing, full, or cannot use the tensor that it was given."""
+
+    code = "device"
+
+
+class Timeout(StreamqError, TimeoutError):
+    """A wait ran out. The message says what was being waited for."""
+
+    code = "timeout"
+
+
+BY_CODE: dict[str, type[StreamqError]] = {
+    kind.code: kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, StreamqError)
+}
+
+
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    """Quote the first few of many names, for a message."""
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
