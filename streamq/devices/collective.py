@@ -1,0 +1,194 @@
+"""A two-rank link over `torch.distributed` backends, outside every process group."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from streamq.devices.device import Device, Event
+from streamq.errors import DeviceError, StreamqError, Timeout
+
+_HEADER, _PAYLOAD, _NEVER_SENT = range(3)  # gloo tags
+_SEND, _RECV = 1, -1
+_POLL_S = 0.0002
+_NO_TIMEOUT = timedelta(days=30)
+_environment = threading.Lock()
+
+
+class Link:
+    """Moves flat uint8 tensors between two processes: by HCCL or NCCL between two cards, by gloo without `device`.
+
+    Both ends give the same fresh `rendezvous`, a file path or a store, and ranks 0 and 1. Every call blocks, so make it
+    in a worker thread, one at a time; only `abort` may come from another. A failed transfer closes the link.
+
+    Gloo, listening on `host`, also carries a header before each transfer. The backends hang or end the process when
+    the two ends disagree on direction or length, and the header turns that into an error.
+    """
+
+    def __init__(
+        self,
+        rendezvous: str | os.PathLike[str] | dist.Store,
+        rank: int,
+        device: Device | None = None,
+        *,
+        timeout_s: float = 30.0,
+        host: str = "127.0.0.1",
+    ) -> None:
+        if rank not in (0, 1):
+            raise DeviceError(f"a link has ranks 0 and 1, not {rank}")
+        self.device = device
+        self._peer = 1 - rank
+        self._closed = threading.Event()
+        self._busy = threading.Lock()
+        self._gloo: Any = None
+        self._cards: Any = None
+        with self._failing("the peer to join", timeout_s):
+            store = rendezvous if isinstance(rendezvous, dist.Store) else dist.FileStore(os.fspath(rendezvous), 2)
+            name = self._meet(store, rank, timeout_s)
+            self._gloo = _gloo(dist.PrefixStore("gloo", store), rank, host, timeout_s)
+            if device is not None:
+                self._stream = device.stream()
+                self._cards = _card_backend(device, dist.PrefixStore("cards", store), rank, name)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    def send(self, tensor: torch.Tensor, *, after: Event | None = None, timeout_s: float = 30.0) -> None:
+        """Send `tensor` once the event `after` is done. On return it may be changed."""
+        self._transfer(_SEND, tensor, after, timeout_s)
+
+    def recv(self, tensor: torch.Tensor, *, after: Event | None = None, timeout_s: float = 30.0) -> None:
+        """Fill `tensor`, of the sender's length, once the event `after` is done. On return any stream may read it."""
+        self._transfer(_RECV, tensor, after, timeout_s)
+
+    def abort(self) -> None:
+        """Close the link. A call in progress fails, at either end."""
+        self._closed.set()
+        gloo, self._gloo = self._gloo, None
+        cards, self._cards = self._cards, None
+        if gloo is not None:
+            # Gloo has no abort, but one wait that times out fails all the others and drops the connection.
+            with contextlib.suppress(RuntimeError):
+                gloo.recv([torch.empty(1, device="cpu")], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        if cards is not None and self.device is not None:
+            with contextlib.suppress(RuntimeError):
+                self.device.vendor.abort(cards)
+
+    def _meet(self, store: dist.Store, rank: int, timeout_s: float) -> str:
+        """Refuse ends that no backend can join, and agree on a name that no other group has."""
+        kind, card = (self.device.vendor.kind, self.device.identity) if self.device else ("cpu", "")
+        nonce = secrets.token_hex(8)
+        store.set(f"end{rank}", f"{kind}|{card}|{nonce}")
+        deadline = time.monotonic() + timeout_s
+        while not store.check([f"end{self._peer}"]):  # a file store's own wait counts in whole seconds
+            self._pause(deadline, 0.005)
+        peer_kind, peer_card, peer_nonce = store.get(f"end{self._peer}").decode().split("|")
+        if peer_kind != kind:
+            raise DeviceError(f"a link cannot join {kind} memory to {peer_kind} memory")
+        if card and peer_card == card:
+            raise DeviceError(f"both ends of the link are on {card}: use IPC within a card")
+        return f"streamq-{min(nonce, peer_nonce)}"
+
+    def _transfer(self, direction: int, tensor: torch.Tensor, after: Event | None, timeout_s: float) -> None:
+        place = self.device.torch_device if self.device else torch.device("cpu")
+        if tensor.device != place or tensor.dtype != torch.uint8 or tensor.ndim != 1 or not tensor.is_contiguous():
+            raise DeviceError(f"this link moves only flat contiguous uint8 tensors on {place}")
+        gloo, cards = self._gloo, self._cards
+        if self.closed:
+            raise DeviceError("the link is closed: make a new one")
+        if not self._busy.acquire(blocking=False):
+            raise DeviceError("the link is busy: it carries one transfer at a time")
+        try:
+            what = f"the peer to {'receive' if direction == _SEND else 'send'} {tensor.numel()} bytes"
+            with self._failing(what, timeout_s) as deadline:
+                self._agree(gloo, direction, tensor.numel(), deadline)
+                if tensor.numel() and self.device:
+                    self._move_on_card(self.device, cards, direction, tensor, after, deadline)
+                elif tensor.numel():
+                    self._post(gloo, direction, tensor, _PAYLOAD).wait(_left(deadline))
+        finally:
+            self._busy.release()
+
+    def _agree(self, gloo: Any, direction: int, nbytes: int, deadline: float) -> None:
+        mine, theirs = torch.tensor([[direction, nbytes], [0, 0]], device="cpu")
+        for work in (self._post(gloo, _SEND, mine, _HEADER), self._post(gloo, _RECV, theirs, _HEADER)):
+            work.wait(_left(deadline))
+        peer_direction, peer_nbytes = theirs.tolist()
+        if peer_direction == direction:
+            raise DeviceError(f"both ends of the link called {'send' if direction == _SEND else 'recv'}")
+        if peer_nbytes != nbytes:
+            raise DeviceError(f"this end of the link has {nbytes} bytes and the other {peer_nbytes}")
+
+    def _move_on_card(
+        self, device: Device, cards: Any, direction: int, tensor: torch.Tensor, after: Event | None, deadline: float
+    ) -> None:
+        with device.on(self._stream):
+            if after is not None:
+                device.order_after(after)
+            work = self._post(cards, direction, tensor, 0)
+            while not work.is_completed():
+                self._pause(deadline, _POLL_S)
+            work.wait()
+        if self.closed:  # an aborted kernel also counts as complete
+            raise RuntimeError("aborted")
+
+    def _post(self, backend: Any, direction: int, tensor: torch.Tensor, tag: int) -> Any:
+        return (backend.send if direction == _SEND else backend.recv)([tensor], self._peer, tag)
+
+    def _pause(self, deadline: float, seconds: float) -> None:
+        if self._closed.wait(seconds) or time.monotonic() >= deadline:
+            raise RuntimeError("aborted")
+
+    @contextlib.contextmanager
+    def _failing(self, what: str, timeout_s: float) -> Iterator[float]:
+        """Give the deadline, and turn the backends' errors into ours."""
+        deadline = time.monotonic() + timeout_s
+        try:
+            yield deadline
+        except StreamqError:
+            self.abort()
+            raise
+        except (AttributeError, RuntimeError) as error:
+            late, reason = time.monotonic() >= deadline, "it was aborted" if self.closed else error
+            self.abort()
+            if late:
+                raise Timeout(f"waited {timeout_s} s for {what}") from error
+            raise DeviceError(f"the link failed while waiting for {what}: {reason}") from error
+
+
+def _left(deadline: float) -> timedelta:
+    # Gloo rounds down to milliseconds, and takes zero for no limit.
+    return timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)
+
+
+def _gloo(store: dist.Store, rank: int, host: str, timeout_s: float) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout, options._threads = timedelta(seconds=timeout_s), 1
+    return gloo(store, rank, 2, options)
+
+
+def _card_backend(device: Device, store: dist.Store, rank: int, name: str) -> Any:
+    """A backend whose watchdog does not end the process when the peer fails. Only the environment can say so."""
+    variable = device.vendor.watchdog_variable
+    with _environment:
+        before = os.environ.get(variable)
+        os.environ[variable] = "0"
+        try:
+            return device.vendor.backend(store, rank, name, _NO_TIMEOUT)
+        finally:
+            if before is None:
+                del os.environ[variable]
+            else:
+                os.environ[variable] = before

@@ -1,0 +1,120 @@
+"""Everything in which the vendors differ. Their modules are looked up at each use, so none is imported early."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from streamq.errors import DeviceError
+
+
+class Vendor(ABC):
+    kind: str
+    visible_variable: str
+    watchdog_variable: str
+    remedy: str
+    # The methods of `torch.UntypedStorage` behind device IPC.
+    ipc_share: str
+    ipc_open: str
+    ipc_release: str
+
+    @abstractmethod
+    def load(self) -> Any:
+        """The module with this vendor's streams and events."""
+
+    @abstractmethod
+    def register(self, address: int, nbytes: int) -> bool: ...
+
+    @abstractmethod
+    def unregister(self, address: int) -> bool: ...
+
+    @abstractmethod
+    def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
+        """A two-rank collective backend that belongs to no process group."""
+
+    @abstractmethod
+    def abort(self, backend: Any) -> None: ...
+
+    def private_format(self, tensor: torch.Tensor) -> str | None:
+        """The name of the tensor's format, if its bytes are not laid out as its strides say."""
+        return None
+
+
+class Cuda(Vendor):
+    kind = "cuda"
+    visible_variable = "CUDA_VISIBLE_DEVICES"
+    watchdog_variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    remedy = "install a CUDA build of torch and the NVIDIA driver"
+    ipc_share, ipc_open, ipc_release = "_share_cuda_", "_new_shared_cuda", "_release_ipc_counter_cuda"
+    _PORTABLE = 1
+
+    def load(self) -> Any:
+        return torch.cuda
+
+    def register(self, address: int, nbytes: int) -> bool:
+        return int(self.load().cudart().cudaHostRegister(address, nbytes, self._PORTABLE)) == 0
+
+    def unregister(self, address: int) -> bool:
+        return int(self.load().cudart().cudaHostUnregister(address)) == 0
+
+    def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
+        nccl: Any = torch.distributed.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = timeout
+        return nccl(store, rank, 2, options)
+
+    def abort(self, backend: Any) -> None:
+        (backend.abort if hasattr(backend, "abort") else backend._abort)()
+
+
+class Npu(Vendor):
+    kind = "npu"
+    visible_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    watchdog_variable = "HCCL_ASYNC_ERROR_HANDLING"
+    remedy = "install CANN and the torch_npu release that matches torch"
+    ipc_share, ipc_open, ipc_release = "_share_npu_", "_new_shared_npu", "_release_ipc_counter_npu"
+    _PINNED = 0x10000000
+    _BASE_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND, NCDHW
+
+    def load(self) -> Any:
+        return self._package().npu
+
+    def register(self, address: int, nbytes: int) -> bool:
+        # Up to Linux 5.10 the driver pins only memory that it allocated. Older torch_npu releases have no binding.
+        if _kernel() <= (5, 10) or not hasattr(self.load(), "npurt"):
+            return False
+        return int(self.load().npurt().npuHostRegister(address, nbytes, self._PINNED)) == 0
+
+    def unregister(self, address: int) -> bool:
+        return int(self.load().npurt().npuHostUnregister(address)) == 0
+
+    def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
+        hccl = self._package()._C._distributed_c10d.ProcessGroupHCCL
+        options = hccl.Options()
+        options._timeout, options.group_id = timeout, name
+        return hccl(store, rank, 2, options)
+
+    def abort(self, backend: Any) -> None:
+        backend.abort_hccl_comm("streamq closed the link")
+
+    def private_format(self, tensor: torch.Tensor) -> str | None:
+        found = self._package().get_npu_format(tensor)
+        return None if int(found) in self._BASE_FORMATS else str(found)
+
+    def _package(self) -> Any:
+        try:
+            return importlib.import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise DeviceError(f"no npu device is available ({error}): {self.remedy}") from error
+
+
+def _kernel() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
+VENDORS: dict[str, Vendor] = {vendor.kind: vendor for vendor in (Npu(), Cuda())}

@@ -1,0 +1,15 @@
+"""A strict stand-in for `torch.cuda` and `torch.npu`, on which device code runs unchanged on a CPU.
+
+    with standin.install("npu") as runtime:     # in a child process, too
+        ...
+        assert runtime.counts["h2d"] == 1
+
+Work runs as late as the rules allow: only when the host waits for it, or for something ordered after it. So a missing
+event wait gives wrong bytes every time. Fresh memory holds `POISON`, written late on the stream that allocated it, as
+by a kernel of its previous user. Leaving the `with` block raises if a rule was broken.
+"""
+
+from tests.standin.patches import install
+from tests.standin.runtime import POISON, Runtime
+
+__all__ = ["POISON", "Runtime", "install"]
