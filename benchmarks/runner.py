@@ -1,0 +1,96 @@
+"""Runs each system in a sandboxed subprocess, one after the other, and gathers the figures."""
+
+import contextlib
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from benchmarks import sandbox
+from benchmarks.results import Figure, Run
+from benchmarks.systems import SYSTEMS
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ["streamq", "torch", "numpy", "tensordict", "transferqueue", "ray", "openyuanrong-datasystem"]
+SYSTEM_TIMEOUT_S = 600
+
+
+def run(systems: list[str], workloads: list[str], quick: bool) -> Run:
+    prefix = sandbox.command_prefix()
+    if not prefix and any(SYSTEMS[name].needs_sandbox for name in systems):
+        raise sandbox.NotIsolated
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running system is ended too
+    result = Run(datetime.now(timezone.utc).isoformat(timespec="seconds"), quick, _hardware(), _versions())
+    start = time.monotonic()
+    for name, system in SYSTEMS.items():
+        if name in systems and (chosen := [workload for workload in system.workloads if workload in workloads]):
+            print(f"[{time.monotonic() - start:3.0f} s] {name}: {', '.join(chosen)}", file=sys.stderr)
+            _run_system(prefix, name, chosen, result)
+    result.elapsed_s = round(time.monotonic() - start, 1)
+    return result
+
+
+def _run_system(prefix: list[str], name: str, workloads: list[str], result: Run) -> None:
+    with tempfile.TemporaryDirectory(prefix="sqb") as scratch:
+        figures, log = Path(scratch, "figures"), Path(scratch, "log")
+        figures.touch()
+        effort = "quick" if result.quick else "full"
+        command = [*prefix, sys.executable, "-m", "benchmarks.worker", str(figures), name, effort, *workloads]
+        if problem := _execute(command, SYSTEMS[name].environment, log):
+            result.failures[name] = f"{problem}\n{log.read_text(errors='replace')[-3000:]}"
+        result.figures += [msgspec.json.decode(line, type=Figure) for line in figures.read_bytes().splitlines()]
+
+
+def _execute(command: list[str], settings: dict[str, str], log: Path) -> str | None:
+    """Runs `command` in the log's directory and says what went wrong, if anything did."""
+    environment = os.environ | settings
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+    }
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, cwd=log.parent, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        status = process.wait(SYSTEM_TIMEOUT_S)
+        return f"exit status {status}" if status else None
+    except subprocess.TimeoutExpired:
+        return f"no result within {SYSTEM_TIMEOUT_S} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _hardware() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_bytes": psutil.virtual_memory().total,
+        "platform": platform.platform(),
+        "load_at_start": round(os.getloadavg()[0], 2),
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        describe = ["git", "describe", "--always", "--dirty"]
+        versions["commit"] = subprocess.check_output(describe, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+    return versions

@@ -1,0 +1,45 @@
+"""The systems under test, one module each, imported only inside that system's own process.
+
+A module has `start()`, an async context manager that starts the system and gives a client, and `DRIVERS`: for each
+workload, its driver classes by row label.
+"""
+
+from typing import NamedTuple
+
+import psutil
+
+STREAMQ = "streamq"
+TRANSFER_QUEUE = "TransferQueue, 1 storage unit"
+TRANSFER_QUEUE_SHARDED = "TransferQueue, 2 storage units"
+TRANSFER_QUEUE_YUANRONG = "TransferQueue on openYuanrong"
+YUANRONG = "openYuanrong KV client"
+RAY = "Ray object store"
+COPIES = "two memory copies"
+BASELINES = [TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED]
+OTHER_PEERS = [TRANSFER_QUEUE_YUANRONG, YUANRONG, RAY]
+
+
+class System(NamedTuple):
+    workloads: list[str]
+    environment: dict[str, str]
+    needs_sandbox: bool = True
+
+
+_RAY = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Freeing at once keeps the store's pages warm, which makes large objects about three times faster.
+_RAY_STORE = _RAY | {"RAY_free_objects_period_milliseconds": "0", "RAY_preallocate_plasma_memory": "1"}
+# TransferQueue logs a warning on every call if it has more threads than cores. The pool has a socket per rollout task.
+_TRANSFER_QUEUE = _RAY | {
+    "TQ_NUM_THREADS": str(min(8, psutil.cpu_count(logical=False) or 1)),
+    "TQ_SOCKET_POOL_SIZE": "64",
+}
+
+SYSTEMS = {
+    "streamq": System(["roundtrip", "rollout", "bulk", "backlog"], {}, needs_sandbox=False),
+    "copies": System(["roundtrip", "bulk"], {}, needs_sandbox=False),
+    "transferqueue": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE),
+    "transferqueue_sharded": System(["roundtrip", "bulk"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
+    "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE),
+    "yuanrong": System(["roundtrip", "bulk"], {}),
+    "ray": System(["roundtrip", "rollout", "bulk"], _RAY_STORE),
+}

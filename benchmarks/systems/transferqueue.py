@@ -1,0 +1,88 @@
+"""TransferQueue with its default storage, through the native async client, which makes fewer calls than `kv_*`.
+
+Its `get_data` allocates a private result, so that counts as the reader's buffer and no further copy is charged.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from omegaconf import OmegaConf
+from tensordict import NonTensorStack, TensorDict
+
+from benchmarks.data import TENSOR_FIELDS, TRAJECTORY_FIELDS, VALUE_FIELDS, Columns, Rows, Sample
+from benchmarks.drivers import Queue, Store
+from benchmarks.systems import TRANSFER_QUEUE, ray
+
+POLL_INTERVAL_S = 0.1  # faster polling takes time from the puts
+ONE_UNIT = {"SimpleStorage": {"num_data_storage_units": 1}}
+
+
+@asynccontextmanager
+async def start(backend: dict[str, Any] = ONE_UNIT) -> AsyncIterator[tq.TransferQueueClient]:
+    async with ray.start():
+        # Without polling mode, a request for a batch that is not ready puts the controller to sleep for seconds.
+        tq.init(OmegaConf.create({"controller": {"polling_mode": True}, "backend": backend}))
+        try:
+            yield tq.get_client()
+        finally:
+            tq.close()
+
+
+def _rows(batch: TensorDict) -> Rows:
+    return {name: col.unbind() if isinstance(col, torch.Tensor) else col.tolist() for name, col in batch.items()}
+
+
+class TransferQueueStore(Store):
+    """The reader is handed the writer's metadata, which saves it a look-up."""
+
+    def __init__(self, client: tq.TransferQueueClient, like: Columns) -> None:
+        self._client = client
+
+    async def put(self, keys: list[str], columns: Columns) -> None:
+        self._meta = await self._client.async_put(TensorDict(columns, batch_size=len(keys)), partition_id="table")
+
+    async def get(self, keys: list[str]) -> TensorDict:
+        return await self._client.async_get_data(self._meta)
+
+    async def delete(self, keys: list[str]) -> None:
+        await self._client.async_clear_partition("table")
+
+    def rows(self, batch: TensorDict) -> Rows:
+        return _rows(batch)
+
+
+class TransferQueueQueue(Queue):
+    def __init__(self, client: tq.TransferQueueClient, batch_size: int, batches_held: int) -> None:
+        self._client, self._batch_size = client, batch_size
+
+    def prepare(self, sample: Sample) -> TensorDict:
+        tensors = {name: sample[name].unsqueeze(0) for name in TENSOR_FIELDS}
+        return TensorDict(tensors | {name: NonTensorStack(sample[name]) for name in VALUE_FIELDS}, batch_size=1)
+
+    async def put(self, key: str, prepared: TensorDict) -> None:
+        await self._client.async_put(prepared, partition_id="rollouts")
+
+    async def take(self) -> tuple[tq.BatchMeta, TensorDict]:
+        while True:
+            meta = await self._client.async_get_meta(TRAJECTORY_FIELDS, self._batch_size, "rollouts", task_name="train")
+            if meta.size:
+                return meta, await self._client.async_get_data(meta)
+            await asyncio.sleep(POLL_INTERVAL_S)
+
+    async def free(self, batches: list[tuple[tq.BatchMeta, TensorDict]]) -> None:
+        await asyncio.gather(*(self._client.async_clear_samples(meta) for meta, _ in batches))
+
+    def rows(self, batch: tuple[tq.BatchMeta, TensorDict]) -> Rows:
+        return _rows(batch[1])
+
+
+def drivers(label: str) -> dict[str, dict[str, Any]]:
+    store = {label: TransferQueueStore}
+    return {"roundtrip": store, "rollout": {label: TransferQueueQueue}, "bulk": store}
+
+
+DRIVERS = drivers(TRANSFER_QUEUE)
