@@ -33,13 +33,19 @@ _TRANSFER_QUEUE = _RAY | {
     "TQ_NUM_THREADS": str(min(8, psutil.cpu_count(logical=False) or 1)),
     "TQ_SOCKET_POOL_SIZE": "64",
 }
+# The client would otherwise log every call, under the user's home.
+_YUANRONG = {
+    "DATASYSTEM_CLIENT_LOG_DIR": "./logs",
+    "DATASYSTEM_MIN_LOG_LEVEL": "2",
+    "DATASYSTEM_LOG_MONITOR_ENABLE": "false",
+}
 
 SYSTEMS = {
     "streamq": System(["roundtrip", "rollout", "bulk", "backlog"], {}, needs_sandbox=False),
     "copies": System(["roundtrip", "bulk"], {}, needs_sandbox=False),
     "transferqueue": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE),
     "transferqueue_sharded": System(["roundtrip", "bulk"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
-    "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE),
-    "yuanrong": System(["roundtrip", "bulk"], {}),
+    "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE | _YUANRONG),
+    "yuanrong": System(["roundtrip", "bulk"], _YUANRONG),
     "ray": System(["roundtrip", "rollout", "bulk"], _RAY_STORE),
 }

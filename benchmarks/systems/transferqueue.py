@@ -23,13 +23,11 @@ ONE_UNIT = {"SimpleStorage": {"num_data_storage_units": 1}}
 
 @asynccontextmanager
 async def start(backend: dict[str, Any] = ONE_UNIT) -> AsyncIterator[tq.TransferQueueClient]:
+    """The servers end with the sandbox: `tq.close` would spend many seconds on stopping an openYuanrong worker."""
     async with ray.start():
         # Without polling mode, a request for a batch that is not ready puts the controller to sleep for seconds.
         tq.init(OmegaConf.create({"controller": {"polling_mode": True}, "backend": backend}))
-        try:
-            yield tq.get_client()
-        finally:
-            tq.close()
+        yield tq.get_client()
 
 
 def _rows(batch: TensorDict) -> Rows:
