@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store
 
 from streamq.devices.device import Device, Event
 from streamq.errors import DeviceError, StreamqError, Timeout
@@ -20,6 +20,7 @@ from streamq.errors import DeviceError, StreamqError, Timeout
 _HEADER, _PAYLOAD, _NEVER_SENT = range(3)  # gloo tags
 _SEND, _RECV = 1, -1
 _POLL_S = 0.0002
+_PROBE_S = 0.5
 _NO_TIMEOUT = timedelta(days=30)
 _environment = threading.Lock()
 
@@ -36,7 +37,7 @@ class Link:
 
     def __init__(
         self,
-        rendezvous: str | os.PathLike[str] | dist.Store,
+        rendezvous: str | os.PathLike[str] | Store,
         rank: int,
         device: Device | None = None,
         *,
@@ -51,13 +52,14 @@ class Link:
         self._busy = threading.Lock()
         self._gloo: Any = None
         self._cards: Any = None
+        self._unused = torch.empty(1, device="cpu")
         with self._failing("the peer to join", timeout_s):
-            store = rendezvous if isinstance(rendezvous, dist.Store) else dist.FileStore(os.fspath(rendezvous), 2)
+            store = rendezvous if isinstance(rendezvous, Store) else FileStore(os.fspath(rendezvous), 2)
             name = self._meet(store, rank, timeout_s)
-            self._gloo = _gloo(dist.PrefixStore("gloo", store), rank, host, timeout_s)
+            self._gloo = _gloo(PrefixStore("gloo", store), rank, host, timeout_s)
             if device is not None:
                 self._stream = device.stream()
-                self._cards = _card_backend(device, dist.PrefixStore("cards", store), rank, name)
+                self._cards = _card_backend(device, PrefixStore("cards", store), rank, name)
 
     @property
     def closed(self) -> bool:
@@ -79,12 +81,12 @@ class Link:
         if gloo is not None:
             # Gloo has no abort, but one wait that times out fails all the others and drops the connection.
             with contextlib.suppress(RuntimeError):
-                gloo.recv([torch.empty(1, device="cpu")], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+                self._post(gloo, _RECV, self._unused, _NEVER_SENT).wait(timedelta(milliseconds=1))
         if cards is not None and self.device is not None:
             with contextlib.suppress(RuntimeError):
                 self.device.vendor.abort(cards)
 
-    def _meet(self, store: dist.Store, rank: int, timeout_s: float) -> str:
+    def _meet(self, store: Store, rank: int, timeout_s: float) -> str:
         """Refuse ends that no backend can join, and agree on a name that no other group has."""
         kind, card = (self.device.vendor.kind, self.device.identity) if self.device else ("cpu", "")
         nonce = secrets.token_hex(8)
@@ -136,11 +138,24 @@ class Link:
             if after is not None:
                 device.order_after(after)
             work = self._post(cards, direction, tensor, 0)
+            probe_at = time.monotonic() + _PROBE_S
             while not work.is_completed():
                 self._pause(deadline, _POLL_S)
+                if time.monotonic() > probe_at:
+                    probe_at += _PROBE_S
+                    self._probe(work)
             work.wait()
         if self.closed:  # an aborted kernel also counts as complete
             raise RuntimeError("aborted")
+
+    def _probe(self, work: Any) -> None:
+        """Raise if the peer has gone. The cards' backends would wait for ever, but gloo refuses a new receive."""
+        try:
+            self._post(self._gloo, _RECV, self._unused, _NEVER_SENT)
+        except RuntimeError:
+            self._closed.wait(_PROBE_S)  # the peer may have finished and closed just ahead of this end
+            if not work.is_completed():
+                raise
 
     def _post(self, backend: Any, direction: int, tensor: torch.Tensor, tag: int) -> Any:
         return (backend.send if direction == _SEND else backend.recv)([tensor], self._peer, tag)
@@ -171,15 +186,15 @@ def _left(deadline: float) -> timedelta:
     return timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)
 
 
-def _gloo(store: dist.Store, rank: int, host: str, timeout_s: float) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
+def _gloo(store: Store, rank: int, host: str, timeout_s: float) -> Any:
+    gloo: Any = ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=host)]
     options._timeout, options._threads = timedelta(seconds=timeout_s), 1
     return gloo(store, rank, 2, options)
 
 
-def _card_backend(device: Device, store: dist.Store, rank: int, name: str) -> Any:
+def _card_backend(device: Device, store: Store, rank: int, name: str) -> Any:
     """A backend whose watchdog does not end the process when the peer fails. Only the environment can say so."""
     variable = device.vendor.watchdog_variable
     with _environment:

@@ -134,7 +134,8 @@ class Device:
 
         All tensors are flat uint8 on this card, and the pieces ascend without overlap.
         """
-        sizes, sources, end = [], [], 0
+        sizes: list[int] = []  # of a gap, a piece, a gap, and so on
+        sources, end = [], 0
         for offset, source in pieces:
             _check_bytes(source)
             if size := source.numel():

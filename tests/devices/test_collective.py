@@ -65,6 +65,52 @@ def test_bytes_cross_between_cards(rig, tmp_path):
     link.abort()
 
 
+def vanish(pipe, path, name):
+    link = Link(path, 1, open_device(name))
+    link._move_on_card = lambda *_: (pipe.send("agreed"), pipe.recv())
+    link.send(link.device.allocate(8))
+
+
+def test_a_card_that_dies_in_a_transfer_is_noticed(runtime, tmp_path):
+    device = open_device(f"{runtime.vendor}:0")
+    with Child(vanish, tmp_path / "link", f"{runtime.vendor}:1", vendor=runtime.vendor) as child:
+        link = Link(tmp_path / "link", 0, device)
+        with ThreadPoolExecutor(1, initializer=device.bind) as pool:
+            pending = pool.submit(link.recv, device.allocate(8), timeout_s=600)
+            child.recv()
+            child.kill()
+            with pytest.raises(DeviceError, match="link failed"):
+                pending.result(60)
+
+
+def dawdle(pipe, path, name):
+    link = Link(path, 1, open_device(name))
+    move = link._move_on_card
+    link._move_on_card = lambda *args: (pipe.recv(), move(*args))
+    for seed in range(2):
+        link.send(pattern(8, seed).to(name))
+    pipe.recv()
+
+
+def test_a_slow_card_is_not_taken_for_dead(runtime, tmp_path, monkeypatch):
+    device, probe, probes = open_device(f"{runtime.vendor}:0"), Link._probe, []
+
+    def release_after_three(link, work):
+        probes.append(probe(link, work))
+        if len(probes) == 3:
+            child.send("go")
+
+    monkeypatch.setattr("streamq.devices.collective._PROBE_S", 0.01)
+    monkeypatch.setattr(Link, "_probe", release_after_three)
+    with Child(dawdle, tmp_path / "link", f"{runtime.vendor}:1", vendor=runtime.vendor) as child:
+        link, block = Link(tmp_path / "link", 0, device), device.allocate(8)
+        for seed in range(2):
+            probes.clear()
+            link.recv(block, after=device.record())
+            assert torch.equal(block.cpu(), pattern(8, seed))
+        link.abort()
+
+
 def refused(pipe, path, name):
     with pytest.raises(DeviceError) as caught:
         Link(path, 1, name and open_device(name))
@@ -96,6 +142,11 @@ def trainer(pipe, folder, rank):
 def test_the_users_group_is_left_alone(tmp_path):
     with Child(trainer, tmp_path, 0) as first, Child(trainer, tmp_path, 1) as second:
         assert first.recv() == second.recv() == (True, 3, True, 1)
+
+
+def test_a_link_listens_on_loopback_only(ends):
+    sockets = pytest.importorskip("psutil").Process().net_connections()
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 def test_a_peer_that_never_joins(tmp_path):

@@ -33,6 +33,8 @@ def test_tensors_behave_as_on_a_real_card(device, mode):
         assert torch.equal(joined, torch.tensor([7, 1, 10, 11]).to(place))
         assert torch.stack([joined, torch.zeros_like(joined)]).cumsum(0).device == place
         assert torch.empty_like(joined, device="cpu").is_cpu and outside[1:].sum().item() == 0
+        assert values.new_tensor([1]).device == values.new_zeros(2).device == place
+        assert values.new_ones(2, device="cpu").is_cpu and f"{values[3]:02}" == "03"
         with pytest.raises(TypeError):
             values.numpy()
         with pytest.raises(RuntimeError, match="same device"):

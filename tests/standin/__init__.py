@@ -7,6 +7,8 @@
 Work runs as late as the rules allow: only when the host waits for it, or for something ordered after it. So a missing
 event wait gives wrong bytes every time. Fresh memory holds `POISON`, written late on the stream that allocated it, as
 by a kernel of its previous user. Leaving the `with` block raises if a rule was broken.
+
+Not covered: `nn.Module.to`, nested tensors, and operations that change a shape in place.
 """
 
 from tests.standin.patches import install

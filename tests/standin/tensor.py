@@ -1,6 +1,7 @@
 """A tensor that claims to be on a card, and whose operations are queued on the current stream."""
 
 import math
+from functools import partial, partialmethod
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
@@ -35,6 +36,20 @@ class DeviceTensor(torch.Tensor):
 
     def __repr__(self):
         return f"DeviceTensor({tuple(self.shape)}, {self.dtype}, {self.device})"
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
+    def __deepcopy__(self, memo):
+        return self.clone()
+
+    def new_tensor(self, data, **options):
+        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device, **options})
+
+    def _new(self, name, *args, device=None, **options):
+        return getattr(torch, name)(*args, device=device or self.device, **{"dtype": self.dtype, **options})
+
+    new_empty, new_zeros, new_ones, new_full = map(partial(partialmethod, _new), ("empty", "zeros", "ones", "full"))
 
     def get_device(self):
         return self.block.index
@@ -72,6 +87,8 @@ class DeviceTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if torch.Tag.inplace_view in func.tags or any(not issubclass(kind, cls) for kind in types):
+            raise NotImplementedError(f"the stand-in cannot run {func} on {types}")
         if func is aten.copy_.default:
             return copy(*args, **kwargs)
         if func is aten._foreach_copy_.default:
