@@ -1,0 +1,336 @@
+"""Control messages. They carry keys, tags, lengths and locations, never payload.
+
+A connection opens with a greeting each way, whose form never changes, so that any two versions can tell each other
+apart. Frames follow: a 4-byte length, then one MessagePack struct. A request with an `id` gets one answer with that id.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from streamq.errors import BY_CODE, CapacityError, ProtocolError, StreamqError
+from streamq.sizes import MiB, format_size
+
+VERSION = 1
+GREETING = struct.Struct("<4sI")
+MAGIC = b"SQCP"
+
+MESSAGE_BYTES_MAX = 64 * MiB
+NAME_CHARS_MAX = 1024
+FIELDS_MAX = 1024
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS_MAX)]
+Keys = Annotated[list[Name], msgspec.Meta(min_length=1)]
+Tags = dict[str, Any]
+
+
+class Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Call(Message):
+    """A request that is answered. The channel fills in `id`; 0 asks for no answer."""
+
+    id: Count
+
+
+# Client to engine: streams.
+
+
+class Attach(Call):
+    stream: Name
+    tasks: Keys | None = None
+    keep: bool | None = None
+    durable: bool | None = None
+
+
+class Reserve(Call):
+    """Wait for arena space. Answered with its offset. A `divisible` request stands for several puts."""
+
+    stream: Name
+    nbytes: Positive
+    keys: Keys
+    create: bool
+    divisible: bool
+
+
+class TakeSlab(Call):
+    """Ask for space ahead of need. Answered at once, with its offset or None."""
+
+    nbytes: Positive
+
+
+class Withdraw(Message):
+    """Stop waiting on a `Reserve`. It is still answered: with None, unless it was granted first."""
+
+    ticket: int
+
+
+class GiveBack(Message):
+    """Return what is left of a grant, from `offset` on."""
+
+    offset: int
+
+
+class Commit(Call):
+    """Apply the unit written at the front of a grant, whole or not at all."""
+
+    stream: Name
+    offset: Count
+    nbytes: Positive
+    layout: bytes
+    keys: Keys
+    tags: list[Tags | None] | None
+    versions: list[int | None] | None
+    create: bool
+
+
+class WhyFull(Call):
+    """Answered with the reason for the wait if `ticket` is waiting for space, else None."""
+
+    ticket: int
+
+
+class Get(Call):
+    stream: Name
+    keys: list[Name]
+    fields: list[Name] | None
+
+
+class Release(Message):
+    """The reader no longer touches the units of this plan."""
+
+    read: int
+
+
+class Delete(Call):
+    stream: Name
+    keys: list[Name]
+
+
+class Finish(Call):
+    stream: Name
+    failure: str | None = None
+
+
+class Stats(Call):
+    pass
+
+
+class Ping(Call):
+    pass
+
+
+class Bye(Call):
+    """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
+
+
+# Client to engine: one consumer, on a connection of its own.
+
+
+class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
+    fields: list[Name]
+    task: Name = "default"
+    batch_size: Positive
+    slots: Positive | None = None
+    prefetch: Count = 1
+    lease_timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    max_attempts: Positive = 3
+    on_lost: Literal["raise", "skip"] = "raise"
+    on_incomplete: Literal["raise", "drop"] = "raise"
+    finish_grace: Seconds = 30.0
+
+
+class Consume(Call):
+    stream: Name
+    options: ConsumeOptions
+
+
+class Want(Message):
+    """The user is, or is no longer, waiting for a batch."""
+
+    waiting: bool
+
+
+class Take(Message):
+    """The batch went to the user: from here on, giving it back costs an attempt."""
+
+    lease: int
+
+
+class Settle(Call):
+    """End a lease. Its slot is a credit again."""
+
+    lease: int
+    outcome: Literal["ack", "retry"]
+
+
+class WhyWaiting(Call):
+    pass
+
+
+# Engine to client.
+
+
+class Welcome(Message):
+    """Sent with the arena's file descriptor."""
+
+    engine: str
+    arena_bytes: int
+    budget_bytes: int
+
+
+class Reply(Message):
+    id: int
+    value: Any = None
+
+
+class Failure(Message):
+    """With `id` 0, the connection itself has failed."""
+
+    id: int
+    code: str
+    message: str
+    keys: list[str]
+
+    @classmethod
+    def of(cls, id: int, error: StreamqError) -> Failure:
+        return cls(id, error.code, str(error), error.keys)
+
+    def error(self) -> StreamqError:
+        return BY_CODE.get(self.code, StreamqError)(self.message, self.keys)
+
+
+class InArena(Message):
+    offset: int
+    nbytes: int
+
+
+Location = InArena
+
+
+class Piece(msgspec.Struct, array_like=True, gc=False):
+    """`count` rows of a unit, from `row` on, supply some fields of the batch's rows from `at` on."""
+
+    unit: int
+    fieldset: int
+    row: int
+    at: int
+    count: int
+
+
+class Plan(Message):
+    """Where a batch's bytes are. `id` is the `Get` or the lease; the units are pinned until `Release(id)`."""
+
+    id: int
+    keys: list[str]
+    tags: list[Tags | None]
+    versions: list[int | None]
+    columns: list[tuple[str, int, str]]  # name, kind, dtype
+    fieldsets: list[list[int]]  # indexes into columns
+    pieces: list[Piece]  # in the order of `at`
+    units: list[Location]
+
+
+class Lost(Message):
+    """A lease on a piece of bad news, so that exactly one consumer raises it."""
+
+    lease: int
+    failure: Failure
+
+
+class End(Message):
+    """The wait is over with no batch: the stream has ended, or `failure` says why not."""
+
+    failure: Failure | None = None
+
+
+class Revoke(Message):
+    """Settle this lease if the user has not taken it: another consumer needs it more."""
+
+    lease: int
+
+
+class Recall(Message):
+    """Give back unused slab space."""
+
+
+Request = (
+    Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
+    | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
+)  # fmt: skip
+Notice = Welcome | Reply | Failure | Plan | Lost | End | Revoke | Recall
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+M = TypeVar("M")
+
+
+def greeting() -> bytes:
+    return GREETING.pack(MAGIC, VERSION)
+
+
+def check_greeting(data: bytes, peer: str) -> None:
+    magic, version = GREETING.unpack(data)
+    if magic != MAGIC:
+        raise ProtocolError(f"the {peer} does not speak streamq's protocol")
+    if version != VERSION:
+        raise ProtocolError(
+            f"the {peer} speaks protocol version {version}, not {VERSION}: install the same streamq on both sides"
+        )
+
+
+def frame(message: Message) -> bytes:
+    body = _encode(message)
+    if len(body) > MESSAGE_BYTES_MAX and isinstance(message, Call):
+        raise CapacityError(
+            f"the keys and tags of this call take {format_size(len(body))}, over the limit of "
+            f"{format_size(MESSAGE_BYTES_MAX)} for a control message: split the call"
+        )
+    return _LENGTH.pack(len(body)) + body
+
+
+class Deframer(Generic[M]):
+    """Turns a byte stream into messages."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[M], bytes_max: int) -> None:
+        self._decode = decoder.decode
+        self._bytes_max = bytes_max
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[M]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(buffer)
+            if length > self._bytes_max:
+                raise ProtocolError(f"a control message of {length} bytes is over the limit of {self._bytes_max}")
+            end = _LENGTH.size + length
+            if len(buffer) < end:
+                return
+            body = buffer[_LENGTH.size : end]
+            del buffer[:end]
+            try:
+                message = self._decode(body)
+            except (msgspec.DecodeError, RecursionError, ValueError, TypeError) as error:
+                raise ProtocolError(f"malformed control message: {error}") from None
+            yield message
+
+
+_requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_notices: msgspec.msgpack.Decoder[Notice] = msgspec.msgpack.Decoder(Notice)
+
+
+def request_deframer() -> Deframer[Request]:
+    return Deframer(_requests, MESSAGE_BYTES_MAX)
+
+
+def notice_deframer() -> Deframer[Notice]:
+    return Deframer(_notices, 1 << 32)
