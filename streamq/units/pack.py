@@ -1,0 +1,131 @@
+"""Turns columns of values into a unit: first measured, then written into memory that was found for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from streamq.errors import SchemaError
+from streamq.units.dtypes import dtype_name, dtype_named
+from streamq.units.format import Blueprint, Column, Kind, layout_of
+from streamq.units.values import PLAIN, ValueCodec, check_dense
+
+_dtype, _ndim, _nbytes, _is_cpu = map(attrgetter, ("dtype", "ndim", "nbytes", "is_cpu"))
+_pack = msgspec.msgpack.Encoder().encode
+_ONLY_TENSORS = {torch.Tensor}
+_ONLY_NONE = {type(None)}
+
+
+class Blank(NamedTuple):
+    """A column that its producer will write in place. The first dimension is the samples."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Region(NamedTuple):
+    """One column of a unit. Its bytes are `data`, or else the elements of `tensors`, all 0-d or all 1-D."""
+
+    column: Column
+    sizes: Sequence[int]
+    data: bytes = b""
+    tensors: Sequence[torch.Tensor] = ()
+
+
+def _encoded(name: str, kind: Kind, cells: list[bytes]) -> Region:
+    return Region(Column(name, kind), list(map(len, cells)), b"".join(cells))
+
+
+def _check_host(tensors: Iterable[torch.Tensor]) -> None:
+    if not all(map(_is_cpu, tensors)):
+        raise SchemaError("only CPU tensors are supported")
+
+
+def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Region]:
+    """`tensors` are the rows that are not None. The checks go column-wise, at C speed: this is the hot path."""
+    dtypes, ranks = set(map(_dtype, tensors)), set(map(_ndim, tensors))
+    if len(dtypes) > 1:
+        raise SchemaError(f"its rows mix the dtypes {sorted(map(str, dtypes))}, and nothing is cast")
+    if 0 in ranks and len(ranks) > 1:
+        raise SchemaError("its rows mix 0-d tensors with tensors of higher rank")
+    _check_host(tensors)
+    column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))
+    whole = len(tensors) == len(rows)
+    sizes = list(map(_nbytes, rows)) if whole else [0 if row is None else row.nbytes for row in rows]
+    if 0 in ranks or (whole and ranks == {1}):
+        return [Region(column, sizes, tensors=tensors)]
+    shapes = [_pack(None if row is None else tuple(row.shape)) for row in rows]
+    flat = [tensor.reshape(-1) for tensor in tensors]
+    return [Region(column, sizes, tensors=flat), _encoded(name, Kind.SHAPES, shapes)]
+
+
+def _dense_regions(name: str, shape: Sequence[int], dtype: torch.dtype, flat: Sequence[torch.Tensor]) -> list[Region]:
+    rows, *row_shape = shape
+    column = Column(name, Kind.RAGGED if row_shape else Kind.SCALAR, dtype_name(dtype))
+    regions = [Region(column, [math.prod(row_shape) * dtype.itemsize] * rows, tensors=flat)]
+    if len(row_shape) > 1:
+        regions.append(_encoded(name, Kind.SHAPES, [_pack(row_shape)] * rows))
+    return regions
+
+
+def _regions(name: str, rows: Sequence[Any] | torch.Tensor | Blank, codec: ValueCodec) -> list[Region]:
+    if isinstance(rows, Blank):
+        return _dense_regions(name, rows.shape, rows.dtype, ())
+    if isinstance(rows, torch.Tensor):
+        check_dense(rows)
+        _check_host([rows])
+        return _dense_regions(name, rows.shape, rows.dtype, [rows.reshape(-1)])
+    types = set(map(type, rows))
+    if types == _ONLY_TENSORS:
+        return _tensor_regions(name, rows, rows)
+    if types == _ONLY_NONE:
+        return [Region(Column(name, Kind.NONE), [0] * len(rows))]
+    if types <= PLAIN:
+        return [_encoded(name, Kind.OBJECT, codec.encode_plain(rows))]
+    tensors = [row for row in rows if isinstance(row, torch.Tensor)]
+    if not tensors:
+        return [_encoded(name, Kind.OBJECT, list(map(codec.encode, rows)))]
+    if len(tensors) != sum(row is not None for row in rows):
+        raise SchemaError("its rows mix tensors with other values")
+    for tensor in tensors:
+        check_dense(tensor)
+    return _tensor_regions(name, rows, tensors)
+
+
+def _refusal(name: str, error: Exception) -> SchemaError:
+    if isinstance(error, SchemaError):
+        return SchemaError(f"field {name!r}: {error}")
+    return SchemaError(f"field {name!r}: only dense tensors and plain values are supported ({error})")
+
+
+class Draft:
+    """A measured unit. It refers to the caller's tensors, and reads them in `write`."""
+
+    def __init__(self, rows: int, columns: Iterable[tuple[str, Any]], codec: ValueCodec) -> None:
+        self.regions: list[Region] = []
+        for name, values in columns:
+            try:
+                self.regions += _regions(name, values, codec)
+            except (SchemaError, RuntimeError, TypeError, ValueError) as error:
+                raise _refusal(name, error) from error
+        self.layout = layout_of(tuple([region.column for region in self.regions]))
+        self.blueprint = Blueprint(self.layout, rows, [region.sizes for region in self.regions])
+        self.nbytes = self.blueprint.nbytes
+
+    def write(self, memory: memoryview) -> None:
+        self.blueprint.write_head(memory)
+        with torch.no_grad():
+            for (column, _, data, tensors), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+                if data:
+                    memory[start:end] = data
+                elif tensors and end > start:
+                    out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
+                    try:
+                        (torch.cat if tensors[0].ndim else torch.stack)(tuple(tensors), out=out)
+                    except (RuntimeError, TypeError) as error:
+                        raise _refusal(column.name, error) from error
