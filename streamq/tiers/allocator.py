@@ -1,0 +1,128 @@
+"""Decides which bytes of the arena are in use, which are free but warm, and which have no pages. It does no I/O.
+
+The address space is several times the budget and only the pages behind it are budgeted, so a survivor in the middle
+of the arena does not block a large request: warm pages elsewhere are released, and fresh ones are mapped in a row.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import Protocol
+
+from streamq.sizes import MiB, round_up
+
+_GROWTH_BYTES = 2 * MiB
+
+
+class Pages(Protocol):
+    def back(self, start: int, nbytes: int) -> None:
+        """Put memory behind a range, or raise OSError."""
+
+    def release(self, start: int, nbytes: int) -> None: ...
+
+
+class Extents:
+    """Disjoint ranges. Neighbours merge, so the order in which they were added does not matter."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self._by_size: list[tuple[int, int]] = []
+
+    def add(self, start: int, end: int) -> None:
+        if start == end:
+            return
+        if start in self._start_of:
+            start = self._start_of[start]
+            self.remove(start)
+        if end in self._end_of:
+            end = self.remove(end)
+        self._end_of[start], self._start_of[end] = end, start
+        insort(self._by_size, (end - start, start))
+        self.nbytes += end - start
+
+    def remove(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._by_size[bisect_left(self._by_size, (end - start, start))]
+        self.nbytes -= end - start
+        return end
+
+    def take(self, nbytes: int) -> int | None:
+        """Cut `nbytes` from the front of the smallest range that has them."""
+        index = bisect_left(self._by_size, (nbytes, 0))
+        if index == len(self._by_size):
+            return None
+        start = self._by_size[index][1]
+        self.add(start + nbytes, self.remove(start))
+        return start
+
+    def largest_first(self) -> Iterator[tuple[int, int]]:
+        return ((start, start + size) for size, start in reversed(self._by_size))
+
+
+class Allocator:
+    def __init__(self, pages: Pages, budget_bytes: int, span_bytes: int, page_bytes: int) -> None:
+        self.budget_bytes = budget_bytes // page_bytes * page_bytes
+        self.used_bytes = 0
+        self._pages = pages
+        self._page_bytes = page_bytes
+        self._warm = Extents()
+        self._cold = Extents()
+        self._cold.add(0, span_bytes // page_bytes * page_bytes)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.used_bytes + self._warm.nbytes
+
+    def allocate(self, nbytes: int) -> int | None:
+        """An offset, or None if the budget has no room."""
+        start = self._warm.take(nbytes)
+        if start is None and self.used_bytes + nbytes <= self.budget_bytes and self._grow(nbytes):
+            start = self._warm.take(nbytes)
+        if start is not None:
+            self.used_bytes += nbytes
+        return start
+
+    def free(self, start: int, nbytes: int) -> None:
+        self.used_bytes -= nbytes
+        self._warm.add(start, start + nbytes)
+
+    def _grow(self, nbytes: int) -> bool:
+        needed = round_up(nbytes, self._page_bytes)
+        if not self._shrink(self.resident_bytes + needed - self.budget_bytes):
+            return False
+        step = min(round_up(needed, max(_GROWTH_BYTES, self._page_bytes)), self.budget_bytes - self.resident_bytes)
+        start = self._cold.take(step)
+        if start is None:
+            return False
+        try:
+            self._pages.back(start, step)
+        except OSError:
+            self._cold.add(start, start + step)
+            raise
+        self._warm.add(start, start + step)
+        return True
+
+    def _shrink(self, excess: int) -> bool:
+        """Release `excess` bytes of whole warm pages, or nothing if there are not that many."""
+        page = self._page_bytes
+        chosen = []
+        for start, end in self._warm.largest_first():
+            if excess <= 0 or end - start < page:
+                break
+            last = end // page * page
+            first = max(round_up(start, page), last - excess)
+            if first < last:
+                chosen.append((start, first, last))
+                excess -= last - first
+        if excess > 0:
+            return False
+        for start, first, last in chosen:
+            end = self._warm.remove(start)
+            self._warm.add(start, first)
+            self._warm.add(last, end)
+            self._pages.release(first, last - first)
+            self._cold.add(first, last)
+        return True

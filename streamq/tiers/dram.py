@@ -1,0 +1,93 @@
+"""The DRAM tier: one anonymous shared-memory file that every client on the host maps.
+
+It has no name, so it vanishes with its last user however they die, and the size of /dev/shm does not bound it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from pathlib import Path
+
+from streamq.errors import CapacityError
+from streamq.sizes import GiB, KiB, MiB, format_size, round_up
+from streamq.tiers.allocator import Allocator
+
+_SPAN_PER_BUDGET = 8
+_MAP_NORESERVE = 0x4000  # without it, mapping huge pages would claim the whole span
+_HUGE_PAGE_BYTES = 2 * MiB
+
+
+def map_arena(fd: int, nbytes: int) -> mmap.mmap:
+    mapping = mmap.mmap(fd, nbytes, flags=mmap.MAP_SHARED | _MAP_NORESERVE)
+    with contextlib.suppress(OSError):  # a hint, which a kernel may not know
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def meminfo(field: str) -> int:
+    """A figure of /proc/meminfo, in bytes where it is a size."""
+    for line in Path("/proc/meminfo").read_text().splitlines():
+        name, value, *unit = line.split()
+        if name == f"{field}:":
+            return int(value) * (KiB if unit else 1)
+    return 0
+
+
+def host_memory_bytes() -> int:
+    """The host's memory, or the container's limit if that is lower."""
+    limits = [meminfo("MemTotal")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def default_budget_bytes() -> int:
+    return min(host_memory_bytes() // 4, 64 * GiB)
+
+
+def free_huge_bytes() -> int:
+    if meminfo("Hugepagesize") != _HUGE_PAGE_BYTES:
+        return 0
+    return (meminfo("HugePages_Free") - meminfo("HugePages_Rsvd")) * _HUGE_PAGE_BYTES
+
+
+def _open_huge(budget_bytes: int) -> int | None:
+    # Below 32 pages, rounding to whole pages would cost too much of the budget.
+    if not 32 * _HUGE_PAGE_BYTES <= budget_bytes <= free_huge_bytes():
+        return None
+    try:
+        return os.memfd_create("streamq", os.MFD_CLOEXEC | os.MFD_HUGETLB)
+    except OSError:
+        return None
+
+
+class Arena:
+    def __init__(self, budget_bytes: int) -> None:
+        huge = _open_huge(budget_bytes)
+        self.huge_pages = huge is not None
+        self.fd = os.memfd_create("streamq") if huge is None else huge
+        self.span_bytes = round_up(budget_bytes * _SPAN_PER_BUDGET, _HUGE_PAGE_BYTES)
+        os.ftruncate(self.fd, self.span_bytes)
+        self._mapping = map_arena(self.fd, self.span_bytes)
+        self.memory = memoryview(self._mapping)
+        page_bytes = _HUGE_PAGE_BYTES if self.huge_pages else mmap.PAGESIZE
+        self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes)
+
+    def allocate(self, nbytes: int) -> int | None:
+        try:
+            return self.space.allocate(nbytes)
+        except OSError as error:
+            raise CapacityError(
+                f"the host has no shared memory beyond {format_size(self.space.resident_bytes)} ({error.strerror}), "
+                f"though the budget is {format_size(self.space.budget_bytes)}: lower memory="
+            ) from error
+
+    def back(self, start: int, nbytes: int) -> None:
+        # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
+        os.posix_fallocate(self.fd, start, nbytes)
+
+    def release(self, start: int, nbytes: int) -> None:
+        self._mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
