@@ -1,0 +1,180 @@
+"""Backpressure: decides which writer gets arena space, and when."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from streamq.engine import stalls
+from streamq.engine.catalog import Catalog
+from streamq.engine.effects import Notify
+from streamq.engine.store import Store
+from streamq.errors import CapacityError, ProtocolError, StreamqError, name_some
+from streamq.protocol import Failure, Message, Recall, Reply, Reserve
+from streamq.sizes import format_size
+from streamq.units.format import ALIGN
+
+HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
+SLAB_SHARE = 16
+DEADLOCK_GRACE_S = 1.0
+
+
+class Grant(NamedTuple):
+    nbytes: int
+    slab: bool
+
+
+class Admission:
+    def __init__(self, catalog: Catalog, store: Store) -> None:
+        self._catalog = catalog
+        self._store = store
+        self._new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
+        self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
+        self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
+        self._slab_holders: set[int] = set()
+        self.slab_bytes = self.reserved_bytes = 0
+        self._completions_blocked = False
+        self._stuck_since: float | None = None
+
+    def reserve(self, peer: int, request: Reserve) -> None:
+        """Join the queue; `pump` answers."""
+        self._catalog.stream(request.stream)
+        _check_aligned(request.nbytes)
+        if request.nbytes > self._store.budget_bytes:
+            raise CapacityError(
+                f"{name_some(request.keys)} of stream {request.stream!r} needs {format_size(request.nbytes)}, more "
+                f"than the whole memory budget of {format_size(self._store.budget_bytes)}: raise memory=",
+                request.keys,
+            )
+        self.waiting[peer, request.id] = request
+
+    def withdraw(self, peer: int, ticket: int) -> None:
+        if self.waiting.pop((peer, ticket), None) is not None:
+            self._send(peer, Reply(ticket))
+
+    def take_slab(self, peer: int, nbytes: int) -> int | None:
+        """Space ahead of need is given only while there is plenty, since its holder may be slow to give it back."""
+        _check_aligned(nbytes)
+        store = self._store
+        if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // SLAB_SHARE:
+            return None
+        if store.used_bytes + nbytes > self._new_key_bytes_max - store.budget_bytes // SLAB_SHARE:
+            return None
+        offset = store.allocate(nbytes)
+        if offset is not None:
+            self._add_grant(peer, offset, Grant(nbytes, slab=True))
+            self._slab_holders.add(peer)
+        return offset
+
+    def claim(self, peer: int, offset: int, nbytes: int) -> None:
+        """Take a unit's bytes from the front of a grant. The rest of a slab stays with its holder."""
+        _check_aligned(nbytes)
+        grant = self._pop_grant(peer, offset, nbytes)
+        if grant.nbytes > nbytes and grant.slab:
+            self._add_grant(peer, offset + nbytes, Grant(grant.nbytes - nbytes, slab=True))
+        elif grant.nbytes > nbytes:
+            self._store.free(offset + nbytes, grant.nbytes - nbytes)
+
+    def give_back(self, peer: int, offset: int) -> None:
+        self._store.free(offset, self._pop_grant(peer, offset).nbytes)
+
+    def leave(self, peer: int, *, gone: bool) -> None:
+        """Until a peer is `gone` it may still be writing into its grants."""
+        self.waiting = {key: request for key, request in self.waiting.items() if key[0] != peer}
+        if gone:
+            for offset in list(self._grants.get(peer, ())):
+                self.give_back(peer, offset)
+            self._grants.pop(peer, None)
+            self._slab_holders.discard(peer)
+
+    def pump(self) -> None:
+        """Grant in arrival order, except that writes to existing samples pass new keys."""
+        self._completions_blocked = False
+        new_keys = []
+        for ticket, request in list(self.waiting.items()):
+            stream = self._catalog.stream(request.stream)
+            try:
+                stream.check_keys(request.keys, request.create)
+            except StreamqError as error:
+                self._refuse(ticket, error)
+                continue
+            known = sum(map(stream.table.samples.__contains__, request.keys))
+            if known < len(request.keys):
+                new_keys.append((ticket, known > 0 and request.divisible))
+            elif not self._grant(ticket, self._store.budget_bytes):
+                self._completions_blocked = True
+        blocked = self._completions_blocked
+        for ticket, mixed in new_keys:
+            huge = self.waiting[ticket].nbytes > self._new_key_bytes_max
+            blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self._new_key_bytes_max)
+            if blocked and mixed:  # its writer splits it, so that the completing writes among it can pass
+                self._refuse(ticket, CapacityError("the engine is full"))
+        if self.waiting:
+            for peer in self._slab_holders:
+                self._send(peer, Recall())
+            self._slab_holders.clear()
+
+    def explain(self) -> str:
+        store = self._store
+        return (
+            f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
+            f"use, and new keys leave 1/{HEADROOM_SHARE} free; {stalls.holders(self._catalog)}"
+        )
+
+    def tick(self, now: float) -> None:
+        """Fail the waiting puts of an engine that has been deadlocked for a moment."""
+        idle = self.waiting and not self.reserved_bytes
+        stuck = stalls.deadlock(self._catalog, self._completions_blocked) if idle else None
+        if stuck is None:
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = now
+        elif now - self._stuck_since >= DEADLOCK_GRACE_S:
+            why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
+            for ticket, request in list(self.waiting.items()):
+                self._refuse(ticket, CapacityError(why, request.keys))
+
+    def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
+        """Whether the request was answered."""
+        nbytes = self.waiting[ticket].nbytes
+        try:
+            offset = self._store.allocate(nbytes) if self._store.used_bytes + nbytes <= ceiling else None
+        except CapacityError as error:
+            self._refuse(ticket, error)
+            return True
+        if offset is None:
+            return False
+        del self.waiting[ticket]
+        self._stuck_since = None
+        self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
+        self._send(ticket[0], Reply(ticket[1], offset))
+        return True
+
+    def _refuse(self, ticket: tuple[int, int], error: StreamqError) -> None:
+        del self.waiting[ticket]
+        self._send(ticket[0], Failure.of(ticket[1], error))
+
+    def _add_grant(self, peer: int, offset: int, grant: Grant) -> None:
+        self._grants.setdefault(peer, {})[offset] = grant
+        self._count(grant, 1)
+
+    def _pop_grant(self, peer: int, offset: int, at_least: int = 0) -> Grant:
+        grant = self._grants.get(peer, {}).get(offset)
+        if grant is None or grant.nbytes < at_least:
+            raise ProtocolError(f"the space at offset {offset} was not granted to this client")
+        del self._grants[peer][offset]
+        self._count(grant, -1)
+        return grant
+
+    def _count(self, grant: Grant, sign: int) -> None:
+        if grant.slab:
+            self.slab_bytes += sign * grant.nbytes
+        else:
+            self.reserved_bytes += sign * grant.nbytes
+
+    def _send(self, peer: int, message: Message) -> None:
+        self._catalog.effects.append(Notify(peer, message))
+
+
+def _check_aligned(nbytes: int) -> None:
+    if nbytes % ALIGN:
+        raise ProtocolError(f"a unit's size must be a multiple of {ALIGN}, not {nbytes}")

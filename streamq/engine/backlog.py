@@ -1,0 +1,148 @@
+"""Where each sample of a stream stands for one task: incomplete, ready, leased, acknowledged or dropped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from streamq.engine.records import Sample
+from streamq.engine.selection import Fifo
+from streamq.engine.table import Table
+
+
+class Backlog:
+    """Kept incrementally. At all times, admitted == acked + dropped + held."""
+
+    def __init__(self, table: Table, bit: int) -> None:
+        self._table = table
+        self.bit = bit
+        self.need: int | None = None  # the fields that make a sample ready; unknown before the first consumer
+        self.ready = Fifo(self._position)
+        self.incomplete: dict[Sample, None] = {}
+        self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
+        self.attempts: dict[Sample, int] = {}
+        self.admitted = len(table.samples)
+        self.leased = self.acked = self.redelivered = 0
+        self.dropped: Counter[str] = Counter()
+
+    @property
+    def held(self) -> int:
+        return self.admitted - self.acked - self.dropped.total()
+
+    def bind(self, need: int) -> None:
+        """Set the fields that the task reads. This is the one scan of the backlog. No lease may be out."""
+        self.need = need
+        self.ready, self.incomplete, self._masks = Fifo(self._position), {}, Counter()
+        self._file(sorted((s for s in self._table.samples.values() if not s.done & self.bit), key=self._position))
+
+    def written(self, created: list[Sample], grown: list[tuple[Sample, int]]) -> None:
+        self.admitted += len(created)
+        need = self.need
+        if need is None:
+            return
+        changed = []
+        for sample, before in grown:
+            if sample in self.incomplete:
+                self._masks[before] -= 1
+                if need & ~sample.mask:
+                    self._masks[sample.mask] += 1
+                else:
+                    del self.incomplete[sample]
+                    changed.append(sample)
+        self._file(sorted(created + changed, key=self._position) if created and changed else created or changed)
+
+    def lease(self, samples: Sequence[Sample]) -> None:
+        self.leased += len(samples)
+        for sample in samples:
+            sample.leased |= self.bit
+
+    def ack(self, samples: Sequence[Sample]) -> None:
+        samples = self._unlease(samples)
+        self.acked += len(samples)
+        self._finish(samples)
+
+    def give_back(self, samples: Sequence[Sample], attempts_max: int | None) -> list[Sample]:
+        """With `attempts_max` this costs an attempt. Returns the samples that have none left, which are dropped."""
+        samples, spent = self._unlease(samples), []
+        if attempts_max is not None:
+            self.attempts.update((sample, self.attempts.get(sample, 0) + 1) for sample in samples)
+            spent = [sample for sample in samples if self.attempts[sample] >= attempts_max]
+            samples = [sample for sample in samples if self.attempts[sample] < attempts_max]
+            self.redelivered += len(samples)
+            self._count_dropped(spent, "max_attempts")
+        self.ready.restore(samples)
+        return spent
+
+    def drop(self, samples: Sequence[Sample], reason: str) -> list[Sample]:
+        """Give up on samples, wherever they stand. Returns those that the task was not yet done with."""
+        samples = [sample for sample in samples if not sample.done & self.bit]
+        for sample in samples:
+            if sample.leased & self.bit:
+                self._unlease([sample])
+            elif sample in self.incomplete:
+                del self.incomplete[sample]
+                self._masks[sample.mask] -= 1
+            elif self.need is not None:
+                self.ready.discard(sample)
+        self._count_dropped(samples, reason)
+        return samples
+
+    def lacking(self) -> dict[str, int]:
+        """For each field that is holding samples up, how many."""
+        lacking: Counter[str] = Counter()
+        self._masks = +self._masks
+        for mask, count in self._masks.items():
+            lacking.update(dict.fromkeys(self.lacks(mask), count))
+        return dict(lacking)
+
+    def lacks(self, mask: int) -> list[str]:
+        return self._table.schema.names((self.need or 0) & ~mask)
+
+    def stats(self, now: float) -> dict[str, Any]:
+        oldest = next(iter(self.incomplete), None)
+        return {
+            "admitted": self.admitted,
+            "held": self.held,
+            "incomplete": len(self.incomplete),
+            "ready": len(self.ready),
+            "leased": self.leased,
+            "acked": self.acked,
+            "dropped": dict(self.dropped),
+            "redelivered": self.redelivered,
+            "lacking": self.lacking(),
+            "oldest_incomplete": oldest
+            and {"key": oldest.key, "age_s": now - oldest.born, "lacks": self.lacks(oldest.mask)},
+        }
+
+    def _position(self, sample: Sample) -> int:
+        return sample.ready_seq(self.need or 0) if sample.grown else sample.seq
+
+    def _file(self, samples: list[Sample]) -> None:
+        need = self.need or 0
+        ready = [sample for sample in samples if sample.mask & need == need]
+        self.ready.add(ready)
+        if len(ready) < len(samples):
+            waiting = [sample for sample in samples if sample.mask & need != need]
+            self.incomplete.update(dict.fromkeys(waiting))
+            self._masks.update(sample.mask for sample in waiting)
+
+    def _unlease(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Samples that were dropped while they were out, as by a delete, have left their lease already."""
+        bit = self.bit
+        out = [sample for sample in samples if sample.leased & bit]
+        for sample in out:
+            sample.leased ^= bit
+        self.leased -= len(out)
+        return out
+
+    def _count_dropped(self, samples: Sequence[Sample], reason: str) -> None:
+        if samples:
+            self.dropped[reason] += len(samples)
+            self._finish(samples)
+
+    def _finish(self, samples: Sequence[Sample]) -> None:
+        if self.attempts:
+            for sample in samples:
+                self.attempts.pop(sample, None)
+        self._table.mark_done(samples, self.bit)

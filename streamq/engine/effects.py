@@ -1,0 +1,28 @@
+"""What the catalog asks the server to do. Effects are carried out in order."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from streamq.engine.planning import Read
+from streamq.engine.records import Unit
+from streamq.protocol import Message
+
+
+class Deliver(NamedTuple):
+    peer: int
+    read: Read
+
+
+class Notify(NamedTuple):
+    peer: int
+    message: Message
+
+
+class Free(NamedTuple):
+    """No sample refers to the unit any more."""
+
+    unit: Unit
+
+
+Effect = Deliver | Notify | Free

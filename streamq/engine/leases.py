@@ -1,0 +1,86 @@
+"""Consumers, and the batches that they hold."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from streamq.engine.records import Sample
+from streamq.errors import ProtocolError
+from streamq.protocol import ConsumeOptions
+
+
+class State(enum.Enum):
+    PREFETCHED = enum.auto()
+    REVOKED = enum.auto()  # asked back, though the user may take it before the request arrives
+    TAKEN = enum.auto()
+    EXPIRED = enum.auto()  # its samples have gone back, but it still occupies a slot
+
+
+_TRANSITIONS = {
+    (State.PREFETCHED, "take"): State.TAKEN,
+    (State.PREFETCHED, "revoke"): State.REVOKED,
+    (State.PREFETCHED, "expire"): State.EXPIRED,
+    (State.REVOKED, "take"): State.TAKEN,
+    (State.REVOKED, "expire"): State.EXPIRED,
+    (State.TAKEN, "expire"): State.EXPIRED,
+    (State.EXPIRED, "take"): State.EXPIRED,
+}
+
+
+@dataclass(eq=False, slots=True)
+class Loss:
+    """Samples that a task will never get, and that one of its consumers must be told of."""
+
+    why: str
+    keys: list[str]
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    id: int
+    samples: list[Sample]
+    loss: Loss | None = None
+    state: State = State.PREFETCHED
+    deadline: float | None = None
+
+    @property
+    def untaken(self) -> bool:
+        return self.state is State.PREFETCHED or self.state is State.REVOKED
+
+    def apply(self, event: str) -> None:
+        if (self.state, event) not in _TRANSITIONS:
+            raise ProtocolError(f"cannot {event} a lease that is {self.state.name.lower()}")
+        self.state = _TRANSITIONS[self.state, event]
+
+
+@dataclass(eq=False, slots=True)
+class Consumer:
+    peer: int
+    options: ConsumeOptions
+    leases: dict[int, Lease] = field(default_factory=dict)
+    issued: int = 0
+    ended: bool = False
+
+    @property
+    def untaken(self) -> int:
+        return sum(lease.untaken for lease in self.leases.values())
+
+    @property
+    def has_slot(self) -> bool:
+        return self.options.slots is None or len(self.leases) < self.options.slots
+
+    def lease(self, id: int) -> Lease:
+        if id not in self.leases:
+            raise ProtocolError(f"there is no lease {id}")
+        return self.leases[id]
+
+    def issue(self, samples: list[Sample], loss: Loss | None = None) -> Lease:
+        self.issued += 1
+        self.ended = False
+        lease = self.leases[self.issued] = Lease(self.issued, samples, loss)
+        return lease
+
+    def start_clock(self, lease: Lease, now: float) -> None:
+        if self.options.lease_timeout is not None and lease.state is not State.EXPIRED:
+            lease.deadline = now + self.options.lease_timeout

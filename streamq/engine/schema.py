@@ -1,0 +1,56 @@
+"""A stream's fields: each has a bit, and a kind and dtype that its first value fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from streamq.errors import CapacityError, SchemaError
+from streamq.protocol import FIELDS_MAX
+from streamq.units.format import Column, Kind, parse_layout
+
+_LAYOUTS_CACHED = 1024
+
+
+class Schema:
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self.bits: dict[str, int] = {}
+        self.columns: dict[str, Column] = {}
+        self._masks: dict[bytes, int] = {}
+
+    def mask_of(self, names: Iterable[str]) -> int:
+        """Names that nobody has written yet get their bits here."""
+        unique = dict.fromkeys(names)
+        new = [name for name in unique if name not in self.bits]
+        if len(self.bits) + len(new) > FIELDS_MAX:
+            raise CapacityError(f"stream {self._stream!r} would have more than {FIELDS_MAX} fields, the limit")
+        for name in new:
+            self.bits[name] = 1 << len(self.bits)
+            self.columns[name] = Column(name, Kind.NONE)
+        return sum(self.bits[name] for name in unique)
+
+    def names(self, mask: int) -> list[str]:
+        return [name for name, bit in self.bits.items() if bit & mask]
+
+    def admit(self, layout: bytes) -> int:
+        """The mask of a unit's fields. Raises, having changed nothing, if one contradicts an earlier write."""
+        mask = self._masks.get(layout)
+        if mask is None:
+            if len(self._masks) >= _LAYOUTS_CACHED:
+                self._masks.clear()
+            columns = [column for column in parse_layout(layout).columns if column.kind != Kind.SHAPES]
+            mask = self._masks[layout] = self.extend(columns)
+        return mask
+
+    def extend(self, columns: list[Column]) -> int:
+        typed = [column for column in columns if column.kind != Kind.NONE]
+        for column in typed:
+            known = self.columns.get(column.name, column)
+            if known.kind != Kind.NONE and known != column:
+                raise SchemaError(
+                    f"field {column.name!r} of stream {self._stream!r} holds {known.describe()}, not "
+                    f"{column.describe()}: convert the value first, since nothing is cast"
+                )
+        mask = self.mask_of(column.name for column in columns)
+        self.columns.update((column.name, column) for column in typed)
+        return mask

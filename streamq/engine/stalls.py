@@ -1,0 +1,67 @@
+"""Works out why a full engine is full, and whether anything that is running could ever make room."""
+
+from __future__ import annotations
+
+from streamq.engine.catalog import Catalog
+from streamq.engine.stream import Stream
+from streamq.engine.task import Task
+
+_HOLDERS_NAMED = 4
+
+
+def holders(catalog: Catalog) -> str:
+    """Who holds the samples, the largest first."""
+    found: list[tuple[int, str]] = []
+    for stream in catalog.streams.values():
+        count = len(stream.table.samples)
+        if stream.keep:
+            found.append((count, f"stream {stream.name!r} keeps {count} samples until they are deleted"))
+        elif not stream.tasks:
+            found.append((count, f"stream {stream.name!r} holds {count} samples and has no task yet"))
+        else:
+            found += [(task.backlog.held, _holding(task)) for task in stream.tasks.values()]
+    named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
+    return "; ".join(named) or "no stream holds samples: the space is pinned by copy=False views or reservations"
+
+
+def _holding(task: Task) -> str:
+    backlog = task.backlog
+    facts = [f"{len(task.consumers)} consumers", f"{backlog.leased} leased"]
+    facts += [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
+    return f"{task.label} holds {backlog.held} samples ({', '.join(facts)})"
+
+
+def deadlock(catalog: Catalog, completions_blocked: bool) -> str | None:
+    """Describe a consumer that can never get its batch while the engine stays full, if nobody else can free space."""
+    stuck: list[Task] = []
+    for stream in catalog.streams.values():
+        here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked)]
+        floor = max((task.backlog.held for task in here), default=0)
+        if any(_can_free(stream, task, floor, completions_blocked) for task in stream.tasks.values()):
+            return None
+        stuck += here
+    stuck.sort(key=lambda task: task.backlog.held)
+    return stuck[-1].explain(stuck[-1].starved()[0]) if stuck else None
+
+
+def _reachable(task: Task, completions_blocked: bool) -> int:
+    return len(task.backlog.ready) if completions_blocked and task.consumers else task.backlog.held
+
+
+def _is_stuck(task: Task, completions_blocked: bool) -> bool:
+    sizes = [consumer.options.batch_size for consumer in task.starved()]
+    return bool(sizes) and _reachable(task, completions_blocked) < min(sizes)
+
+
+def _can_free(stream: Stream, task: Task, floor: int, completions_blocked: bool) -> bool:
+    """`floor` is what the stream's stuck tasks hold: acknowledging only those samples frees nothing."""
+    if task.backlog.leased:
+        return True
+    if _is_stuck(task, completions_blocked):
+        return False
+    if task.starved():
+        return True
+    if not task.consumers:
+        return not stream.keep and task.backlog.held > floor
+    size = 1 if stream.table.closed else min(consumer.options.batch_size for consumer in task.consumers)
+    return task.backlog.held > floor and _reachable(task, completions_blocked) >= size

@@ -1,0 +1,149 @@
+"""One stream in the catalog: its options, the rules for writing to it, and its tasks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from operator import and_
+from typing import Any
+
+from streamq.engine.effects import Effect
+from streamq.engine.planning import Read, plan_read
+from streamq.engine.records import Unit
+from streamq.engine.table import FREED_WINDOW_S, Table
+from streamq.engine.task import Task
+from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaError, StreamClosed, name_some
+from streamq.protocol import Attach, Commit
+
+TASKS_MAX = 1024
+
+
+class Stream:
+    def __init__(self, name: str, effects: list[Effect]) -> None:
+        self.name = name
+        self.table = Table(name, effects)
+        self.tasks: dict[str, Task] = {}
+        self.declared: list[str] | None = None
+        self.keep: bool | None = None
+        self.units_written = self.samples_written = self.bytes_written = 0
+
+    def configure(self, request: Attach) -> None:
+        """An option that is left out fixes nothing. One that contradicts an earlier setting changes nothing."""
+        tasks = None if request.tasks is None else sorted(set(request.tasks))
+        for option, old, new in (("tasks", self.declared, tasks), ("keep", self.keep, request.keep)):
+            if old is not None and new is not None and old != new:
+                raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
+        if len(self.tasks.keys() | set(tasks or ())) > TASKS_MAX:
+            raise CapacityError(f"stream {self.name!r} would have more than {TASKS_MAX} tasks, the limit")
+        self.keep = self.keep if request.keep is None else request.keep
+        self.declared = tasks or self.declared
+        for name in tasks or ():
+            self._add_task(name)
+        self.table.free_when = (1 << len(self.tasks)) - 1 if self.declared and not self.keep else -1
+
+    def task(self, name: str) -> Task:
+        """The task that a consumer joins."""
+        if not self.keep:
+            if self.declared is not None and name not in self.declared:
+                raise SchemaError(
+                    f"task {name!r} is not among the tasks {self.declared} of stream {self.name!r}, so it could miss "
+                    "samples: declare every task with stream(name, tasks=[...]) before the first one consumes"
+                )
+            self.configure(Attach(0, self.name, self.declared or [name], keep=False))
+        elif name not in self.tasks and len(self.tasks) >= TASKS_MAX:
+            raise CapacityError(f"stream {self.name!r} has {TASKS_MAX} tasks, the limit")
+        return self._add_task(name)
+
+    def check_keys(self, keys: Sequence[str], create: bool) -> None:
+        """Raise if these keys cannot be written."""
+        table = self.table
+        if late := table.freed.among(keys):
+            raise SampleNotFound(
+                f"{name_some(late)} of stream {self.name!r} was freed, every task being done with it, so this write "
+                f"is too late: use a new key, or delete the key to reuse it within {2 * FREED_WINDOW_S:g} s",
+                late,
+            )
+        if not create:
+            table.lookup(keys)
+        elif table.closed and (new := [key for key in keys if key not in table.samples]):
+            state = "is finished" if table.failure is None else f"has failed ({table.failure})"
+            raise StreamClosed(f"stream {self.name!r} {state}, and takes no new key such as {name_some(new)}", new)
+
+    def commit(self, request: Commit, unit: Unit, now: float) -> None:
+        """Apply a unit whole, or raise with nothing changed."""
+        keys = request.keys
+        if any(column is not None and len(column) != len(keys) for column in (request.tags, request.versions)):
+            raise ProtocolError("malformed commit: it needs one tag set and one version per key")
+        if len(set(keys)) != len(keys):
+            twice = [key for key, count in Counter(keys).items() if count > 1]
+            raise SchemaError(f"duplicate key {name_some(twice)} in one write to stream {self.name!r}", twice)
+        self.check_keys(keys, request.create)
+        unit.mask = self.table.schema.admit(request.layout)
+        created, grown = self.table.write(unit, keys, request.tags, request.versions, now)
+        self.units_written += 1
+        self.samples_written += len(keys)
+        self.bytes_written += unit.nbytes
+        for task in self.tasks.values():
+            task.backlog.written(created, grown)
+        self.dispatch(now)
+
+    def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None) -> Read:
+        schema, samples = self.table.schema, self.table.lookup(keys)
+        common = reduce(and_, {sample.mask for sample in samples}, -1)
+        if fields is None:
+            fields = schema.names(common)
+        for name in fields:
+            bit = schema.bits.get(name, 0)
+            if not common & bit:
+                lacking = [sample.key for sample in samples if not sample.mask & bit]
+                whose = f"key {name_some(lacking)} of stream" if lacking else "stream"
+                raise SampleNotFound(f"{whose} {self.name!r} has no field {name!r}", lacking)
+        return plan_read(id, samples, list(dict.fromkeys(fields)), schema)
+
+    def delete(self, keys: Sequence[str], now: float) -> None:
+        table = self.table
+        samples = [table.samples[key] for key in dict.fromkeys(keys) if key in table.samples]
+        for task in self.tasks.values():
+            task.backlog.drop(samples, "deleted")
+        for sample in samples:
+            if not sample.gone:
+                table.remove(sample)
+        table.freed.forget(keys)
+        self.dispatch(now)
+
+    def finish(self, failure: str | None, now: float) -> None:
+        table = self.table
+        if not table.closed:
+            table.closed, table.written_at = True, now
+        if table.failure is None:
+            table.failure = failure
+        self.dispatch(now)
+
+    def dispatch(self, now: float) -> None:
+        for task in self.tasks.values():
+            if task.consumers:
+                task.dispatch(now)
+
+    def tick(self, now: float) -> None:
+        self.table.freed.age(now)
+        for task in self.tasks.values():
+            task.tick(now)
+
+    def stats(self, now: float) -> dict[str, Any]:
+        table, units = self.table, self.units_written or 1
+        return {
+            "state": "open" if not table.closed else "finished" if table.failure is None else "failed",
+            "samples": len(table.samples),
+            "samples_written": self.samples_written,
+            "bytes_written": self.bytes_written,
+            "units_written": self.units_written,
+            "samples_per_unit": self.samples_written / units,
+            "bytes_per_unit": self.bytes_written / units,
+            "tasks": {name: task.stats(now) for name, task in self.tasks.items()},
+        }
+
+    def _add_task(self, name: str) -> Task:
+        if name not in self.tasks:
+            self.tasks[name] = Task(name, self.table, 1 << len(self.tasks))
+        return self.tasks[name]
