@@ -1,0 +1,75 @@
+"""Finds the drivers, picks the cheapest for each move, and falls back when one fails."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import NamedTuple
+
+from streamq.errors import PathError, UsageError
+from streamq.paths.driver import Copy, Offer, PathDriver, Route, Target
+from streamq.paths.shm import SharedMemoryPath
+
+_log = logging.getLogger(__name__)
+_BUILT_IN: dict[str, Callable[[], PathDriver]] = {"shm": SharedMemoryPath}
+_PENALTY_S = 30.0  # a driver that failed is tried last for this long
+
+
+class Choice(NamedTuple):
+    """Which path moved some of a batch, and why that one."""
+
+    path: str
+    reason: str
+    nbytes: int
+
+
+@cache
+def _plugins() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group="streamq.paths") if entry.name not in _BUILT_IN}
+
+
+def _load(name: str, required: bool) -> PathDriver | None:
+    try:
+        driver: PathDriver = (_BUILT_IN.get(name) or _plugins()[name].load())()
+    except Exception as error:  # a plug-in may raise anything
+        if required:
+            raise PathError(f"the path driver {name!r} cannot be loaded: {error!r}") from error
+        _log.warning("skipping the path driver %r, which cannot be loaded: %r", name, error)
+        return None
+    return driver
+
+
+class Router:
+    def __init__(self, paths: Sequence[str] | None = None) -> None:
+        known = [*_BUILT_IN, *_plugins()]
+        if paths is not None and (not paths or not set(paths) <= set(known)):
+            raise UsageError(f"paths={paths!r} must be a list of some of the installed drivers, {known}")
+        loaded = {name: _load(name, required=paths is not None) for name in paths or known}
+        self.drivers = {name: driver for name, driver in loaded.items() if driver is not None}
+        self._failures: dict[str, tuple[float, str]] = {}
+
+    def move(self, route: Route, copies: Sequence[Copy], target: Target) -> Choice:
+        offers = {name: self._offer(name, route) for name in self.drivers}
+        setbacks = {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
+        ranked = sorted((name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None)
+        for _, _, name in ranked:
+            try:
+                self.drivers[name].move(copies, target)
+            except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+                setbacks[name] = f"{name} failed: {error}"
+                self._failures[name] = time.monotonic() + _PENALTY_S, setbacks[name]
+                _log.warning("the path %r failed: %r", name, error)
+                continue
+            passed_over = [why for other, why in setbacks.items() if other != name and offers[other].cost_s is not None]
+            return Choice(name, "; ".join([offers[name].reason, *passed_over]), route.nbytes)
+        why = [f"{name}: {offer.reason}" if offer.cost_s is None else setbacks[name] for name, offer in offers.items()]
+        raise PathError(f"no path can move {route.nbytes} bytes from {route.tier} to {route.device} ({'; '.join(why)})")
+
+    def _offer(self, name: str, route: Route) -> Offer:
+        try:
+            return self.drivers[name].offer(route)
+        except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+            return Offer(None, f"its offer failed: {error!r}")

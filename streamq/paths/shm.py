@@ -1,0 +1,50 @@
+"""Host memory to host memory, straight out of the shared arena."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from streamq.paths.driver import Copy, Offer, Route, Target
+from streamq.sizes import KiB
+
+_BYTES_PER_S = 10e9
+# Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
+_UNLOCKED_RUN_BYTES = 512 * KiB
+_UNLOCKED_COPY_BYTES = 32 * KiB
+
+
+class SharedMemoryPath:
+    def offer(self, route: Route) -> Offer:
+        if route.device.type != "cpu":
+            return Offer(None, "the buffer is not in host memory")
+        return Offer(route.nbytes / _BYTES_PER_S, "the units and the buffer are in this host's memory")
+
+    def move(self, copies: Sequence[Copy], target: Target) -> None:
+        gather(copies, target.memory)
+
+
+def gather(copies: Sequence[Copy], memory: memoryview) -> None:
+    """Carry out host copies. Each long run of them that is contiguous in `memory` lets go of the GIL once."""
+    if not copies or copies[-1][2] + copies[-1][3] - copies[0][2] < _UNLOCKED_RUN_BYTES:
+        _copy_locked(copies, memory)
+        return
+    first = 0
+    for index, (_, _, at, nbytes) in enumerate(copies, 1):
+        if index == len(copies) or copies[index][2] != at + nbytes:
+            _copy_run(copies[first:index], memory, copies[first][2], at + nbytes)
+            first = index
+
+
+def _copy_run(run: Sequence[Copy], memory: memoryview, start: int, end: int) -> None:
+    if end - start < max(_UNLOCKED_RUN_BYTES, _UNLOCKED_COPY_BYTES * len(run)):
+        _copy_locked(run, memory)
+        return
+    parts = [torch.frombuffer(s.memory, dtype=torch.uint8, count=nbytes, offset=offset) for s, offset, _, nbytes in run]
+    torch.cat(parts, out=torch.frombuffer(memory[start:end], dtype=torch.uint8))
+
+
+def _copy_locked(copies: Sequence[Copy], memory: memoryview) -> None:
+    for source, offset, at, nbytes in copies:
+        memory[at : at + nbytes] = source.memory[offset : offset + nbytes]
