@@ -1,0 +1,91 @@
+"""streamq: an asyncio streaming data engine for RL post-training.
+
+The public API is the names in `__all__`, `streamq.sync` and `streamq.paths`. The other modules are private.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streamq.errors import (
+    AuthError,
+    CapacityError,
+    DeviceError,
+    EngineUnavailable,
+    LeaseExpired,
+    PathError,
+    ProducerFailed,
+    ProtocolError,
+    SampleLost,
+    SampleNotFound,
+    SchemaError,
+    StorageError,
+    StreamClosed,
+    StreamqError,
+    Timeout,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from streamq import sync
+    from streamq.client.batch import Batch
+    from streamq.client.buffers import Buffers
+    from streamq.client.client import Client, connect, start
+    from streamq.client.consumer import BatchStream
+    from streamq.client.ragged import Ragged
+    from streamq.client.stream import Stream
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuthError",
+    "Batch",
+    "BatchStream",
+    "Buffers",
+    "CapacityError",
+    "Client",
+    "DeviceError",
+    "EngineUnavailable",
+    "LeaseExpired",
+    "PathError",
+    "ProducerFailed",
+    "ProtocolError",
+    "Ragged",
+    "SampleLost",
+    "SampleNotFound",
+    "SchemaError",
+    "StorageError",
+    "Stream",
+    "StreamClosed",
+    "StreamqError",
+    "Timeout",
+    "UsageError",
+    "connect",
+    "start",
+    "sync",
+]
+
+# These need torch, which the engine process must not import, so they load on first use.
+_LAZY = {
+    "Batch": "batch",
+    "BatchStream": "consumer",
+    "Buffers": "buffers",
+    "Client": "client",
+    "Ragged": "ragged",
+    "Stream": "stream",
+    "connect": "client",
+    "start": "client",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "sync":
+            return import_module("streamq.sync")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'streamq' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"streamq.client.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,50 @@
+"""The `streamq` command. Each subcommand imports what it needs, so that `serve` never loads torch."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+import click
+
+import streamq
+from streamq.address import default_address
+from streamq.sizes import format_size
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except streamq.StreamqError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands)
+@click.version_option(streamq.__version__, prog_name="streamq")
+def main() -> None:
+    """A streaming data engine for RL post-training."""
+    logging.basicConfig(format="streamq: %(message)s")
+
+
+@main.command()
+@click.option("--memory", metavar="SIZE", help="The DRAM budget, such as 4GiB.  [default: a quarter of the host's]")
+@click.option("--listen", metavar="ADDRESS", default=default_address, help="ipc://@name or ipc:///path/to/socket.")
+def serve(**options: Any) -> None:
+    """Run an engine until it is interrupted."""
+    from streamq.engine import server
+    from streamq.engine.options import EngineOptions
+
+    engine = EngineOptions.parse(**options)
+    ready = f"streamq is serving at {engine.address} with {format_size(engine.memory_bytes)} of memory"
+    asyncio.run(server.serve(engine, lambda: click.echo(ready)))
+
+
+@main.command()
+@click.option("--steps", type=click.IntRange(min=1), help="How many optimiser steps to take.")
+def demo(steps: int | None) -> None:
+    """Train a tiny policy with GRPO, across processes."""
+    from streamq.cli.demo import run
+
+    run() if steps is None else run(steps)

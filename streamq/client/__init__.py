@@ -1,0 +1,1 @@
+"""What runs in users' processes. The public names are exported by `streamq`."""

@@ -1,0 +1,122 @@
+"""Checks what callers pass, and turns it into what the control messages and the packer take."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from operator import index
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamq.client.ragged import Ragged
+from streamq.errors import SchemaError, UsageError, name_some
+from streamq.protocol import NAME_CHARS_MAX, Tags
+from streamq.sizes import KiB
+from streamq.units.values import is_utf8
+
+TAG_DEPTH_MAX = 8
+TAG_CHARS_MAX = 64 * KiB
+
+
+def check_name(name: object, what: str) -> str:
+    if isinstance(name, str) and 0 < len(name) <= NAME_CHARS_MAX and is_utf8(name):
+        return name if type(name) is str else str.__str__(name)
+    raise SchemaError(f"a {what} must be a string of 1 to {NAME_CHARS_MAX} Unicode characters, not {name!r:.80}")
+
+
+def check_names(names: Iterable[str], what: str, *, unique: bool = False) -> list[str]:
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        raise SchemaError(f"give a list of {what}s, not {names!r:.80}")
+    checked = [check_name(name, what) for name in names]
+    if unique and len(set(checked)) < len(checked):
+        twice = [name for name, count in Counter(checked).items() if count > 1]
+        raise SchemaError(f"duplicate {what} {name_some(twice)} in one call: give each once")
+    return checked
+
+
+def check_timeout(timeout: object) -> float | None:
+    if timeout is None or timeout == float("inf"):
+        return None
+    if isinstance(timeout, Real) and float(timeout) >= 0:
+        return float(timeout)
+    raise UsageError(f"a timeout must be None or a number of seconds, 0 or more, not {timeout!r}")
+
+
+def check_version(version: Any) -> int | None:
+    try:
+        if version is None or -(1 << 63) <= (version := index(version)) < 1 << 63:
+            return version  # type: ignore[no-any-return]
+    except TypeError:
+        pass
+    raise SchemaError(f"a version must be a 64-bit integer, not {version!r:.80}")
+
+
+def check_tags(tags: object) -> Tags | None:
+    """A private copy, so that the caller may go on changing theirs."""
+    if tags is None:
+        return None
+    if not isinstance(tags, Mapping):
+        raise SchemaError(f"a sample's tags must be a mapping, not a {type(tags).__qualname__}")
+    return {check_name(name, "tag name"): _tag_value(name, value, 0) for name, value in tags.items()} or None
+
+
+def _tag_value(name: str, value: Any, depth: int) -> object:
+    if isinstance(value, np.generic):
+        value = value.item()
+    kind = type(value)
+    if value is None or kind is float or kind is bool or (kind is int and -(1 << 63) <= value < 1 << 64):
+        return value
+    if kind in (str, bytes, list, dict) and len(value) <= TAG_CHARS_MAX:
+        if kind is bytes or (kind is str and is_utf8(value)):
+            return value
+        if kind is list and depth < TAG_DEPTH_MAX:
+            return [_tag_value(name, item, depth + 1) for item in value]
+        if kind is dict and depth < TAG_DEPTH_MAX:
+            return {check_name(key, "tag key"): _tag_value(name, item, depth + 1) for key, item in value.items()}
+    raise SchemaError(
+        f"tag {name!r} cannot be {value!r:.80}: a tag is None, a 64-bit number, a string of up to {TAG_CHARS_MAX} "
+        f"characters, or lists and dicts of those up to {TAG_DEPTH_MAX} deep. Put other values in a field"
+    )
+
+
+def per_row(values: Any, rows: int, what: str) -> Sequence[Any]:
+    """One value for every row, or a list with one each."""
+    if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
+        return [values] * rows
+    if len(values) != rows:
+        raise SchemaError(f"there are {rows} keys but {len(values)} {what}: give one per key, or one for all")
+    return values  # type: ignore[no-any-return]
+
+
+def as_fields(fields: Any) -> dict[str, Any]:
+    if not hasattr(fields, "keys"):
+        raise SchemaError(f"fields must be a mapping of names to values, not a {type(fields).__qualname__}")
+    return {name: fields[name] for name in fields.keys()}  # noqa: SIM118 - a TensorDict iterates over its rows
+
+
+def as_columns(columns: Any, rows: int) -> dict[str, Any]:
+    """Each column as a dense tensor or a list."""
+    if not hasattr(columns, "items"):
+        raise SchemaError(f"columns must be a mapping or a TensorDict, not a {type(columns).__qualname__}")
+    converted = {name: _as_column(name, column, rows) for name, column in columns.items()}
+    for name, column in converted.items():
+        if len(column) != rows:
+            raise SchemaError(f"column {name!r} has {len(column)} rows, but there are {rows} keys")
+    return converted
+
+
+def _as_column(name: str, column: Any, rows: int) -> Any:
+    if isinstance(column, torch.Tensor) and column.is_nested:
+        return list(column.detach().unbind())
+    if isinstance(column, torch.Tensor) and column.ndim:
+        return column
+    if isinstance(column, list | tuple | Ragged) or (isinstance(column, np.ndarray) and column.ndim):
+        return list(column)
+    if hasattr(column, "batch_size") and hasattr(column, "to_dict"):  # tensordict's containers
+        if not any(kind.__name__.startswith("NonTensor") for kind in type(column).__mro__):
+            return [row.to_dict() for row in column.unbind(0)]
+        return column.tolist() if len(column.batch_size) else [column.data] * rows
+    raise SchemaError(f"column {name!r} must be a list, or a tensor whose first dimension is the samples")

@@ -1,0 +1,129 @@
+"""Starting an engine, and connecting to one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, TypedDict
+
+import anyio
+import torch
+from typing_extensions import Unpack
+
+from streamq import protocol as p
+from streamq.address import default_address, unique_address
+from streamq.client.arguments import check_name, check_names, check_timeout
+from streamq.client.buffers import Buffers
+from streamq.client.channel import Channel
+from streamq.client.consumer import drive
+from streamq.client.context import Context
+from streamq.client.embedded import embedded_engine
+from streamq.client.link import Endpoint, Link
+from streamq.client.stream import Stream
+from streamq.engine.options import EngineOptions
+from streamq.errors import SchemaError, StreamqError, UsageError
+from streamq.paths.router import Router
+
+_CLOSE_PATIENCE_S = 2.0
+
+
+class ConnectOptions(TypedDict, total=False):
+    paths: Sequence[str] | None
+    token: str | None
+    allow_pickle: bool
+    engine_timeout: float
+
+
+class StartOptions(ConnectOptions, total=False):
+    memory: int | str | None
+    listen: str | None
+
+
+class Client:
+    """A connection to an engine, on one event loop. `start` and `connect` make these."""
+
+    def __init__(self, context: Context) -> None:
+        self.address: str = context.channel.link.endpoint.address
+        self._context = context
+        self._channel = context.channel
+        self._streams: dict[str, Stream] = {}
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"
+
+    async def stream(
+        self, name: str, *, tasks: Iterable[str] | None = None, keep: bool | None = None, durable: bool | None = None
+    ) -> Stream:
+        """Create a stream, or attach to it. An option left out fixes nothing; one that contradicts is an error."""
+        name = check_name(name, "stream name")
+        if tasks is not None and not (tasks := check_names(tasks, "task name")):
+            raise SchemaError(f"stream {name!r} needs at least one task: leave tasks= out to declare none yet")
+        flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
+        await self._channel.call(p.Attach(0, name, tasks, *flags))
+        if name not in self._streams:
+            self._streams[name] = Stream(name, self._context)
+        return self._streams[name]
+
+    def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:
+        """Make the consumer's own contiguous tensors into slots for `consume(into=)`, one batch each."""
+        return Buffers(tensors)
+
+    async def stats(self) -> dict[str, Any]:
+        """The engine's counters, as a plain dict."""
+        stats: dict[str, Any] = await self._channel.call(p.Stats(0))
+        return stats
+
+    async def _flush(self) -> None:
+        for stream in list(self._streams.values()):
+            await stream.flush()
+
+    async def _close(self) -> None:
+        cursors = list(self._context.cursors)
+        try:
+            for cursor in cursors:
+                cursor.abandon()
+        finally:
+            try:
+                with anyio.move_on_after(_CLOSE_PATIENCE_S, shield=True), contextlib.suppress(StreamqError):
+                    await self._channel.call(p.Bye(0))
+                    for cursor in cursors:
+                        await drive(cursor.close(acknowledge=False))
+            finally:
+                self._channel.close()
+                self._context.reader.pool.clear()
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    address: str | None = None,
+    *,
+    paths: Sequence[str] | None = None,
+    token: str | None = None,
+    allow_pickle: bool = False,
+    engine_timeout: float = 30.0,
+) -> AsyncIterator[Client]:
+    """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, then to that of `streamq serve`.
+
+    A local engine admits its own user and no other, so it does not look at `token`.
+    """
+    if not check_timeout(engine_timeout):
+        raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {engine_timeout!r}")
+    router = Router(paths)
+    link = await anyio.to_thread.run_sync(Link, Endpoint(address or default_address(), float(engine_timeout)))
+    client = Client(Context(Channel(link), router, allow_pickle))
+    try:
+        yield client
+        await client._flush()
+    finally:
+        await client._close()
+
+
+@contextlib.asynccontextmanager
+async def start(
+    *, memory: int | str | None = None, listen: str | None = None, **options: Unpack[ConnectOptions]
+) -> AsyncIterator[Client]:
+    """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`."""
+    engine = EngineOptions.parse(listen=listen or unique_address(), memory=memory)
+    connection = connect(engine.address, **options)
+    async with embedded_engine(engine), connection as client:
+        yield client

@@ -1,0 +1,294 @@
+"""Group commit: an idle producer sends at once, and what arrives meanwhile forms the next unit.
+
+It is a state machine on the event loop, driven by the engine's answers, so a put costs one future and no task. A unit
+is applied whole or not at all; one that fails is halved and tried again, until only the bad put's caller is left.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from streamq import protocol as p
+from streamq.client.arguments import check_names
+from streamq.client.channel import Channel
+from streamq.client.slab import Slab
+from streamq.errors import SchemaError, StreamqError, Timeout, name_some
+from streamq.sizes import MiB
+from streamq.units.pack import Draft
+from streamq.units.values import ValueCodec
+
+_log = logging.getLogger(__name__)
+UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
+UNIT_ROWS_MAX = 1024
+_COMMITS_IN_FLIGHT_MAX = 2
+_COMPLAIN_AFTER_S = 30.0
+_RECHECK_S = 0.01
+_ANSWER_PATIENCE_S = 2.0
+
+
+class Write:
+    """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
+
+    __slots__ = (
+        "after", "before", "create", "future", "in_place", "keys", "names", "sent", "single", "tags", "ticket",
+        "values", "versions",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        future: asyncio.Future[Any],
+        keys: Sequence[str],
+        fields: dict[str, Any],
+        tags: Sequence[p.Tags | None],
+        versions: Sequence[int | None],
+        create: bool,
+        single: bool,
+    ) -> None:
+        self.future = future
+        self.keys = keys
+        self.names = tuple(fields)
+        self.values = tuple(fields.values())
+        self.tags = tags
+        self.versions = versions
+        self.create = create
+        self.single = single
+        self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
+        self.sent = False
+        self.ticket: _Ticket | None = None
+        self.before: set[Write] | None = None  # unfinished writes to the same keys, which go first
+        self.after: list[Write] | None = None
+
+
+class _Ticket:
+    """Writes that wait for space together."""
+
+    def __init__(self, writes: list[Write], request: p.Reserve) -> None:
+        self.writes = writes
+        self.request = request
+        self.complaint: asyncio.TimerHandle | None = None
+
+
+@lru_cache(maxsize=256)
+def _field_names(names: tuple[str, ...]) -> list[str]:
+    return check_names(names, "field name")
+
+
+class Coalescer:
+    def __init__(self, stream: str, channel: Channel, slab: Slab, codec: ValueCodec) -> None:
+        self._stream = stream
+        self._channel = channel
+        self._slab = slab
+        self._codec = codec
+        self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
+        self._queue: list[Write] = []
+        self._latest: dict[str, Write] = {}
+        self._scheduled = False
+        self._reserving = self._committing = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._reserving or self._committing)
+
+    async def write(self, write: Write, timeout: float | None) -> Any:
+        self.add(write, timeout)
+        try:
+            return await write.future
+        except asyncio.CancelledError:
+            self._withdraw(write)
+            raise
+
+    def add(self, write: Write, timeout: float | None) -> None:
+        latest = self._latest
+        for key in write.keys:
+            earlier = latest.get(key)
+            latest[key] = write
+            if earlier is not None and earlier not in (write.before or ()):
+                write.before = {earlier, *(write.before or ())}
+                earlier.after = [*(earlier.after or ()), write]
+        if timeout is not None:
+            timer = self._channel.loop.call_later(timeout, self._time_out, write, timeout)
+            write.future.add_done_callback(lambda _: timer.cancel())
+        if not write.before:
+            self._queue.append(write)
+            if not self._scheduled:
+                self._schedule()
+
+    def _schedule(self) -> None:
+        if self._queue and not self._scheduled and self._committing < _COMMITS_IN_FLIGHT_MAX:
+            self._scheduled = True
+            self._channel.loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._scheduled = False
+        queue, self._queue = self._queue, []
+        groups: dict[object, list[Write]] = {}
+        for write in queue:
+            groups.setdefault((write.names, write.create) if write.single else write, []).append(write)
+        for writes in groups.values():
+            self._start_in_parts(writes, UNIT_ROWS_MAX)
+
+    def _start_in_parts(self, writes: list[Write], most: int) -> None:
+        for first in range(0, len(writes), most):
+            self._start(writes[first : first + most])
+
+    def _start(self, writes: list[Write]) -> None:
+        writes = self._still_wanted(writes)
+        if not writes:
+            return
+        try:
+            if self._channel.failure is not None:
+                raise self._channel.failure
+            draft = self._draft(writes)
+            if draft.nbytes > self._unit_bytes_max and len(writes) > 1:
+                parts = -(-draft.nbytes // self._unit_bytes_max)
+                self._start_in_parts(writes, max(1, len(writes) // parts))
+            elif self._reserving or writes[0].in_place or (offset := self._slab.peek(draft.nbytes)) is None:
+                self._reserve(writes, draft)
+            else:
+                self._commit(writes, draft, offset)
+        except Exception as error:  # noqa: BLE001 - whatever a value raises belongs to its caller, not to the loop
+            self._failed(writes, error)
+
+    def _still_wanted(self, writes: list[Write]) -> list[Write]:
+        """Leave out those that were cancelled or timed out: their tensors must not be read."""
+        wanted = [write for write in writes if not write.future.done()]
+        if len(wanted) < len(writes):
+            self._finish([write for write in writes if write.future.done()], None)
+        return wanted
+
+    def _draft(self, writes: list[Write]) -> Draft:
+        first = writes[0]
+        columns = zip(*[write.values for write in writes], strict=True) if first.single else first.values
+        try:
+            named = zip(_field_names(first.names), columns, strict=True)
+            return Draft(len(writes) if first.single else len(first.keys), named, self._codec)
+        except SchemaError as error:
+            where = f"{name_some(first.keys)} of stream {self._stream!r}"
+            raise SchemaError(f"cannot put {where}: {error}", first.keys) from error.__cause__
+
+    def _reserve(self, writes: list[Write], draft: Draft) -> None:
+        keys = [key for write in writes for key in write.keys]
+        ticket = _Ticket(writes, p.Reserve(0, self._stream, draft.nbytes, keys, writes[0].create, len(writes) > 1))
+        self._channel.request((ticket.request, lambda offset, error: self._reserved(ticket, draft, offset, error)))
+        self._reserving += 1
+        ticket.complaint = self._channel.loop.call_later(_COMPLAIN_AFTER_S, self._complain, ticket)
+        for write in writes:
+            write.ticket = ticket
+
+    def _reserved(self, ticket: _Ticket, draft: Draft, offset: int | None, error: StreamqError | None) -> None:
+        self._reserving -= 1
+        if ticket.complaint is not None:
+            ticket.complaint.cancel()
+        for write in ticket.writes:
+            write.ticket = None
+        writes = self._still_wanted(ticket.writes)
+        problem: Exception | None = error
+        if offset is not None and writes:
+            try:
+                self._commit(writes, draft if len(writes) == len(ticket.writes) else self._draft(writes), offset)
+                return
+            except Exception as caught:  # noqa: BLE001 - as in `_start`
+                problem = caught
+        if offset is not None:
+            self._channel.link.send(p.GiveBack(offset))
+        if problem is not None and writes:
+            self._failed(writes, problem, shared=len(ticket.writes) > 1)
+
+    def _commit(self, writes: list[Write], draft: Draft, offset: int) -> None:
+        draft.write(self._channel.link.arena.writable[offset : offset + draft.nbytes])
+        keys = [key for write in writes for key in write.keys]
+        tags = [tag for write in writes for tag in write.tags]
+        versions = [version for write in writes for version in write.versions]
+        commit = p.Commit(
+            0,
+            self._stream,
+            offset,
+            draft.nbytes,
+            draft.layout.encoded,
+            keys,
+            tags if any(tags) else None,
+            versions if versions.count(None) < len(versions) else None,
+            writes[0].create,
+        )
+        if writes[0].in_place:
+            writes[0].future.set_result((commit, draft))
+            self._finish(writes, None)
+            return
+        self._slab.commit(commit, lambda _, error: self._committed(writes, error))
+        self._committing += 1
+        for write in writes:
+            write.sent = True
+
+    def _committed(self, writes: list[Write], error: StreamqError | None) -> None:
+        self._committing -= 1
+        if error is None:
+            self._finish(writes, None)
+        else:
+            self._failed(writes, error)
+        self._schedule()
+
+    def _failed(self, writes: list[Write], error: Exception, shared: bool = False) -> None:
+        if self._channel.failure is None and (shared or len(writes) > 1):
+            for write in writes:
+                write.sent = False
+            self._start_in_parts(writes, -(-len(writes) // 2))
+        else:
+            self._finish(writes, error)
+
+    def _finish(self, writes: list[Write], error: Exception | None) -> None:
+        latest = self._latest
+        for write in writes:
+            if not write.future.done():
+                if error is None:
+                    write.future.set_result(None)
+                else:
+                    write.future.set_exception(error)
+            for key in write.keys:
+                if latest.get(key) is write:
+                    del latest[key]
+            for follower in write.after or ():
+                assert follower.before is not None
+                follower.before.remove(write)
+                if not follower.before:
+                    self._queue.append(follower)
+                    self._schedule()
+
+    def _withdraw(self, write: Write) -> None:
+        ticket = write.ticket
+        if ticket is not None and all(other.future.done() for other in ticket.writes):
+            self._channel.link.send(p.Withdraw(ticket.request.id))
+
+    def _time_out(self, write: Write, timeout: float) -> None:
+        """The engine is asked first. If this loop was merely blocked, the grant arrives ahead of its answer."""
+        if write.future.done():
+            return
+        head = write
+        while head.before:
+            head = next(iter(head.before))
+
+        def expire(reason: str) -> None:
+            if not write.future.done() and not write.sent:
+                what = f"{name_some(write.keys)} of stream {self._stream!r}"
+                write.future.set_exception(Timeout(f"{what} was not put within {timeout:g} s: {reason}", write.keys))
+                self._withdraw(write)
+
+        def answered(reason: str | None, _: StreamqError | None) -> None:
+            silence.cancel()
+            if reason is not None:
+                expire(reason)
+            loop.call_later(_RECHECK_S, self._time_out, write, timeout)
+
+        loop = self._channel.loop
+        silence = loop.call_later(_ANSWER_PATIENCE_S, expire, "the engine does not answer")
+        self._channel.request((p.WhyFull(0, head.ticket.request.id if head.ticket else 0), answered))
+
+    def _complain(self, ticket: _Ticket) -> None:
+        def answered(reason: str | None, _: StreamqError | None) -> None:
+            if reason is not None:
+                _log.warning("a put to stream %r has waited %g s: %s", self._stream, _COMPLAIN_AFTER_S, reason)
+
+        self._channel.request((p.WhyFull(0, ticket.request.id), answered))

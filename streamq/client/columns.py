@@ -1,0 +1,108 @@
+"""Reads a plan against its units' heads: which bytes, in what order, make up each column of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+import torch
+
+from streamq.paths.driver import Source
+from streamq.protocol import Piece, Plan
+from streamq.units.dtypes import dtype_named
+from streamq.units.format import Kind, UnitView
+from streamq.units.values import NIL, tensor_bytes
+
+Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
+Opened = tuple[UnitView, Source]
+
+
+def literal(data: bytes) -> Span:
+    """Bytes that the reader made up, such as offsets, travel like any others."""
+    return Source("dram", memoryview(bytearray(data))), 0, len(data)
+
+
+class Values:
+    """A column of Python values, copied out of its units but still encoded."""
+
+    __slots__ = ("cells",)
+
+    def __init__(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+        self.cells: list[bytes] = []
+        for piece in pieces:
+            view = units[piece.unit][0]
+            self.cells.append(bytes(view.cells(view.layout.values[name], piece.row, piece.count)) or NIL * piece.count)
+
+
+class Tensors:
+    """A column of tensors, as the spans whose concatenation it is."""
+
+    __slots__ = ("at", "bounds", "dtype", "nbytes", "offsets_at", "shapes", "spans")
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.spans: list[Span] = []
+        self.nbytes = 0
+        self.shapes: dict[int, Sequence[int] | None] = {}  # of rows that are None, or may not be 1-D
+        self.bounds: list[int] | None = None  # in elements; None for 0-d tensors
+        self.at = self.offsets_at = 0  # where the values and the offsets are in the target
+
+    def add_ragged(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+        itemsize, nbytes = self.dtype.itemsize, 0
+        self.bounds = bounds = [0]
+        for piece in pieces:  # runs once per unit and field of every batch, so it is kept flat
+            view, source = units[piece.unit]
+            layout = view.layout
+            column = layout.values[name]
+            first, *ends = view.bounds(column, piece.row, piece.count)
+            shift = nbytes - first
+            bounds += [(end + shift) // itemsize for end in ends]
+            if ends[-1] > first:
+                self.spans.append((source, first, ends[-1] - first))
+                nbytes += ends[-1] - first
+            elif layout.columns[column].kind == Kind.NONE:
+                self.shapes.update(dict.fromkeys(range(piece.at, piece.at + piece.count)))
+            if name in layout.shapes:
+                cells = view.cells(layout.shapes[name], piece.row, piece.count)
+                shapes = msgspec.msgpack.decode(b"\xdd" + piece.count.to_bytes(4, "big") + cells)
+                self.shapes.update(enumerate(shapes, piece.at))
+        self.nbytes = nbytes
+
+    def add_scalars(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+        itemsize = self.dtype.itemsize
+        for piece in pieces:
+            view, source = units[piece.unit]
+            bounds = view.bounds(view.layout.values[name], piece.row, piece.count)
+            self.nbytes += itemsize * piece.count
+            if bounds[-1] - bounds[0] == itemsize * piece.count:
+                self.spans.append((source, bounds[0], itemsize * piece.count))
+                continue
+            for row in range(piece.count):
+                if bounds[row] < bounds[row + 1]:
+                    self.spans.append((source, bounds[row], itemsize))
+                else:
+                    self.spans.append(_filler(self.dtype))
+                    self.shapes[piece.at + row] = None
+
+
+@cache
+def _filler(dtype: torch.dtype) -> Span:
+    """What stands for None among 0-d tensors."""
+    value = torch.tensor([float("nan") if dtype.is_floating_point else 0], device="cpu").to(dtype)
+    return literal(tensor_bytes(value).numpy().tobytes())
+
+
+def read_columns(plan: Plan, units: Sequence[Opened]) -> dict[str, Values | Tensors]:
+    pieces_of: list[list[Piece]] = [[] for _ in plan.columns]
+    for piece in plan.pieces:
+        for index in plan.fieldsets[piece.fieldset]:
+            pieces_of[index].append(piece)
+    columns: dict[str, Values | Tensors] = {}
+    for (name, kind, dtype), pieces in zip(plan.columns, pieces_of, strict=True):
+        if kind in (Kind.RAGGED, Kind.SCALAR):
+            columns[name] = column = Tensors(dtype_named(dtype))
+            (column.add_ragged if kind == Kind.RAGGED else column.add_scalars)(name, pieces, units)
+        else:
+            columns[name] = Values(name, pieces, units)
+    return columns

@@ -1,0 +1,158 @@
+"""The rules of iteration, written once for the asynchronous and the blocking API.
+
+Its methods are generators that yield what to wait for: a future, and for how many seconds at most. The caller does
+the waiting in its own way, and closes the generator if it is interrupted.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from streamq import protocol as p
+from streamq.client.lander import Lander, Lease, promise
+from streamq.client.landing import Contents
+from streamq.errors import CapacityError, LeaseExpired, Timeout, UsageError
+
+_log = logging.getLogger(__name__)
+_ANSWER_PATIENCE_S = 2.0
+_COMPLAIN_AFTER_S = 120.0
+
+T = TypeVar("T")
+Steps = Generator[tuple[Future[Any], float | None], None, T]
+
+
+class Cursor:
+    def __init__(self, request: p.Consume, start: Callable[[], Lander], manual: bool, timeout: float | None) -> None:
+        self.manual = manual
+        self._request = request
+        self._start = start
+        self._timeout = timeout
+        self._lander: Lander | None = None
+        self._closed = False
+        self._busy: list[None] = [None]  # a lock that needs no thread to own it
+
+    def open(self) -> Steps[Lander]:
+        if self._lander is None:
+            self._lander = self._start()
+        lander = self._lander
+        if not lander.opened.done():
+            yield lander.opened, None
+        if lander.opened.exception() is not None:
+            yield from self.close(acknowledge=False)
+        lander.opened.result()
+        return lander
+
+    def next(self) -> Steps[tuple[Contents, Lease] | None]:
+        """The next batch, or None at the end."""
+        if self._closed:
+            return None
+        try:
+            self._busy.pop()
+        except IndexError:
+            raise UsageError("another task is waiting on this iterator: give each task its own consume()") from None
+        try:
+            lander = yield from self.open()
+            item = self._pop(lander)
+            if item is None:
+                item = yield from self._wait(lander)
+            if item is not None and not isinstance(item, p.End):
+                return self._hand_over(lander, item)
+            self._acknowledge(lander, p.Want(False))
+            if item is not None and item.failure is not None:
+                raise item.failure.error()
+            if not lander.held:
+                yield from self.close(acknowledge=False)
+            return None
+        finally:
+            self._busy.append(None)
+
+    def close(self, acknowledge: bool) -> Steps[None]:
+        self._closed = True
+        if (lander := self._lander) is not None:
+            if acknowledge:
+                self._acknowledge(lander)
+            lander.close()
+            yield lander.closed, None
+
+    def abandon(self) -> None:
+        """Nobody said whether the loop ended by `break` or by an error, so the batch in hand is given back."""
+        self._closed = True
+        if (lander := self._lander) is None or lander.closing:
+            return
+        unacknowledged = len(lander.held) if lander.failure is None else 0
+        lander.close()
+        if unacknowledged:
+            warnings.warn(
+                f"a consumer of stream {self._request.stream!r} was abandoned, so its unacknowledged batch will be "
+                "delivered again: call ack() before leaving the loop, or wrap consume() in a `with` block",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _wait(self, lander: Lander) -> Steps[Lease | p.End | None]:
+        slots = self._request.options.slots
+        if self.manual and slots is not None and len(lander.held) >= slots:
+            raise CapacityError(f"all {slots} slots hold unacknowledged batches: ack() one, or register more buffers")
+        self._acknowledge(lander, p.Want(True))
+        item, patience = None, _COMPLAIN_AFTER_S if self._timeout is None else self._timeout
+        deadline = time.monotonic() + patience
+        try:
+            while True:
+                lander.arrival = arrival = promise()
+                if (item := self._pop(lander)) is not None or lander.closing:
+                    return item
+                if (left := deadline - time.monotonic()) > 0:
+                    yield arrival, left
+                    continue
+                # The answer follows any plan that was sent before it, so a paused process sees no false timeout.
+                why = lander.call(p.WhyWaiting(0))
+                yield why, _ANSWER_PATIENCE_S
+                if (item := self._pop(lander)) is not None or lander.closing:
+                    return item
+                reason = why.result() if why.done() else "the engine does not answer, or a batch is still landing"
+                if self._timeout is not None:
+                    raise Timeout(f"no batch came within {self._timeout:g} s. {reason}")
+                _log.warning("no batch has come for %g s. %s", patience, reason)
+                deadline, patience = deadline + patience, 2 * patience
+        finally:
+            if item is None:
+                lander.send(p.Want(False))
+
+    def _pop(self, lander: Lander) -> Lease | p.End | None:
+        if lander.failure is not None and not lander.closing:
+            raise lander.failure
+        try:
+            return lander.inbox.popleft()
+        except IndexError:
+            return None
+
+    def _hand_over(self, lander: Lander, lease: Lease) -> tuple[Contents, Lease]:
+        if lease.error is not None and not lease.is_loss:
+            # It could not land. It stays untaken, so it costs no attempt, and another consumer can claim it.
+            lander.inbox.appendleft(lease)
+            self._acknowledge(lander, p.Want(False))
+            raise lease.error
+        self._acknowledge(lander, p.Take(lease.id))
+        if lease.contents is None:
+            assert lease.error is not None
+            raise lease.error
+        contents, lease.contents = lease.contents, None
+        lander.held[lease.id] = lease
+        return contents, lease
+
+    def _acknowledge(self, lander: Lander, *then: p.Message) -> None:
+        """Acknowledge the batch in hand, if that is automatic, and send `then` in the same write."""
+        if not self.manual and not lander.closing and (held := list(lander.held.values())):
+            held[0].settle("ack", *then).add_done_callback(_warn_if_expired)
+        elif then:
+            lander.send(*then)
+
+
+def _warn_if_expired(confirmation: Future[Any]) -> None:
+    if isinstance(error := confirmation.exception(), LeaseExpired):
+        _log.warning("%s", error)

@@ -1,0 +1,50 @@
+"""An engine in a child process, which never imports the caller's `__main__` and does not outlive the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+
+import anyio
+import msgspec
+
+from streamq.engine.options import EngineOptions
+from streamq.errors import EngineUnavailable
+from streamq.protocol import Failure
+
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from streamq.engine.server import embedded; embedded()"
+_EXIT_PATIENCE_S = 5.0
+
+
+@contextlib.asynccontextmanager
+async def embedded_engine(options: EngineOptions) -> AsyncIterator[None]:
+    # In a session of its own, Ctrl-C does not reach it before its clients have had their say.
+    command = [sys.executable, "-c", _BOOT, "streamq-engine", *map(os.path.abspath, sys.path)]
+    pipe, owner = subprocess.PIPE, os.getpid()
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode((owner, options)) + b"\n")
+        line = await anyio.to_thread.run_sync(process.stdout.readline, abandon_on_cancel=True)
+        if not line:
+            raise EngineUnavailable("the engine exited while starting: its error is on standard error")
+        if failure := msgspec.json.decode(line, type=Failure | None):
+            raise failure.error()
+        yield
+    finally:
+        if os.getpid() == owner:
+            process.terminate()
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(_reap, process)
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    with process:
+        try:
+            process.wait(_EXIT_PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            process.kill()

@@ -1,0 +1,197 @@
+"""A consumer's own connection and thread. Batches land here while the user's thread is busy, or its loop is blocked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import select
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from streamq import protocol as p
+from streamq.client.buffers import Claim, Slot
+from streamq.client.landing import Contents, Reader
+from streamq.client.link import TICK_S, Endpoint, Link
+from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
+
+_log = logging.getLogger(__name__)
+_CLOSING_PATIENCE_S = 2.0
+
+
+def promise() -> Future[Any]:
+    """A future that its waiter cannot cancel under the thread that will complete it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class Lease:
+    """A plan that has landed, or the `error` that the user gets in its place."""
+
+    def __init__(self, lander: Lander, id: int, slot: Slot | None = None) -> None:
+        self.id = id
+        self.slot = slot
+        self.contents: Contents | None = None
+        self.error: Exception | None = None
+        self.is_loss = False
+        self.outcome: str | None = None
+        self._lander = lander
+        self._confirmation: Future[Any] | None = None
+
+    def settle(self, outcome: Literal["ack", "retry"], *also: p.Message) -> Future[Any]:
+        """Repeating an outcome is harmless. `also` are sent in the same write."""
+        if self.outcome == outcome and self._confirmation is not None:
+            return self._confirmation
+        if self.outcome is not None:
+            was = "acknowledged" if self.outcome == "ack" else "given back"
+            raise LeaseExpired(f"this batch was already {was}, so it is too late to {outcome} it")
+        self.outcome = outcome
+        self._lander.held.pop(self.id, None)
+        if self.slot is not None:
+            self._lander.free_slots.append(self.slot)
+        self._confirmation = self._lander.call(p.Settle(0, self.id, outcome), *also)
+        return self._confirmation
+
+
+class Lander:
+    """It takes no locks, so that it can be closed from a finalizer: what two threads share are deques and dicts."""
+
+    def __init__(self, endpoint: Endpoint, reader: Reader, request: p.Consume, claim: Claim | None, copy: bool) -> None:
+        self.inbox: deque[Lease | p.End] = deque()
+        self.held: dict[int, Lease] = {}  # by the user
+        self.free_slots = deque(claim.slots if claim else ())
+        self.failure: Exception | None = None
+        self.closing = False
+        self.opened = promise()
+        self.arrival = promise()  # its waiter replaces it before looking in the inbox
+        self.closed = promise()
+        self._endpoint = endpoint
+        self._reader = reader
+        self._request = request
+        self._claim = claim
+        self._copy = copy
+        self._link: Link | None = None
+        self._ids = itertools.count(1)
+        self._pending: dict[int, Future[Any]] = {}
+        self._farewell: Future[Any] | None = None
+        threading.Thread(target=self._run, name="streamq-lander", daemon=True).start()
+
+    def send(self, *messages: p.Message) -> None:
+        if self._link is not None and not self.closing:
+            self._link.send(*messages)
+
+    def call(self, request: p.Call, *also: p.Message) -> Future[Any]:
+        request.id = next(self._ids)
+        self._pending[request.id] = future = promise()
+        if self._link is not None:
+            self._link.send(request, *also)
+        if self.failure is not None:
+            self._fail_pending()
+        return future
+
+    def close(self) -> None:
+        """Give back whatever is held. `closed` completes once the engine has it and the slots are left alone."""
+        if self.closing:
+            return
+        self.closing = True
+        for lease in list(self.held.values()):
+            lease.outcome = "retry"
+        self.held.clear()
+        if self._claim is not None:
+            self._claim.ending = True
+        if self._link is not None:
+            self._farewell = self.call(p.Bye(0))
+
+    def _run(self) -> None:
+        try:
+            if self._claim is not None and self._claim.predecessor is not None:
+                self._claim.predecessor.result()
+            link = Link(self._endpoint)
+            with contextlib.closing(link):
+                self._serve(link)
+            self.failure = EngineUnavailable("this consumer is closed")
+        except Exception as error:  # noqa: BLE001 - it is raised in the user's thread
+            self.failure = error
+        self._fail_pending()
+        if not self.opened.done():
+            self.opened.set_exception(self.failure)
+        self.inbox.clear()
+        self._wake()
+        if self._claim is not None:
+            self._claim.ended.set_result(None)
+        self.closed.set_result(None)
+
+    def _serve(self, link: Link) -> None:
+        self._request.id = next(self._ids)
+        self._pending[self._request.id] = self.opened
+        link.send(self._request)
+        self._link = link
+        poller = select.poll()
+        poller.register(link.socket, select.POLLIN)
+        patience_s = _CLOSING_PATIENCE_S
+        try:
+            while patience_s > 0 and not (self._farewell and self._farewell.done()):
+                if self.closing and self._farewell is None:
+                    self._farewell = self.call(p.Bye(0))
+                if poller.poll(1000 * TICK_S):
+                    for notice in link.receive():
+                        self._handle(link, notice)
+                else:
+                    link.tick()
+                    patience_s -= TICK_S * self.closing
+        finally:
+            link.send(p.Bye(0))  # views may keep the link open, but not its leases
+
+    def _handle(self, link: Link, notice: p.Notice) -> None:
+        if isinstance(notice, p.Plan):
+            if self.closing:
+                link.send(p.Release(notice.id))
+            else:
+                self._arrive(self._land(link, notice))
+        elif isinstance(notice, p.Reply | p.Failure):
+            if (future := self._pending.pop(notice.id, None)) is None:
+                return
+            if isinstance(notice, p.Reply):
+                future.set_result(notice.value)
+            else:
+                future.set_exception(notice.error())
+        elif isinstance(notice, p.Lost):
+            lease = Lease(self, notice.lease)
+            lease.error, lease.is_loss = notice.failure.error(), True
+            self._arrive(lease)
+        elif isinstance(notice, p.End):
+            self._arrive(notice)
+        elif isinstance(notice, p.Revoke):
+            self._revoke(notice.lease)
+
+    def _land(self, link: Link, plan: p.Plan) -> Lease:
+        lease = Lease(self, plan.id, self.free_slots.popleft() if self._claim else None)
+        try:
+            lease.contents = self._reader.land(link, plan, lease.slot, self._copy)
+        except (StreamqError, MemoryError, OSError) as error:
+            lease.error = error
+        return lease
+
+    def _revoke(self, id: int) -> None:
+        for item in self.inbox.copy():
+            if isinstance(item, Lease) and item.id == id and not self.closing:
+                with contextlib.suppress(ValueError, IndexError):  # the user took it first
+                    self.inbox.remove(item)
+                    item.settle("retry")
+
+    def _arrive(self, item: Lease | p.End) -> None:
+        self.inbox.append(item)
+        self._wake()
+
+    def _wake(self) -> None:
+        arrival = self.arrival
+        if not arrival.done():
+            arrival.set_result(None)
+
+    def _fail_pending(self) -> None:
+        with contextlib.suppress(KeyError):
+            while True:
+                self._pending.popitem()[1].set_exception(self.failure)

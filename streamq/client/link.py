@@ -1,0 +1,183 @@
+"""A client's socket to the engine. It belongs to no thread and no event loop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import weakref
+from collections import deque
+from typing import NamedTuple
+
+from streamq import protocol as p
+from streamq.address import peer_uid, socket_name
+from streamq.client.mapping import mapping_of
+from streamq.errors import AuthError, EngineUnavailable, ProtocolError
+
+TICK_S = 0.5
+_PING = p.Ping(1 << 62)
+_READ_BYTES = 1 << 16
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+class Endpoint(NamedTuple):
+    address: str
+    timeout_s: float  # of silence from an engine that has been asked something
+
+
+class Link:
+    """It stays open until its owner has closed it and every `Hold` has ended."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        """Connects, blocking."""
+        self.endpoint = endpoint
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.forked = False
+        self._deframer = p.notice_deframer()
+        self._outbox: deque[bytes | None] = deque()  # None closes the socket
+        self._sending = threading.Lock()
+        self.holds: set[int | None] = {None}
+        self._silent_s = 0.0
+        _links.add(self)
+        try:
+            self._handshake()
+        except BaseException:
+            self.socket.close()
+            raise
+
+    def send(self, *messages: p.Message) -> None:
+        """Never blocks, and is safe in a finalizer. A dead engine shows in `receive`."""
+        self._outbox.append(b"".join(map(p.frame, messages)))
+        self._flush()
+
+    def receive(self) -> list[p.Notice]:
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        if not data:
+            raise EngineUnavailable(f"the engine at {self.endpoint.address} has stopped")
+        self._silent_s = 0.0
+        notices = list(self._deframer.feed(data))
+        for notice in notices:
+            if type(notice) is p.Failure and notice.id == 0:
+                raise notice.error()
+        return notices
+
+    def tick(self) -> None:
+        """Call every `TICK_S` while waiting. Ticks are counted, not clocked, so a pause of this process is no fault."""
+        self._silent_s += TICK_S
+        if self._silent_s > self.endpoint.timeout_s + TICK_S:
+            raise EngineUnavailable(
+                f"the engine at {self.endpoint.address} has not answered for engine_timeout="
+                f"{self.endpoint.timeout_s:g} s: it may be stopped or starved of CPU"
+            )
+        if self._silent_s == TICK_S:
+            self.send(_PING)
+
+    def close(self) -> None:
+        self.let_go(None)
+
+    def let_go(self, token: int | None) -> None:
+        self.holds.discard(token)
+        if not self.holds:
+            self._outbox.append(None)
+            self._flush()
+
+    def _flush(self) -> None:
+        # Whoever holds the lock sends for everyone, so a finalizer that interrupts a send cannot deadlock on it.
+        while self._outbox and self._sending.acquire(blocking=False):
+            rest = b""
+            try:
+                data = self._outbox.popleft() if self._outbox else b""
+                if data is None:
+                    self.socket.close()
+                else:
+                    rest = data[self._send_some(data) :]
+            finally:
+                if not rest:
+                    self._sending.release()
+            if rest:
+                threading.Thread(target=self._drain, args=(memoryview(rest),), name="streamq-send", daemon=True).start()
+
+    def _send_some(self, data: bytes | memoryview) -> int:
+        try:
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)
+
+    def _drain(self, rest: memoryview) -> None:
+        """Finish a message that is larger than the socket's buffer. Called with the lock held."""
+        poller = select.poll()
+        poller.register(self.socket, select.POLLOUT)
+        while rest:
+            poller.poll()
+            rest = rest[self._send_some(rest) :]
+        self._sending.release()
+        self._flush()
+
+    def _handshake(self) -> None:
+        address, sock = self.endpoint.address, self.socket
+        sock.settimeout(self.endpoint.timeout_s)
+        with contextlib.ExitStack() as descriptors:
+            try:
+                sock.connect(socket_name(address))
+                if peer_uid(sock) != os.geteuid():
+                    raise AuthError(f"the engine at {address} belongs to user {peer_uid(sock)}: connect as that user")
+                sock.sendall(p.greeting())
+                greeting = sock.recv(p.GREETING.size)
+                if len(greeting) < p.GREETING.size:
+                    raise ConnectionResetError("it hung up")
+                p.check_greeting(greeting, f"engine at {address}")
+                data, fds, _, _ = socket.recv_fds(sock, _READ_BYTES, 1)
+                for fd in fds:
+                    descriptors.callback(os.close, fd)
+                if not data:
+                    raise ConnectionResetError("it hung up")
+            except PermissionError as error:
+                raise AuthError(f"the engine at {address} belongs to another user: connect as that user") from error
+            except OSError as error:
+                raise EngineUnavailable(
+                    f"no engine answers at {address} ({error}): start one with streamq.start() or `streamq serve`"
+                ) from error
+            welcome = next(self._deframer.feed(data), None)
+            if isinstance(welcome, p.Failure):
+                raise welcome.error()
+            if not isinstance(welcome, p.Welcome) or not fds:
+                raise ProtocolError(f"the engine at {address} sent no shared memory: is this process out of files?")
+            self.welcome = welcome
+            self.arena = mapping_of(welcome, fds[0])
+        sock.setblocking(False)
+
+
+class Hold:
+    """While it lives, its link stays open, so the engine keeps what the link has pinned. Then `farewell` is sent."""
+
+    def __init__(self, link: Link, farewell: p.Message | None) -> None:
+        self._link = link
+        self.farewell = farewell
+        link.holds.add(id(self))
+
+    def until_collected(self, holder: object) -> None:
+        weakref.finalize(holder, id, self).atexit = False
+
+    def __del__(self) -> None:
+        if self.farewell is not None:
+            self._link.send(self.farewell)
+        self._link.let_go(id(self))
+
+
+def _disown_links() -> None:
+    """A forked child must not keep its parent's leases alive, nor speak in its name."""
+    for link in list(_links):
+        link.forked = True
+        link.socket.close()
+
+
+os.register_at_fork(after_in_child=_disown_links)

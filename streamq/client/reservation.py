@@ -1,0 +1,91 @@
+"""Writing in place: the producer fills tensors that already are the unit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncIterator, Mapping, Sequence
+from operator import index
+from typing import Any
+
+import torch
+
+from streamq import protocol as p
+from streamq.client.channel import Channel
+from streamq.client.coalescer import Coalescer, Write
+from streamq.client.link import Hold
+from streamq.errors import CapacityError, SchemaError, name_some
+from streamq.units.pack import Blank, Draft
+
+Spec = tuple[Sequence[int], torch.dtype]
+
+
+def as_blanks(specs: Mapping[str, Spec], rows: int | None) -> dict[str, Blank]:
+    """With `rows`, each shape begins with that dimension. Without, it is the shape of one sample."""
+    blanks = {}
+    for name, spec in specs.items():
+        try:
+            sizes, dtype = spec
+            shape = (*([1] if rows is None else []), *map(index, sizes))
+            if not isinstance(dtype, torch.dtype) or shape[0] != (rows or 1) or min(shape) < 0:
+                raise ValueError
+        except (TypeError, ValueError, IndexError):
+            first = "" if rows is None else f", the shape beginning with the {rows} keys"
+            raise SchemaError(f"field {name!r}: give (shape, torch dtype){first}, not {spec!r:.80}") from None
+        blanks[name] = Blank(shape, dtype)
+    return blanks
+
+
+def _tensors(write: Write, draft: Draft, memory: memoryview, squeeze: bool) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, blank in zip(write.names, write.values, strict=True):
+        if type(blank) is Blank:
+            start, end = draft.blueprint.regions[draft.layout.values[name]]
+            count, shape = (end - start) // blank.dtype.itemsize, blank.shape[squeeze:]
+            if count:  # not `view`, whose base would keep the memory referenced
+                tensors[name] = torch.frombuffer(memory, dtype=blank.dtype, count=count, offset=start).resize_(shape)
+            else:
+                tensors[name] = torch.empty(shape, dtype=blank.dtype, device="cpu")
+    return tensors
+
+
+@contextlib.asynccontextmanager
+async def reservation(
+    channel: Channel, coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
+) -> AsyncIterator[dict[str, torch.Tensor]]:
+    write.in_place = True
+    try:
+        commit, draft = await coalescer.write(write, timeout)
+    except asyncio.CancelledError:
+        if write.future.done() and not write.future.cancelled() and not write.future.exception():
+            channel.link.send(p.GiveBack(write.future.result()[0].offset))
+        raise
+    # However the block ends, the space goes back only after the last tensor that refers to this view of it.
+    memory = channel.link.arena.writable[commit.offset : commit.offset + commit.nbytes]
+    outlived, grant = weakref.ref(memory), Hold(channel.link, p.GiveBack(commit.offset))
+    grant.until_collected(memory)
+    tensors = _tensors(write, draft, memory, squeeze)
+    del memory
+    try:
+        handed = dict(tensors)
+        yield handed
+        if replaced := [name for name, tensor in tensors.items() if handed.get(name) is not tensor]:
+            raise SchemaError(f"{name_some(replaced)} was replaced, not filled: write with out[name].copy_(value)")
+    finally:
+        with torch.no_grad():
+            for tensor in tensors.values():
+                tensor.set_()  # type: ignore[call-overload]
+    if (memory := outlived()) is None:  # type: ignore[assignment]
+        grant.farewell = None
+        await channel.call(commit)
+        return
+    # A view escaped the block, and could still change these bytes under a reader: publish a copy instead.
+    if 2 * commit.nbytes > channel.link.welcome.budget_bytes:
+        raise CapacityError(f"a view of {name_some(write.keys)} outlives its reservation, and a copy would not fit")
+    fields: dict[str, Any] = {
+        **dict(zip(write.names, write.values, strict=True)),
+        **_tensors(write, draft, memory, False),
+    }
+    copy = Write(channel.loop.create_future(), write.keys, fields, write.tags, write.versions, write.create, False)
+    await coalescer.write(copy, timeout)

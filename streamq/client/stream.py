@@ -1,0 +1,260 @@
+"""A stream, as its users see it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import msgspec
+import numpy as np
+import torch
+from typing_extensions import Unpack
+
+from streamq import protocol as p
+from streamq.client import arguments as check
+from streamq.client.batch import Batch
+from streamq.client.buffers import Buffers, Slot
+from streamq.client.coalescer import Coalescer, Write
+from streamq.client.consumer import BatchStream
+from streamq.client.context import Context
+from streamq.client.cursor import Cursor
+from streamq.client.lander import Lander
+from streamq.client.landing import Contents
+from streamq.client.pipeline import Pipeline
+from streamq.client.reservation import Spec, as_blanks, reservation
+from streamq.errors import SchemaError, UsageError
+
+TagsLike = Mapping[str, Any] | None
+
+
+class PutOptions(TypedDict, total=False):
+    tags: TagsLike
+    version: int | None
+    create: bool
+    timeout: float | None
+
+
+class PutManyOptions(TypedDict, total=False):
+    tags: Sequence[TagsLike] | TagsLike
+    version: Sequence[int | None] | int | None
+    create: bool
+    timeout: float | None
+
+
+class ConsumeOptions(TypedDict, total=False):
+    """The API page describes each, with its default."""
+
+    task: str
+    batch_size: int
+    into: Buffers | None
+    copy: bool
+    ack: Literal["auto", "manual"]
+    timeout: float | None
+    prefetch: int
+    lease_timeout: float | None
+    max_attempts: int
+    on_lost: Literal["raise", "skip"]
+    on_incomplete: Literal["raise", "drop"]
+    finish_grace: float
+
+
+class Stream:
+    """A named table of samples, by key, and their fields. `Client.stream` makes these."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self._context = context
+        self._channel = context.channel
+        self._coalescer = Coalescer(name, context.channel, context.slab, context.codec)
+        self._pipeline = Pipeline(self._coalescer, context.codec)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.name!r})"
+
+    async def put(
+        self,
+        key: str,
+        fields: Mapping[str, Any],
+        *,
+        tags: TagsLike = None,
+        version: int | None = None,
+        create: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        """Write or overwrite fields of one sample, atomically. Tags merge. Waits while the engine is full."""
+        write = self._single(key, fields, tags, version, create)
+        await self._coalescer.write(write, timeout if timeout is None else check.check_timeout(timeout))
+
+    async def put_many(
+        self,
+        keys: Iterable[str],
+        columns: Mapping[str, Any],
+        *,
+        tags: Sequence[TagsLike] | TagsLike = None,
+        version: Sequence[int | None] | int | None = None,
+        create: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        """`put` for many samples, all or nothing. `tags` and `version` are one for all, or a list with one each."""
+        keys = check.check_names(keys, "key", unique=True)
+        write = self._many(keys, check.as_columns(columns, len(keys)), tags, version, create)
+        if keys:
+            await self._coalescer.write(write, check.check_timeout(timeout))
+
+    async def submit(
+        self,
+        key: str,
+        fields: Mapping[str, Any],
+        *,
+        tags: TagsLike = None,
+        version: int | None = None,
+        create: bool = True,
+    ) -> None:
+        """A pipelined `put`: it takes a copy of the values and returns. `flush` waits for it, and raises its error."""
+        await self._pipeline.submit(self._single(key, fields, tags, version, create))
+
+    async def flush(self) -> None:
+        """Return when the engine has everything submitted so far. An error's `keys` are all the puts that failed."""
+        await self._pipeline.flush()
+
+    def reserve(
+        self,
+        key: str,
+        specs: Mapping[str, Spec],
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[PutOptions],
+    ) -> contextlib.AbstractAsyncContextManager[dict[str, torch.Tensor]]:
+        """Give tensors in shared memory, one per `(shape, dtype)`, to fill. A clean exit puts them, with `fields`."""
+        columns = {name: [value] for name, value in check.as_fields({} if fields is None else fields).items()}
+        return self._reserve([key], as_blanks(specs, None), columns, True, **options)
+
+    def reserve_many(
+        self,
+        keys: Iterable[str],
+        specs: Mapping[str, Spec],
+        columns: Mapping[str, Any] | None = None,
+        **options: Unpack[PutManyOptions],
+    ) -> contextlib.AbstractAsyncContextManager[dict[str, torch.Tensor]]:
+        """`reserve` for many samples. The first dimension of each shape is the samples."""
+        keys = check.check_names(keys, "key")
+        others = check.as_columns({} if columns is None else columns, len(keys))
+        return self._reserve(keys, as_blanks(specs, len(keys)), others, False, **options)
+
+    def consume(self, fields: Iterable[str], **options: Unpack[ConsumeOptions]) -> BatchStream:
+        """Batches of the samples that have all of `fields`, in the order that they became ready."""
+        return BatchStream(self._cursor(fields, **options))
+
+    async def get(
+        self,
+        keys: Iterable[str],
+        fields: Iterable[str] | None = None,
+        *,
+        into: torch.Tensor | None = None,
+        copy: bool = True,
+    ) -> Batch:
+        """Read samples outside any task, in the order asked. Without `fields`, those that all of them have."""
+        return Batch(await self._get(keys, fields, into, copy))
+
+    async def delete(self, keys: Iterable[str]) -> None:
+        """Remove samples, and free their keys for reuse. Absent keys are ignored."""
+        await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
+
+    async def finish(self) -> None:
+        """Flush, then take no new keys. Consumers get what is left, and stop."""
+        await self.flush()
+        await self._channel.call(p.Finish(0, self.name))
+
+    async def fail(self, reason: object) -> None:
+        """Take no new keys. Consumers get what is ready, and then `ProducerFailed` with this reason."""
+        text = str(reason) or repr(reason)
+        await self._channel.call(p.Finish(0, self.name, text[:65536].encode(errors="replace").decode()))
+
+    def _single(self, key: str, fields: Any, tags: TagsLike, version: int | None, create: bool) -> Write:
+        # Every put passes here, so the common cases skip the calls.
+        self._channel.check()
+        if not (type(key) is str and 0 < len(key) <= p.NAME_CHARS_MAX and key.isascii()):
+            key = check.check_name(key, "key")
+        return Write(
+            self._channel.loop.create_future(),
+            (key,),
+            fields if type(fields) is dict else check.as_fields(fields),
+            (None if tags is None else check.check_tags(tags),),
+            (None if version is None else check.check_version(version),),
+            bool(create),
+            True,
+        )
+
+    def _many(self, keys: list[str], columns: dict[str, Any], tags: Any, version: Any, create: bool) -> Write:
+        self._channel.check()
+        all_tags = list(map(check.check_tags, check.per_row(tags, len(keys), "tags")))
+        versions = list(map(check.check_version, check.per_row(version, len(keys), "versions")))
+        return Write(self._channel.loop.create_future(), keys, columns, all_tags, versions, bool(create), False)
+
+    @contextlib.asynccontextmanager
+    async def _reserve(
+        self,
+        keys: list[str],
+        blanks: Mapping[str, Any],
+        columns: dict[str, Any],
+        squeeze: bool,
+        *,
+        tags: Any = None,
+        version: Any = None,
+        create: bool = True,
+        timeout: float | None = None,
+    ) -> AsyncIterator[dict[str, torch.Tensor]]:
+        if not keys:
+            raise SchemaError("a reservation needs at least one key")
+        check.check_names([*blanks, *columns], "field name", unique=True)
+        write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, tags, version, create)
+        async with reservation(self._channel, self._coalescer, write, check.check_timeout(timeout), squeeze) as tensors:
+            yield tensors
+
+    async def _get(
+        self, keys: Iterable[str], fields: Iterable[str] | None, into: torch.Tensor | None, copy: bool
+    ) -> Contents:
+        _check_destination(into, copy)
+        slot = None if into is None else Slot(into)
+        names = None if fields is None else check.check_names(fields, "field name")
+        plan = await self._channel.call(p.Get(0, self.name, check.check_names(keys, "key"), names))
+        return self._context.reader.land(self._channel.link, plan, slot, copy)
+
+    def _cursor(
+        self,
+        fields: Iterable[str],
+        *,
+        into: Buffers | None = None,
+        copy: bool = True,
+        ack: str = "auto",
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Cursor:
+        if unknown := options.keys() - ConsumeOptions.__annotations__.keys():
+            raise UsageError(f"consume() has no option {min(unknown)!r}: it has {list(ConsumeOptions.__annotations__)}")
+        if ack not in ("auto", "manual"):
+            raise UsageError(f"ack must be 'auto' or 'manual', not {ack!r}")
+        if into is not None and not isinstance(into, Buffers):
+            raise UsageError("into= takes what register_buffers() returns")
+        _check_destination(into, copy)
+        options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
+        options |= {"fields": check.check_names(fields, "field name", unique=True), "slots": into and len(into)}
+        try:
+            request = p.Consume(0, self.name, msgspec.convert(options, p.ConsumeOptions))
+            p.frame(request)
+        except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
+            raise UsageError(f"bad option for consume() on stream {self.name!r}: {error}") from None
+        channel, reader = self._channel, self._context.reader
+
+        def start() -> Lander:
+            channel.check_open()
+            return Lander(channel.link.endpoint, reader, request, None if into is None else into._claim(), copy)
+
+        cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
+        self._context.cursors.add(cursor)
+        return cursor
+
+
+def _check_destination(into: object, copy: bool) -> None:
+    if into is not None and not copy:
+        raise UsageError("into= copies a batch and copy=False does not: give one of them")
