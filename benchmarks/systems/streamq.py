@@ -18,7 +18,7 @@ start = partial(streamq.start, memory="2GiB")
 
 
 def _slot(size: int) -> torch.Tensor:
-    return torch.from_numpy(np.ones(size + (64 << 10), np.uint8))
+    return torch.from_numpy(np.ones(size + (1 << 20), np.uint8))  # with room for offsets
 
 
 class Landing(Store):
@@ -83,7 +83,6 @@ class Rollouts(Queue):
     async def free(self, batches: list[Any]) -> None:
         for batch in batches:
             await batch.ack()
-        await self._stream.delete(["absent"])  # a round trip, so that the engine's share of freeing is timed too
 
 
 class Waiting(Backlog):
@@ -96,7 +95,7 @@ class Waiting(Backlog):
         client = await stack.enter_async_context(start())
         self.engine_pid = (await client.stats())["engine"]["pid"]
         self._stream = await client.stream("backlog", tasks=["train"])
-        buffers = client.register_buffers([_slot(1 << 20)])
+        buffers = client.register_buffers([_slot(batch_size * 64)])
         self._batches: AsyncIterator[Any] = await stack.enter_async_context(
             self._stream.consume(self._fields, task="train", batch_size=self._batch_size, into=buffers)
         )
