@@ -1,0 +1,92 @@
+"""Fixtures for every suite. An `async def` test runs on asyncio with no marker."""
+
+import contextlib
+import gc
+import inspect
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import streamq
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests import support  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector, name, obj):
+    if collector.istestfunction(obj, name) and inspect.iscoroutinefunction(obj):
+        pytest.mark.anyio(obj)
+    return (yield)
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def no_leaks():
+    """The test leaves no thread, socket or engine behind."""
+    before = support.resources()
+    yield
+    if support.resources() - before:
+        support.eventually_sync(
+            lambda: gc.collect() >= 0 and not support.resources() - before, explain=support.resources
+        )
+
+
+@pytest.fixture
+async def start(no_leaks):
+    """`await start(**options)` gives a client of a new engine, whose accounts are checked after the test."""
+    clients = []
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(memory="64MiB", **options):
+            clients.append(await stack.enter_async_context(streamq.start(memory=memory, **options)))
+            return clients[-1]
+
+        yield start
+        for client in clients:
+            support.check_accounts(await client.stats())
+
+
+@pytest.fixture
+async def sq(start):
+    """A client of a new engine of 64 MiB."""
+    return await start()
+
+
+@pytest.fixture(scope="session")
+def shared_address():
+    """One engine for all the tests that need no more than a stream of their own."""
+    with support.serve("--memory", "512MiB") as engine:
+        yield engine.address
+
+
+@pytest.fixture
+async def client(no_leaks, shared_address):
+    """A new client of the shared engine."""
+    async with streamq.connect(shared_address) as client:
+        yield client
+        support.check_accounts(await client.stats())
+
+
+@pytest.fixture
+async def stream(client):
+    """A new stream of the shared engine, with no option set. It is much quicker to get than `sq`."""
+    return await client.stream(f"s-{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture
+def spawn(no_leaks):
+    """`spawn(function, *args)` runs `function(pipe, *args)`, async or not, in a process that ends with the test."""
+    with contextlib.ExitStack() as children:
+        yield lambda function, *args: children.enter_context(support.Child(function, *args))
