@@ -51,14 +51,14 @@ async def roundtrip(open_store: Open, quick: bool) -> Measured:
         table = data.Table(samples=8, fields=4, width=size // (8 * 4 * 4))
         async with open_store(table.columns) as store:
             once = partial(_put_and_get_ms, store, table)
-            yield case, "ms", await repeat(once, quick, warmups=6, least=15, fill_s=0.75)
+            yield case, "ms", await repeat(once, quick, warmups=6, least=11, fill_s=0.35)
 
 
 async def bulk(open_store: Open, quick: bool) -> Measured:
     """The same with 1,024 samples of 9 fields of 8,192 float32."""
     table = data.Table(samples=1024, fields=9, width=8192)
     async with open_store(table.columns) as store:
-        yield "288 MB", "ms", await repeat(partial(_put_and_get_ms, store, table), quick, warmups=2, least=5, fill_s=2)
+        yield "288 MB", "ms", await repeat(partial(_put_and_get_ms, store, table), quick, warmups=2, least=3, fill_s=1)
 
 
 async def _put_and_get_ms(store: Store, table: data.Table) -> float:
@@ -77,7 +77,7 @@ async def rollout(open_queue: Open, quick: bool) -> Measured:
     """64 tasks put one trajectory per call, while a consumer takes batches of 256."""
     async with open_queue(BATCH_SIZE, ROLLOUT_BATCHES) as queue:
         once = partial(_rollout_rate, queue, count())
-        yield "48 KB samples", "samples/s", await repeat(once, quick, warmups=1, least=3, fill_s=5)
+        yield "48 KB samples", "samples/s", await repeat(once, quick, warmups=1, least=3, fill_s=3)
 
 
 async def _rollout_rate(queue: Queue, seeds: Iterator[int]) -> float:

@@ -95,7 +95,7 @@ class Waiting(Backlog):
         client = await stack.enter_async_context(start())
         self.engine_pid = (await client.stats())["engine"]["pid"]
         self._stream = await client.stream("backlog", tasks=["train"])
-        buffers = client.register_buffers([_slot(batch_size * 64)])
+        buffers = client.register_buffers([_slot(self._batch_size * 64)])
         self._batches: AsyncIterator[Any] = await stack.enter_async_context(
             self._stream.consume(self._fields, task="train", batch_size=self._batch_size, into=buffers)
         )
