@@ -121,7 +121,7 @@ def group_advantages(rewards: torch.Tensor, groups: list[str]) -> torch.Tensor:
     return advantages
 
 
-def grpo_loss(model: transformers.PreTrainedModel, batch: streamq.Batch) -> torch.Tensor:
+def grpo_loss(model: transformers.PreTrainedModel, batch: streamq.sync.Batch) -> torch.Tensor:
     """The clipped policy-gradient loss, averaged over response tokens."""
     tokens, old = batch["tokens"].padded(), batch["log_probs"]
     ends, lengths = batch["tokens"].offsets.diff()[:, None], old.offsets.diff()

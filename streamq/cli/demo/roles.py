@@ -71,7 +71,7 @@ def trainer(sq: streamq.sync.Client, name: str, steps: int) -> None:
     print(_verdict(rewards), flush=True)
 
 
-def _update(policy: torch.Tensor, optimiser: torch.optim.Optimizer, batch: streamq.Batch) -> None:
+def _update(policy: torch.Tensor, optimiser: torch.optim.Optimizer, batch: streamq.sync.Batch) -> None:
     guesses = batch["guess"]
     log_probs = policy.log_softmax(-1)[batch["prompt"].values, guesses.values]
     advantages = cipher.group_advantages(batch["reward"], [tags["group"] for tags in batch.tags])
@@ -82,7 +82,7 @@ def _update(policy: torch.Tensor, optimiser: torch.optim.Optimizer, batch: strea
     optimiser.step()
 
 
-def _progress_line(step: int, steps: int, mean_reward: float, batch: streamq.Batch) -> str:
+def _progress_line(step: int, steps: int, mean_reward: float, batch: streamq.sync.Batch) -> str:
     bar = ("#" * round(mean_reward * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
     example = f"{batch['answer'][0]} read as {cipher.spell(batch['guess'][0])}"
     return f"step {step:{len(str(steps))}}/{steps}  reward {mean_reward:.2f} [{bar}]  {example}"
