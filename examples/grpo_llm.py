@@ -165,7 +165,7 @@ def main() -> None:
         except (ProcessExitedException, ProcessRaisedException) as error:
             raise SystemExit(f"{list(ROLES)[error.error_index]} failed: {error}") from None
         for name, stream in sq.stats()["streams"].items():
-            print(f"{name}: {stream['samples_written']} samples, {stream['bytes_written'] / 1e6:,.1f} MB written")
+            print(f"{name}: {stream['samples_written']} sample writes, {stream['bytes_written'] / 1e6:,.1f} MB")
 
 
 if __name__ == "__main__":

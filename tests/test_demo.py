@@ -9,22 +9,22 @@ import click
 import psutil
 import pytest
 
-from streamq.cli import demo
+from streamq.cli.demo import run
 from streamq.cli.demo.roles import BATCH_SIZE, ROLES
 
 
 def test_the_reward_rises(capfd):
-    demo.run(steps=100)
+    run(steps=100)
     output = capfd.readouterr().out
     first, last = map(float, re.search(r"reward rose from (\d\.\d+) to (\d\.\d+)", output).groups())
     assert first < 0.1
     assert last > 0.8
-    assert f"'rollouts': {100 * BATCH_SIZE:,} samples" in output
+    assert f"'rollouts': {2 * 100 * BATCH_SIZE:,} sample writes" in output  # a rollout and a reward each
 
 
 def test_no_steps_is_refused():
     with pytest.raises(click.BadParameter, match="at least 1 step"):
-        demo.run(steps=0)
+        run(steps=0)
 
 
 @contextmanager

@@ -84,6 +84,6 @@ def _join(processes: list[BaseProcess]) -> None:
 
 def _describe_stream(name: str, counters: dict[str, Any]) -> str:
     return (
-        f"Stream {name!r}: {counters['samples_written']:,} samples and {counters['bytes_written'] / 1e6:.1f} MB written"
+        f"Stream {name!r}: {counters['samples_written']:,} sample writes, {counters['bytes_written'] / 1e6:.1f} MB"
         f" in {counters['units_written']:,} units, {counters['samples_per_unit']:.1f} samples per unit."
     )
