@@ -148,8 +148,8 @@ def play_role(index: int, address: str, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model, by name or folder")
-    parser.add_argument("--steps", type=int, default=30, help="optimiser steps")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal language model")
+    parser.add_argument("--steps", type=int, default=15, help="optimiser steps")
     parser.add_argument("--lr", type=float, default=5e-5, help="learning rate")
     parser.add_argument("--memory", default="2GiB", help="the engine's budget: at least three copies of the weights")
     parser.add_argument("--seed", type=int, default=0)
