@@ -48,13 +48,17 @@ async def test_private_batches_are_writable_and_outlive_everything(no_leaks, nby
 
 async def test_batches_land_in_the_slots_and_expire_with_their_ack(client, stream):
     mine, used = slots(), set()
+
+    def slot_of(tensor):
+        return [0 <= tensor.data_ptr() - slot.data_ptr() < slot.nbytes for slot in mine].index(True)
+
     await fill(stream, 12)
     await stream.finish()
     async for batch in stream.consume(["x"], batch_size=2, into=client.register_buffers(mine)):
         column = batch["x"]
         assert_same(list(column), list(map(payload, batch.keys)))
-        used |= {tensor.untyped_storage().data_ptr() for tensor in (column.values, column.offsets)}
-    assert used == {slot.data_ptr() for slot in mine}
+        used |= {slot_of(column.values), slot_of(column.offsets)}
+    assert used == {0, 1}
     with pytest.raises(LeaseExpired, match="slot"):
         batch["x"]
 
@@ -218,3 +222,18 @@ async def test_memory_levels_off_in_every_process(spawn):
     assert arena_bytes <= 16 * MiB  # of the 250 MiB that went through it
     for (rss, fds), (later_rss, later_fds) in zip(*levels, strict=True):
         assert later_rss - rss < 16 * MiB and later_fds - fds <= 2
+
+
+async def _send_a_batch_on(pipe, address, name):
+    async with streamq.connect(address) as sq:
+        stream, buffers = await sq.stream(name), sq.register_buffers(slots(1, MiB))
+        async for batch in stream.consume(["x"], batch_size=1, into=buffers):
+            assert_same(batch["x"][0], payload(batch.keys[0]))
+            batch["x"].values.share_memory_()  # as a multiprocessing queue does: it moves the tensor's storage
+    return "exact"
+
+
+async def test_a_batch_may_be_sent_to_another_process_from_its_slot(stream, shared_address, spawn):
+    await fill(stream, 3)
+    await stream.finish()
+    assert await spawn(_send_a_batch_on, shared_address, stream.name).recv() == "exact"

@@ -119,10 +119,9 @@ async def test_a_reservation_is_the_sample(sq):
     async with stream.reserve("k", specs, {"name": "n"}, tags={"t": 1}, version=2) as out:
         out["x"].copy_(expected := torch.rand(1024, 1024, requires_grad=True))
         out["s"].fill_(7)
-        address = out["x"].data_ptr()
         with pytest.raises(SampleNotFound):
             await stream.get(["k"])
-    assert address and out["x"].numel() == 0
+    assert out["x"].numel() == 0
     assert (await sq.stats())["memory"]["resident_bytes"] < 2 * expected.nbytes  # so it was never copied
     batch = await stream.get(["k"], copy=False)
     assert_same([batch["x"][0], batch["s"].tolist(), batch["e"].shapes], [expected, [7], [(0,)]])
@@ -174,3 +173,11 @@ async def test_an_escaped_view_with_no_room_for_its_copy_does_not_hang(start, sh
         assert "outlives" in str(error)
     else:
         assert (await stream.get(["k"]))["x"].values.all()
+
+
+async def test_what_was_submitted_before_fail_is_delivered(stream):
+    for value in range(20):
+        await stream.submit(f"k{value}", {"x": value})
+    await stream.fail("the next one broke")
+    async with stream.consume(["x"], batch_size=20) as batches:
+        assert (await anext(batches))["x"] == list(range(20))
