@@ -73,7 +73,7 @@ def _dense_regions(name: str, shape: Sequence[int], dtype: torch.dtype, flat: Se
     return regions
 
 
-def _regions(name: str, rows: Sequence[Any] | torch.Tensor | Blank, codec: ValueCodec) -> list[Region]:
+def _regions(name: str, rows: Any, codec: ValueCodec) -> list[Region]:
     if isinstance(rows, Blank):
         return _dense_regions(name, rows.shape, rows.dtype, ())
     if isinstance(rows, torch.Tensor):
