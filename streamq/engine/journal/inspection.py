@@ -1,0 +1,49 @@
+"""Describes a checkpoint or a data directory, and checks every byte of it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from streamq.engine.journal import file
+from streamq.engine.journal.replay import Replay
+from streamq.engine.records import Unit
+from streamq.engine.stream import Stream
+from streamq.engine.transfers import groups, in_disk_order, places_of
+from streamq.tiers import diskio
+from streamq.tiers.ssd import segment_path
+
+
+def inspect_directory(directory: str) -> dict[str, Any]:
+    """Blocking, and changes nothing. Raises `StorageError` if the journal itself cannot be read."""
+    replay = Replay(file.read_records(directory), directory, 0.0)
+    lock = diskio.lock_directory(directory, 0, shared=True)
+    try:
+        streams = {name: _describe(directory, stream) for name, stream in replay.catalog.streams.items()}
+    finally:
+        if lock is not None:
+            os.close(lock)
+    intact = not any(stream["damaged_keys"] for stream in streams.values())
+    return {"format_version": file.VERSION, "in_use": lock is None, "intact": intact, "streams": streams}
+
+
+def _describe(directory: str, stream: Stream) -> dict[str, Any]:
+    table = stream.table
+    damaged: set[Unit] = {unit for unit in table.units if unit.lost}
+    for group in groups(in_disk_order(unit for unit in table.units if not unit.lost)):
+        places = places_of(group)
+        verdicts = diskio.verify_units(segment_path(directory, places[0].segment), places)
+        damaged.update(unit for unit, intact in zip(group, verdicts, strict=True) if not intact)
+    stats = stream.stats(0.0)
+    return {
+        "state": stats["state"],
+        "durable": bool(stream.durable),
+        "samples": len(table.samples),
+        "units": len(table.units),
+        "bytes": sum(unit.nbytes for unit in table.units),
+        "fields": {name: column.describe() for name, column in table.schema.columns.items()},
+        "tasks": {
+            name: {key: task[key] for key in ("held", "acked", "dropped")} for name, task in stats["tasks"].items()
+        },
+        "damaged_keys": [key for key, sample in table.samples.items() if damaged.intersection(sample.parts[::2])],
+    }
