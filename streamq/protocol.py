@@ -14,6 +14,7 @@ import msgspec
 
 from streamq.errors import BY_CODE, CapacityError, ProtocolError, StreamqError
 from streamq.sizes import MiB, format_size
+from streamq.units.place import Place
 
 VERSION = 1
 GREETING = struct.Struct("<4sI")
@@ -90,6 +91,7 @@ class Commit(Call):
     tags: list[Tags | None] | None
     versions: list[int | None] | None
     create: bool
+    writer: tuple[str, int] | None = None  # who sends it, and the oldest of their calls that has no answer yet
 
 
 class WhyFull(Call):
@@ -118,6 +120,26 @@ class Delete(Call):
 class Finish(Call):
     stream: Name
     failure: str | None = None
+
+
+class Suspect(Call):
+    """The reader could not read a unit from disk. Answered with whether the engine can."""
+
+    location: OnDisk
+
+
+class Checkpoint(Call):
+    path: bytes
+
+
+class Restore(Call):
+    path: bytes
+
+
+class Resume(Call):
+    """After a restart. Answered with the writer's commits that were applied, and the streams that survived."""
+
+    writer: str
 
 
 class Stats(Call):
@@ -151,6 +173,7 @@ class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
 class Consume(Call):
     stream: Name
     options: ConsumeOptions
+    resumed: Count | None = None  # after a restart: leases 1 to this are void, but still occupy slots
 
 
 class Want(Message):
@@ -185,6 +208,7 @@ class Welcome(Message):
     engine: str
     arena_bytes: int
     budget_bytes: int
+    may_restart: bool  # if it goes, wait for it to come back
 
 
 class Reply(Message):
@@ -213,7 +237,12 @@ class InArena(Message):
     nbytes: int
 
 
-Location = InArena
+class OnDisk(Message):
+    path: bytes
+    place: Place
+
+
+Location = InArena | OnDisk
 
 
 class Piece(msgspec.Struct, array_like=True, gc=False):
@@ -264,7 +293,7 @@ class Recall(Message):
 
 Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
-    | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
+    | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting | Suspect | Checkpoint | Restore | Resume
 )  # fmt: skip
 Notice = Welcome | Reply | Failure | Plan | Lost | End | Revoke | Recall
 

@@ -18,6 +18,7 @@ from streamq.client.buffers import Buffers
 from streamq.client.cursor import Cursor, Steps
 from streamq.client.portal import Portal
 from streamq.client.reservation import Spec
+from streamq.engine.options import Directory
 
 __all__ = ["Batch", "BatchStream", "Client", "Stream", "connect", "start"]
 
@@ -167,6 +168,12 @@ class Client:
 
     def stats(self) -> dict[str, Any]:
         return self._portal.call(self._client.stats())
+
+    def checkpoint(self, path: Directory) -> None:
+        self._portal.call(self._client.checkpoint(path))
+
+    def restore(self, path: Directory) -> None:
+        self._portal.call(self._client.restore(path))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 from typing import Any
 
@@ -30,6 +31,9 @@ def main() -> None:
 
 @main.command()
 @click.option("--memory", metavar="SIZE", help="The DRAM budget, such as 4GiB.  [default: a quarter of the host's]")
+@click.option("--spill-dir", metavar="DIR", help="Where to put what does not fit in memory.")
+@click.option("--spill-limit", metavar="SIZE", help="The most to spill.  [default: 90% of the free space]")
+@click.option("--data-dir", metavar="DIR", help="Where durable streams are kept.")
 @click.option("--listen", metavar="ADDRESS", default=default_address, help="ipc://@name or ipc:///path/to/socket.")
 def serve(**options: Any) -> None:
     """Run an engine until it is interrupted."""
@@ -42,8 +46,21 @@ def serve(**options: Any) -> None:
 
 
 @main.command()
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect(path: str, as_json: bool) -> None:
+    """Describe and verify a checkpoint or a data directory. Exits with 1 if it is damaged."""
+    from streamq.cli.inspection import describe
+    from streamq.engine.journal.inspection import inspect_directory
+
+    report = inspect_directory(path)
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(describe(path, report)))
+    raise SystemExit(0 if report["intact"] else 1)
+
+
+@main.command("demo")
 @click.option("--steps", type=click.IntRange(min=1), help="How many optimiser steps to take.")
-def demo(steps: int | None) -> None:
+def run_demo(steps: int | None) -> None:
     """Train a tiny policy with GRPO, across processes."""
     from streamq.cli.demo import run
 

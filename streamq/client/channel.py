@@ -1,17 +1,24 @@
-"""Requests and their answers over a link, on one event loop."""
+"""Requests and their answers, on one event loop. It outlives the restart of an engine that has a data directory."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
+import secrets
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from streamq import protocol as p
-from streamq.client.link import TICK_S, Link
+from streamq.client.link import TICK_S, Disconnected, Link, forked_error, reconnect
 from streamq.errors import EngineUnavailable, StreamqError, UsageError
 
 Answer = Callable[[Any, StreamqError | None], None]
+
+
+class NotApplied(EngineUnavailable):
+    """The engine restarted without this commit, and the space that it was written in is gone."""
 
 
 class Channel:
@@ -20,47 +27,55 @@ class Channel:
         self.loop = asyncio.get_running_loop()
         self.on_recall: Callable[[], None] = lambda: None
         self.failure: StreamqError | None = None
+        self.connected = True
+        self.streams: dict[str, bool] = {}  # that this client has opened, and whether a restart has wiped each since
+        self._writer = secrets.token_hex(8)
         self._ids = itertools.count(1)
-        self._pending: dict[int, Answer] = {}
+        self._pending: dict[int, tuple[p.Call, Answer]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)
 
-    def check(self) -> None:
-        if self.link.forked or self.failure is not None:
-            self.check_open()
+    def check(self, stream: str | None = None) -> None:
+        if self.link.forked or self.failure is not None or (stream is not None and self.streams[stream]):
+            self.check_open(stream)
         if asyncio.get_running_loop() is not self.loop:
             raise UsageError("this client belongs to another event loop: connect on this one, or use streamq.sync")
 
-    def check_open(self) -> None:
+    def check_open(self, stream: str | None = None) -> None:
         if self.link.forked:
-            raise UsageError("this client belongs to the parent process: connect again after a fork")
+            raise forked_error()
         if self.failure is not None:
             raise type(self.failure)(str(self.failure))
+        if stream is not None and self.streams[stream]:
+            raise _wiped(stream)
 
     def request(self, *calls: tuple[p.Message, Answer | None]) -> None:
         """Send messages in one write. Each `Answer` is called once, later, with a value or an error."""
-        for message, answer in calls:
-            if answer is not None:
-                assert isinstance(message, p.Call)
-                message.id = next(self._ids)
-        if self.failure is None:
+        answered: list[tuple[Any, Answer]] = [(call, answer) for call, answer in calls if answer is not None]
+        for call, _ in answered:
+            call.id = next(self._ids)
+            if type(call) is p.Commit and self.link.welcome.may_restart:
+                commits = (id for id, (pending, _) in self._pending.items() if type(pending) is p.Commit)
+                call.writer = self._writer, next(commits, call.id)
+        if self.connected:
             self.link.send(*[message for message, _ in calls])
-        for message, answer in calls:
-            if answer is not None and self.failure is not None:
+        for call, answer in answered:
+            if self.failure is None:
+                self._pending[call.id] = call, answer
+            else:
                 self.loop.call_soon(answer, None, self.failure)
-            elif answer is not None:
-                self._pending[message.id] = answer  # type: ignore[attr-defined]
         if self._timer is None and self._pending:
             self._timer = self.loop.call_later(TICK_S, self._tick)
 
     async def call(self, message: p.Call) -> Any:
-        self.check()
+        self.check(None if type(message) is p.Attach else getattr(message, "stream", None))
         future: asyncio.Future[Any] = self.loop.create_future()
 
         def answer(value: Any, error: StreamqError | None) -> None:
             if future.cancelled():
-                return
-            if error is None:
+                if type(value) is p.Plan:
+                    self.link.send(p.Release(value.id))
+            elif error is None:
                 future.set_result(value)
             else:
                 future.set_exception(error)
@@ -69,7 +84,7 @@ class Channel:
         try:
             return await future
         except asyncio.CancelledError:
-            if type(message) is p.Get:
+            if type(message) is p.Get and not future.cancelled():
                 self.link.send(p.Release(message.id))
             raise
 
@@ -80,34 +95,92 @@ class Channel:
         try:
             notices = self.link.receive()
         except StreamqError as error:
-            self._fail(error)
+            if isinstance(error, Disconnected) and self.link.welcome.may_restart:
+                self._hang_up()
+                threading.Thread(target=self._await_restart, name="streamq-reconnect", daemon=True).start()
+            else:
+                self._fail(error)
             return
         for notice in notices:
             if isinstance(notice, p.Recall):
                 self.on_recall()
-            elif isinstance(notice, p.Reply | p.Plan | p.Failure) and (answer := self._pending.pop(notice.id, None)):
+            elif isinstance(notice, p.Reply | p.Plan | p.Failure) and (entry := self._pending.pop(notice.id, None)):
                 if isinstance(notice, p.Failure):
-                    answer(None, notice.error())
+                    entry[1](None, notice.error())
                 else:
-                    answer(notice.value if isinstance(notice, p.Reply) else notice, None)
+                    entry[1](notice.value if isinstance(notice, p.Reply) else notice, None)
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending else None
-        if self._pending:
+        if self._pending and self.link.is_open:
             try:
                 self.link.tick()
             except EngineUnavailable as error:
                 self._fail(error)
 
+    def _hang_up(self) -> None:
+        self.connected = False
+        if self.link.is_open:
+            self.loop.remove_reader(self.link.socket)
+            self.on_recall()
+            self.link.send(p.Bye(0))
+            self.link.close()
+
     def _fail(self, error: StreamqError) -> None:
         if self.failure is not None or self.link.forked:
             return
         self.failure = error
-        self.loop.remove_reader(self.link.socket)
+        self._hang_up()
         if self._timer is not None:
             self._timer.cancel()
-        self.link.send(p.Bye(0))
         pending, self._pending = self._pending, {}
-        for answer in pending.values():
+        for _, answer in pending.values():
             answer(None, type(error)(str(error)))
-        self.link.close()
+
+    def _await_restart(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            try:
+                link = reconnect(self.link.endpoint, give_up=lambda: self.failure is not None)
+            except StreamqError as error:
+                self.loop.call_soon_threadsafe(self._fail, error)
+            else:
+                self.loop.call_soon_threadsafe(self._resume, link)
+
+    def _resume(self, link: Link) -> None:
+        if self.failure is not None:
+            link.close()
+            return
+        self.link = link
+        self.loop.add_reader(link.socket, self._read)
+        resume = p.Resume(0, self._writer)
+        self.request((resume, self._resumed))
+        link.send(resume)
+
+    def _resumed(self, value: Any, error: StreamqError | None) -> None:
+        """Settle each call that the old engine left unanswered. Commits are never sent twice."""
+        if error is not None:
+            return
+        applied, survivors = value
+        self.streams = {name: wiped or name not in survivors for name, wiped in self.streams.items()}
+        self.connected = True
+        for id, (call, answer) in list(self._pending.items()):
+            stream = None if type(call) is p.Attach else getattr(call, "stream", None)
+            if stream is not None and self.streams[stream]:
+                outcome: StreamqError | None = _wiped(stream)
+            elif type(call) is p.Commit:
+                outcome = None if id in applied else NotApplied("the engine restarted, and this write was not applied")
+            elif type(call) is p.Bye:
+                outcome = None
+            elif isinstance(call, p.Checkpoint | p.Restore | p.Resume):
+                outcome = EngineUnavailable("the engine restarted before this call had finished: call it again")
+            else:
+                self.link.send(call)
+                continue
+            del self._pending[id]
+            answer(None, outcome)
+
+
+def _wiped(stream: str) -> EngineUnavailable:
+    return EngineUnavailable(
+        f"the engine restarted, and stream {stream!r} was not durable, so its samples are gone: open it again"
+    )

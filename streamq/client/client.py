@@ -11,7 +11,7 @@ import torch
 from typing_extensions import Unpack
 
 from streamq import protocol as p
-from streamq.address import default_address, unique_address
+from streamq.address import default_address
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
 from streamq.client.channel import Channel
@@ -20,8 +20,8 @@ from streamq.client.context import Context
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
-from streamq.engine.options import EngineOptions
-from streamq.errors import SchemaError, StreamqError, UsageError
+from streamq.engine.options import Directory, EngineOptions, absolute_path
+from streamq.errors import EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.paths.router import Router
 
 _CLOSE_PATIENCE_S = 2.0
@@ -36,6 +36,9 @@ class ConnectOptions(TypedDict, total=False):
 
 class StartOptions(ConnectOptions, total=False):
     memory: int | str | None
+    spill_dir: Directory | None
+    spill_limit: int | str | None
+    data_dir: Directory | None
     listen: str | None
 
 
@@ -60,6 +63,7 @@ class Client:
             raise SchemaError(f"stream {name!r} needs at least one task: leave tasks= out to declare none yet")
         flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
         await self._channel.call(p.Attach(0, name, tasks, *flags))
+        self._channel.streams[name] = False
         if name not in self._streams:
             self._streams[name] = Stream(name, self._context)
         return self._streams[name]
@@ -73,19 +77,35 @@ class Client:
         stats: dict[str, Any] = await self._channel.call(p.Stats(0))
         return stats
 
+    async def checkpoint(self, path: Directory) -> None:
+        """Write a snapshot of every stream to a directory, replacing an older one atomically. Nothing has to pause."""
+        await self._flush()
+        await self._channel.call(p.Checkpoint(0, absolute_path(path, "path")))
+
+    async def restore(self, path: Directory) -> None:
+        """Replace the streams that a checkpoint has, all or none. What was unacknowledged is delivered again."""
+        await self._channel.call(p.Restore(0, absolute_path(path, "path")))
+
     async def _flush(self) -> None:
+        errors = []
         for stream in list(self._streams.values()):
-            await stream.flush()
+            try:
+                await stream.flush()
+            except StreamqError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     async def _close(self) -> None:
         cursors = list(self._context.cursors)
         try:
             for cursor in cursors:
-                cursor.abandon()
+                cursor.abandon(EngineUnavailable(f"this client of {self.address} is closed"))
         finally:
             try:
                 with anyio.move_on_after(_CLOSE_PATIENCE_S, shield=True), contextlib.suppress(StreamqError):
-                    await self._channel.call(p.Bye(0))
+                    if self._channel.connected:
+                        await self._channel.call(p.Bye(0))
                     for cursor in cursors:
                         await drive(cursor.close(acknowledge=False))
             finally:
@@ -120,10 +140,18 @@ async def connect(
 
 @contextlib.asynccontextmanager
 async def start(
-    *, memory: int | str | None = None, listen: str | None = None, **options: Unpack[ConnectOptions]
+    *,
+    memory: int | str | None = None,
+    spill_dir: Directory | None = None,
+    spill_limit: int | str | None = None,
+    data_dir: Directory | None = None,
+    listen: str | None = None,
+    **options: Unpack[ConnectOptions],
 ) -> AsyncIterator[Client]:
     """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`."""
-    engine = EngineOptions.parse(listen=listen or unique_address(), memory=memory)
+    engine = EngineOptions.parse(
+        listen=listen, memory=memory, spill_dir=spill_dir, spill_limit=spill_limit, data_dir=data_dir
+    )
     connection = connect(engine.address, **options)
     async with embedded_engine(engine), connection as client:
         yield client

@@ -14,7 +14,7 @@ from typing import Any
 
 from streamq import protocol as p
 from streamq.client.arguments import check_names
-from streamq.client.channel import Channel
+from streamq.client.channel import Channel, NotApplied
 from streamq.client.slab import Slab
 from streamq.errors import SchemaError, StreamqError, Timeout, name_some
 from streamq.sizes import MiB
@@ -140,8 +140,7 @@ class Coalescer:
         if not writes:
             return
         try:
-            if self._channel.failure is not None:
-                raise self._channel.failure
+            self._channel.check_open(self._stream)
             draft = self._draft(writes)
             if draft.nbytes > self._unit_bytes_max and len(writes) > 1:
                 parts = -(-draft.nbytes // self._unit_bytes_max)
@@ -196,7 +195,7 @@ class Coalescer:
         if offset is not None:
             self._channel.link.send(p.GiveBack(offset))
         if problem is not None and writes:
-            self._failed(writes, problem, shared=len(ticket.writes) > 1)
+            self._failed(writes, problem, again=len(ticket.writes) > 1)
 
     def _commit(self, writes: list[Write], draft: Draft, offset: int) -> None:
         draft.write(self._channel.link.arena.writable[offset : offset + draft.nbytes])
@@ -228,11 +227,11 @@ class Coalescer:
         if error is None:
             self._finish(writes, None)
         else:
-            self._failed(writes, error)
+            self._failed(writes, error, again=isinstance(error, NotApplied))
         self._schedule()
 
-    def _failed(self, writes: list[Write], error: Exception, shared: bool = False) -> None:
-        if self._channel.failure is None and (shared or len(writes) > 1):
+    def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
+        if self._channel.failure is None and (again or len(writes) > 1):
             for write in writes:
                 write.sent = False
             self._start_in_parts(writes, -(-len(writes) // 2))

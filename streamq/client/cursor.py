@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 from streamq import protocol as p
 from streamq.client.lander import Lander, Lease, promise
 from streamq.client.landing import Contents
-from streamq.errors import CapacityError, LeaseExpired, Timeout, UsageError
+from streamq.client.link import forked_error
+from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 
 _log = logging.getLogger(__name__)
 _ANSWER_PATIENCE_S = 2.0
@@ -27,29 +28,40 @@ Steps = Generator[tuple[Future[Any], float | None], None, T]
 
 
 class Cursor:
-    def __init__(self, request: p.Consume, start: Callable[[], Lander], manual: bool, timeout: float | None) -> None:
+    def __init__(
+        self, request: p.Consume, start: Callable[[list[Lease] | None], Lander], manual: bool, timeout: float | None
+    ) -> None:
         self.manual = manual
         self._request = request
         self._start = start
         self._timeout = timeout
         self._lander: Lander | None = None
         self._closed = False
+        self._cut_off: StreamqError | None = None
         self._busy: list[None] = [None]  # a lock that needs no thread to own it
 
     def open(self) -> Steps[Lander]:
         if self._lander is None:
-            self._lander = self._start()
+            self._lander = self._start(None)
         lander = self._lander
         if not lander.opened.done():
-            yield lander.opened, None
-        if lander.opened.exception() is not None:
-            yield from self.close(acknowledge=False)
-        lander.opened.result()
+            yield lander.opened, None if lander.inherited is None else self._timeout
+        if not lander.opened.done():
+            raise Timeout(f"no batch came within {self._timeout:g} s: the engine has stopped, and is not back yet")
+        if (error := lander.opened.exception()) is not None and not lander.may_resume:
+            lander.close()
+            yield lander.closed, None
+            raise error
+        if error is None and lander.inherited:
+            lander.adopt()
         return lander
 
     def next(self) -> Steps[tuple[Contents, Lease] | None]:
         """The next batch, or None at the end."""
+        if self._lander is not None and self._lander.forked:
+            raise forked_error()
         if self._closed:
+            self._check_ended()
             return None
         try:
             self._busy.pop()
@@ -57,9 +69,8 @@ class Cursor:
             raise UsageError("another task is waiting on this iterator: give each task its own consume()") from None
         try:
             lander = yield from self.open()
-            item = self._pop(lander)
-            if item is None:
-                item = yield from self._wait(lander)
+            while (item := self._pop(lander) or (yield from self._wait(lander))) is None and not self._closed:
+                lander = yield from self._resume(lander)
             if item is not None and not isinstance(item, p.End):
                 return self._hand_over(lander, item)
             self._acknowledge(lander, p.Want(False))
@@ -67,22 +78,24 @@ class Cursor:
                 raise item.failure.error()
             if not lander.held:
                 yield from self.close(acknowledge=False)
+            self._check_ended()
             return None
         finally:
             self._busy.append(None)
 
     def close(self, acknowledge: bool) -> Steps[None]:
         self._closed = True
-        if (lander := self._lander) is not None:
+        if (lander := self._lander) is not None and not lander.forked:
             if acknowledge:
                 self._acknowledge(lander)
             lander.close()
             yield lander.closed, None
 
-    def abandon(self) -> None:
+    def abandon(self, why: StreamqError | None = None) -> None:
         """Nobody said whether the loop ended by `break` or by an error, so the batch in hand is given back."""
+        self._cut_off = self._cut_off if self._closed else why
         self._closed = True
-        if (lander := self._lander) is None or lander.closing:
+        if (lander := self._lander) is None or lander.closing or lander.forked:
             return
         unacknowledged = len(lander.held) if lander.failure is None else 0
         lander.close()
@@ -94,6 +107,18 @@ class Cursor:
                 stacklevel=3,
             )
 
+    def _check_ended(self) -> None:
+        if self._cut_off is not None:  # not to be taken for the end of the stream
+            raise self._cut_off
+
+    def _resume(self, old: Lander) -> Steps[Lander]:
+        """Go on with a restarted engine, which will deliver again whatever it had not seen acknowledged."""
+        self._acknowledge(old)
+        held, old.held = [*old.held.values(), *(old.inherited or ())], {}
+        old.close()
+        self._lander = self._start(held)
+        return (yield from self.open())
+
     def _wait(self, lander: Lander) -> Steps[Lease | p.End | None]:
         slots = self._request.options.slots
         if self.manual and slots is not None and len(lander.held) >= slots:
@@ -104,15 +129,17 @@ class Cursor:
         try:
             while True:
                 lander.arrival = arrival = promise()
-                if (item := self._pop(lander)) is not None or lander.closing:
+                if (item := self._pop(lander)) is not None or lander.closing or lander.may_resume:
                     return item
                 if (left := deadline - time.monotonic()) > 0:
                     yield arrival, left
+                    if arrival.done() and not lander.inbox:  # a batch came, and was taken back
+                        lander.send(p.Want(True))
                     continue
                 # The answer follows any plan that was sent before it, so a paused process sees no false timeout.
                 why = lander.call(p.WhyWaiting(0))
                 yield why, _ANSWER_PATIENCE_S
-                if (item := self._pop(lander)) is not None or lander.closing:
+                if (item := self._pop(lander)) is not None or lander.closing or lander.may_resume:
                     return item
                 reason = why.result() if why.done() else "the engine does not answer, or a batch is still landing"
                 if self._timeout is not None:
@@ -124,7 +151,7 @@ class Cursor:
                 lander.send(p.Want(False))
 
     def _pop(self, lander: Lander) -> Lease | p.End | None:
-        if lander.failure is not None and not lander.closing:
+        if lander.failure is not None and not lander.closing and not lander.may_resume:
             raise lander.failure
         try:
             return lander.inbox.popleft()

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
+import os
 import select
 import threading
 from collections import deque
 from concurrent.futures import Future
 from typing import Any, Literal
 
+import msgspec
+
 from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
 from streamq.client.landing import Contents, Reader
-from streamq.client.link import TICK_S, Endpoint, Link
+from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
+from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
 
-_log = logging.getLogger(__name__)
 _CLOSING_PATIENCE_S = 2.0
 
 
@@ -38,31 +40,45 @@ class Lease:
         self.error: Exception | None = None
         self.is_loss = False
         self.outcome: str | None = None
-        self._lander = lander
+        self.lander = lander
         self._confirmation: Future[Any] | None = None
 
     def settle(self, outcome: Literal["ack", "retry"], *also: p.Message) -> Future[Any]:
         """Repeating an outcome is harmless. `also` are sent in the same write."""
+        if self.lander.forked:
+            raise forked_error()
         if self.outcome == outcome and self._confirmation is not None:
             return self._confirmation
         if self.outcome is not None:
             was = "acknowledged" if self.outcome == "ack" else "given back"
             raise LeaseExpired(f"this batch was already {was}, so it is too late to {outcome} it")
         self.outcome = outcome
-        self._lander.held.pop(self.id, None)
+        self.lander.held.pop(self.id, None)
         if self.slot is not None:
-            self._lander.free_slots.append(self.slot)
-        self._confirmation = self._lander.call(p.Settle(0, self.id, outcome), *also)
+            self.lander.free_slots.append(self.slot)
+        self._confirmation = self.lander.call(p.Settle(0, self.id, outcome), *also)
         return self._confirmation
 
 
 class Lander:
     """It takes no locks, so that it can be closed from a finalizer: what two threads share are deques and dicts."""
 
-    def __init__(self, endpoint: Endpoint, reader: Reader, request: p.Consume, claim: Claim | None, copy: bool) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        reader: Reader,
+        request: p.Consume,
+        claim: Claim | None,
+        copy: bool,
+        inherited: list[Lease] | None,
+    ) -> None:
+        """`inherited` is None at first; after an engine's restart, it is the leases that the user still holds."""
         self.inbox: deque[Lease | p.End] = deque()
         self.held: dict[int, Lease] = {}  # by the user
-        self.free_slots = deque(claim.slots if claim else ())
+        occupied = [lease.slot for lease in inherited or ()]
+        self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
+        self.inherited = inherited
+        self.may_resume = False
         self.failure: Exception | None = None
         self.closing = False
         self.opened = promise()
@@ -70,14 +86,29 @@ class Lander:
         self.closed = promise()
         self._endpoint = endpoint
         self._reader = reader
-        self._request = request
+        self._request = msgspec.structs.replace(request, resumed=None if inherited is None else len(inherited))
         self._claim = claim
         self._copy = copy
+        self._pid = os.getpid()
         self._link: Link | None = None
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
         self._farewell: Future[Any] | None = None
         threading.Thread(target=self._run, name="streamq-lander", daemon=True).start()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a copy in a child process, with no thread behind it."""
+        return os.getpid() != self._pid
+
+    def adopt(self) -> None:
+        """Once open, take over the inherited leases, which the engine knows as void ones numbered from 1."""
+        for id, lease in enumerate(self.inherited or (), 1):
+            outcome, lease.outcome, lease.id, lease.lander = lease.outcome, None, id, self
+            self.held[id] = lease
+            if outcome is not None:
+                lease.settle("retry")
+        self.inherited = []
 
     def send(self, *messages: p.Message) -> None:
         if self._link is not None and not self.closing:
@@ -109,11 +140,12 @@ class Lander:
         try:
             if self._claim is not None and self._claim.predecessor is not None:
                 self._claim.predecessor.result()
-            link = Link(self._endpoint)
+            link = Link(self._endpoint) if self.inherited is None else reconnect(self._endpoint, lambda: self.closing)
             with contextlib.closing(link):
                 self._serve(link)
             self.failure = EngineUnavailable("this consumer is closed")
         except Exception as error:  # noqa: BLE001 - it is raised in the user's thread
+            self.may_resume = isinstance(error, Disconnected) and link.welcome.may_restart
             self.failure = error
         self._fail_pending()
         if not self.opened.done():
@@ -150,7 +182,7 @@ class Lander:
             if self.closing:
                 link.send(p.Release(notice.id))
             else:
-                self._arrive(self._land(link, notice))
+                self._land(link, notice)
         elif isinstance(notice, p.Reply | p.Failure):
             if (future := self._pending.pop(notice.id, None)) is None:
                 return
@@ -167,13 +199,25 @@ class Lander:
         elif isinstance(notice, p.Revoke):
             self._revoke(notice.lease)
 
-    def _land(self, link: Link, plan: p.Plan) -> Lease:
-        lease = Lease(self, plan.id, self.free_slots.popleft() if self._claim else None)
+    def _land(self, link: Link, plan: p.Plan) -> None:
+        lease, reader = Lease(self, plan.id, self.free_slots.popleft() if self._claim else None), self._reader
+        hold = Hold(link, p.Release(plan.id))
         try:
-            lease.contents = self._reader.land(link, plan, lease.slot, self._copy)
+            lease.contents = reader.land(hold, plan, read_spilled(plan, reader.pool), lease.slot, self._copy)
         except (StreamqError, MemoryError, OSError) as error:
+            hold.end()
             lease.error = error
-        return lease
+        if isinstance(lease.error, Unreadable):
+            self.call(p.Suspect(0, lease.error.location)).add_done_callback(lambda answer: self._judged(lease, answer))
+        else:
+            self._arrive(lease)
+
+    def _judged(self, lease: Lease, readable: Future[Any]) -> None:
+        """If the unit is damaged, the engine plans the batch again without it."""
+        if readable.exception() or readable.result():
+            self._arrive(lease)
+        elif not self.closing:
+            lease.settle("retry")
 
     def _revoke(self, id: int) -> None:
         for item in self.inbox.copy():
@@ -181,6 +225,7 @@ class Lander:
                 with contextlib.suppress(ValueError, IndexError):  # the user took it first
                     self.inbox.remove(item)
                     item.settle("retry")
+                    self._wake()
 
     def _arrive(self, item: Lease | p.End) -> None:
         self.inbox.append(item)
@@ -192,6 +237,9 @@ class Lander:
             arrival.set_result(None)
 
     def _fail_pending(self) -> None:
+        error = self.failure
+        if self.may_resume:
+            error = LeaseExpired("the engine stopped before confirming this: the batch may be delivered again")
         with contextlib.suppress(KeyError):
             while True:
-                self._pending.popitem()[1].set_exception(self.failure)
+                self._pending.popitem()[1].set_exception(error)

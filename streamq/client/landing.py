@@ -12,7 +12,7 @@ import torch
 from streamq import protocol as p
 from streamq.client.buffers import Slot
 from streamq.client.columns import Opened, Tensors, Values, literal, read_columns
-from streamq.client.link import Hold, Link
+from streamq.client.link import Hold
 from streamq.client.pool import Pool
 from streamq.client.ragged import Ragged
 from streamq.errors import CapacityError, SchemaError
@@ -106,12 +106,12 @@ class Reader:
         self.codec = codec
         self.pool = Pool()
 
-    def land(self, link: Link, plan: p.Plan, slot: Slot | None, copy: bool) -> Contents:
-        """Releases the plan's units when they are no longer needed, whatever happens."""
+    def land(self, hold: Hold, plan: p.Plan, spilled: dict[int, memoryview], slot: Slot | None, copy: bool) -> Contents:
+        """`hold` pins the plan's units, and ends when they are no longer needed."""
         if not copy:
-            return self._view(link, plan)
+            return self._view(hold, plan, spilled)
         try:
-            columns = read_columns(plan, _open(plan, link.arena.writable))
+            columns = read_columns(plan, _open(plan, hold.link.arena.writable, spilled))
             copies, nbytes = _arrange(columns)
             tensor_at: TensorAt
             if slot is None:
@@ -127,20 +127,22 @@ class Reader:
                 )
             paths = (self.router.move(Route("dram", target.device, nbytes), copies, target),) if copies else ()
         finally:
-            link.send(p.Release(plan.id))
+            hold.end()
         for column in columns.values():
             if isinstance(column, Tensors):
                 column.spans.clear()
         return Contents(plan, columns, self.codec, tensor_at, paths)
 
-    def _view(self, link: Link, plan: p.Plan) -> Contents:
-        hold = Hold(link, p.Release(plan.id))
-        units = _open(plan, link.arena.protected)
+    def _view(self, hold: Hold, plan: p.Plan, spilled: dict[int, memoryview]) -> Contents:
+        units = _open(plan, hold.link.arena.protected, spilled)
         for _, source in units:
             hold.until_collected(source.memory)
         return Contents(plan, read_columns(plan, units), self.codec, None, _VIEWS)
 
 
-def _open(plan: p.Plan, arena: memoryview) -> list[Opened]:
-    memories = [arena[unit.offset : unit.offset + unit.nbytes] for unit in plan.units]
+def _open(plan: p.Plan, arena: memoryview, spilled: dict[int, memoryview]) -> list[Opened]:
+    memories = [
+        arena[unit.offset : unit.offset + unit.nbytes] if isinstance(unit, p.InArena) else spilled[index]
+        for index, unit in enumerate(plan.units)
+    ]
     return [(UnitView(memory), Source("dram", memory)) for memory in memories]

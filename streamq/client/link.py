@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import select
 import socket
 import threading
+import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from streamq import protocol as p
 from streamq.address import peer_uid, socket_name
-from streamq.client.mapping import mapping_of
-from streamq.errors import AuthError, EngineUnavailable, ProtocolError
+from streamq.client.mapping import ArenaMapping, mapping_of
+from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageError
 
 TICK_S = 0.5
+_RECONNECT_S = 0.05
 _PING = p.Ping(1 << 62)
 _READ_BYTES = 1 << 16
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
+def forked_error() -> UsageError:
+    return UsageError("this client belongs to the parent process: connect again after a fork")
+
+
 class Endpoint(NamedTuple):
     address: str
     timeout_s: float  # of silence from an engine that has been asked something
+
+
+class Disconnected(EngineUnavailable):
+    """The engine closed the connection, which it does only by exiting."""
 
 
 class Link:
@@ -40,6 +52,7 @@ class Link:
         self._sending = threading.Lock()
         self.holds: set[int | None] = {None}
         self._silent_s = 0.0
+        self._arena: ArenaMapping | None = None
         _links.add(self)
         try:
             self._handshake()
@@ -60,7 +73,7 @@ class Link:
         except OSError:
             data = b""
         if not data:
-            raise EngineUnavailable(f"the engine at {self.endpoint.address} has stopped")
+            raise Disconnected(f"the engine at {self.endpoint.address} has stopped")
         self._silent_s = 0.0
         notices = list(self._deframer.feed(data))
         for notice in notices:
@@ -79,6 +92,17 @@ class Link:
         if self._silent_s == TICK_S:
             self.send(_PING)
 
+    @property
+    def arena(self) -> ArenaMapping:
+        """A closed link lets go of it, or it would keep a stopped engine's memory alive."""
+        if (arena := self._arena) is None:
+            raise EngineUnavailable(f"the connection to {self.endpoint.address} is closed")
+        return arena
+
+    @property
+    def is_open(self) -> bool:
+        return None in self.holds
+
     def close(self) -> None:
         self.let_go(None)
 
@@ -96,6 +120,7 @@ class Link:
                 data = self._outbox.popleft() if self._outbox else b""
                 if data is None:
                     self.socket.close()
+                    self._arena = None
                 else:
                     rest = data[self._send_some(data) :]
             finally:
@@ -152,25 +177,44 @@ class Link:
             if not isinstance(welcome, p.Welcome) or not fds:
                 raise ProtocolError(f"the engine at {address} sent no shared memory: is this process out of files?")
             self.welcome = welcome
-            self.arena = mapping_of(welcome, fds[0])
+            self._arena = mapping_of(welcome, fds[0])
         sock.setblocking(False)
 
 
+def reconnect(endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
+    """Blocking. Wait for a restarted engine."""
+    for _ in range(math.ceil(endpoint.timeout_s / _RECONNECT_S)):
+        if give_up():
+            break
+        try:
+            return Link(endpoint)
+        except EngineUnavailable as error:
+            if isinstance(error.__cause__, TimeoutError):
+                break
+        time.sleep(_RECONNECT_S)
+    raise EngineUnavailable(
+        f"the engine at {endpoint.address} has stopped, and was not back within engine_timeout={endpoint.timeout_s:g} s"
+    )
+
+
 class Hold:
-    """While it lives, its link stays open, so the engine keeps what the link has pinned. Then `farewell` is sent."""
+    """Until it ends, its link stays open, so the engine keeps what the link has pinned. Then `farewell` is sent."""
 
     def __init__(self, link: Link, farewell: p.Message | None) -> None:
-        self._link = link
+        self.link = link
         self.farewell = farewell
         link.holds.add(id(self))
 
     def until_collected(self, holder: object) -> None:
         weakref.finalize(holder, id, self).atexit = False
 
-    def __del__(self) -> None:
-        if self.farewell is not None:
-            self._link.send(self.farewell)
-        self._link.let_go(id(self))
+    def end(self) -> None:
+        farewell, self.farewell = self.farewell, None
+        if farewell is not None:
+            self.link.send(farewell)
+        self.link.let_go(id(self))
+
+    __del__ = end
 
 
 def _disown_links() -> None:
@@ -178,6 +222,7 @@ def _disown_links() -> None:
     for link in list(_links):
         link.forked = True
         link.socket.close()
+        link._arena = None
 
 
 os.register_at_fork(after_in_child=_disown_links)

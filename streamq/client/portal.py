@@ -9,7 +9,8 @@ import threading
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from streamq.errors import EngineUnavailable, UsageError
+from streamq.client.link import forked_error
+from streamq.errors import EngineUnavailable
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Portal:
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if os.getpid() != self._pid:
             coroutine.close()
-            raise UsageError("this client belongs to the parent process: connect again after a fork")
+            raise forked_error()
         with self._lock:
             if not self._open:
                 coroutine.close()

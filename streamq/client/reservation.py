@@ -15,7 +15,7 @@ from streamq import protocol as p
 from streamq.client.channel import Channel
 from streamq.client.coalescer import Coalescer, Write
 from streamq.client.link import Hold
-from streamq.errors import CapacityError, SchemaError, name_some
+from streamq.errors import CapacityError, EngineUnavailable, SchemaError, name_some
 from streamq.units.pack import Blank, Draft
 
 Spec = tuple[Sequence[int], torch.dtype]
@@ -61,9 +61,10 @@ async def reservation(
         if write.future.done() and not write.future.cancelled() and not write.future.exception():
             channel.link.send(p.GiveBack(write.future.result()[0].offset))
         raise
+    link = channel.link
     # However the block ends, the space goes back only after the last tensor that refers to this view of it.
-    memory = channel.link.arena.writable[commit.offset : commit.offset + commit.nbytes]
-    outlived, grant = weakref.ref(memory), Hold(channel.link, p.GiveBack(commit.offset))
+    memory = link.arena.writable[commit.offset : commit.offset + commit.nbytes]
+    outlived, grant = weakref.ref(memory), Hold(link, p.GiveBack(commit.offset))
     grant.until_collected(memory)
     tensors = _tensors(write, draft, memory, squeeze)
     del memory
@@ -77,11 +78,14 @@ async def reservation(
             for tensor in tensors.values():
                 tensor.set_()  # type: ignore[call-overload]
     if (memory := outlived()) is None:  # type: ignore[assignment]
+        if channel.link is not link or not channel.connected:
+            raise EngineUnavailable(f"the engine stopped while {name_some(write.keys)} was being written: put it again")
+        channel.check(commit.stream)
         grant.farewell = None
         await channel.call(commit)
         return
     # A view escaped the block, and could still change these bytes under a reader: publish a copy instead.
-    if 2 * commit.nbytes > channel.link.welcome.budget_bytes:
+    if 2 * commit.nbytes > link.welcome.budget_bytes * 3 // 4:
         raise CapacityError(f"a view of {name_some(write.keys)} outlives its reservation, and a copy would not fit")
     fields: dict[str, Any] = {
         **dict(zip(write.names, write.values, strict=True)),

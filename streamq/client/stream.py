@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+import anyio
 import msgspec
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from streamq.client.coalescer import Coalescer, Write
 from streamq.client.consumer import BatchStream
 from streamq.client.context import Context
 from streamq.client.cursor import Cursor
-from streamq.client.lander import Lander
+from streamq.client.lander import Lander, Lease
 from streamq.client.landing import Contents
+from streamq.client.link import Hold
 from streamq.client.pipeline import Pipeline
 from streamq.client.reservation import Spec, as_blanks, reservation
+from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import SchemaError, UsageError
 
 TagsLike = Mapping[str, Any] | None
@@ -172,7 +175,7 @@ class Stream:
 
     def _single(self, key: str, fields: Any, tags: TagsLike, version: int | None, create: bool) -> Write:
         # Every put passes here, so the common cases skip the calls.
-        self._channel.check()
+        self._channel.check(self.name)
         if not (type(key) is str and 0 < len(key) <= p.NAME_CHARS_MAX and key.isascii()):
             key = check.check_name(key, "key")
         return Write(
@@ -186,7 +189,7 @@ class Stream:
         )
 
     def _many(self, keys: list[str], columns: dict[str, Any], tags: Any, version: Any, create: bool) -> Write:
-        self._channel.check()
+        self._channel.check(self.name)
         all_tags = list(map(check.check_tags, check.per_row(tags, len(keys), "tags")))
         versions = list(map(check.check_version, check.per_row(version, len(keys), "versions")))
         return Write(self._channel.loop.create_future(), keys, columns, all_tags, versions, bool(create), False)
@@ -217,8 +220,21 @@ class Stream:
         _check_destination(into, copy)
         slot = None if into is None else Slot(into)
         names = None if fields is None else check.check_names(fields, "field name")
-        plan = await self._channel.call(p.Get(0, self.name, check.check_names(keys, "key"), names))
-        return self._context.reader.land(self._channel.link, plan, slot, copy)
+        keys, channel, reader = check.check_names(keys, "key"), self._channel, self._context.reader
+        while True:
+            plan = await channel.call(p.Get(0, self.name, keys, names))
+            hold = Hold(channel.link, p.Release(plan.id))
+            try:
+                on_disk = any(type(unit) is p.OnDisk for unit in plan.units)
+                spilled = await anyio.to_thread.run_sync(read_spilled, plan, reader.pool) if on_disk else {}
+                return reader.land(hold, plan, spilled, slot, copy)
+            except Unreadable as error:
+                hold.end()
+                if await channel.call(p.Suspect(0, error.location)):
+                    raise
+            except BaseException:
+                hold.end()
+                raise
 
     def _cursor(
         self,
@@ -246,9 +262,9 @@ class Stream:
             raise UsageError(f"bad option for consume() on stream {self.name!r}: {error}") from None
         channel, reader = self._channel, self._context.reader
 
-        def start() -> Lander:
-            channel.check_open()
-            return Lander(channel.link.endpoint, reader, request, None if into is None else into._claim(), copy)
+        def start(held: list[Lease] | None) -> Lander:
+            channel.check_open(request.stream)
+            return Lander(channel.link.endpoint, reader, request, None if into is None else into._claim(), copy, held)
 
         cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
         self._context.cursors.add(cursor)

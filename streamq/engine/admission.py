@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from streamq.engine import stalls
@@ -24,16 +25,21 @@ class Grant(NamedTuple):
 
 
 class Admission:
-    def __init__(self, catalog: Catalog, store: Store) -> None:
+    def __init__(self, catalog: Catalog, store: Store, explain_disk: Callable[[], str]) -> None:
+        self._explain_disk = explain_disk
         self._catalog = catalog
         self._store = store
-        self._new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
+        self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
         self._slab_holders: set[int] = set()
         self.slab_bytes = self.reserved_bytes = 0
-        self._completions_blocked = False
+        self.completions_blocked = False
         self._stuck_since: float | None = None
+
+    @property
+    def demand_bytes(self) -> int:
+        return max((request.nbytes for request in self.waiting.values()), default=0)
 
     def reserve(self, peer: int, request: Reserve) -> None:
         """Join the queue; `pump` answers."""
@@ -57,7 +63,7 @@ class Admission:
         store = self._store
         if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // SLAB_SHARE:
             return None
-        if store.used_bytes + nbytes > self._new_key_bytes_max - store.budget_bytes // SLAB_SHARE:
+        if store.used_bytes + nbytes > self.new_key_bytes_max - store.budget_bytes // SLAB_SHARE:
             return None
         offset = store.allocate(nbytes)
         if offset is not None:
@@ -88,7 +94,7 @@ class Admission:
 
     def pump(self) -> None:
         """Grant in arrival order, except that writes to existing samples pass new keys."""
-        self._completions_blocked = False
+        self.completions_blocked = False
         new_keys = []
         for ticket, request in list(self.waiting.items()):
             stream = self._catalog.stream(request.stream)
@@ -101,11 +107,11 @@ class Admission:
             if known < len(request.keys):
                 new_keys.append((ticket, known > 0 and request.divisible))
             elif not self._grant(ticket, self._store.budget_bytes):
-                self._completions_blocked = True
-        blocked = self._completions_blocked
+                self.completions_blocked = True
+        blocked = self.completions_blocked
         for ticket, mixed in new_keys:
-            huge = self.waiting[ticket].nbytes > self._new_key_bytes_max
-            blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self._new_key_bytes_max)
+            huge = self.waiting[ticket].nbytes > self.new_key_bytes_max
+            blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self.new_key_bytes_max)
             if blocked and mixed:  # its writer splits it, so that the completing writes among it can pass
                 self._refuse(ticket, CapacityError("the engine is full"))
         if self.waiting:
@@ -117,13 +123,14 @@ class Admission:
         store = self._store
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
-            f"use, and new keys leave 1/{HEADROOM_SHARE} free; {stalls.holders(self._catalog)}"
+            f"use, and new keys leave 1/{HEADROOM_SHARE} free; {self._explain_disk()}; {stalls.holders(self._catalog)}"
         )
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, disk_busy: bool) -> None:
         """Fail the waiting puts of an engine that has been deadlocked for a moment."""
-        idle = self.waiting and not self.reserved_bytes
-        stuck = stalls.deadlock(self._catalog, self._completions_blocked) if idle else None
+        self.completions_blocked &= bool(self.waiting)
+        idle = self.waiting and not self.reserved_bytes and not disk_busy
+        stuck = stalls.deadlock(self._catalog, self.completions_blocked) if idle else None
         if stuck is None:
             self._stuck_since = None
         elif self._stuck_since is None:

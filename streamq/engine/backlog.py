@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
-from streamq.engine.records import Sample
+from streamq.engine.journal.records import Done, Tried
+from streamq.engine.records import Sample, Unit
 from streamq.engine.selection import Fifo
 from streamq.engine.table import Table
+
+_LOOKAHEAD_SAMPLES = 20_000
 
 
 class Backlog:
     """Kept incrementally. At all times, admitted == acked + dropped + held."""
 
-    def __init__(self, table: Table, bit: int) -> None:
+    def __init__(self, task: str, table: Table, bit: int) -> None:
+        self._task = task
         self._table = table
         self.bit = bit
         self.need: int | None = None  # the fields that make a sample ready; unknown before the first consumer
@@ -58,19 +63,16 @@ class Backlog:
             sample.leased |= self.bit
 
     def ack(self, samples: Sequence[Sample]) -> None:
-        samples = self._unlease(samples)
-        self.acked += len(samples)
-        self._finish(samples)
+        self.conclude(self._unlease(samples), None)
 
     def give_back(self, samples: Sequence[Sample], attempts_max: int | None) -> list[Sample]:
         """With `attempts_max` this costs an attempt. Returns the samples that have none left, which are dropped."""
         samples, spent = self._unlease(samples), []
         if attempts_max is not None:
-            self.attempts.update((sample, self.attempts.get(sample, 0) + 1) for sample in samples)
+            self.count_attempt(samples)
             spent = [sample for sample in samples if self.attempts[sample] >= attempts_max]
             samples = [sample for sample in samples if self.attempts[sample] < attempts_max]
-            self.redelivered += len(samples)
-            self._count_dropped(spent, "max_attempts")
+            self.conclude(spent, "max_attempts")
         self.ready.restore(samples)
         return spent
 
@@ -85,8 +87,38 @@ class Backlog:
                 self._masks[sample.mask] -= 1
             elif self.need is not None:
                 self.ready.discard(sample)
-        self._count_dropped(samples, reason)
+        self.conclude(samples, reason)
         return samples
+
+    def count_attempt(self, samples: Sequence[Sample]) -> None:
+        self.attempts.update((sample, self.attempts.get(sample, 0) + 1) for sample in samples)
+        self.redelivered += len(samples)
+        if self._table.journalled:
+            self._table.log(Tried(self._table.name, self._task, [sample.key for sample in samples]))
+
+    def conclude(self, samples: Sequence[Sample], dropped: str | None) -> None:
+        """The task is done with samples that are in none of its queues: acknowledged, or `dropped` for a reason."""
+        if not samples:
+            return
+        if dropped is None:
+            self.acked += len(samples)
+        else:
+            self.dropped[dropped] += len(samples)
+            self.redelivered -= len(samples) * (dropped == "max_attempts")
+        if self.attempts:
+            for sample in samples:
+                self.attempts.pop(sample, None)
+        if self._table.journalled:
+            self._table.log(Done(self._table.name, self._task, [sample.key for sample in samples], dropped))
+        self._table.mark_done(samples, self.bit)
+
+    def upcoming(self) -> Iterator[Unit]:
+        """The units that the task will read, the soonest first, some of them more than once."""
+        need, last = self.need or 0, None
+        for sample in islice(self.ready, _LOOKAHEAD_SAMPLES):
+            for unit in sample.parts[::2]:
+                if unit is not last and unit.mask & need:
+                    yield (last := unit)
 
     def lacking(self) -> dict[str, int]:
         """For each field that is holding samples up, how many."""
@@ -135,14 +167,3 @@ class Backlog:
             sample.leased ^= bit
         self.leased -= len(out)
         return out
-
-    def _count_dropped(self, samples: Sequence[Sample], reason: str) -> None:
-        if samples:
-            self.dropped[reason] += len(samples)
-            self._finish(samples)
-
-    def _finish(self, samples: Sequence[Sample]) -> None:
-        if self.attempts:
-            for sample in samples:
-                self.attempts.pop(sample, None)
-        self._table.mark_done(samples, self.bit)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from streamq.engine.effects import Effect
+from itertools import chain, zip_longest
+
+from streamq.engine.effects import Effect, Free
+from streamq.engine.records import Unit
 from streamq.engine.stream import Stream
 from streamq.errors import UsageError
 from streamq.protocol import Attach
@@ -22,6 +25,34 @@ class Catalog:
         if name not in self.streams:
             raise UsageError(f"there is no stream {name!r}: open it with `stream({name!r})` first")
         return self.streams[name]
+
+    def install(self, stream: Stream) -> None:
+        """Take in a stream that was rebuilt elsewhere, in place of any of the same name, which has no consumers."""
+        if (old := self.streams.get(stream.name)) is not None:
+            for unit in old.table.units:
+                unit.live = 0
+                self.effects.append(Free(unit))
+        stream.table.effects = self.effects
+        self.streams[stream.name] = stream
+
+    def upcoming(self, nbytes: int, *, open_only: bool) -> list[Unit]:
+        """About `nbytes` of the units that tasks will read, the soonest first. Tasks are taken to advance alike."""
+        tasks = [task for stream in self.streams.values() for task in stream.tasks.values()]
+        queues = [task.backlog.upcoming() for task in tasks if task.consumers or not open_only]
+        found: dict[Unit, None] = {}
+        for unit in chain.from_iterable(zip_longest(*queues)):
+            if unit is not None and unit not in found:
+                found[unit] = None
+                if (nbytes := nbytes - unit.nbytes) <= 0:
+                    break
+        return list(found)
+
+    def take_frayed(self) -> set[Unit]:
+        frayed: set[Unit] = set()
+        for stream in self.streams.values():
+            frayed |= stream.table.frayed
+            stream.table.frayed.clear()
+        return frayed
 
     def tick(self, now: float) -> None:
         for stream in self.streams.values():

@@ -82,7 +82,7 @@ class Connection:
             socket.send_fds(self._socket, [p.frame(self._engine.welcome)], [self._engine.store.arena.fd])
         except OSError as error:
             raise ProtocolError(f"the engine could not hand over its shared memory: {error}") from error
-        return Session(self._engine, self._peer, self.send)
+        return Session(self._engine, self._peer, self.send, self._hang_up)
 
     def _fail(self, error: StreamqError) -> None:
         """Say why, then ignore the client. Memory that it may be using stays its own until it hangs up."""
@@ -105,11 +105,14 @@ class Connection:
             self._loop.remove_writer(self._socket)
         self._blocked = bool(self._outbox)
 
-    def _close(self) -> None:
+    def _hang_up(self) -> None:
         self._failed = True
         self._outbox.clear()
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
         self._socket.close()
+
+    def _close(self) -> None:
+        self._hang_up()
         if self._session is not None:
             self._session.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from streamq.engine.journal.records import Record
 from streamq.engine.planning import Read
 from streamq.engine.records import Unit
 from streamq.protocol import Message
@@ -25,4 +26,10 @@ class Free(NamedTuple):
     unit: Unit
 
 
-Effect = Deliver | Notify | Free
+class Log(NamedTuple):
+    """A durable stream has changed."""
+
+    record: Record
+
+
+Effect = Deliver | Notify | Free | Log

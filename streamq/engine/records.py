@@ -8,17 +8,29 @@ from typing import Any
 import msgspec
 
 from streamq.protocol import Tags
+from streamq.units.place import Place
+
+NOWHERE = -1
 
 
 class Unit(msgspec.Struct, gc=False, eq=False):
-    """The catalog owns `mask` and `live`; the store owns the rest."""
+    """The catalog owns `mask`, `live` and `dead`; the store owns the rest. Rows keep their numbers when it is cut."""
 
     rows: int
-    nbytes: int
-    offset: int
+    nbytes: int  # of the copy that a reader would get, and likewise `kept`
+    offset: int  # in the arena
     mask: int = 0  # its fields, as bits of the stream's schema
     live: int = 0  # rows that a sample still refers to
-    pins: int = 0
+    dead: bytearray | None = None  # marks the others, if there are any
+    kept: list[int] | None = None  # the rows that are left, once it has been cut
+    disk: Place | None = None
+    pins: int = 0  # readers, for whom it stays where it is
+    holds: int = 0  # snapshots, for which it may move but keeps all its rows
+    was_read: bool = False
+
+    @property
+    def lost(self) -> bool:
+        return self.offset == NOWHERE and self.disk is None
 
 
 class Sample(msgspec.Struct, gc=False, eq=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from streamq.engine.records import Sample
 
@@ -18,6 +18,9 @@ class Fifo:
 
     def __len__(self) -> int:
         return len(self._queue) - len(self._discarded)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for sample in self._queue if sample not in self._discarded)
 
     def add(self, samples: Sequence[Sample]) -> None:
         self._queue.extend(samples)

@@ -17,7 +17,7 @@ import anyio
 import msgspec
 
 from streamq.engine.connection import Connection
-from streamq.engine.core import Engine
+from streamq.engine.core import Engine, running_engine
 from streamq.engine.listener import listen
 from streamq.engine.options import EngineOptions
 from streamq.errors import StreamqError
@@ -36,14 +36,13 @@ async def serve(options: EngineOptions, on_ready: Callable[[], None], owner: int
         loop.add_signal_handler(number, stop.set)
     if owner is not None:
         loop.add_reader(0, stop.set)
+    sys.setswitchinterval(0.001)  # a disk thread that wants the GIL for a moment should not wait long for it
     with listen(options.address) as listener:
-        engine = Engine(options)
-        async with anyio.create_task_group() as group:
-            group.start_soon(_accept, engine, listener)
-            group.start_soon(_tick, engine, owner, stop)
+        async with running_engine(options) as engine:
+            engine.tasks.start_soon(_accept, engine, listener)
+            engine.tasks.start_soon(_tick, engine, owner, stop)
             on_ready()
             await stop.wait()
-            group.cancel_scope.cancel()
 
 
 async def _accept(engine: Engine, listener: socket.socket) -> None:

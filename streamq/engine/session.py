@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from streamq import protocol as p
+from streamq.engine.checkpoints import checkpoint, restore
 from streamq.engine.core import Engine
 from streamq.engine.leases import Consumer
+from streamq.engine.outbox import Outbox
 from streamq.engine.planning import Read
 from streamq.engine.records import Unit
 from streamq.engine.task import Task
-from streamq.errors import ProtocolError, StreamqError
+from streamq.errors import (
+    EngineUnavailable,
+    ProtocolError,
+    SampleLost,
+    StorageError,
+    StreamqError,
+    UsageError,
+    name_some,
+)
+from streamq.units.format import parse_layout
 
+_log = logging.getLogger(__name__)
 _LATER = object()  # a handler's result when something else will answer the request
 
 
 class Session:
-    def __init__(self, engine: Engine, peer: int, send: Callable[[p.Message], None]) -> None:
+    def __init__(
+        self, engine: Engine, peer: int, send: Callable[[p.Message], None], hang_up: Callable[[], None]
+    ) -> None:
         self.send = send
+        self.hang_up = hang_up
         self._engine = engine
         self._catalog = engine.catalog
         self._admission = engine.admission
         self._peer = peer
-        self._reads: dict[int, list[Unit]] = {}
+        self._outbox = Outbox(engine, send, self._lost)
+        self.deliver: Callable[[Read], None] = self._outbox.deliver
+        self._durable_seat = False
         self._seat: tuple[Task, Consumer] | None = None
         engine.peers[peer] = self
 
@@ -41,13 +61,18 @@ class Session:
         except StreamqError as error:
             answer = p.Failure.of(id, error)
         self._engine.apply_effects()
-        if id and answer is not None:
+        if not id or answer is None:
+            return
+        if self._engine.durability is not None and type(answer) is p.Reply and self._is_journalled(request):
+            self._engine.durability.journal.then(partial(self._answer, id))
+        else:
             self.send(answer)
 
-    def deliver(self, read: Read) -> None:
-        self._reads[read.plan.id] = read.units
-        read.plan.units = self._engine.store.pin(read.units)
-        self.send(read.plan)
+    def notify(self, message: p.Message) -> None:
+        if self._seat is not None and self._outbox.queue:  # a consumer's news keeps its order
+            self._outbox.send_in_turn(message)
+        else:
+            self.send(message)
 
     def leave(self, _: object = None) -> None:
         """End leases and waits. What the client may still be reading or writing stays until `close`."""
@@ -61,13 +86,43 @@ class Session:
         self.leave()
         self._admission.leave(self._peer, gone=True)
         self._engine.apply_effects()
-        for units in self._reads.values():
-            self._engine.store.unpin(units)
+        self._outbox.close()
+
+    def _is_journalled(self, request: p.Request) -> bool:
+        """Whether its answer promises that it will survive a crash."""
+        if isinstance(request, p.Delete | p.Finish):
+            return bool(self._catalog.stream(request.stream).durable)
+        return isinstance(request, p.Settle | p.Bye) and self._durable_seat
+
+    def _answer(self, id: int, error: StreamqError | None) -> None:
+        self.send(p.Reply(id) if error is None else p.Failure.of(id, error))
+
+    def _answer_later(self, id: int, work: Callable[[], Awaitable[object]]) -> object:
+        async def run() -> None:
+            try:
+                self.send(p.Reply(id, await work()))
+            except StreamqError as error:
+                self._answer(id, error)
+            except Exception as error:  # noqa: BLE001 - one client's request must not stop the others' engine
+                _log.exception("a request failed inside the engine")
+                self._answer(id, StorageError(f"the engine could not finish the request: {error!r}"))
+            self._engine.settle()
+
+        self._engine.tasks.start_soon(run)
+        return _LATER
 
     # Writing.
 
-    def _attach(self, request: p.Attach) -> None:
+    def _attach(self, request: p.Attach) -> object:
+        durability = self._engine.durability
+        if request.durable and durability is None:
+            raise UsageError(f"stream {request.stream!r} cannot be durable: start the engine with data_dir=")
         self._catalog.attach(request)
+        stream = self._catalog.stream(request.stream)
+        if durability is None or not stream.durable:
+            return None
+        durability.begin(stream, partial(self._answer, request.id))
+        return _LATER
 
     def _reserve(self, request: p.Reserve) -> object:
         self._admission.reserve(self._peer, request)
@@ -86,14 +141,21 @@ class Session:
         self._engine.settle()
         return self._admission.explain() if (self._peer, request.ticket) in self._admission.waiting else None
 
-    def _commit(self, request: p.Commit) -> None:
+    def _commit(self, request: p.Commit) -> object:
         self._admission.claim(self._peer, request.offset, request.nbytes)
-        unit = Unit(len(request.keys), request.nbytes, request.offset)
+        unit, engine = Unit(len(request.keys), request.nbytes, request.offset), self._engine
         try:
-            self._catalog.stream(request.stream).commit(request, unit, time.monotonic())
+            stream = self._catalog.stream(request.stream)
+            if stream.durable and engine.durability is not None:
+                parse_layout(request.layout)
+                engine.durability.commit(request, unit, partial(self._answer, request.id))
+                return _LATER
+            stream.commit(request, unit, time.monotonic())
         except StreamqError:
-            self._engine.store.free(request.offset, request.nbytes)
+            engine.store.drop(unit)
             raise
+        engine.store.resident[unit] = None
+        return None
 
     def _delete(self, request: p.Delete) -> None:
         self._catalog.stream(request.stream).delete(request.keys, time.monotonic())
@@ -104,13 +166,36 @@ class Session:
     # Reading.
 
     def _get(self, request: p.Get) -> object:
-        if self._seat is not None or request.id in self._reads:
+        if self._seat is not None or request.id in self._outbox.reads:
             raise ProtocolError(f"plan {request.id} may be in use on this connection")
-        self.deliver(self._catalog.stream(request.stream).get(request.id, request.keys, request.fields))
+        read = self._catalog.stream(request.stream).get(request.id, request.keys, request.fields)
+        self._engine.store.heat.touch(read.units)
+        self.deliver(read)
         return _LATER
 
     def _release(self, request: p.Release) -> None:
-        self._engine.store.unpin(self._reads.pop(request.read, ()))
+        self._outbox.release(request.read)
+
+    def _lost(self, id: int, keys: list[str], why: str = "their only copy, on disk, is damaged") -> None:
+        if self._seat is None:
+            self._answer(id, SampleLost(f"{name_some(keys)} cannot be read: {why}", keys))
+        elif id in self._seat[1].leases:
+            self._seat[0].spoil(self._seat[1], id, keys, why, time.monotonic())
+
+    def _suspect(self, request: p.Suspect) -> object:
+        path, place = os.fsdecode(request.location.path), request.location.place
+        return self._answer_later(request.id, partial(self._engine.transfers.verify, path, place))
+
+    # The engine as a whole.
+
+    def _checkpoint(self, request: p.Checkpoint | p.Restore) -> object:
+        work = checkpoint if isinstance(request, p.Checkpoint) else restore
+        return self._answer_later(request.id, partial(work, self._engine, os.path.abspath(os.fsdecode(request.path))))
+
+    def _resume(self, request: p.Resume) -> tuple[list[int], list[str]]:
+        durability = self._engine.durability
+        survivors = [name for name, stream in self._catalog.streams.items() if stream.durable]
+        return durability.receipts.get(request.writer, []) if durability else [], survivors
 
     def _stats(self, _: p.Stats) -> dict[str, Any]:
         return self._engine.stats()
@@ -121,10 +206,18 @@ class Session:
     # Consuming.
 
     def _consume(self, request: p.Consume) -> None:
-        if self._seat is not None or self._reads or len(set(request.options.fields)) < len(request.options.fields):
+        if (
+            self._seat is not None
+            or self._outbox.reads
+            or len(set(request.options.fields)) < len(request.options.fields)
+        ):
             raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
-        task = self._catalog.stream(request.stream).task(request.options.task)
-        self._seat = task, task.join(self._peer, request.options, time.monotonic())
+        known = self._catalog.streams.get(request.stream)
+        if request.resumed is not None and not (known and known.durable):
+            raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
+        stream = self._catalog.stream(request.stream)
+        task, self._durable_seat = stream.task(request.options.task), bool(stream.durable)
+        self._seat = task, task.join(self._peer, request.options, time.monotonic(), min(request.resumed or 0, 1 << 16))
 
     def _seated(self) -> tuple[Task, Consumer]:
         if self._seat is None:
@@ -146,7 +239,7 @@ class Session:
     def _why_waiting(self, _: p.WhyWaiting) -> str:
         task, consumer = self._seated()
         full = f"; puts are waiting, as {self._admission.explain()}" if self._admission.waiting else ""
-        return task.explain(consumer) + full
+        return task.explain(consumer) + ("; a batch is being read from disk" if self._outbox.queue else "") + full
 
 
 _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
@@ -161,6 +254,10 @@ _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
     p.Finish: Session._finish,
     p.Get: Session._get,
     p.Release: Session._release,
+    p.Suspect: Session._suspect,
+    p.Checkpoint: Session._checkpoint,
+    p.Restore: Session._checkpoint,
+    p.Resume: Session._resume,
     p.Stats: Session._stats,
     p.Ping: Session._ping,
     p.Bye: Session.leave,

@@ -1,13 +1,21 @@
-"""Keeps units' bytes, and keeps them in place while someone reads them."""
+"""Keeps track of each unit's copies, in DRAM and on disk, and keeps them in place while someone reads them."""
 
 from __future__ import annotations
 
+import logging
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
-from streamq.engine.records import Unit
-from streamq.protocol import InArena, Location
+from streamq.engine.planning import Read
+from streamq.engine.records import NOWHERE, Unit
+from streamq.protocol import InArena, Location, OnDisk
 from streamq.tiers.dram import Arena
+from streamq.tiers.placement import Heat
+from streamq.tiers.ssd import Segment, Segments
+from streamq.units.place import Place
+
+_log = logging.getLogger(__name__)
 
 
 class Store:
@@ -16,30 +24,96 @@ class Store:
         self.budget_bytes = arena.space.budget_bytes
         self.allocate = arena.allocate
         self.free = arena.space.free
+        self.resident: dict[Unit, None] = {}
+        self.heat: Heat[Unit] = Heat()
+        self.disks: list[Segments] = []
+        self.disk_only_bytes: Counter[Segments] = Counter()
+        self.thinned: set[Segment] = set()  # that have lost a unit lately
+        self.lost_units = 0
 
     @property
     def used_bytes(self) -> int:
         return self.arena.space.used_bytes
 
-    def drop(self, unit: Unit) -> None:
-        if not unit.pins:
-            self.free(unit.offset, unit.nbytes)
+    def disk_of(self, place: Place) -> Segments:
+        return next(disk for disk in self.disks if place.segment in disk.all)
 
-    def pin(self, units: Iterable[Unit]) -> list[Location]:
+    def segment_of(self, place: Place) -> Segment:
+        return self.disk_of(place).all[place.segment]
+
+    def set_offset(self, unit: Unit, offset: int) -> None:
+        """Record that a unit's disk copy has been read into the arena; or with `NOWHERE`, free its DRAM."""
+        self._count(unit, -1)
+        if unit.offset != NOWHERE:
+            self.free(unit.offset, unit.nbytes)
+            self.resident.pop(unit, None)
+        unit.offset = offset
+        if offset != NOWHERE:
+            self.resident[unit] = None
+        self._count(unit, 1)
+        if unit.disk is not None:
+            unit.nbytes, unit.kept = unit.disk.nbytes, unit.disk.kept
+
+    def set_place(self, unit: Unit, place: Place | None) -> None:
+        self._count(unit, -1)
+        if unit.disk is not None:
+            segment = self.segment_of(unit.disk)
+            segment.units.remove(unit)
+            self.thinned.add(segment)
+        unit.disk = place
+        if place is not None:
+            self.segment_of(place).units.add(unit)
+            if unit.offset == NOWHERE:
+                unit.nbytes, unit.kept = place.nbytes, place.kept
+        self._count(unit, 1)
+
+    def damaged(self, unit: Unit, place: Place) -> None:
+        """A disk copy failed its checksum. Without another, the unit is lost, and reads of it will say so."""
+        if unit.disk is place:
+            _log.error("a unit of %d rows in %s is damaged", unit.live, self.segment_of(place).path)
+            self.set_place(unit, None)
+            self.lost_units += unit.lost
+
+    def drop(self, unit: Unit) -> None:
+        """Forget a unit, unless something still needs it."""
+        if not (unit.live or unit.pins or unit.holds):
+            if unit.disk is not None:
+                self.set_place(unit, None)
+            self.set_offset(unit, NOWHERE)
+            self.heat.of.pop(unit, None)
+
+    def pin(self, units: Iterable[Unit]) -> None:
         for unit in units:
             unit.pins += 1
-        return [InArena(unit.offset, unit.nbytes) for unit in units]
 
     def unpin(self, units: Iterable[Unit]) -> None:
         for unit in units:
             unit.pins -= 1
-            if not unit.live:
-                self.drop(unit)
+            self.drop(unit)
 
-    def stats(self) -> dict[str, Any]:
-        return {
-            "budget_bytes": self.budget_bytes,
-            "used_bytes": self.used_bytes,
-            "resident_bytes": self.arena.space.resident_bytes,
-            "huge_pages": self.arena.huge_pages,
-        }
+    def hold(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            unit.holds += 1
+
+    def unhold(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            unit.holds -= 1
+            self.drop(unit)
+
+    def locate(self, read: Read) -> None:
+        """Complete a plan whose units are pinned, and none of them lost."""
+        read.plan.units = list(map(self._location, read.units))
+        for piece in read.plan.pieces:
+            if (kept := read.units[piece.unit].kept) is not None:
+                piece.row = bisect_left(kept, piece.row)
+
+    def _location(self, unit: Unit) -> Location:
+        unit.was_read = True
+        if unit.offset != NOWHERE:
+            return InArena(unit.offset, unit.nbytes)
+        assert unit.disk is not None
+        return OnDisk(self.segment_of(unit.disk).path.encode(errors="surrogateescape"), unit.disk)
+
+    def _count(self, unit: Unit, sign: int) -> None:
+        if unit.disk is not None and unit.offset == NOWHERE:
+            self.disk_only_bytes[self.disk_of(unit.disk)] += sign * unit.disk.nbytes

@@ -9,6 +9,7 @@ from operator import and_
 from typing import Any
 
 from streamq.engine.effects import Effect
+from streamq.engine.journal.records import Configured, Deleted, Finished, Put
 from streamq.engine.planning import Read, plan_read
 from streamq.engine.records import Unit
 from streamq.engine.table import FREED_WINDOW_S, Table
@@ -26,21 +27,30 @@ class Stream:
         self.tasks: dict[str, Task] = {}
         self.declared: list[str] | None = None
         self.keep: bool | None = None
+        self.durable: bool | None = None
         self.units_written = self.samples_written = self.bytes_written = 0
 
     def configure(self, request: Attach) -> None:
         """An option that is left out fixes nothing. One that contradicts an earlier setting changes nothing."""
         tasks = None if request.tasks is None else sorted(set(request.tasks))
-        for option, old, new in (("tasks", self.declared, tasks), ("keep", self.keep, request.keep)):
+        before = self._options()
+        for option, old, new in (
+            ("tasks", self.declared, tasks),
+            ("keep", self.keep, request.keep),
+            ("durable", self.durable, request.durable),
+        ):
             if old is not None and new is not None and old != new:
                 raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
         if len(self.tasks.keys() | set(tasks or ())) > TASKS_MAX:
             raise CapacityError(f"stream {self.name!r} would have more than {TASKS_MAX} tasks, the limit")
         self.keep = self.keep if request.keep is None else request.keep
+        self.durable = self.durable if request.durable is None else request.durable
         self.declared = tasks or self.declared
         for name in tasks or ():
-            self._add_task(name)
+            self.add_task(name)
         self.table.free_when = (1 << len(self.tasks)) - 1 if self.declared and not self.keep else -1
+        if self._options() != before:
+            self.table.log(self._options())
 
     def task(self, name: str) -> Task:
         """The task that a consumer joins."""
@@ -53,7 +63,10 @@ class Stream:
             self.configure(Attach(0, self.name, self.declared or [name], keep=False))
         elif name not in self.tasks and len(self.tasks) >= TASKS_MAX:
             raise CapacityError(f"stream {self.name!r} has {TASKS_MAX} tasks, the limit")
-        return self._add_task(name)
+        elif name not in self.tasks:
+            self.add_task(name)
+            self.table.log(self._options())
+        return self.tasks[name]
 
     def check_keys(self, keys: Sequence[str], create: bool) -> None:
         """Raise if these keys cannot be written."""
@@ -79,8 +92,14 @@ class Stream:
             twice = [key for key, count in Counter(keys).items() if count > 1]
             raise SchemaError(f"duplicate key {name_some(twice)} in one write to stream {self.name!r}", twice)
         self.check_keys(keys, request.create)
-        unit.mask = self.table.schema.admit(request.layout)
-        created, grown = self.table.write(unit, keys, request.tags, request.versions, now)
+        self.apply(request, unit, now)
+
+    def apply(self, request: Commit, unit: Unit, now: float) -> None:
+        keys, table = request.keys, self.table
+        unit.mask = table.schema.admit(request.layout)
+        if table.journalled:
+            table.log(Put(self.name, unit.disk, request.layout, keys, request.tags, request.versions))
+        created, grown = table.write(unit, keys, request.tags, request.versions, now)
         self.units_written += 1
         self.samples_written += len(keys)
         self.bytes_written += unit.nbytes
@@ -110,6 +129,8 @@ class Stream:
             if not sample.gone:
                 table.remove(sample)
         table.freed.forget(keys)
+        if samples:
+            table.log(Deleted(self.name, [sample.key for sample in samples]))
         self.dispatch(now)
 
     def finish(self, failure: str | None, now: float) -> None:
@@ -118,6 +139,7 @@ class Stream:
             table.closed, table.written_at = True, now
         if table.failure is None:
             table.failure = failure
+        table.log(Finished(self.name, failure))
         self.dispatch(now)
 
     def dispatch(self, now: float) -> None:
@@ -134,6 +156,7 @@ class Stream:
         table, units = self.table, self.units_written or 1
         return {
             "state": "open" if not table.closed else "finished" if table.failure is None else "failed",
+            "durable": bool(self.durable),
             "samples": len(table.samples),
             "samples_written": self.samples_written,
             "bytes_written": self.bytes_written,
@@ -143,7 +166,10 @@ class Stream:
             "tasks": {name: task.stats(now) for name, task in self.tasks.items()},
         }
 
-    def _add_task(self, name: str) -> Task:
+    def _options(self) -> Configured:
+        return Configured(self.name, list(self.tasks), self.declared, self.keep)
+
+    def add_task(self, name: str) -> Task:
         if name not in self.tasks:
             self.tasks[name] = Task(name, self.table, 1 << len(self.tasks))
         return self.tasks[name]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
-from streamq.engine.effects import Effect, Free
+from streamq.engine.effects import Effect, Free, Log
+from streamq.engine.journal.records import Record
 from streamq.engine.records import Sample, Unit
 from streamq.engine.schema import Schema
 from streamq.errors import SampleNotFound, name_some
@@ -42,6 +44,10 @@ class Table:
         self.effects = effects
         self.schema = Schema(name)
         self.samples: dict[str, Sample] = {}
+        self.units: dict[Unit, None] = {}  # oldest first
+        self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
+        self.journalled = False
+        self._watchers: dict[object, dict[Sample, Sample]] = {}
         self.freed = FreedKeys()
         self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
         self.closed = False
@@ -70,6 +76,8 @@ class Table:
                 samples[key] = sample = Sample(key, now, seq, mask, part, tag, version)
                 created.append(sample)
                 continue
+            if self._watchers:
+                self._preserve(sample)
             if mask & sample.mask:
                 self._drop_shadowed(sample, mask)
             sample.parts = part + sample.parts
@@ -82,7 +90,9 @@ class Table:
             if version is not None and (sample.version is None or version < sample.version):
                 sample.version = version
         self.seq, self.written_at = seq, now
-        if not mask:
+        if mask:
+            self.units[unit] = None
+        else:
             self.effects.append(Free(unit))
         return created, grown
 
@@ -96,17 +106,37 @@ class Table:
     def mark_done(self, samples: Iterable[Sample], task_bit: int) -> None:
         free_when, freed = self.free_when, self.freed.recent
         for sample in samples:
+            if self._watchers:
+                self._preserve(sample)
             sample.done |= task_bit
             if sample.done == free_when:
                 self.remove(sample)
                 freed.add(sample.key)
 
     def remove(self, sample: Sample) -> None:
+        if self._watchers:
+            self._preserve(sample)
         del self.samples[sample.key]
         parts = sample.parts
         for index in range(0, len(parts), 2):
             self._let_go(parts[index], parts[index + 1])
         sample.gone, sample.parts = True, ()
+
+    def log(self, record: Record) -> None:
+        if self.journalled:
+            self.effects.append(Log(record))
+
+    def watch(self, watcher: object) -> dict[Sample, Sample]:
+        """From now on, a sample that changes first leaves a copy of itself in this dict."""
+        return self._watchers.setdefault(watcher, {})
+
+    def unwatch(self, watcher: object) -> None:
+        del self._watchers[watcher]
+
+    def _preserve(self, sample: Sample) -> None:
+        for originals in self._watchers.values():
+            if sample not in originals:
+                originals[sample] = copy(sample)
 
     def _drop_shadowed(self, sample: Sample, covered: int) -> None:
         kept: list[object] = []
@@ -120,5 +150,12 @@ class Table:
 
     def _let_go(self, unit: Unit, row: int) -> None:
         unit.live -= 1
-        if not unit.live:
+        if unit.live:
+            if unit.dead is None:
+                unit.dead = bytearray(unit.rows)
+            unit.dead[row] = 1
+            self.frayed.add(unit)
+        else:
+            del self.units[unit]
+            self.frayed.discard(unit)
             self.effects.append(Free(unit))

@@ -20,7 +20,7 @@ class Task:
     def __init__(self, name: str, table: Table, bit: int) -> None:
         self.name = name
         self.label = f"task {name!r} of stream {table.name!r}"
-        self.backlog = Backlog(table, bit)
+        self.backlog = Backlog(name, table, bit)
         self.consumers: list[Consumer] = []
         self.losses: list[Loss] = []
         self._table = table
@@ -29,7 +29,7 @@ class Task:
 
     # What consumers do.
 
-    def join(self, peer: int, options: ConsumeOptions, now: float) -> Consumer:
+    def join(self, peer: int, options: ConsumeOptions, now: float, void_leases: int = 0) -> Consumer:
         need = self._table.schema.mask_of(options.fields)
         if need != self.backlog.need:
             if self.consumers:
@@ -39,6 +39,8 @@ class Task:
                 )
             self.backlog.bind(need)
         consumer = Consumer(peer, options)
+        for _ in range(void_leases):
+            consumer.issue([]).apply("expire")
         self.consumers.append(consumer)
         self.dispatch(now)
         return consumer
@@ -75,13 +77,22 @@ class Task:
             self._give_back(consumer, lease)
         self.dispatch(now)
         if outcome == "ack" and lease.state is State.EXPIRED:
+            late = f"it was held for longer than lease_timeout={consumer.options.lease_timeout} s"
+            why = late if lease.samples else "the engine restarted"
             raise LeaseExpired(
-                f"a batch of {self.label} was held for longer than lease_timeout={consumer.options.lease_timeout} s, "
-                "so it was taken back for redelivery: acknowledge sooner, or raise the timeout",
+                f"a batch of {self.label} was taken back for redelivery: {why}",
                 [sample.key for sample in lease.samples],
             )
 
     # What happens to them.
+
+    def spoil(self, consumer: Consumer, id: int, keys: Sequence[str], why: str, now: float) -> None:
+        """A lease could not be sent, as the bytes of some of its samples are gone. The others go back."""
+        lease, lost = consumer.leases.pop(id), set(keys)
+        if lease.state is not State.EXPIRED:
+            self.lose(self.backlog.drop([sample for sample in lease.samples if sample.key in lost], "lost"), why)
+        self._give_back(consumer, lease)
+        self.dispatch(now)
 
     def lose(self, samples: Sequence[Sample], why: str) -> None:
         """Have one consumer raise `SampleLost` for samples that were dropped."""

@@ -1,0 +1,168 @@
+"""Checkpoints: a directory of segments, and a journal whose rename makes them the checkpoint in one step."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+
+import msgspec
+
+from streamq.engine.core import Engine
+from streamq.engine.journal import file
+from streamq.engine.journal.replay import Replay
+from streamq.engine.journal.snapshot import Snapshot
+from streamq.engine.records import NOWHERE, Unit
+from streamq.engine.stream import Stream
+from streamq.engine.transfers import groups, places_of
+from streamq.errors import CapacityError, StorageError, UsageError
+from streamq.sizes import GiB, format_size
+from streamq.tiers import diskio
+from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
+from streamq.units.place import Place
+
+_LOCK_PATIENCE_S = 2.0
+
+
+@contextlib.asynccontextmanager
+async def _using(engine: Engine, path: str, verb: str, *, shared: bool) -> AsyncIterator[None]:
+    async with engine.checkpointing:
+        try:
+            if not shared:
+                await off_loop(diskio.make_directory, path)
+            lock = await off_loop(diskio.lock_directory, path, _LOCK_PATIENCE_S, shared=shared)
+            if lock is None:
+                raise StorageError(f"cannot {verb} {path!r}: an engine is using that directory")
+            try:
+                yield
+            finally:
+                os.close(lock)
+        except OSError as error:
+            raise StorageError(f"cannot {verb} {path!r}: {error}") from error
+
+
+async def checkpoint(engine: Engine, path: str) -> None:
+    async with _using(engine, path, "write a checkpoint to", shared=False):
+        disk, journal = Segments(path, GiB, sync=True), file.JournalFile(path)
+        try:
+            await _write(engine, disk, journal)
+        finally:
+            if not journal.published:
+                await journal.discard()
+                for segment in disk.all.values():
+                    await disk.remove(segment)
+        for id in set(await off_loop(segments_in, path)) - set(disk.all):
+            await off_loop(diskio.remove, segment_path(path, id))
+
+
+async def _write(engine: Engine, disk: Segments, journal: file.JournalFile) -> None:
+    """Units are held from the moment of the snapshot, each only until it is written, the oldest first."""
+    store, places = engine.store, dict[Unit, Place | None]()
+    snapshots = [Snapshot(stream) for stream in engine.catalog.streams.values()]
+    units = [unit for snapshot in snapshots for unit in snapshot.units]
+    store.hold(units)
+    try:
+        while len(places) < len(units):
+            group = next(groups(units[index] for index in range(len(places), len(units))))
+            places.update(zip(group, await engine.transfers.save(group, disk), strict=True))
+            store.unhold(group)
+            engine.settle()
+        for snapshot in snapshots:
+            for record in snapshot.records([places[unit] for unit in snapshot.units]):
+                await journal.append([record], sync=False)
+        await journal.publish()
+    finally:
+        store.unhold(units[len(places) :])
+        for snapshot in snapshots:
+            snapshot.close()
+
+
+async def restore(engine: Engine, path: str) -> None:
+    """Replace the streams that the checkpoint has, all or none. Their bytes are copied in, so it may go afterwards."""
+    async with _using(engine, path, "restore", shared=True):
+        replay = await off_loop(Replay, file.read_records(path), path, time.monotonic())
+        streams = list(replay.catalog.streams.values())
+        _settle_options(engine, streams)
+        units = [unit for stream in streams for unit in stream.table.units if not unit.lost]
+        source = _borrow(engine, path, units)
+        try:
+            await _bring_in(engine, streams)
+            if any(unit.lost for unit in units):
+                raise StorageError(f"cannot restore {path!r}: it is damaged; `streamq inspect` says where")
+            _settle_options(engine, streams)
+        except BaseException:
+            for unit in units:
+                unit.live = 0
+                engine.store.drop(unit)
+            raise
+        finally:
+            engine.store.disks.remove(source)
+            engine.store.disk_only_bytes.pop(source, None)
+        for stream in streams:
+            engine.catalog.install(stream)
+        if engine.durability is not None:
+            engine.durability.journal_images([stream for stream in streams if stream.durable])
+            if error := await engine.durability.journal.synced():
+                raise error
+
+
+def _settle_options(engine: Engine, streams: Sequence[Stream]) -> None:
+    """A stream is durable afterwards if it was before or in the checkpoint, and there is a data directory."""
+    for stream in streams:
+        old = engine.catalog.streams.get(stream.name)
+        if old is not None and any(task.consumers for task in old.tasks.values()):
+            raise UsageError(f"stream {stream.name!r} has open consumers: close them before restoring over it")
+        if stream.durable and engine.durability is None:
+            stream.durable = None
+        elif old is not None and old.durable:
+            stream.durable = True
+
+
+def _borrow(engine: Engine, path: str, units: Sequence[Unit]) -> Segments:
+    """Let the store see the checkpoint's files, under fresh names. With no directory, they are never tidied."""
+    source = Segments("", 0, sync=False)
+    ids = {id: secrets.randbits(63) for id in {place.segment for place in places_of(units)}}
+    for old, new in ids.items():
+        source.add(new, path=segment_path(path, old))
+    engine.store.disks.append(source)
+    for unit, place in zip(units, places_of(units), strict=True):
+        unit.disk = None
+        engine.store.set_place(unit, msgspec.structs.replace(place, segment=ids[place.segment]))
+    return source
+
+
+async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
+    store, tiering = engine.store, engine.tiering
+    for stream in streams:
+        units = [unit for unit in stream.table.units if not unit.lost]
+        if stream.durable and engine.durability is not None:
+            await engine.durability.save(units)
+            continue
+        for group in groups(units, engine.transfers.group_bytes):
+            nbytes = diskio.cover(places_of(group))[1]
+            spill = tiering.spill if tiering.disk_bytes + nbytes <= tiering.limit_bytes else None
+            if not await _load(engine, group, store.budget_bytes // 2 if spill else store.budget_bytes):
+                if spill is None:
+                    raise CapacityError(
+                        f"the checkpoint does not fit in memory={format_size(store.budget_bytes)}, and "
+                        f"{tiering.explain()}: raise memory=, or give it room to spill"
+                    )
+                for unit, place in zip(group, await engine.transfers.save(group, spill), strict=True):
+                    store.set_place(unit, place)
+
+
+async def _load(engine: Engine, group: list[Unit], ceiling: int) -> bool:
+    engine.store.pin(group)
+    try:
+        if loads := engine.transfers.load(group, ceiling):
+            await asyncio.wait(loads)
+        if any(unit.offset == NOWHERE and not unit.lost for unit in group):
+            return False
+        for unit in group:
+            engine.store.set_place(unit, None)
+        return True
+    finally:
+        engine.store.unpin(group)

@@ -1,0 +1,178 @@
+"""Applies the placement policy to DRAM and SSD: spills what is needed last, and prefetches what is needed next."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import anyio
+
+from streamq.engine.admission import Admission
+from streamq.engine.catalog import Catalog
+from streamq.engine.records import NOWHERE, Unit
+from streamq.engine.store import Store
+from streamq.engine.transfers import Transfers, groups
+from streamq.sizes import format_size
+from streamq.tiers import diskio
+from streamq.tiers.placement import Placement
+from streamq.tiers.ssd import Segments
+
+_log = logging.getLogger(__name__)
+_WRITERS = 3
+_PREFETCH_LOADS_MAX = 4
+_RETRY_S = 0.5
+
+
+class Tiering:
+    def __init__(
+        self, catalog: Catalog, store: Store, admission: Admission, transfers: Transfers, settle: Callable[[], None]
+    ) -> None:
+        self._catalog = catalog
+        self._store = store
+        self._admission = admission
+        self._transfers = transfers
+        self._settle = settle
+        self._policy = Placement(store.budget_bytes, store.heat)
+        self.spill: Segments | None = None
+        self.limit_bytes = 0  # of spill files, and of durable units that have left DRAM
+        self._error: str | None = None
+        self._failed_at = float("-inf")
+        self._wake = asyncio.Event()
+        self._prefetch_after = 0.0
+        self._prefetch_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._transfers.loads) or bool(self.spill and self.spill.writes and not self._error)
+
+    @property
+    def disk_bytes(self) -> int:
+        durable = sum(nbytes for disk, nbytes in self._store.disk_only_bytes.items() if disk is not self.spill)
+        return durable + (self.spill.nbytes if self.spill else 0)
+
+    def poke(self) -> None:
+        """Called after every round of requests, so it only decides whether there is work."""
+        store = self._store
+        if any(store.disk_only_bytes.values()):
+            self._prefetch()
+        if (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes:
+            self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            started = time.monotonic()
+            moved = await self._spill_round()
+            if moved:
+                self._settle()
+            else:  # everything is pinned, or the disk is full: do not rank the units again for every request
+                await anyio.sleep(0.005 + 10 * min(time.monotonic() - started, _RETRY_S))
+
+    def explain(self) -> str:
+        if self.spill is None:
+            return "there is no spill_dir"
+        failing = f", and writing there fails ({self._error})" if self._error else ""
+        return f"{format_size(self.disk_bytes)} of spill_limit={format_size(self.limit_bytes)} is in use{failing}"
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "directory": self.spill and self.spill.directory.encode(errors="replace").decode(),
+            "limit_bytes": self.limit_bytes if self.spill else 0,
+            "used_bytes": self.disk_bytes,
+            "only_on_disk_bytes": self._store.disk_only_bytes.total(),
+            "written_bytes": self.spill.written_bytes if self.spill else 0,
+            "read_bytes": self._transfers.read_bytes,
+            "lost_units": self._store.lost_units,
+            "error": self._error,
+        }
+
+    def _is_crowded(self) -> bool:
+        """Whether a waiting write needs even the space of the next batches."""
+        admission = self._admission
+        return admission.completions_blocked or admission.demand_bytes > self._policy.low_bytes
+
+    def _prefetch(self) -> None:
+        started = time.monotonic()
+        if started < self._prefetch_after:
+            if self._prefetch_timer is None:
+                self._prefetch_timer = asyncio.get_running_loop().call_at(self._prefetch_after, self._prefetch_late)
+        elif self._transfers.loads < _PREFETCH_LOADS_MAX and not self._is_crowded():
+            window = self._policy.window(self._catalog.upcoming(self._policy.window_bytes, open_only=True))
+            # Half of the headroom lets prefetch go on while writers take every byte that they may.
+            ceiling = (self._store.budget_bytes + self._admission.new_key_bytes_max) // 2
+            self._transfers.load(window, ceiling, _PREFETCH_LOADS_MAX)
+            self._prefetch_after = started + 8 * (time.monotonic() - started)
+
+    def _prefetch_late(self) -> None:
+        self._prefetch_timer = None
+        self._prefetch()
+
+    async def _spill_round(self) -> bool:
+        """Bring DRAM down to the low watermark, or lower if a waiting write needs it. Returns whether any was freed."""
+        store, policy, admission = self._store, self._policy, self._admission
+        if store.used_bytes <= policy.high_bytes and not admission.waiting:
+            return False
+        excess = store.used_bytes - min(policy.low_bytes, admission.new_key_bytes_max - admission.demand_bytes)
+        room = self.limit_bytes - self.disk_bytes
+        can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
+        dirty, freed = [], []
+        upcoming = self._catalog.upcoming(store.budget_bytes, open_only=False)
+        for unit in policy.victims(store.resident, upcoming, spare_window=not self._is_crowded()):
+            if excess <= 0:
+                break
+            cost = (
+                unit.nbytes if unit.disk is None else 0 if store.disk_of(unit.disk) is self.spill else unit.disk.nbytes
+            )
+            if unit.pins or cost > max(room, 0) or (unit.disk is None and not can_write):
+                continue
+            excess, room = excess - unit.nbytes, room - cost
+            if unit.disk is None:
+                dirty.append(unit)
+            else:
+                store.set_offset(unit, NOWHERE)
+                freed.append(unit)
+        # Written in the order of need, they are read back in long runs.
+        work = groups(self._still_dirty(dirty[::-1]), self._transfers.group_bytes)
+        async with anyio.create_task_group() as writers:
+            for _ in range(_WRITERS if dirty else 0):
+                writers.start_soon(self._write, work, freed)
+        return bool(freed)
+
+    def _still_dirty(self, units: list[Unit]) -> Iterator[Unit]:
+        return (unit for unit in units if unit.offset != NOWHERE and unit.disk is None and not unit.pins)
+
+    async def _write(self, work: Iterator[list[Unit]], freed: list[Unit]) -> None:
+        store, spill = self._store, self.spill
+        assert spill is not None
+        for chosen in work:
+            group = list(self._still_dirty(chosen))
+            while (
+                group
+                and self.disk_bytes + diskio.written_size([(u.offset, u.nbytes) for u in group]) > self.limit_bytes
+            ):
+                del group[len(group) * 3 // 4 :]
+            if not group:
+                continue
+            store.hold(group)
+            try:
+                places = await self._transfers.save(group, spill)
+            except OSError as error:
+                if self._error is None:
+                    _log.warning("cannot spill to %s, so the data stays in memory: %s", spill.directory, error)
+                self._error, self._failed_at = error.strerror, time.monotonic()
+                return
+            else:
+                self._error = None
+                for unit, place in zip(group, places, strict=True):
+                    if unit.disk is None:
+                        store.set_place(unit, place)
+                    if not unit.pins:
+                        store.set_offset(unit, NOWHERE)
+                        freed.append(unit)
+            finally:
+                store.unhold(group)
+            self._settle()
