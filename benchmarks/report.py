@@ -5,14 +5,36 @@ from collections.abc import Iterator
 import msgspec
 
 from benchmarks.results import Figure, Run
-from benchmarks.systems import BASELINES, COPIES, OTHER_PEERS, STREAMQ
+from benchmarks.systems import BASELINES, COPIES, DISK, OTHER_PEERS, PER_FIELD, PINNED_COPY, STREAMQ
 
 SPEEDUP_OVER_TRANSFER_QUEUE = {
     ("rollout", "48 KB samples"): 30,
     **{("roundtrip", size): 8 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
     **{("roundtrip", size): 6 for size in ["10 MB", "40 MB"]},
     ("bulk", "288 MB"): 4,
+    ("durable", "48 KB samples"): 10,
 }
+# The least speed-up over another row of the same case.
+SPEEDUP_OVER_BASELINE = {
+    **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
+    **{("h2d", size): (PINNED_COPY, 0.85) for size in ["10 MB", "40 MB"]},
+    ("h2d", "rollout batch"): (PER_FIELD, 5),
+}
+# What streamq's figure must stay under.
+CEILINGS = {
+    ("backlog", "memory at 1,000,000"): 600,
+    ("spill", "peak memory"): 256 + 150,
+    ("prefetch", "waiting"): 5,
+    ("checkpoint", "longest put"): 50,
+    ("grouped_rollout", "token spread"): 2,
+}
+# Bounds on one of streamq's cases over another: (workload, case, other case, least, most).
+RATIOS = [
+    ("backlog", "put at 1,000,000", "put at 1,000", None, 1.5),
+    ("backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
+    ("grouped_rollout", "grouped", "plain", 0.7, None),
+    ("grouped_backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
+]
 
 
 class Target(msgspec.Struct):
@@ -31,9 +53,9 @@ def targets(figures: list[Figure]) -> list[Target]:
     cases: dict[tuple[str, str], dict[str, Figure]] = {}
     for figure in figures:
         cases.setdefault((figure.workload, figure.case), {})[figure.system] = figure
-    backlog = {f.case: f.value for f in figures if f.workload == "backlog" and f.system == STREAMQ}
+    ours = {key: case[STREAMQ] for key, case in cases.items() if STREAMQ in case}
     compared = [target for case in cases.values() if STREAMQ in case for target in _peer_targets(case)]
-    return compared + list(_backlog_targets(backlog))
+    return compared + list(_own_targets(ours))
 
 
 def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
@@ -46,30 +68,39 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
     if others := [(speedup(ours, case[peer]), peer) for peer in OTHER_PEERS if peer in case]:
         ratio, peer = min(others)
         yield Target(f"{name}: speed-up over the fastest other peer ({peer})", "over 1", ratio, ratio > 1)
+    baseline, least = SPEEDUP_OVER_BASELINE.get((ours.workload, ours.case), (None, 0))
+    if baseline in case:
+        ratio = speedup(ours, case[baseline])
+        yield Target(f"{name}: speed relative to {baseline}", f"at least {least}", ratio, ratio >= least)
     if name == "roundtrip, 40 MB" and COPIES in case:
         ratio = ours.value / case[COPIES].value
         yield Target(f"{name}: time relative to {COPIES}", "at most 1.5", ratio, ratio <= 1.5)
 
 
-def _backlog_targets(values: dict[str, float]) -> Iterator[Target]:
-    if "memory at 1,000,000" not in values:
-        return
-    for operation in ["put", "batch"]:
-        ratio = values[f"{operation} at 1,000,000"] / values[f"{operation} at 1,000"]
-        yield Target(f"backlog: a {operation} at 1,000,000 relative to 1,000", "at most 1.5", ratio, ratio <= 1.5)
-    size = values["memory at 1,000,000"]
-    yield Target("backlog: bytes of engine memory per waiting sample", "under 600", size, size < 600)
+def _own_targets(ours: dict[tuple[str, str], Figure]) -> Iterator[Target]:
+    for workload, case, other, least, most in RATIOS:
+        if (workload, case) in ours and (workload, other) in ours:
+            ratio = ours[workload, case].value / ours[workload, other].value
+            goal, met = (f"at least {least}", ratio >= least) if least else (f"at most {most}", ratio <= most)
+            yield Target(f"{workload}: {case} relative to {other}", goal, ratio, met)
+    for key, ceiling in CEILINGS.items():
+        if figure := ours.get(key):
+            yield Target(f"{', '.join(key)}, {figure.unit}", f"under {ceiling}", figure.value, figure.value < ceiling)
 
 
 def markdown(run: Run) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in run.versions.items())
     sections = [
         f"{run.hardware['cpu']}, {run.hardware['cores']} cores, {run.hardware['memory_bytes'] / 2**30:.0f} GiB; "
-        f"{versions}. {'Quick' if run.quick else 'Full'} run of {run.elapsed_s:.0f} s. "
-        "Medians; in brackets, how many times faster streamq is."
+        f"{versions}. {'Quick' if run.settings.quick else 'Full'} run of {run.elapsed_s:.0f} s. "
+        "Medians; in brackets, how many times better streamq is."
     ]
     for workload in dict.fromkeys(figure.workload for figure in run.figures):
-        sections.append(_workload_table([figure for figure in run.figures if figure.workload == workload]))
+        figures = [figure for figure in run.figures if figure.workload == workload]
+        sections.append(_workload_table(figures))
+        notes = dict.fromkeys(f"{f.system}: {f.note}." for f in figures if f.note and f.system.startswith(STREAMQ))
+        sections += filter(None, [run.methods.get(workload), " ".join(notes)])
+    sections += [f"{workload} is left out: {reason}." for workload, reason in run.left_out.items()]
     if checked := targets(run.figures):
         rows = [[t.name, t.goal, _number(t.measured), "met" if t.met else "**missed**"] for t in checked]
         sections.append(_table(["Target", "Goal", "Measured", "Result"], rows))
@@ -83,10 +114,10 @@ def _workload_table(figures: list[Figure]) -> str:
     for figure in figures:
         by_system.setdefault(figure.system, {})[figure.case] = figure
     cases = list(dict.fromkeys(figure.case for figure in figures))
-    if len({figure.unit for figure in figures}) > 1:
-        rows = [[f.system, f.case, f"{_number(f.value)} {f.unit}"] for f in figures]
-        return _table([workload, "Case", "Measured"], rows)
     ours = by_system.get(STREAMQ, {})
+    if len({figure.unit for figure in figures}) > 1:
+        rows = [[f.system, f.case, _cell(f, ours.get(f.case)), f.unit] for f in figures]
+        return _table([workload, "Case", "Measured", "Unit"], rows)
     rows = [[system, *(_cell(own.get(case), ours.get(case)) for case in cases)] for system, own in by_system.items()]
     return _table([f"{workload}, {figures[0].unit}", *cases], rows)
 

@@ -17,7 +17,7 @@ class NotIsolated(Exception):
     def __init__(self) -> None:
         super().__init__(
             "the peers run only in a loopback-only network namespace, which takes `unshare`, `ip` and either root or "
-            "user namespaces; `--systems streamq copies` needs none"
+            "user namespaces; `--systems streamq copies disk torch_copies` needs none"
         )
 
 

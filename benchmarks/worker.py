@@ -1,4 +1,4 @@
-"""The client process of one system. The runner starts it with: FIGURES_FILE SYSTEM EFFORT WORKLOAD..."""
+"""The client process of one system. The runner starts it with: FIGURES_FILE SYSTEM SETTINGS WORKLOAD..."""
 
 import asyncio
 import importlib
@@ -12,7 +12,7 @@ import msgspec
 
 from benchmarks import sandbox
 from benchmarks.drivers import Driver
-from benchmarks.results import Figure
+from benchmarks.results import Figure, Settings
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import WORKLOADS
 
@@ -25,18 +25,18 @@ async def opened(kind: Callable[..., Driver], *arguments: object) -> AsyncIterat
         yield driver
 
 
-async def measure(figures: Path, name: str, quick: bool, workloads: list[str]) -> None:
+async def measure(figures: Path, name: str, settings: Settings, workloads: list[str]) -> None:
     if SYSTEMS[name].needs_sandbox:
         sandbox.require_loopback_only()
     module = importlib.import_module(f"benchmarks.systems.{name}")
     async with module.start() as client:
         for workload in workloads:
             for label, driver in module.DRIVERS[workload].items():
-                async for measured in WORKLOADS[workload](partial(opened, driver, client), quick):
+                async for measured in WORKLOADS[workload](partial(opened, driver, client), settings):
                     with figures.open("ab") as file:
                         file.write(msgspec.json.encode(Figure.of(workload, label, *measured)) + b"\n")
 
 
 if __name__ == "__main__":
-    path, system, effort, *chosen = sys.argv[1:]
-    asyncio.run(measure(Path(path), system, effort == "quick", chosen))
+    path, system, encoded, *chosen = sys.argv[1:]
+    asyncio.run(measure(Path(path), system, msgspec.json.decode(encoded, type=Settings), chosen))

@@ -12,9 +12,15 @@ STREAMQ = "streamq"
 TRANSFER_QUEUE = "TransferQueue, 1 storage unit"
 TRANSFER_QUEUE_SHARDED = "TransferQueue, 2 storage units"
 TRANSFER_QUEUE_YUANRONG = "TransferQueue on openYuanrong"
+TRANSFER_QUEUE_SSD = "TransferQueue, SSD offload"
 YUANRONG = "openYuanrong KV client"
 RAY = "Ray object store"
 COPIES = "two memory copies"
+DISK = "plain O_DIRECT file"
+PER_FIELD = "per-field copies"
+PER_COLUMN = "per-column copies"
+PINNED_COPY = "one pinned copy"
+DEVICE_COPY = "one device copy"
 BASELINES = [TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED]
 OTHER_PEERS = [TRANSFER_QUEUE_YUANRONG, YUANRONG, RAY]
 
@@ -42,8 +48,14 @@ _YUANRONG = {
 
 SYSTEMS = {
     "streamq": System(["roundtrip", "rollout", "bulk", "backlog"], {}, needs_sandbox=False),
+    "streamq_tiers": System(["spill", "prefetch", "durable", "checkpoint"], {}, needs_sandbox=False),
+    "disk": System(["spill"], {}, needs_sandbox=False),
+    "streamq_device": System(["h2d", "d2h", "p2p"], {}, needs_sandbox=False),
+    "torch_copies": System(["h2d", "d2h", "p2p"], {}, needs_sandbox=False),
+    "streamq_grouped": System(["grouped_rollout", "grouped_backlog"], {}, needs_sandbox=False),
     "copies": System(["roundtrip", "bulk"], {}, needs_sandbox=False),
-    "transferqueue": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE),
+    "transferqueue": System(["roundtrip", "rollout", "bulk", "durable"], _TRANSFER_QUEUE),
+    "transferqueue_ssd": System(["spill"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
     "transferqueue_sharded": System(["roundtrip", "bulk"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
     "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE | _YUANRONG),
     "yuanrong": System(["roundtrip", "bulk"], _YUANRONG),

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import count
 from time import perf_counter
 from typing import Any
 
@@ -15,9 +16,10 @@ from benchmarks.drivers import Backlog, Queue, Store
 from benchmarks.systems import STREAMQ
 
 start = partial(streamq.start, memory="2GiB")
+stream_names = (f"stream-{number}" for number in count())
 
 
-def _slot(size: int) -> torch.Tensor:
+def host_slot(size: int) -> torch.Tensor:
     return torch.from_numpy(np.ones(size + (1 << 20), np.uint8))  # with room for offsets
 
 
@@ -26,7 +28,7 @@ class Landing(Store):
 
     def __init__(self, client: Any, like: Columns) -> None:
         self._client = client
-        self._slot = _slot(sum(column.nbytes for column in like.values()))
+        self._slot = host_slot(sum(column.nbytes for column in like.values()))
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._stream = await self._client.stream("table", keep=True)
@@ -62,11 +64,11 @@ class InPlace(Viewing):
 
 class Rollouts(Queue):
     def __init__(self, client: Any, batch_size: int, batches_held: int) -> None:
-        self._client, self._batch_size = client, batch_size
-        self._slots = [_slot(batch_size * TRAJECTORY_BYTES_MAX) for _ in range(batches_held)]
+        self._client, self._batch_size, self._name = client, batch_size, next(stream_names)
+        self._slots = [host_slot(batch_size * TRAJECTORY_BYTES_MAX) for _ in range(batches_held)]
 
     async def open(self, stack: AsyncExitStack) -> None:
-        self._stream = await self._client.stream("rollouts", tasks=["train"])
+        self._stream = await self._client.stream(self._name, tasks=["train"])
         buffers = self._client.register_buffers(self._slots)
         self._batches = await stack.enter_async_context(
             self._stream.consume(
@@ -95,7 +97,7 @@ class Waiting(Backlog):
         client = await stack.enter_async_context(start())
         self.engine_pid = (await client.stats())["engine"]["pid"]
         self._stream = await client.stream("backlog", tasks=["train"])
-        buffers = client.register_buffers([_slot(self._batch_size * 64)])
+        buffers = client.register_buffers([host_slot(self._batch_size * 64)])
         self._batches: AsyncIterator[Any] = await stack.enter_async_context(
             self._stream.consume(self._fields, task="train", batch_size=self._batch_size, into=buffers)
         )

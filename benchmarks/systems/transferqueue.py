@@ -79,8 +79,8 @@ class TransferQueueQueue(Queue):
 
 
 def drivers(label: str) -> dict[str, dict[str, Any]]:
-    store = {label: TransferQueueStore}
-    return {"roundtrip": store, "rollout": {label: TransferQueueQueue}, "bulk": store}
+    store, queue = {label: TransferQueueStore}, {label: TransferQueueQueue}
+    return {"roundtrip": store, "rollout": queue, "bulk": store, "durable": queue}
 
 
 DRIVERS = drivers(TRANSFER_QUEUE)

@@ -1,0 +1,40 @@
+"""The device under test, through torch alone, so that the baselines owe nothing to streamq."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch
+
+
+def find(name: str | None) -> str | None:
+    """`name` if that device is present; with no name, the first accelerator."""
+    if name == "cpu":
+        return name
+    for candidate in [name] if name else ["npu:0", "cuda:0"]:
+        kind, _, index = candidate.partition(":")
+        with contextlib.suppress(ImportError):
+            if int(index or 0) < _module(kind).device_count():
+                return f"{kind}:{index or 0}"
+    return None
+
+
+def select(name: str) -> torch.device:
+    if name != "cpu":
+        _module(name.partition(":")[0]).set_device(name)
+    return torch.device(name)
+
+
+def model(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else _module(device.type).get_device_name(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        _module(device.type).synchronize(device)
+
+
+def _module(kind: str) -> Any:
+    if kind == "npu":
+        importlib.import_module("torch_npu")
+    return getattr(torch, kind)

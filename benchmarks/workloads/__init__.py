@@ -1,0 +1,26 @@
+"""The timed loops. Each takes a way to open a system's driver, and yields (case, unit, measurements[, note])."""
+
+from benchmarks.workloads import device, grouped, host, tiers
+
+WORKLOADS = {
+    "roundtrip": host.roundtrip,
+    "rollout": host.rollout,
+    "bulk": host.bulk,
+    "backlog": host.backlog,
+    "spill": tiers.spill,
+    "prefetch": tiers.prefetch,
+    "durable": host.rollout,
+    "checkpoint": tiers.checkpoint,
+    "h2d": device.transfer,
+    "d2h": device.transfer,
+    "p2p": device.transfer,
+    "grouped_rollout": grouped.rollout,
+    "grouped_backlog": grouped.backlog,
+}
+FAMILIES = {
+    "host": ["roundtrip", "rollout", "bulk", "backlog"],
+    "tiers": ["spill", "prefetch", "durable", "checkpoint"],
+    "device": ["h2d", "d2h", "p2p"],
+    "grouped": ["grouped_rollout", "grouped_backlog"],
+}
+METHODS = tiers.METHODS | device.METHODS | grouped.METHODS
