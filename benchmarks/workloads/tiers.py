@@ -53,7 +53,7 @@ async def prefetch(open_spool: Open, settings: Settings) -> Measured:
         await _warm_up(spool)
         once = partial(_waiting_percent, spool, nbytes, step_s)
         shares = await repeat(once, settings.quick, warmups=0, least=1, fill_s=8)
-    yield "plain read", "MB/s", [disk_rate]
+    yield "plain O_DIRECT read that set the pace", "MB/s", [disk_rate]
     yield "waiting", "%", shares
 
 
