@@ -3,6 +3,7 @@
 from streamq.devices.device import Device, DeviceFull, Event, Stream, list_devices, open_device
 from streamq.devices.ipc import Handle, SharedBlock, export_block, import_block
 from streamq.devices.pinning import PAGE_BYTES, Staging, host_view, register_host, unregister_host
+from streamq.devices.vendors import cards_in_use
 
 __all__ = [
     "PAGE_BYTES",
@@ -13,6 +14,7 @@ __all__ = [
     "SharedBlock",
     "Staging",
     "Stream",
+    "cards_in_use",
     "export_block",
     "host_view",
     "import_block",

@@ -61,6 +61,7 @@ class SharedBlock:
 
     def close(self) -> None:
         """Unmap the block, once copies are done and views dropped. This can block: call it in a worker thread."""
+        self._device.bind()
         with self._device.on(self._stream):  # torch synchronises whichever stream is current
             self.tensor = torch.empty(0, dtype=torch.uint8)
 

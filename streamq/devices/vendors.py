@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import platform
 import re
+import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -26,6 +27,10 @@ class Vendor(ABC):
     @abstractmethod
     def load(self) -> Any:
         """The module with this vendor's streams and events."""
+
+    @abstractmethod
+    def in_use(self) -> bool:
+        """Whether this process may have tensors on such a card. It is asked for every put."""
 
     @abstractmethod
     def register(self, address: int, nbytes: int) -> bool: ...
@@ -56,6 +61,9 @@ class Cuda(Vendor):
     def load(self) -> Any:
         return torch.cuda
 
+    def in_use(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
     def register(self, address: int, nbytes: int) -> bool:
         return int(self.load().cudart().cudaHostRegister(address, nbytes, self._PORTABLE)) == 0
 
@@ -83,6 +91,9 @@ class Npu(Vendor):
 
     def load(self) -> Any:
         return self._package().npu
+
+    def in_use(self) -> bool:
+        return "torch_npu" in sys.modules
 
     def register(self, address: int, nbytes: int) -> bool:
         # Up to Linux 5.10 the driver pins only memory that it allocated. Older torch_npu releases have no binding.
@@ -118,3 +129,8 @@ def _kernel() -> tuple[int, ...]:
 
 
 VENDORS: dict[str, Vendor] = {vendor.kind: vendor for vendor in (Npu(), Cuda())}
+_npu_in_use, _cuda_in_use = (vendor.in_use for vendor in VENDORS.values())
+
+
+def cards_in_use() -> bool:
+    return _npu_in_use() or _cuda_in_use()

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 
 class Route(NamedTuple):
-    """A kind of move: from `tier`, to a buffer on `device`."""
+    """A kind of move: `nbytes` from `tier` ("dram" or "hbm") to a buffer on `device`.
+
+    `distance` is "card" if the bytes are on the buffer's own card, and "host" if they are elsewhere on this host.
+    """
 
     tier: str
     device: torch.device
     nbytes: int
+    distance: str = "host"
 
 
 class Offer(NamedTuple):
@@ -23,32 +27,64 @@ class Offer(NamedTuple):
     reason: str
 
 
+class Pages(NamedTuple):
+    """Where a block is in an arena whose pages can be pinned, in whole chunks, until a later `epoch` is seen."""
+
+    arena: memoryview
+    offset: int
+    chunk_bytes: int
+    epoch: int
+
+
+class Pool(NamedTuple):
+    """A producer's HBM. `ask(link, ranges)` has its owner send those (offset, length) ranges over a collective link."""
+
+    id: str
+    card: str
+    nbytes: int
+    handle: dict[str, Any] | None  # for device IPC, if the owner could export it
+    ask: Callable[[str, list[tuple[int, int]]], None]
+
+
 class Source(NamedTuple):
-    """A block to copy from. It stays in place until `move` returns, and must not be written."""
+    """A block to copy from: host `memory`, or for "hbm" a `pool`. It stays in place until `move` returns."""
 
     tier: str
     memory: memoryview
+    pages: Pages | None = None
+    pool: Pool | None = None
 
 
 class Target(NamedTuple):
-    """A block to copy into."""
+    """A block to copy into: host `memory`, or a flat uint8 `tensor` on a card that nothing else is using.
+
+    Unless it is `exclusive`, the bytes between the copies are another driver's, and must be left alone.
+    """
 
     device: torch.device
     memory: memoryview
+    tensor: torch.Tensor | None = None
+    exclusive: bool = True
 
+
+NO_MEMORY = memoryview(b"")
 
 Copy = tuple[Source, int, int, int]
 """A source, an offset in it, an offset in the target, and a length above zero. Copies come in target order."""
 
 
 class PathDriver(Protocol):
-    """Register a callable that returns one in the `streamq.paths` entry-point group; the entry's name is the path's."""
+    """Register a callable that returns one in the `streamq.paths` entry-point group; the entry's name is the path's.
+
+    If it has a `close` method, that is called when its client closes.
+    """
 
     def offer(self, route: Route) -> Offer:
         """Called for every batch, so it must be quick."""
 
-    def move(self, copies: Sequence[Copy], target: Target) -> None:
-        """Return when the bytes have landed. After raising, touch the target no more: another driver takes over.
+    def move(self, copies: Sequence[Copy], target: Target) -> str | None:
+        """Return when the bytes have landed, perhaps with a word on how.
 
-        Several threads may call this at once, with different targets.
+        After raising, touch the target no more: another driver takes over. Several threads may call this at once,
+        with different targets. A move to a card is never called on an event loop.
         """

@@ -10,11 +10,20 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
 from streamq.errors import PathError, UsageError
+from streamq.paths.collective import CollectivePath
 from streamq.paths.driver import Copy, Offer, PathDriver, Route, Target
+from streamq.paths.h2d import HostToDevicePath
+from streamq.paths.ipc import DeviceIpcPath
+from streamq.paths.lanes import Lanes
 from streamq.paths.shm import SharedMemoryPath
 
 _log = logging.getLogger(__name__)
-_BUILT_IN: dict[str, Callable[[], PathDriver]] = {"shm": SharedMemoryPath}
+_BUILT_IN: dict[str, Callable[[Lanes], PathDriver]] = {
+    "shm": lambda _: SharedMemoryPath(),
+    "h2d": HostToDevicePath,
+    "ipc": DeviceIpcPath,
+    "collective": CollectivePath,
+}
 _PENALTY_S = 30.0  # a driver that failed is tried last for this long
 
 
@@ -31,9 +40,9 @@ def _plugins() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group="streamq.paths") if entry.name not in _BUILT_IN}
 
 
-def _load(name: str, required: bool) -> PathDriver | None:
+def _load(name: str, lanes: Lanes, required: bool) -> PathDriver | None:
     try:
-        driver: PathDriver = (_BUILT_IN.get(name) or _plugins()[name].load())()
+        driver: PathDriver = _BUILT_IN[name](lanes) if name in _BUILT_IN else _plugins()[name].load()()
     except Exception as error:  # a plug-in may raise anything
         if required:
             raise PathError(f"the path driver {name!r} cannot be loaded: {error!r}") from error
@@ -47,7 +56,8 @@ class Router:
         known = [*_BUILT_IN, *_plugins()]
         if paths is not None and (not paths or not set(paths) <= set(known)):
             raise UsageError(f"paths={paths!r} must be a list of some of the installed drivers, {known}")
-        loaded = {name: _load(name, required=paths is not None) for name in paths or known}
+        self.lanes = Lanes()
+        loaded = {name: _load(name, self.lanes, required=paths is not None) for name in paths or known}
         self.drivers = {name: driver for name, driver in loaded.items() if driver is not None}
         self._failures: dict[str, tuple[float, str]] = {}
 
@@ -57,16 +67,29 @@ class Router:
         ranked = sorted((name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None)
         for _, _, name in ranked:
             try:
-                self.drivers[name].move(copies, target)
+                how = self.drivers[name].move(copies, target)
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
                 setbacks[name] = f"{name} failed: {error}"
                 self._failures[name] = time.monotonic() + _PENALTY_S, setbacks[name]
                 _log.warning("the path %r failed: %r", name, error)
                 continue
             passed_over = [why for other, why in setbacks.items() if other != name and offers[other].cost_s is not None]
-            return Choice(name, "; ".join([offers[name].reason, *passed_over]), route.nbytes)
+            return Choice(
+                name,
+                "; ".join([offers[name].reason, *([how] if isinstance(how, str) else []), *passed_over]),
+                route.nbytes,
+            )
         why = [f"{name}: {offer.reason}" if offer.cost_s is None else setbacks[name] for name, offer in offers.items()]
         raise PathError(f"no path can move {route.nbytes} bytes from {route.tier} to {route.device} ({'; '.join(why)})")
+
+    def close(self) -> None:
+        """Blocking, if a card was used."""
+        for name, driver in self.drivers.items():
+            try:
+                getattr(driver, "close", lambda: None)()
+            except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+                _log.warning("the path %r failed to close: %r", name, error)
+        self.lanes.close()
 
     def _offer(self, name: str, route: Route) -> Offer:
         try:

@@ -17,8 +17,8 @@ _UNLOCKED_COPY_BYTES = 32 * KiB
 
 class SharedMemoryPath:
     def offer(self, route: Route) -> Offer:
-        if route.device.type != "cpu":
-            return Offer(None, "the buffer is not in host memory")
+        if route.tier != "dram" or route.device.type != "cpu":
+            return Offer(None, "it moves host memory to host memory")
         return Offer(route.nbytes / _BYTES_PER_S, "the units and the buffer are in this host's memory")
 
     def move(self, copies: Sequence[Copy], target: Target) -> None:

@@ -12,8 +12,6 @@ from typing import Protocol
 
 from streamq.sizes import MiB, round_up
 
-_GROWTH_BYTES = 2 * MiB
-
 
 class Pages(Protocol):
     def back(self, start: int, nbytes: int) -> None:
@@ -63,11 +61,14 @@ class Extents:
 
 
 class Allocator:
-    def __init__(self, pages: Pages, budget_bytes: int, span_bytes: int, page_bytes: int) -> None:
+    def __init__(
+        self, pages: Pages, budget_bytes: int, span_bytes: int, page_bytes: int, growth_bytes: int = 2 * MiB
+    ) -> None:
         self.budget_bytes = budget_bytes // page_bytes * page_bytes
         self.used_bytes = 0
         self._pages = pages
         self._page_bytes = page_bytes
+        self._growth_bytes = max(growth_bytes, page_bytes)
         self._warm = Extents()
         self._cold = Extents()
         self._cold.add(0, span_bytes // page_bytes * page_bytes)
@@ -93,7 +94,7 @@ class Allocator:
         needed = round_up(nbytes, self._page_bytes)
         if not self._shrink(self.resident_bytes + needed - self.budget_bytes):
             return False
-        step = min(round_up(needed, max(_GROWTH_BYTES, self._page_bytes)), self.budget_bytes - self.resident_bytes)
+        step = min(round_up(needed, self._growth_bytes), self.budget_bytes - self.resident_bytes)
         start = self._cold.take(step)
         if start is None:
             return False

@@ -6,8 +6,10 @@ It has no name, so it vanishes with its last user however they die, and the size
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
+from collections import Counter
 from pathlib import Path
 
 from streamq.errors import CapacityError
@@ -17,6 +19,11 @@ from streamq.tiers.allocator import Allocator
 _SPAN_PER_BUDGET = 8
 _MAP_NORESERVE = 0x4000  # without it, mapping huge pages would claim the whole span
 _HUGE_PAGE_BYTES = 2 * MiB
+_CHUNK_BYTES_MAX = 16 * MiB
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def map_arena(fd: int, nbytes: int) -> mmap.mmap:
@@ -74,7 +81,16 @@ class Arena:
         self._mapping = map_arena(self.fd, self.span_bytes)
         self.memory = memoryview(self._mapping)
         page_bytes = _HUGE_PAGE_BYTES if self.huge_pages else mmap.PAGESIZE
-        self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes)
+        # Clients pin whole chunks for DMA, which would fault in any page that is not backed, behind the budget's back.
+        self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, _HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
+        self._backed: Counter[int] = Counter()
+        self._epoch = 1
+        self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
+
+    def epoch_of(self, start: int, nbytes: int) -> int:
+        step = self.chunk_bytes
+        whole = all(self._backed[chunk] == step for chunk in range(start // step, (start + nbytes - 1) // step + 1))
+        return self._epoch if whole else 0
 
     def allocate(self, nbytes: int) -> int | None:
         try:
@@ -88,6 +104,14 @@ class Arena:
     def back(self, start: int, nbytes: int) -> None:
         # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
         os.posix_fallocate(self.fd, start, nbytes)
+        self._count(start, start + nbytes, 1)
 
     def release(self, start: int, nbytes: int) -> None:
         self._mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
+        self._count(start, start + nbytes, -1)
+        self._epoch += 1
+
+    def _count(self, start: int, end: int, sign: int) -> None:
+        step = self.chunk_bytes
+        for first in range(start // step * step, end, step):
+            self._backed[first // step] += sign * (min(end, first + step) - max(start, first))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 HEAT_HALF_LIFE_S = 10.0
@@ -37,17 +38,18 @@ class Heat(Generic[U]):
 class Placement(Generic[U]):
     """`upcoming` is always the units that tasks will read, the soonest first."""
 
-    def __init__(self, budget_bytes: int, heat: Heat[U]) -> None:
+    def __init__(self, budget_bytes: int, heat: Heat[U], size: Callable[[U], int] = attrgetter("nbytes")) -> None:
         self.high_bytes = budget_bytes * 3 // 4
         self.low_bytes = budget_bytes // 2
         self.window_bytes = budget_bytes // 4
         self._heat = heat
+        self._size = size
 
     def window(self, upcoming: Sequence[U]) -> Sequence[U]:
         """What is needed next, and so should be fetched and kept."""
         nbytes = 0
         for count, unit in enumerate(upcoming):
-            nbytes += unit.nbytes
+            nbytes += self._size(unit)
             if nbytes > self.window_bytes:
                 return upcoming[:count]
         return upcoming

@@ -35,15 +35,21 @@ class Region(NamedTuple):
     sizes: Sequence[int]
     data: bytes = b""
     tensors: Sequence[torch.Tensor] = ()
+    card: torch.device | None = None  # if they are on one, they are not touched here, and may have any rank
 
 
 def _encoded(name: str, kind: Kind, cells: list[bytes]) -> Region:
     return Region(Column(name, kind), list(map(len, cells)), b"".join(cells))
 
 
-def _check_host(tensors: Iterable[torch.Tensor]) -> None:
-    if not all(map(_is_cpu, tensors)):
-        raise SchemaError("only CPU tensors are supported")
+def _card_of(tensors: Sequence[torch.Tensor]) -> torch.device | None:
+    if all(map(_is_cpu, tensors)):
+        return None
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        raise SchemaError(f"its rows are on {sorted(map(str, devices))}: put them from one device, or one by one")
+    check_dense(tensors[0])
+    return devices.pop()
 
 
 def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Region]:
@@ -53,21 +59,21 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
         raise SchemaError(f"its rows mix the dtypes {sorted(map(str, dtypes))}, and nothing is cast")
     if 0 in ranks and len(ranks) > 1:
         raise SchemaError("its rows mix 0-d tensors with tensors of higher rank")
-    _check_host(tensors)
+    card = _card_of(tensors)
     column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))
     whole = len(tensors) == len(rows)
     sizes = list(map(_nbytes, rows)) if whole else [0 if row is None else row.nbytes for row in rows]
     if 0 in ranks or (whole and ranks == {1}):
-        return [Region(column, sizes, tensors=tensors)]
+        return [Region(column, sizes, tensors=tensors, card=card)]
     shapes = [_pack(None if row is None else tuple(row.shape)) for row in rows]
-    flat = [tensor.reshape(-1) for tensor in tensors]
-    return [Region(column, sizes, tensors=flat), _encoded(name, Kind.SHAPES, shapes)]
+    flat = tensors if card else [tensor.reshape(-1) for tensor in tensors]
+    return [Region(column, sizes, tensors=flat, card=card), _encoded(name, Kind.SHAPES, shapes)]
 
 
 def _dense_regions(name: str, shape: Sequence[int], dtype: torch.dtype, flat: Sequence[torch.Tensor]) -> list[Region]:
     rows, *row_shape = shape
     column = Column(name, Kind.RAGGED if row_shape else Kind.SCALAR, dtype_name(dtype))
-    regions = [Region(column, [math.prod(row_shape) * dtype.itemsize] * rows, tensors=flat)]
+    regions = [Region(column, [math.prod(row_shape) * dtype.itemsize] * rows, tensors=flat, card=_card_of(flat))]
     if len(row_shape) > 1:
         regions.append(_encoded(name, Kind.SHAPES, [_pack(row_shape)] * rows))
     return regions
@@ -78,8 +84,7 @@ def _regions(name: str, rows: Any, codec: ValueCodec) -> list[Region]:
         return _dense_regions(name, rows.shape, rows.dtype, ())
     if isinstance(rows, torch.Tensor):
         check_dense(rows)
-        _check_host([rows])
-        return _dense_regions(name, rows.shape, rows.dtype, [rows.reshape(-1)])
+        return _dense_regions(name, rows.shape, rows.dtype, [rows.reshape(-1) if rows.is_cpu else rows])
     types = set(map(type, rows))
     if types == _ONLY_TENSORS:
         return _tensor_regions(name, rows, rows)
@@ -113,17 +118,34 @@ class Draft:
                 self.regions += _regions(name, values, codec)
             except (SchemaError, RuntimeError, TypeError, ValueError) as error:
                 raise _refusal(name, error) from error
+        self.card: torch.device | None = None
+        self._host_columns = len(self.regions)
+        if cards := {region.card for region in self.regions if region.card is not None and any(region.sizes)}:
+            if len(cards) > 1:
+                raise SchemaError(f"its fields are on {sorted(map(str, cards))}: put each card's fields separately")
+            self.card = cards.pop()
+            self.regions.sort(key=lambda region: region.card == self.card)
+            self._host_columns = sum(region.card != self.card for region in self.regions)
         self.layout = layout_of(tuple([region.column for region in self.regions]))
         self.blueprint = Blueprint(self.layout, rows, [region.sizes for region in self.regions])
         self.nbytes = self.blueprint.nbytes
+        self.head_bytes = self.nbytes if self.card is None else self.blueprint.regions[self._host_columns][0]
+
+    def tail(self) -> list[tuple[int, int, Sequence[torch.Tensor]]]:
+        """The columns that are on the card, which come last, each with its range counted from `head_bytes`."""
+        columns = list(zip(self.blueprint.regions, self.regions, strict=True))[self._host_columns :]
+        return [(start - self.head_bytes, end - self.head_bytes, region.tensors) for (start, end), region in columns]
 
     def write(self, memory: memoryview) -> None:
+        """Write everything but the tail."""
         self.blueprint.write_head(memory)
         with torch.no_grad():
-            for (column, _, data, tensors), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+            for (column, _, data, tensors, card), (start, end) in zip(
+                self.regions, self.blueprint.regions, strict=True
+            ):
                 if data:
                     memory[start:end] = data
-                elif tensors and end > start:
+                elif tensors and end > start and card is None:
                     out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
                     try:
                         (torch.cat if tensors[0].ndim else torch.stack)(tuple(tensors), out=out)

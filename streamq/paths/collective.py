@@ -1,0 +1,147 @@
+"""A producer's HBM to a consumer's by `torch.distributed` send and receive, where IPC cannot reach.
+
+A link carries data one way only, from an owner to a reader, in the order that the reader asked, and each has its own
+thread at the sending end. So two peers that read from each other share no queue on which they could deadlock.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from streamq.devices import Device, open_device
+from streamq.devices.collective import Link
+from streamq.errors import StreamqError
+from streamq.paths.driver import Copy, Offer, Pool, Route, Target
+from streamq.paths.lanes import Lanes, Range, tensor_of
+from streamq.paths.peers import Peers, by_pool, owner_is_alive
+from streamq.sizes import MiB
+
+_log = logging.getLogger(__name__)
+_BYTES_PER_S = 50e9
+_LATENCY_S = 0.0005
+_TRANSFER_BYTES_MAX = 64 * MiB
+_LINKS_AT_ONCE = 4
+_SENDER_IDLE_S = 120.0  # longer than a reader keeps a link
+
+
+class _Inbound:
+    """The reader's end. It is joined on its first transfer, as the owner hears of it only then."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.directory = tempfile.TemporaryDirectory(prefix="streamq-link-")
+        self.name = os.path.join(self.directory.name, "store")
+        self.link: Link | None = None
+
+    def close(self) -> None:
+        self.pool.ask(self.name, [])
+        if self.link is not None:
+            self.link.abort()
+        self.directory.cleanup()
+
+
+def _transfers(ranges: Sequence[Range]) -> list[list[Range]]:
+    transfers: list[list[Range]] = [[]]
+    room = _TRANSFER_BYTES_MAX
+    for offset, at, nbytes in ranges:
+        while nbytes:
+            if not room:
+                transfers.append([])
+                room = _TRANSFER_BYTES_MAX
+            step = min(nbytes, room)
+            transfers[-1].append((offset, at, step))
+            offset, at, nbytes, room = offset + step, at + step, nbytes - step, room - step
+    return transfers
+
+
+class CollectivePath:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self.peers: Peers[_Inbound] = Peers(_Inbound.close)
+
+    def offer(self, route: Route) -> Offer:
+        if route.tier != "hbm" or route.device.type == "cpu" or route.distance == "card":
+            return Offer(None, "it moves HBM to another card")
+        return Offer(_LATENCY_S + route.nbytes / _BYTES_PER_S, "the units are on another card")
+
+    def move(self, copies: Sequence[Copy], target: Target) -> None:
+        work = [(pool, transfer) for pool, ranges in by_pool(copies) for transfer in _transfers(ranges)]
+        with ThreadPoolExecutor(min(len(work), _LINKS_AT_ONCE), "streamq-receive") as threads:
+            for result in [threads.submit(self._receive, target, *item) for item in work]:
+                result.result()
+
+    def close(self) -> None:
+        self.peers.close()
+
+    def _receive(self, target: Target, pool: Pool, ranges: list[Range]) -> None:
+        if owner_is_alive(pool.id) is False:
+            raise StreamqError("the producer has died")
+        device = open_device(target.device)
+        starts = list(accumulate((nbytes for _, _, nbytes in ranges), initial=0))
+        with self._lanes.use(device) as lane, self.peers.use(pool.id, device, partial(_Inbound, pool)) as inbound:
+            scratch, inbound.pool = lane.scratch(starts.pop()), pool
+            pool.ask(inbound.name, [(offset, nbytes) for offset, _, nbytes in ranges])
+            inbound.link = inbound.link or Link(inbound.name, 1, device)
+            inbound.link.recv(scratch, after=device.record(lane.stream))
+            packed = [(start, at, nbytes) for start, (_, at, nbytes) in zip(starts, ranges, strict=True)]
+            lane.scatter(tensor_of(target), scratch, packed)
+
+
+class Sender:
+    """The owner's end of every link that reads its pool."""
+
+    def __init__(self, lanes: Lanes, device: Device, block: torch.Tensor) -> None:
+        self._lanes = lanes
+        self._device = device
+        self._block = block
+        self._lock = threading.Lock()
+        self._links: dict[str, tuple[queue.SimpleQueue[list[tuple[int, int]]], threading.Thread]] = {}
+
+    def send(self, name: str, ranges: list[tuple[int, int]]) -> None:
+        """Returns at once. No ranges means that the reader has closed the link."""
+        with self._lock:
+            if name not in self._links and ranges:
+                thread = threading.Thread(target=self._serve, args=(name,), name="streamq-send", daemon=True)
+                self._links[name] = queue.SimpleQueue(), thread
+                thread.start()
+            if name in self._links:
+                self._links[name][0].put(ranges)
+
+    def close(self) -> None:
+        with self._lock:
+            links = list(self._links.values())
+        for requests, thread in links:
+            requests.put([])
+            thread.join()
+
+    def _serve(self, name: str) -> None:
+        device, link, requests = self._device, None, self._links[name][0]
+        try:
+            device.bind()
+            link = Link(name, 0, device)
+            while ranges := requests.get(timeout=_SENDER_IDLE_S):
+                starts = list(accumulate((nbytes for _, nbytes in ranges), initial=0))
+                with self._lanes.use(device) as lane:
+                    scratch = lane.scratch(starts.pop())
+                    packed = [(offset, at, nbytes) for (offset, nbytes), at in zip(ranges, starts, strict=True)]
+                    lane.scatter(scratch, self._block, packed)
+                    link.send(scratch, after=device.record(lane.stream))
+        except queue.Empty:
+            pass
+        except (StreamqError, RuntimeError) as error:
+            _log.warning("dropped a link to a reader of this process's HBM: %s", error)
+        finally:
+            if link is not None:
+                link.abort()
+            with self._lock:
+                del self._links[name]

@@ -1,0 +1,60 @@
+"""A card to the arena: a unit's device columns are packed on the card, and leave it in one transfer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from streamq.paths import pins
+from streamq.paths.driver import Pages
+from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes
+from streamq.sizes import KiB
+
+_DIRECT_BYTES_MIN = 256 * KiB
+# Every vendor's kernels take these. Other dtypes move as the integers of their width, so nothing is ever cast.
+_COMMON = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+_BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype not in _COMMON:
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        tensor = tensor.view(_BY_WIDTH[tensor.element_size()])
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def pack(lane: Lane, block: torch.Tensor, columns: Iterable[tuple[int, int, Sequence[torch.Tensor]]]) -> None:
+    """Concatenate each column's tensors into its range of `block`, in one launch for many."""
+    with torch.no_grad(), lane.device.on(lane.stream):
+        for start, end, tensors in columns:
+            if end > start:
+                flat = list(map(_flat, tensors))
+                torch.cat(flat, out=block[start:end].view(flat[0].dtype))
+
+
+def download(lanes: Lanes, lane: Lane, block: torch.Tensor, memory: memoryview, pages: Pages | None) -> None:
+    """Copy `block` into `memory`, which is the arena at `pages`, and wait for it."""
+    host, nbytes = torch.frombuffer(memory, dtype=torch.uint8), len(block)
+    if pages is not None and nbytes >= _DIRECT_BYTES_MIN:
+        cuts = range(pages.chunk_bytes - pages.offset % pages.chunk_bytes, nbytes, pages.chunk_bytes)
+        if not cuts or nbytes > STAGING_BYTES:
+            with pins.pinned(lanes, lane.device, [(pages, nbytes)]) as is_pinned:
+                if is_pinned:
+                    try:
+                        lane.copy(host, block, cuts)
+                    finally:
+                        lane.drain()
+                    return
+    arrived: tuple[int, torch.Tensor] | None = None
+    for start in [*range(0, nbytes, STAGING_BYTES), nbytes]:
+        staged = None
+        if start < nbytes:
+            with lane.staging() as staging:
+                staged = start, staging[: nbytes - start]
+                lane.copy(staged[1], block[start : start + STAGING_BYTES])
+        if arrived is not None:  # while the next block is in flight
+            torch.cat([arrived[1]], out=host[arrived[0] : arrived[0] + len(arrived[1])])
+        lane.drain()
+        arrived = staged

@@ -1,0 +1,97 @@
+"""Host memory to a card, in a number of transfers that follows the bytes, never the samples or the fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+
+from streamq.devices import DeviceFull, open_device
+from streamq.paths import pins
+from streamq.paths.driver import Copy, Offer, Route, Target
+from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes, tensor_of, windows
+from streamq.paths.shm import gather
+from streamq.sizes import KiB, MiB
+
+_BYTES_PER_S = 20e9
+_DIRECT_BYTES_MIN = 256 * KiB  # below this, a copy on the host is cheaper than a second transfer
+_DIRECT_RANGES_MAX = 512  # each costs a few microseconds of Python to scatter
+_DIRECT_WINDOWS = 4  # and one more for every `_BYTES_PER_WINDOW`
+_BYTES_PER_WINDOW = 2 * MiB
+
+
+class HostToDevicePath:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+
+    def offer(self, route: Route) -> Offer:
+        if route.tier != "dram" or route.device.type == "cpu":
+            return Offer(None, "it moves host memory to a card")
+        return Offer(route.nbytes / _BYTES_PER_S, "the units are in host memory and the buffer is on a card")
+
+    def move(self, copies: Sequence[Copy], target: Target) -> str:
+        with self._lanes.use(open_device(target.device)) as lane:
+            why_not = self._move_directly(lane, copies, target)
+            if why_not is None:
+                return "straight from the pinned arena"
+            _stage(lane, copies, target)
+            return f"through pinned staging, as {why_not}"
+
+    def _move_directly(self, lane: Lane, copies: Sequence[Copy], target: Target) -> str | None:
+        ranges = [(s.pages.offset + offset, at, nbytes) for s, offset, at, nbytes in copies if s.pages is not None]
+        nbytes = sum(item[2] for item in ranges)
+        if 2 * nbytes < sum(copy[3] for copy in copies) > _DIRECT_BYTES_MIN:
+            return "most of it is not in a pinnable part of the arena"
+        if nbytes < _DIRECT_BYTES_MIN:
+            return "it is small"
+        spans = windows(ranges) if len(ranges) <= _DIRECT_RANGES_MAX + nbytes // (64 * KiB) else []
+        moved = sum(window.end - window.start for window in spans)
+        if not 0 < len(spans) <= _DIRECT_WINDOWS + nbytes // _BYTES_PER_WINDOW or moved > 2 * nbytes:
+            return "it is scattered over the arena"
+        blocks = {s.pages.offset: (s.pages, len(s.memory)) for s, *_ in copies if s.pages is not None}
+        pages = next(iter(blocks.values()))[0]
+        with pins.pinned(self._lanes, lane.device, blocks.values()) as is_pinned:
+            if not is_pinned:
+                return "the arena cannot be pinned"
+            try:
+                lane.pull(target, torch.frombuffer(pages.arena, dtype=torch.uint8), spans, pages.chunk_bytes)
+                if rest := [copy for copy in copies if copy[0].pages is None]:
+                    _stage(lane, rest, target._replace(exclusive=False))
+            except DeviceFull:
+                return "the card has no room to rearrange it"
+            finally:
+                lane.drain()
+        return None
+
+
+def _stage(lane: Lane, copies: Sequence[Copy], target: Target) -> None:
+    """Lay the batch out in staging blocks, each filled while the one before is in flight."""
+    tensor = tensor_of(target)
+    if not target.exclusive and any(one[2] + one[3] != two[2] for one, two in pairwise(copies)):
+        starts = list(accumulate((copy[3] for copy in copies), initial=0))
+        scratch = lane.scratch(starts.pop())
+        packed = [(source, offset, at, nbytes) for (source, offset, _, nbytes), at in zip(copies, starts, strict=True)]
+        _stage(lane, packed, target._replace(tensor=scratch))
+        lane.scatter(tensor, scratch, [(at, copy[2], copy[3]) for copy, at in zip(copies, starts, strict=True)])
+        return
+    for start, part in _blocks(copies):
+        nbytes = part[-1][2] + part[-1][3]
+        with lane.staging() as block:
+            gather(part, block.numpy().data)
+            lane.copy(tensor[start : start + nbytes], block[:nbytes])
+
+
+def _blocks(copies: Sequence[Copy]) -> Iterator[tuple[int, list[Copy]]]:
+    """Cut copies into those of one staging block each, with offsets in that block."""
+    start, part = copies[0][2], list[Copy]()
+    for source, offset, at, nbytes in copies:
+        while at + nbytes > start + STAGING_BYTES:
+            fits = max(start + STAGING_BYTES - at, 0)
+            if fits:
+                part.append((source, offset, at - start, fits))
+            yield start, part
+            offset, at, nbytes = offset + fits, at + fits, nbytes - fits
+            start, part = at, []
+        part.append((source, offset, at - start, nbytes))
+    yield start, part

@@ -1,0 +1,174 @@
+"""Side streams, each with its recycled staging and scratch memory, and the copies that every card path is made of."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from streamq.devices import Device, Event, Staging
+from streamq.errors import DeviceError
+from streamq.paths import pins
+from streamq.paths.driver import Target
+from streamq.sizes import KiB, MiB, round_up
+from streamq.units.format import ALIGN
+
+STAGING_BYTES = 4 * MiB
+_STAGING_BLOCKS = 2
+_WINDOW_BYTES_MAX = 64 * MiB
+_GAP_BYTES_MAX = 64 * KiB  # moving this much waste is cheaper than starting another transfer
+
+Range = tuple[int, int, int]  # an offset in the source, an offset in the target, a length
+
+
+class Window(NamedTuple):
+    """Ranges that lie close together in their source, so that one transfer moves them all."""
+
+    start: int
+    end: int
+    ranges: list[Range]
+
+
+def windows(ranges: Sequence[Range]) -> list[Window]:
+    found: list[Window] = []
+    for item in sorted(ranges):
+        start, end = item[0], item[0] + item[2]
+        if found and start - found[-1].end <= _GAP_BYTES_MAX and end - found[-1].start <= _WINDOW_BYTES_MAX:
+            found[-1].ranges.append(item)
+            found[-1] = Window(found[-1].start, max(end, found[-1].end), found[-1].ranges)
+        else:
+            found.append(Window(start, end, [item]))
+    return found
+
+
+def tensor_of(target: Target) -> torch.Tensor:
+    if target.tensor is None:
+        raise DeviceError("the buffer is not on a card")
+    return target.tensor
+
+
+class Lane:
+    """One thread uses it at a time. Its work is in order, so scratch memory can be reused with no wait."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.stream = device.stream()
+        self._scratch: torch.Tensor | None = None
+        self._staging: deque[tuple[Staging, Event | None]] = deque()
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        if self._scratch is None or len(self._scratch) < nbytes:
+            self._scratch = None
+            self._scratch = self.device.allocate(round_up(nbytes * 9 // 8, MiB), self.stream)
+        return self._scratch[:nbytes]
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[torch.Tensor]:
+        """The pinned block that has rested longest, once its last transfer is done."""
+        fresh = len(self._staging) < _STAGING_BLOCKS
+        block, busy = (Staging(self.device, STAGING_BYTES), None) if fresh else self._staging.popleft()
+        try:
+            if busy is not None:
+                self.device.wait(busy)
+            yield block.tensor
+        finally:
+            self._staging.append((block, self.device.record(self.stream)))
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, cuts: Sequence[int] = ()) -> None:
+        """One transfer, and one more for each offset in `cuts`."""
+        for start, end in zip([0, *cuts], [*cuts, len(source)], strict=True):
+            self.device.copy(target[start:end] if cuts else target, source[start:end] if cuts else source, self.stream)
+
+    def scatter(self, target: torch.Tensor, source: torch.Tensor, ranges: Sequence[Range]) -> None:
+        """Within the card, in a few launches."""
+        pieces = [(at, source[offset : offset + nbytes]) for offset, at, nbytes in sorted(ranges, key=lambda r: r[1])]
+        self.device.gather(target, pieces, self.stream)
+
+    def pull(self, target: Target, source: torch.Tensor, spans: Sequence[Window], step: int | None = None) -> None:
+        """One transfer per window of another memory, cut at multiples of `step`; then scattered on the card."""
+        tensor, pending, filled = tensor_of(target), list[Range](), 0
+        indirect = [not _is_in_place(window, target.exclusive) for window in spans]
+        needed = sum(round_up(w.end - w.start, ALIGN) for w, bounced in zip(spans, indirect, strict=True) if bounced)
+        scratch = self.scratch(min(needed, _WINDOW_BYTES_MAX)) if needed else tensor
+        for (start, end, ranges), bounced in zip(spans, indirect, strict=True):
+            cuts = range(step - start % step, end - start, step) if step else ()
+            if not bounced:
+                self.copy(tensor[ranges[0][1] : ranges[0][1] + end - start], source[start:end], cuts)
+                continue
+            if filled + end - start > len(scratch):
+                self.scatter(tensor, scratch, pending)
+                pending, filled = [], 0
+            self.copy(scratch[filled : filled + end - start], source[start:end], cuts)
+            pending += [(filled + offset - start, at, nbytes) for offset, at, nbytes in ranges]
+            filled += round_up(end - start, ALIGN)
+        if pending:
+            self.scatter(tensor, scratch, pending)
+
+    def drain(self) -> None:
+        self.device.wait(self.device.record(self.stream))
+        if self._scratch is not None and len(self._scratch) > 2 * _WINDOW_BYTES_MAX:
+            self._scratch = None
+
+    def close(self) -> None:
+        self.device.bind()
+        while self._staging:
+            self._staging.pop()[0].close()
+
+
+def _is_in_place(window: Window, exclusive: bool) -> bool:
+    """Whether the window already has the target's layout, with nothing between its ranges but a column's padding."""
+    offset, at, _ = window.ranges[0]
+    end = at
+    for start, target, nbytes in window.ranges:
+        if start - offset != target - at or target not in (end, round_up(end, ALIGN) if exclusive else end):
+            return False
+        end = target + nbytes
+    return True
+
+
+class Lanes:
+    """A client's lanes. Concurrent moves take different ones."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Device, list[Lane]] = {}
+        self._changed = threading.Condition()
+        self._busy = 0
+        self._closed = False
+
+    @property
+    def used(self) -> bool:
+        return bool(self._idle)
+
+    @contextlib.contextmanager
+    def use(self, device: Device) -> Iterator[Lane]:
+        """For worker threads. However the block ends, what it queued is done by then."""
+        device.bind()
+        with self._changed:
+            if self._closed:
+                raise DeviceError("this client is closed")
+            idle = self._idle.setdefault(device, [])
+            lane = idle.pop() if idle else Lane(device)
+            self._busy += 1
+        try:
+            yield lane
+        finally:
+            try:
+                lane.drain()
+            finally:
+                with self._changed:
+                    idle.append(lane)
+                    self._busy -= 1
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._busy)
+        for lanes in self._idle.values():
+            while lanes:
+                lanes.pop().close()
+        pins.release(self)
