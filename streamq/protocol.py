@@ -53,7 +53,7 @@ class Attach(Call):
 
 
 class Reserve(Call):
-    """Wait for arena space. Answered with its offset. A `divisible` request stands for several puts."""
+    """Wait for arena space. Answered with its offset and epoch. A `divisible` request stands for several puts."""
 
     stream: Name
     nbytes: Positive
@@ -91,6 +91,7 @@ class Commit(Call):
     tags: list[Tags | None] | None
     versions: list[int | None] | None
     create: bool
+    tail: InPool | None = None  # the rest of the unit, if `nbytes` is only its head
     writer: tuple[str, int] | None = None  # who sends it, and the oldest of their calls that has no answer yet
 
 
@@ -104,6 +105,7 @@ class Get(Call):
     stream: Name
     keys: list[Name]
     fields: list[Name] | None
+    vendor: str | None = None  # whose cards' HBM the reader can copy from
 
 
 class Release(Message):
@@ -173,6 +175,7 @@ class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
 class Consume(Call):
     stream: Name
     options: ConsumeOptions
+    vendor: str | None = None
     resumed: Count | None = None  # after a restart: leases 1 to this are void, but still occupy slots
 
 
@@ -195,8 +198,55 @@ class Settle(Call):
     outcome: Literal["ack", "retry"]
 
 
+class HostOnly(Message):
+    """This consumer cannot copy from HBM after all."""
+
+
 class WhyWaiting(Call):
     pass
+
+
+# A producer's pool of HBM, on a connection of its own.
+
+
+class OfferPool(Call):
+    pool: str
+    vendor: str
+    card: str
+    nbytes: Positive
+    handle: dict[str, Any] | None
+
+
+class Evacuate(Call):
+    """Answered when nothing in the pool is needed any more."""
+
+
+class CopyOut(Message):
+    """To the owner: copy a tail into the arena."""
+
+    job: int
+    offset: int
+    to: InArena
+
+
+class CopiedOut(Message):
+    job: int
+    failure: str | None
+
+
+class Vacated(Message):
+    """To the owner: this range is free."""
+
+    offset: int
+    nbytes: int
+
+
+class SendRanges(Message):
+    """From a reader, through the engine, to the owner."""
+
+    pool: str
+    link: str
+    ranges: list[tuple[Count, Count]]
 
 
 # Engine to client.
@@ -207,6 +257,7 @@ class Welcome(Message):
 
     engine: str
     arena_bytes: int
+    chunk_bytes: int
     budget_bytes: int
     may_restart: bool  # if it goes, wait for it to come back
 
@@ -232,9 +283,17 @@ class Failure(Message):
         return BY_CODE.get(self.code, StreamqError)(self.message, self.keys)
 
 
+class InPool(msgspec.Struct, array_like=True):
+    pool: str
+    offset: Count
+    nbytes: Positive
+
+
 class InArena(Message):
     offset: int
     nbytes: int
+    epoch: int = 0  # rises whenever the engine replaces pages; 0 if the chunks around it are not wholly backed
+    tail: InPool | None = None
 
 
 class OnDisk(Message):
@@ -266,10 +325,18 @@ class Plan(Message):
     fieldsets: list[list[int]]  # indexes into columns
     pieces: list[Piece]  # in the order of `at`
     units: list[Location]
+    pools: list[OfferPool] = []
 
 
 class Lost(Message):
     """A lease on a piece of bad news, so that exactly one consumer raises it."""
+
+    lease: int
+    failure: Failure
+
+
+class Undeliverable(Message):
+    """A lease whose units cannot be brought within the consumer's reach."""
 
     lease: int
     failure: Failure
@@ -293,9 +360,13 @@ class Recall(Message):
 
 Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
-    | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting | Suspect | Checkpoint | Restore | Resume
+    | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
+    | Suspect | Checkpoint | Restore | Resume
+    | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip
-Notice = Welcome | Reply | Failure | Plan | Lost | End | Revoke | Recall
+Notice = (
+    Welcome | Reply | Failure | Plan | Lost | Undeliverable | End | Revoke | Recall | CopyOut | Vacated | SendRanges
+)
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -13,11 +13,13 @@ from typing_extensions import Unpack
 
 from streamq.client import client as _client
 from streamq.client import stream as _stream
+from streamq.client.arguments import check_names
 from streamq.client.batch import BatchBase
 from streamq.client.buffers import Buffers
 from streamq.client.cursor import Cursor, Steps
 from streamq.client.portal import Portal
 from streamq.client.reservation import Spec
+from streamq.devices import cards_in_use
 from streamq.engine.options import Directory
 
 __all__ = ["Batch", "BatchStream", "Client", "Stream", "connect", "start"]
@@ -87,12 +89,13 @@ class Stream:
         self._portal = portal
 
     def put(self, key: str, fields: Mapping[str, Any], **options: Unpack[_stream.PutOptions]) -> None:
-        self._portal.call(self._stream.put(key, fields, **options))
+        self._portal.call(self._stream.put(key, self._stream._fields(fields) if cards_in_use() else fields, **options))
 
     def put_many(
         self, keys: Iterable[str], columns: Mapping[str, Any], **options: Unpack[_stream.PutManyOptions]
     ) -> None:
-        self._portal.call(self._stream.put_many(keys, columns, **options))
+        keys = check_names(keys, "key")
+        self._portal.call(self._stream.put_many(keys, self._stream._columns(columns, len(keys)), **options))
 
     def submit(
         self,
@@ -103,7 +106,8 @@ class Stream:
         version: int | None = None,
         create: bool = True,
     ) -> None:
-        self._portal.call(self._stream.submit(key, fields, tags=tags, version=version, create=create))
+        snapshot = self._stream._fields(fields, snapshot=True)
+        self._portal.call(self._stream.submit(key, snapshot, tags=tags, version=version, create=create))
 
     def flush(self) -> None:
         self._portal.call(self._stream.flush())
@@ -137,7 +141,7 @@ class Stream:
         into: torch.Tensor | None = None,
         copy: bool = True,
     ) -> Batch:
-        return Batch(self._portal.call(self._stream._get(keys, fields, into, copy)))
+        return Batch(self._portal.call(self._stream._get(keys, fields, _stream.slot_for(into, copy), copy)))
 
     def delete(self, keys: Iterable[str]) -> None:
         self._portal.call(self._stream.delete(keys))

@@ -1,4 +1,4 @@
-"""A consumer's own tensors, as slots for batches."""
+"""Slots: the tensors that batches land in."""
 
 from __future__ import annotations
 
@@ -9,29 +9,94 @@ from itertools import pairwise
 
 import torch
 
-from streamq.errors import UsageError
-from streamq.paths.driver import Target
+from streamq.devices import Device, Event, open_device
+from streamq.errors import CapacityError, DeviceError, UsageError
+from streamq.paths.driver import NO_MEMORY, Target
+from streamq.paths.lanes import Lanes
+from streamq.sizes import MiB, format_size, round_up
 
 _ALIGN = 16  # the widest element
 
 
+def tensor_in(memory: memoryview, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor refers to `memory` itself, and has a storage of its own, so it pickles without its neighbours."""
+    if not nbytes:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype, count=nbytes // dtype.itemsize, offset=at)
+
+
 class Slot:
+    """`card` is None in host memory."""
+
+    card: Device | None = None
+    _fence: Event | None = None
+
+    def fence(self) -> None:
+        """Called in the user's thread: whatever it has queued so far may still read or write the slot."""
+        if self.card is not None:
+            self._fence = self.card.record()
+
+    def await_fence(self) -> None:
+        if self.card is not None and self._fence is not None:
+            self.card.bind()
+            self.card.wait(self._fence)
+
+    def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
+        """Room for a batch, once the user's kernels are done with the one before."""
+        raise NotImplementedError
+
+
+class UserSlot(Slot):
     def __init__(self, tensor: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise UsageError(f"a slot must be a dense tensor, not {type(tensor).__qualname__}")
         if not tensor.is_contiguous() or not tensor.numel():
             raise UsageError(f"a slot must be contiguous and not empty; this has shape {tuple(tensor.shape)}")
-        if not tensor.is_cpu:
-            raise UsageError(f"no path reaches a slot on {tensor.device}")
-        if tensor.data_ptr() % _ALIGN:
+        if tensor.is_meta:
+            raise UsageError("a slot on the meta device has no memory")
+        self._tensor = tensor
+        self.nbytes, self.address, self.device = tensor.nbytes, tensor.data_ptr(), tensor.device
+        if self.address % _ALIGN:
             raise UsageError(f"a slot must begin on a {_ALIGN}-byte boundary: slice its tensor at a multiple of that")
-        self._bytes = tensor.detach().view(-1).view(torch.uint8)
-        self.nbytes = tensor.nbytes
-        self.address = tensor.data_ptr()
-        self.target = Target(tensor.device, self._bytes.numpy().data)
+        if tensor.is_cpu:
+            flat = (
+                tensor
+                if tensor.dtype is torch.uint8 and tensor.ndim == 1
+                else tensor.detach().view(-1).view(torch.uint8)
+            )
+            self._target = Target(self.device, flat.numpy().data)
+        else:
+            self.card = open_device(self.device)
+            self._target = Target(self.device, NO_MEMORY, self.card.check_slot(tensor))
+            self.fence()
 
-    def tensor(self, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
-        return self._bytes[at : at + nbytes].view(dtype)
+    def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
+        if nbytes > self.nbytes:
+            raise CapacityError(
+                f"a batch of {len(keys)} samples needs {nbytes} bytes ({format_size(nbytes)}), but its slot has "
+                f"{self.nbytes}: register larger buffers, or ask for fewer samples",
+                keys,
+            )
+        if self._tensor.data_ptr() != self.address:
+            raise UsageError("a slot's tensor has been resized or moved since it was registered: register it again")
+        self.await_fence()
+        return self._target
+
+
+class OwnSlot(Slot):
+    """What `consume(device=)` uses. It grows to fit."""
+
+    def __init__(self, card: Device) -> None:
+        self.card: Device = card
+        self._block: torch.Tensor | None = None
+
+    def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
+        self.await_fence()
+        if self._block is None or len(self._block) < nbytes:
+            self._block = None
+            with lanes.use(self.card) as lane:
+                self._block = self.card.allocate(round_up(nbytes * 5 // 4 + 1, MiB), lane.stream)
+        return Target(self.card.torch_device, NO_MEMORY, self._block)
 
 
 class Buffers:
@@ -40,11 +105,14 @@ class Buffers:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         if isinstance(tensors, torch.Tensor):
             raise UsageError("give a list of tensors, one for each slot")
-        self._slots = [Slot(tensor) for tensor in tensors]
+        self._slots = [UserSlot(tensor) for tensor in tensors]
         if not self._slots:
             raise UsageError("give at least one tensor; with two, the next batch lands while one is in use")
-        spans = sorted((str(slot.target.device), slot.address, slot.nbytes) for slot in self._slots)
-        if any(one[0] == two[0] and one[1] + one[2] > two[1] for one, two in pairwise(spans)):
+        self.device: torch.device = self._slots[0].device
+        if strays := [slot.device for slot in self._slots if slot.device != self.device]:
+            raise DeviceError(f"one slot is on {self.device} and another on {strays[0]}: put them all on one device")
+        spans = sorted((slot.address, slot.nbytes) for slot in self._slots)
+        if any(one[0] + one[1] > two[0] for one, two in pairwise(spans)):
             raise UsageError("the slots overlap, so one batch would overwrite another")
         self._lock = threading.Lock()
         self._user: Claim | None = None
@@ -57,15 +125,24 @@ class Buffers:
             before = self._user
             if before is not None and not before.ending:
                 raise UsageError("these buffers serve another open consumer: close that, or register others")
-            self._user = Claim(self._slots, None if before is None else before.ended)
+            for slot in self._slots:
+                slot.fence()
+            self._user = Claim(list(self._slots), self._slots[0].card, None if before is None else before.ended)
             return self._user
 
 
 class Claim:
-    """One consumer's use of some buffers. It may write them once `predecessor` has ended."""
+    """One consumer's slots. It may write them once `predecessor` has ended."""
 
-    def __init__(self, slots: list[Slot], predecessor: Future[None] | None) -> None:
+    def __init__(self, slots: list[Slot], card: Device | None, predecessor: Future[None] | None = None) -> None:
         self.slots = slots
+        self.card = card
         self.predecessor = predecessor
         self.ending = False
         self.ended: Future[None] = Future()
+
+    def grow(self) -> Slot:
+        """Only a consumer that registered no slots is sent more batches than it has."""
+        assert self.card is not None
+        self.slots.append(slot := OwnSlot(self.card))
+        return slot

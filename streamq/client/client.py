@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypedDict
 
 import anyio
@@ -15,7 +16,7 @@ from streamq.address import default_address
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
 from streamq.client.channel import Channel
-from streamq.client.consumer import drive
+from streamq.client.consumer import drive, in_thread
 from streamq.client.context import Context
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
@@ -23,6 +24,7 @@ from streamq.client.stream import Stream
 from streamq.engine.options import Directory, EngineOptions, absolute_path
 from streamq.errors import EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.paths.router import Router
+from streamq.sizes import parse_size
 
 _CLOSE_PATIENCE_S = 2.0
 
@@ -31,6 +33,7 @@ class ConnectOptions(TypedDict, total=False):
     paths: Sequence[str] | None
     token: str | None
     allow_pickle: bool
+    hbm: int | str | None
     engine_timeout: float
 
 
@@ -110,7 +113,8 @@ class Client:
                         await drive(cursor.close(acknowledge=False))
             finally:
                 self._channel.close()
-                self._context.reader.pool.clear()
+                with ThreadPoolExecutor(1) as thread:
+                    await in_thread(thread, self._context.release)
 
 
 @contextlib.asynccontextmanager
@@ -120,17 +124,19 @@ async def connect(
     paths: Sequence[str] | None = None,
     token: str | None = None,
     allow_pickle: bool = False,
+    hbm: int | str | None = None,
     engine_timeout: float = 30.0,
 ) -> AsyncIterator[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, then to that of `streamq serve`.
 
+    With an `hbm` budget, the device tensors that this client puts stay on their card while there is room.
     A local engine admits its own user and no other, so it does not look at `token`.
     """
     if not check_timeout(engine_timeout):
         raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {engine_timeout!r}")
-    router = Router(paths)
+    router, hbm_bytes = Router(paths), 0 if hbm is None else parse_size(hbm, "hbm")
     link = await anyio.to_thread.run_sync(Link, Endpoint(address or default_address(), float(engine_timeout)))
-    client = Client(Context(Channel(link), router, allow_pickle))
+    client = Client(Context(Channel(link), router, allow_pickle, hbm_bytes))
     try:
         yield client
         await client._flush()

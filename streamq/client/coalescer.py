@@ -9,17 +9,20 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any
 
 from streamq import protocol as p
 from streamq.client.arguments import check_names
-from streamq.client.channel import Channel, NotApplied
-from streamq.client.slab import Slab
+from streamq.client.capture import Captured
+from streamq.client.channel import NotApplied
+from streamq.client.consumer import outlast
+from streamq.client.context import Context
+from streamq.client.link import Hold
 from streamq.errors import SchemaError, StreamqError, Timeout, name_some
 from streamq.sizes import MiB
 from streamq.units.pack import Draft
-from streamq.units.values import ValueCodec
 
 _log = logging.getLogger(__name__)
 UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
@@ -34,8 +37,8 @@ class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
     __slots__ = (
-        "after", "before", "create", "future", "in_place", "keys", "names", "sent", "single", "tags", "ticket",
-        "values", "versions",
+        "after", "before", "create", "fences", "future", "in_place", "keys", "names", "packing", "sent", "single",
+        "tags", "ticket", "values", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -58,6 +61,8 @@ class Write:
         self.single = single
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent = False
+        self.fences = fields.fences if type(fields) is Captured else None
+        self.packing: Future[Any] | None = None  # a thread is reading its device tensors
         self.ticket: _Ticket | None = None
         self.before: set[Write] | None = None  # unfinished writes to the same keys, which go first
         self.after: list[Write] | None = None
@@ -78,11 +83,12 @@ def _field_names(names: tuple[str, ...]) -> list[str]:
 
 
 class Coalescer:
-    def __init__(self, stream: str, channel: Channel, slab: Slab, codec: ValueCodec) -> None:
+    def __init__(self, stream: str, context: Context) -> None:
         self._stream = stream
-        self._channel = channel
-        self._slab = slab
-        self._codec = codec
+        self._channel = channel = context.channel
+        self._slab = context.slab
+        self._codec = context.codec
+        self._packer = context.packer
         self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
         self._queue: list[Write] = []
         self._latest: dict[str, Write] = {}
@@ -99,6 +105,8 @@ class Coalescer:
             return await write.future
         except asyncio.CancelledError:
             self._withdraw(write)
+            if write.packing is not None:
+                await outlast(write.packing)
             raise
 
     def add(self, write: Write, timeout: float | None) -> None:
@@ -145,10 +153,12 @@ class Coalescer:
             if draft.nbytes > self._unit_bytes_max and len(writes) > 1:
                 parts = -(-draft.nbytes // self._unit_bytes_max)
                 self._start_in_parts(writes, max(1, len(writes) // parts))
-            elif self._reserving or writes[0].in_place or (offset := self._slab.peek(draft.nbytes)) is None:
+            elif (
+                self._reserving or writes[0].in_place or draft.card or (offset := self._slab.peek(draft.nbytes)) is None
+            ):
                 self._reserve(writes, draft)
             else:
-                self._commit(writes, draft, offset)
+                self._commit(writes, draft, p.InArena(offset, draft.nbytes))
         except Exception as error:  # noqa: BLE001 - whatever a value raises belongs to its caller, not to the loop
             self._failed(writes, error)
 
@@ -172,13 +182,14 @@ class Coalescer:
     def _reserve(self, writes: list[Write], draft: Draft) -> None:
         keys = [key for write in writes for key in write.keys]
         ticket = _Ticket(writes, p.Reserve(0, self._stream, draft.nbytes, keys, writes[0].create, len(writes) > 1))
-        self._channel.request((ticket.request, lambda offset, error: self._reserved(ticket, draft, offset, error)))
+        self._channel.request((ticket.request, lambda grant, error: self._reserved(ticket, draft, grant, error)))
         self._reserving += 1
         ticket.complaint = self._channel.loop.call_later(_COMPLAIN_AFTER_S, self._complain, ticket)
         for write in writes:
             write.ticket = ticket
 
-    def _reserved(self, ticket: _Ticket, draft: Draft, offset: int | None, error: StreamqError | None) -> None:
+    def _reserved(self, ticket: _Ticket, draft: Draft, grant: Any, error: StreamqError | None) -> None:
+        offset, epoch = grant or (None, 0)
         self._reserving -= 1
         if ticket.complaint is not None:
             ticket.complaint.cancel()
@@ -188,7 +199,8 @@ class Coalescer:
         problem: Exception | None = error
         if offset is not None and writes:
             try:
-                self._commit(writes, draft if len(writes) == len(ticket.writes) else self._draft(writes), offset)
+                draft = draft if len(writes) == len(ticket.writes) else self._draft(writes)
+                self._commit(writes, draft, p.InArena(offset, draft.nbytes, epoch))
                 return
             except Exception as caught:  # noqa: BLE001 - as in `_start`
                 problem = caught
@@ -197,7 +209,8 @@ class Coalescer:
         if problem is not None and writes:
             self._failed(writes, problem, again=len(ticket.writes) > 1)
 
-    def _commit(self, writes: list[Write], draft: Draft, offset: int) -> None:
+    def _commit(self, writes: list[Write], draft: Draft, grant: p.InArena) -> None:
+        offset = grant.offset
         draft.write(self._channel.link.arena.writable[offset : offset + draft.nbytes])
         keys = [key for write in writes for key in write.keys]
         tags = [tag for write in writes for tag in write.tags]
@@ -217,12 +230,39 @@ class Coalescer:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
             return
-        self._slab.commit(commit, lambda _, error: self._committed(writes, error))
+        if draft.card is None:
+            self._slab.commit(commit, lambda _, error: self._committed(writes, error))
+        else:
+            self._pack(writes, draft, grant, commit)
         self._committing += 1
         for write in writes:
             write.sent = True
 
-    def _committed(self, writes: list[Write], error: StreamqError | None) -> None:
+    def _pack(self, writes: list[Write], draft: Draft, grant: p.InArena, commit: p.Commit) -> None:
+        """Have the device columns written, and then send the commit."""
+        channel, hold = self._channel, Hold(self._channel.link, p.GiveBack(grant.offset))
+        fences = [write.fences[draft.card] for write in writes if write.fences and draft.card in write.fences]
+
+        def packed(future: asyncio.Future[p.InPool | None]) -> None:
+            try:
+                commit.tail = future.result()
+                commit.nbytes = draft.nbytes if commit.tail is None else draft.head_bytes
+                if channel.link is not hold.link or not channel.connected:
+                    raise channel.failure or NotApplied("the engine restarted")
+                channel.request((commit, lambda _, error: self._committed(writes, error)))
+                hold.farewell = None
+            except Exception as error:  # noqa: BLE001 - as in `_start`
+                if commit.tail is not None:
+                    self._packer.give_back(commit.tail)
+                self._committed(writes, error)
+            hold.end()
+
+        packing = self._packer.pack(hold.link, draft, grant, fences)
+        asyncio.wrap_future(packing).add_done_callback(packed)
+        for write in writes:
+            write.packing = packing
+
+    def _committed(self, writes: list[Write], error: Exception | None) -> None:
         self._committing -= 1
         if error is None:
             self._finish(writes, None)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -38,6 +39,25 @@ async def wait_for(future: Future[Any], timeout: float | None) -> None:
     finally:
         if timer is not None:
             timer.cancel()
+
+
+async def outlast(future: Future[Any]) -> None:
+    """Wait through any cancellation, for a thread that is using the caller's tensors."""
+    with anyio.CancelScope(shield=True):
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await wait_for(future, None)
+
+
+async def in_thread(threads: Executor, call: Callable[[], T]) -> T:
+    """If this is cancelled, it still returns only after the call has."""
+    future = threads.submit(call)
+    try:
+        await wait_for(future, None)
+    except asyncio.CancelledError:
+        await outlast(future)
+        raise
+    return future.result()
 
 
 async def drive(steps: Steps[T]) -> T:

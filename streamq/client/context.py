@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 from streamq.client.channel import Channel
 from streamq.client.cursor import Cursor
 from streamq.client.landing import Reader
+from streamq.client.packer import Packer
 from streamq.client.slab import Slab
 from streamq.paths.router import Router
 from streamq.units.values import ValueCodec
 
 
 class Context:
-    def __init__(self, channel: Channel, router: Router, allow_pickle: bool) -> None:
+    def __init__(self, channel: Channel, router: Router, allow_pickle: bool, hbm_bytes: int) -> None:
         self.channel = channel
         self.codec = ValueCodec(allow_pickle)
         self.reader = Reader(router, self.codec)
+        self.packer = Packer(router.lanes, hbm_bytes)
+        self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
         self.slab = Slab(channel)
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+
+    def release(self) -> None:
+        """Blocking, if a card was used."""
+        try:
+            self.threads.shutdown()
+            self.packer.close()
+        finally:
+            self.reader.router.close()
+            self.reader.pool.clear()

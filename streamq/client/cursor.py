@@ -169,7 +169,7 @@ class Cursor:
             assert lease.error is not None
             raise lease.error
         contents, lease.contents = lease.contents, None
-        lander.held[lease.id] = lease
+        lander.held[lease.id], lease.taken = lease, True
         return contents, lease
 
     def _acknowledge(self, lander: Lander, *then: p.Message) -> None:

@@ -15,7 +15,7 @@ import msgspec
 
 from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
-from streamq.client.landing import Contents, Reader
+from streamq.client.landing import Contents, HbmOutOfReach, Reader
 from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
 from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
@@ -38,7 +38,7 @@ class Lease:
         self.slot = slot
         self.contents: Contents | None = None
         self.error: Exception | None = None
-        self.is_loss = False
+        self.is_loss = self.taken = False
         self.outcome: str | None = None
         self.lander = lander
         self._confirmation: Future[Any] | None = None
@@ -55,6 +55,8 @@ class Lease:
         self.outcome = outcome
         self.lander.held.pop(self.id, None)
         if self.slot is not None:
+            if self.taken:
+                self.slot.fence()
             self.lander.free_slots.append(self.slot)
         self._confirmation = self.lander.call(p.Settle(0, self.id, outcome), *also)
         return self._confirmation
@@ -89,6 +91,7 @@ class Lander:
         self._request = msgspec.structs.replace(request, resumed=None if inherited is None else len(inherited))
         self._claim = claim
         self._copy = copy
+        self._detour: str | None = None
         self._pid = os.getpid()
         self._link: Link | None = None
         self._ids = itertools.count(1)
@@ -130,9 +133,11 @@ class Lander:
         self.closing = True
         for lease in list(self.held.values()):
             lease.outcome = "retry"
+            if lease.slot is not None:
+                lease.slot.fence()
         self.held.clear()
-        if self._claim is not None:
-            self._claim.ending = True
+        if (claim := self._claim) is not None:
+            claim.ending = True
         if self._link is not None:
             self._farewell = self.call(p.Bye(0))
 
@@ -155,6 +160,10 @@ class Lander:
         if self._claim is not None:
             self._claim.ended.set_result(None)
         self.closed.set_result(None)
+        for slot in self._claim.slots if self._claim else ():  # a slot's memory must outlive the kernels that read it
+            slot.await_fence()
+        self._claim = None
+        self.free_slots.clear()
 
     def _serve(self, link: Link) -> None:
         self._request.id = next(self._ids)
@@ -190,9 +199,9 @@ class Lander:
                 future.set_result(notice.value)
             else:
                 future.set_exception(notice.error())
-        elif isinstance(notice, p.Lost):
+        elif isinstance(notice, p.Lost | p.Undeliverable):
             lease = Lease(self, notice.lease)
-            lease.error, lease.is_loss = notice.failure.error(), True
+            lease.error, lease.is_loss = notice.failure.error(), isinstance(notice, p.Lost)
             self._arrive(lease)
         elif isinstance(notice, p.End):
             self._arrive(notice)
@@ -200,17 +209,29 @@ class Lander:
             self._revoke(notice.lease)
 
     def _land(self, link: Link, plan: p.Plan) -> None:
-        lease, reader = Lease(self, plan.id, self.free_slots.popleft() if self._claim else None), self._reader
+        lease, reader = Lease(self, plan.id, self._slot()), self._reader
         hold = Hold(link, p.Release(plan.id))
         try:
             lease.contents = reader.land(hold, plan, read_spilled(plan, reader.pool), lease.slot, self._copy)
-        except (StreamqError, MemoryError, OSError) as error:
+        except (StreamqError, MemoryError, OSError, RuntimeError) as error:
             hold.end()
             lease.error = error
-        if isinstance(lease.error, Unreadable):
+        if lease.contents is not None and self._detour is not None:
+            lease.contents.note(self._detour)
+        if isinstance(lease.error, HbmOutOfReach):
+            self._detour = f"units in HBM are demoted first, as {lease.error}"
+            if not self.closing:
+                link.send(p.HostOnly())
+                lease.settle("retry")
+        elif isinstance(lease.error, Unreadable):
             self.call(p.Suspect(0, lease.error.location)).add_done_callback(lambda answer: self._judged(lease, answer))
         else:
             self._arrive(lease)
+
+    def _slot(self) -> Slot | None:
+        if self._claim is None:
+            return None
+        return self.free_slots.popleft() if self.free_slots else self._claim.grow()
 
     def _judged(self, lease: Lease, readable: Future[Any]) -> None:
         """If the unit is damaged, the engine plans the batch again without it."""

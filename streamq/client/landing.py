@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from streamq import protocol as p
-from streamq.client.buffers import Slot
+from streamq.client.buffers import Slot, tensor_in
 from streamq.client.columns import Opened, Tensors, Values, literal, read_columns
-from streamq.client.link import Hold
-from streamq.client.pool import Pool
+from streamq.client.link import Hold, Link
+from streamq.client.mapping import ArenaMapping
+from streamq.client.pool import Pool as HostPool
 from streamq.client.ragged import Ragged
-from streamq.errors import CapacityError, SchemaError
-from streamq.paths.driver import Copy, Route, Source, Target
+from streamq.errors import PathError, SchemaError
+from streamq.paths.driver import NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.router import Choice, Router
-from streamq.sizes import format_size, round_up
+from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
 from streamq.units.values import ValueCodec
 
@@ -28,11 +29,12 @@ _VIEWS = (Choice("view", "copy=False", 0),)
 TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]
 
 
-def _tensor_in(memory: memoryview, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor refers to `memory` itself, and has a storage of its own, so it pickles without its neighbours."""
-    if not nbytes:
-        return torch.empty(0, dtype=dtype, device=_CPU)
-    return torch.frombuffer(memory, dtype=dtype, count=nbytes // dtype.itemsize, offset=at)
+def _tensor_on(block: torch.Tensor, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+    return block[at : at + nbytes].view(dtype)
+
+
+class HbmOutOfReach(PathError):
+    """Ask for the batch again, and the engine will demote its units to DRAM first."""
 
 
 class Contents:
@@ -52,6 +54,10 @@ class Contents:
         self._codec = codec
         self._tensor_at = tensor_at  # None where the spans are used in place
 
+    def note(self, why: str) -> None:
+        """Say why a better path was not taken."""
+        self.paths = tuple(choice._replace(reason=f"{choice.reason}; {why}") for choice in self.paths)
+
     def build(self, name: str) -> torch.Tensor | Ragged | list[Any]:
         column = self.columns[name]
         if isinstance(column, Values):
@@ -68,7 +74,7 @@ class Contents:
         return Ragged([values], offsets, column.bounds, column.shapes)
 
     def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
-        segments = [_tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
+        segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
         segments = segments or [torch.empty(0, dtype=column.dtype, device=_CPU)]
         if column.bounds is None:
             return torch.cat(segments) if len(segments) > 1 or column.shapes else segments[0]
@@ -104,45 +110,77 @@ class Reader:
     def __init__(self, router: Router, codec: ValueCodec) -> None:
         self.router = router
         self.codec = codec
-        self.pool = Pool()
+        self.pool = HostPool()
 
     def land(self, hold: Hold, plan: p.Plan, spilled: dict[int, memoryview], slot: Slot | None, copy: bool) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
+        arena = hold.link.arena
         if not copy:
-            return self._view(hold, plan, spilled)
+            units = _open(plan, arena.protected, spilled)
+            for _, source in units:
+                hold.until_collected(source.memory)
+            return Contents(plan, read_columns(plan, units), self.codec, None, _VIEWS)
         try:
-            columns = read_columns(plan, _open(plan, hold.link.arena.writable, spilled))
+            card = slot and slot.card
+            units = _open(plan, arena.writable, spilled, arena if card else None)
+            columns = read_columns(plan, units)
             copies, nbytes = _arrange(columns)
-            tensor_at: TensorAt
-            if slot is None:
-                target = Target(_CPU, self.pool.take(nbytes))
-                tensor_at = partial(_tensor_in, target.memory)
-            elif nbytes <= slot.nbytes:
-                target, tensor_at = slot.target, slot.tensor
+            lanes = self.router.lanes
+            target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
+            if plan.pools and card:
+                paths = self._move_mixed(_split_tails(plan, units, copies, hold.link), target, card.identity)
             else:
-                raise CapacityError(
-                    f"a batch of {len(plan.keys)} samples needs {nbytes} bytes ({format_size(nbytes)}), but its slot "
-                    f"has {slot.nbytes}: register larger buffers, or ask for fewer samples",
-                    plan.keys,
-                )
-            paths = (self.router.move(Route("dram", target.device, nbytes), copies, target),) if copies else ()
+                paths = (self.router.move(Route("dram", target.device, nbytes), copies, target),) if copies else ()
         finally:
             hold.end()
         for column in columns.values():
             if isinstance(column, Tensors):
                 column.spans.clear()
+        tensor_at = partial(tensor_in, target.memory) if target.tensor is None else partial(_tensor_on, target.tensor)
         return Contents(plan, columns, self.codec, tensor_at, paths)
 
-    def _view(self, hold: Hold, plan: p.Plan, spilled: dict[int, memoryview]) -> Contents:
-        units = _open(plan, hold.link.arena.protected, spilled)
-        for _, source in units:
-            hold.until_collected(source.memory)
-        return Contents(plan, read_columns(plan, units), self.codec, None, _VIEWS)
+    def _move_mixed(self, copies: list[Copy], target: Target, card: str) -> tuple[Choice, ...]:
+        routes: dict[tuple[str, str], list[Copy]] = {}
+        for copy in copies:
+            pool = copy[0].pool
+            routes.setdefault((copy[0].tier, "card" if pool and pool.card == card else "host"), []).append(copy)
+        choices = []
+        for (tier, distance), some in sorted(routes.items(), reverse=True):
+            route = Route(tier, target.device, sum(copy[3] for copy in some), distance)
+            try:
+                choices.append(self.router.move(route, some, target._replace(exclusive=len(routes) == 1)))
+            except PathError as error:
+                raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
+        return tuple(choices)
 
 
-def _open(plan: p.Plan, arena: memoryview, spilled: dict[int, memoryview]) -> list[Opened]:
-    memories = [
-        arena[unit.offset : unit.offset + unit.nbytes] if isinstance(unit, p.InArena) else spilled[index]
+def _open(
+    plan: p.Plan, memory: memoryview, spilled: dict[int, memoryview], pinnable: ArenaMapping | None = None
+) -> list[Opened]:
+    sources = [
+        Source("dram", memory[unit.offset : unit.offset + unit.nbytes], pinnable.pages(unit) if pinnable else None)
+        if isinstance(unit, p.InArena)
+        else Source("dram", spilled[index])
         for index, unit in enumerate(plan.units)
     ]
-    return [(UnitView(memory), Source("dram", memory)) for memory in memories]
+    return [(UnitView(source.memory), source) for source in sources]
+
+
+def _split_tails(plan: p.Plan, units: list[Opened], copies: list[Copy], link: Link) -> list[Copy]:
+    """An offset past the end of a unit's head is in its tail."""
+
+    def ask(pool: str, name: str, ranges: list[tuple[int, int]]) -> None:
+        link.send(p.SendRanges(pool, name, ranges))
+
+    pools = {o.pool: Pool(o.pool, o.card, o.nbytes, o.handle, partial(ask, o.pool)) for o in plan.pools}
+    tails = {
+        id(head): (Source("hbm", NO_MEMORY, pool=pools[unit.tail.pool]), unit.tail.offset - unit.nbytes)
+        for unit, (_, head) in zip(plan.units, units, strict=True)
+        if isinstance(unit, p.InArena) and unit.tail is not None
+    }
+    return [
+        (source, offset, at, nbytes)
+        if offset < len(source.memory)
+        else (tails[id(source)][0], offset + tails[id(source)][1], at, nbytes)
+        for source, offset, at, nbytes in copies
+    ]

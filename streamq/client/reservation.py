@@ -81,6 +81,7 @@ async def reservation(
         if channel.link is not link or not channel.connected:
             raise EngineUnavailable(f"the engine stopped while {name_some(write.keys)} was being written: put it again")
         channel.check(commit.stream)
+        p.frame(commit)  # if it is too large, the space must still go back
         grant.farewell = None
         await channel.call(commit)
         return

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypedDict
 
-import anyio
 import msgspec
 import numpy as np
 import torch
@@ -15,18 +15,22 @@ from typing_extensions import Unpack
 from streamq import protocol as p
 from streamq.client import arguments as check
 from streamq.client.batch import Batch
-from streamq.client.buffers import Buffers, Slot
+from streamq.client.buffers import Buffers, Claim, Slot, UserSlot
+from streamq.client.capture import Captured, capture
 from streamq.client.coalescer import Coalescer, Write
-from streamq.client.consumer import BatchStream
+from streamq.client.consumer import BatchStream, in_thread
 from streamq.client.context import Context
 from streamq.client.cursor import Cursor
 from streamq.client.lander import Lander, Lease
-from streamq.client.landing import Contents
+from streamq.client.landing import Contents, HbmOutOfReach
 from streamq.client.link import Hold
 from streamq.client.pipeline import Pipeline
 from streamq.client.reservation import Spec, as_blanks, reservation
 from streamq.client.spilled import Unreadable, read_spilled
-from streamq.errors import SchemaError, UsageError
+from streamq.devices import Device, cards_in_use, open_device
+from streamq.errors import DeviceError, SchemaError, UsageError
+
+_FAIL_PATIENCE_S = 1.0  # for submitted puts, which may be stuck behind backpressure
 
 TagsLike = Mapping[str, Any] | None
 
@@ -51,6 +55,7 @@ class ConsumeOptions(TypedDict, total=False):
     task: str
     batch_size: int
     into: Buffers | None
+    device: torch.device | str | None
     copy: bool
     ack: Literal["auto", "manual"]
     timeout: float | None
@@ -69,8 +74,8 @@ class Stream:
         self.name = name
         self._context = context
         self._channel = context.channel
-        self._coalescer = Coalescer(name, context.channel, context.slab, context.codec)
-        self._pipeline = Pipeline(self._coalescer, context.codec)
+        self._coalescer = Coalescer(name, context)
+        self._pipeline = Pipeline(self._coalescer)
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -101,7 +106,7 @@ class Stream:
     ) -> None:
         """`put` for many samples, all or nothing. `tags` and `version` are one for all, or a list with one each."""
         keys = check.check_names(keys, "key", unique=True)
-        write = self._many(keys, check.as_columns(columns, len(keys)), tags, version, create)
+        write = self._many(keys, self._columns(columns, len(keys)), tags, version, create)
         if keys:
             await self._coalescer.write(write, check.check_timeout(timeout))
 
@@ -115,7 +120,8 @@ class Stream:
         create: bool = True,
     ) -> None:
         """A pipelined `put`: it takes a copy of the values and returns. `flush` waits for it, and raises its error."""
-        await self._pipeline.submit(self._single(key, fields, tags, version, create))
+        snapshot = self._fields(fields, snapshot=True)
+        await self._pipeline.submit(self._single(key, snapshot, tags, version, create), snapshot.nbytes)
 
     async def flush(self) -> None:
         """Return when the engine has everything submitted so far. An error's `keys` are all the puts that failed."""
@@ -157,7 +163,7 @@ class Stream:
         copy: bool = True,
     ) -> Batch:
         """Read samples outside any task, in the order asked. Without `fields`, those that all of them have."""
-        return Batch(await self._get(keys, fields, into, copy))
+        return Batch(await self._get(keys, fields, slot_for(into, copy), copy))
 
     async def delete(self, keys: Iterable[str]) -> None:
         """Remove samples, and free their keys for reuse. Absent keys are ignored."""
@@ -171,7 +177,21 @@ class Stream:
     async def fail(self, reason: object) -> None:
         """Take no new keys. Consumers get what is ready, and then `ProducerFailed` with this reason."""
         text = str(reason) or repr(reason)
+        await self._pipeline.settle(_FAIL_PATIENCE_S)
         await self._channel.call(p.Finish(0, self.name, text[:65536].encode(errors="replace").decode()))
+
+    def _fields(self, fields: Any, snapshot: bool = False) -> Captured:
+        if type(fields) is Captured:
+            return fields
+        return capture(
+            fields if type(fields) is dict else check.as_fields(fields), self._context.codec, snapshot=snapshot
+        )
+
+    def _columns(self, columns: Any, rows: int) -> dict[str, Any]:
+        if type(columns) is Captured:
+            return columns
+        converted = check.as_columns(columns, rows)
+        return capture(converted, self._context.codec, columns=True) if cards_in_use() else converted
 
     def _single(self, key: str, fields: Any, tags: TagsLike, version: int | None, create: bool) -> Write:
         # Every put passes here, so the common cases skip the calls.
@@ -181,7 +201,7 @@ class Stream:
         return Write(
             self._channel.loop.create_future(),
             (key,),
-            fields if type(fields) is dict else check.as_fields(fields),
+            fields if type(fields) is dict and not cards_in_use() else self._fields(fields),
             (None if tags is None else check.check_tags(tags),),
             (None if version is None else check.check_version(version),),
             bool(create),
@@ -209,25 +229,32 @@ class Stream:
     ) -> AsyncIterator[dict[str, torch.Tensor]]:
         if not keys:
             raise SchemaError("a reservation needs at least one key")
+        if cards_in_use() and capture(columns, self._context.codec, columns=True).fences:
+            raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
         check.check_names([*blanks, *columns], "field name", unique=True)
         write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, tags, version, create)
         async with reservation(self._channel, self._coalescer, write, check.check_timeout(timeout), squeeze) as tensors:
             yield tensors
 
-    async def _get(
-        self, keys: Iterable[str], fields: Iterable[str] | None, into: torch.Tensor | None, copy: bool
-    ) -> Contents:
-        _check_destination(into, copy)
-        slot = None if into is None else Slot(into)
+    async def _get(self, keys: Iterable[str], fields: Iterable[str] | None, slot: Slot | None, copy: bool) -> Contents:
         names = None if fields is None else check.check_names(fields, "field name")
         keys, channel, reader = check.check_names(keys, "key"), self._channel, self._context.reader
+        card, detour = slot and slot.card, None
+
+        def land(hold: Hold, plan: p.Plan) -> Contents:
+            return reader.land(hold, plan, read_spilled(plan, reader.pool), slot, copy)
+
         while True:
-            plan = await channel.call(p.Get(0, self.name, keys, names))
+            plan = await channel.call(
+                p.Get(0, self.name, keys, names, card.vendor.kind if card and not detour else None)
+            )
             hold = Hold(channel.link, p.Release(plan.id))
             try:
-                on_disk = any(type(unit) is p.OnDisk for unit in plan.units)
-                spilled = await anyio.to_thread.run_sync(read_spilled, plan, reader.pool) if on_disk else {}
-                return reader.land(hold, plan, spilled, slot, copy)
+                if card is None and p.OnDisk not in map(type, plan.units):
+                    return reader.land(hold, plan, {}, slot, copy)
+                contents = await in_thread(self._context.threads, partial(land, hold, plan))
+            except HbmOutOfReach as error:
+                detour = f"units in HBM are demoted first, as {error}"
             except Unreadable as error:
                 hold.end()
                 if await channel.call(p.Suspect(0, error.location)):
@@ -235,12 +262,17 @@ class Stream:
             except BaseException:
                 hold.end()
                 raise
+            else:
+                if detour:
+                    contents.note(detour)
+                return contents
 
     def _cursor(
         self,
         fields: Iterable[str],
         *,
         into: Buffers | None = None,
+        device: torch.device | str | None = None,
         copy: bool = True,
         ack: str = "auto",
         timeout: float | None = None,
@@ -252,11 +284,14 @@ class Stream:
             raise UsageError(f"ack must be 'auto' or 'manual', not {ack!r}")
         if into is not None and not isinstance(into, Buffers):
             raise UsageError("into= takes what register_buffers() returns")
-        _check_destination(into, copy)
+        card = _card_for(into, device)
+        _check_destination(into or card, copy)
         options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
         options |= {"fields": check.check_names(fields, "field name", unique=True), "slots": into and len(into)}
         try:
-            request = p.Consume(0, self.name, msgspec.convert(options, p.ConsumeOptions))
+            request = p.Consume(
+                0, self.name, msgspec.convert(options, p.ConsumeOptions), card.vendor.kind if card else None
+            )
             p.frame(request)
         except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
             raise UsageError(f"bad option for consume() on stream {self.name!r}: {error}") from None
@@ -264,13 +299,35 @@ class Stream:
 
         def start(held: list[Lease] | None) -> Lander:
             channel.check_open(request.stream)
-            return Lander(channel.link.endpoint, reader, request, None if into is None else into._claim(), copy, held)
+            return Lander(
+                channel.link.endpoint,
+                reader,
+                request,
+                into._claim() if into else Claim([], card) if card else None,
+                copy,
+                held,
+            )
 
         cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
         self._context.cursors.add(cursor)
         return cursor
 
 
+def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
+    _check_destination(into, copy)
+    return None if into is None else UserSlot(into)
+
+
+def _card_for(into: Buffers | None, device: torch.device | str | None) -> Device | None:
+    wanted = None if device is None or str(device).startswith("cpu") else open_device(device)
+    actual = wanted if into is None else None if into.device.type == "cpu" else open_device(into.device)
+    if device is not None and actual is not wanted:
+        raise DeviceError(
+            f"the slots are on {actual or 'the CPU'}, not on device={str(device)!r}: give one or the other"
+        )
+    return actual
+
+
 def _check_destination(into: object, copy: bool) -> None:
     if into is not None and not copy:
-        raise UsageError("into= copies a batch and copy=False does not: give one of them")
+        raise UsageError("into= and device= copy a batch, and copy=False does not: give one of them")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from streamq.units.format import ALIGN
 HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
 SLAB_SHARE = 16
 DEADLOCK_GRACE_S = 1.0
+_ENGINE = 0  # in place of a peer
 
 
 class Grant(NamedTuple):
@@ -36,6 +39,8 @@ class Admission:
         self.slab_bytes = self.reserved_bytes = 0
         self.completions_blocked = False
         self._stuck_since: float | None = None
+        self._own: dict[int, asyncio.Future[Reply | Failure]] = {}
+        self._own_ids = itertools.count(1)
 
     @property
     def demand_bytes(self) -> int:
@@ -52,6 +57,26 @@ class Admission:
                 request.keys,
             )
         self.waiting[peer, request.id] = request
+
+    async def acquire(self, nbytes: int, settle: Callable[[], None]) -> int:
+        """Space for the engine's own use. It waits as a write that completes a sample would."""
+        id = next(self._own_ids)
+        self.waiting[_ENGINE, id] = Reserve(id, "", nbytes, [], False, False)
+        self._own[id] = answer = asyncio.get_running_loop().create_future()
+        try:
+            settle()
+            reply = await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            self.waiting.pop((_ENGINE, id), None)
+            if answer.done() and isinstance(late := answer.result(), Reply):
+                self.give_back(_ENGINE, late.value[0])
+            raise
+        finally:
+            del self._own[id]
+        if isinstance(reply, Failure):
+            raise reply.error()
+        self.claim(_ENGINE, reply.value[0], nbytes)
+        return int(reply.value[0])
 
     def withdraw(self, peer: int, ticket: int) -> None:
         if self.waiting.pop((peer, ticket), None) is not None:
@@ -97,13 +122,11 @@ class Admission:
         self.completions_blocked = False
         new_keys = []
         for ticket, request in list(self.waiting.items()):
-            stream = self._catalog.stream(request.stream)
             try:
-                stream.check_keys(request.keys, request.create)
+                known = self._known(request) if request.keys else 0
             except StreamqError as error:
                 self._refuse(ticket, error)
                 continue
-            known = sum(map(stream.table.samples.__contains__, request.keys))
             if known < len(request.keys):
                 new_keys.append((ticket, known > 0 and request.divisible))
             elif not self._grant(ticket, self._store.budget_bytes):
@@ -121,9 +144,11 @@ class Admission:
 
     def explain(self) -> str:
         store = self._store
+        holes = store.used_bytes + self.demand_bytes <= self.new_key_bytes_max
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
-            f"use, and new keys leave 1/{HEADROOM_SHARE} free; {self._explain_disk()}; {stalls.holders(self._catalog)}"
+            f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{HEADROOM_SHARE} free; "
+            f"{self._explain_disk()}; {stalls.holders(self._catalog)}"
         )
 
     def tick(self, now: float, disk_busy: bool) -> None:
@@ -140,6 +165,11 @@ class Admission:
             for ticket, request in list(self.waiting.items()):
                 self._refuse(ticket, CapacityError(why, request.keys))
 
+    def _known(self, request: Reserve) -> int:
+        stream = self._catalog.stream(request.stream)
+        stream.check_keys(request.keys, request.create)
+        return sum(map(stream.table.samples.__contains__, request.keys))
+
     def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
         """Whether the request was answered."""
         nbytes = self.waiting[ticket].nbytes
@@ -153,7 +183,7 @@ class Admission:
         del self.waiting[ticket]
         self._stuck_since = None
         self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
-        self._send(ticket[0], Reply(ticket[1], offset))
+        self._send(ticket[0], Reply(ticket[1], (offset, self._store.arena.epoch_of(offset, nbytes))))
         return True
 
     def _refuse(self, ticket: tuple[int, int], error: StreamqError) -> None:
@@ -179,7 +209,10 @@ class Admission:
             self.reserved_bytes += sign * grant.nbytes
 
     def _send(self, peer: int, message: Message) -> None:
-        self._catalog.effects.append(Notify(peer, message))
+        if peer == _ENGINE and isinstance(message, Reply | Failure):
+            self._own[message.id].set_result(message)
+        else:
+            self._catalog.effects.append(Notify(peer, message))
 
 
 def _check_aligned(nbytes: int) -> None:

@@ -15,6 +15,7 @@ class Catalog:
     def __init__(self) -> None:
         self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
+        self.frayed: set[Unit] = set()  # beside those that the streams know of
 
     def attach(self, request: Attach) -> None:
         stream = self.streams.get(request.stream) or Stream(request.stream, self.effects)
@@ -48,11 +49,11 @@ class Catalog:
         return list(found)
 
     def take_frayed(self) -> set[Unit]:
-        frayed: set[Unit] = set()
+        frayed, self.frayed = self.frayed, set()
         for stream in self.streams.values():
             frayed |= stream.table.frayed
             stream.table.frayed.clear()
-        return frayed
+        return {unit for unit in frayed if unit.tail is None}
 
     def tick(self, now: float) -> None:
         for stream in self.streams.values():

@@ -18,6 +18,7 @@ from streamq.engine.admission import Admission
 from streamq.engine.catalog import Catalog
 from streamq.engine.durability import Durability, data_directory
 from streamq.engine.effects import Deliver, Free, Log
+from streamq.engine.hbm import Hbm
 from streamq.engine.options import EngineOptions
 from streamq.engine.planning import Read
 from streamq.engine.store import Store
@@ -48,6 +49,7 @@ class Engine:
         self.catalog = catalog = Catalog()
         self.store = store = Store(Arena(options.memory_bytes))
         self.admission = Admission(catalog, store, lambda: self.tiering.explain())
+        self.hbm = Hbm(catalog, store, self.admission, tasks, self.settle)
         self.transfers = Transfers(store, tasks, self.settle)
         self.tiering: Tiering = Tiering(catalog, store, self.admission, self.transfers, self.settle)
         self.durability: Durability | None = None
@@ -65,7 +67,13 @@ class Engine:
         self.tidying = Tidying(catalog, store, self.admission, self.transfers, self.durability, self.settle)
         self.checkpointing = asyncio.Lock()
         self.peers: dict[int, Peer] = {}
-        self.welcome = Welcome(secrets.token_hex(8), store.arena.span_bytes, store.budget_bytes, options.may_restart)
+        self.welcome = Welcome(
+            secrets.token_hex(8),
+            store.arena.span_bytes,
+            store.arena.chunk_bytes,
+            store.budget_bytes,
+            options.may_restart,
+        )
         self._started = time.monotonic()
 
     def apply_effects(self) -> None:
@@ -117,6 +125,7 @@ class Engine:
                 "huge_pages": store.arena.huge_pages,
                 "waiting_writes": sum(len(request.keys) for request in admission.waiting.values()),
             },
+            "hbm": self.hbm.stats(),
             "spill": self.tiering.stats(),
             "data": self.durability and self.durability.stats(),
             "streams": {name: stream.stats(now) for name, stream in self.catalog.streams.items()},

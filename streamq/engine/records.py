@@ -13,6 +13,18 @@ from streamq.units.place import Place
 NOWHERE = -1
 
 
+class Tail(msgspec.Struct, gc=False, eq=False):
+    """The part of a unit that is in HBM, and the extent of the arena that has the rest."""
+
+    pool: str
+    offset: int
+    nbytes: int
+    head: int
+    head_bytes: int
+    readers: int = 0
+    retired: bool = False
+
+
 class Unit(msgspec.Struct, gc=False, eq=False):
     """The catalog owns `mask`, `live` and `dead`; the store owns the rest. Rows keep their numbers when it is cut."""
 
@@ -24,6 +36,7 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     dead: bytearray | None = None  # marks the others, if there are any
     kept: list[int] | None = None  # the rows that are left, once it has been cut
     disk: Place | None = None
+    tail: Tail | None = None  # while it has one, it is neither spilled nor cut
     pins: int = 0  # readers, for whom it stays where it is
     holds: int = 0  # snapshots, for which it may move but keeps all its rows
     was_read: bool = False

@@ -12,8 +12,9 @@ from typing import Any
 from streamq import protocol as p
 from streamq.engine.checkpoints import checkpoint, restore
 from streamq.engine.core import Engine
+from streamq.engine.hbm import Pool
 from streamq.engine.leases import Consumer
-from streamq.engine.outbox import Outbox
+from streamq.engine.outbox import LOSS, Outbox
 from streamq.engine.planning import Read
 from streamq.engine.records import Unit
 from streamq.engine.task import Task
@@ -24,7 +25,6 @@ from streamq.errors import (
     StorageError,
     StreamqError,
     UsageError,
-    name_some,
 )
 from streamq.units.format import parse_layout
 
@@ -42,9 +42,10 @@ class Session:
         self._catalog = engine.catalog
         self._admission = engine.admission
         self._peer = peer
-        self._outbox = Outbox(engine, send, self._lost)
+        self._outbox = Outbox(engine, send, self._undeliverable)
         self.deliver: Callable[[Read], None] = self._outbox.deliver
         self._durable_seat = False
+        self._pool: Pool | None = None
         self._seat: tuple[Task, Consumer] | None = None
         engine.peers[peer] = self
 
@@ -87,6 +88,8 @@ class Session:
         self._admission.leave(self._peer, gone=True)
         self._engine.apply_effects()
         self._outbox.close()
+        if self._pool is not None:
+            self._engine.hbm.leave(self._pool)
 
     def _is_journalled(self, request: p.Request) -> bool:
         """Whether its answer promises that it will survive a crash."""
@@ -145,6 +148,8 @@ class Session:
         self._admission.claim(self._peer, request.offset, request.nbytes)
         unit, engine = Unit(len(request.keys), request.nbytes, request.offset), self._engine
         try:
+            if request.tail is not None:
+                engine.hbm.admit(unit, request.tail)
             stream = self._catalog.stream(request.stream)
             if stream.durable and engine.durability is not None:
                 parse_layout(request.layout)
@@ -154,7 +159,7 @@ class Session:
         except StreamqError:
             engine.store.drop(unit)
             raise
-        engine.store.resident[unit] = None
+        engine.store.adopt(unit)
         return None
 
     def _delete(self, request: p.Delete) -> None:
@@ -170,21 +175,47 @@ class Session:
             raise ProtocolError(f"plan {request.id} may be in use on this connection")
         read = self._catalog.stream(request.stream).get(request.id, request.keys, request.fields)
         self._engine.store.heat.touch(read.units)
+        self._outbox.vendor = request.vendor
         self.deliver(read)
         return _LATER
 
     def _release(self, request: p.Release) -> None:
         self._outbox.release(request.read)
 
-    def _lost(self, id: int, keys: list[str], why: str = "their only copy, on disk, is damaged") -> None:
+    def _undeliverable(self, id: int, error: StreamqError) -> None:
         if self._seat is None:
-            self._answer(id, SampleLost(f"{name_some(keys)} cannot be read: {why}", keys))
+            self._answer(id, error)
+        elif id in self._seat[1].leases and isinstance(error, SampleLost):
+            self._seat[0].spoil(self._seat[1], id, error.keys, LOSS, time.monotonic())
         elif id in self._seat[1].leases:
-            self._seat[0].spoil(self._seat[1], id, keys, why, time.monotonic())
+            self.send(p.Undeliverable(id, p.Failure.of(0, error)))
 
     def _suspect(self, request: p.Suspect) -> object:
         path, place = os.fsdecode(request.location.path), request.location.place
         return self._answer_later(request.id, partial(self._engine.transfers.verify, path, place))
+
+    # Owning a pool of HBM.
+
+    def _offer_pool(self, request: p.OfferPool) -> None:
+        if self._pool is not None:
+            raise ProtocolError("this connection has a pool already")
+        self._pool = self._engine.hbm.join(request, self.send)
+
+    def _own_pool(self) -> Pool:
+        if self._pool is None:
+            raise ProtocolError("this connection has no pool")
+        return self._pool
+
+    def _evacuate(self, request: p.Evacuate) -> object:
+        return self._answer_later(request.id, partial(self._engine.hbm.evacuate, self._own_pool()))
+
+    def _copied_out(self, request: p.CopiedOut) -> None:
+        if (job := self._own_pool().jobs.pop(request.job, None)) is not None and not job.done():
+            job.set_result(request.failure)
+
+    def _send_ranges(self, request: p.SendRanges) -> None:
+        if (pool := self._engine.hbm.pools.get(request.pool)) is not None:
+            pool.send(request)
 
     # The engine as a whole.
 
@@ -216,6 +247,7 @@ class Session:
         if request.resumed is not None and not (known and known.durable):
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
         stream = self._catalog.stream(request.stream)
+        self._outbox.vendor = request.vendor
         task, self._durable_seat = stream.task(request.options.task), bool(stream.durable)
         self._seat = task, task.join(self._peer, request.options, time.monotonic(), min(request.resumed or 0, 1 << 16))
 
@@ -235,6 +267,9 @@ class Session:
     def _settle(self, request: p.Settle) -> None:
         task, consumer = self._seated()
         task.settle(consumer, request.lease, request.outcome, time.monotonic())
+
+    def _host_only(self, _: p.HostOnly) -> None:
+        self._outbox.vendor = None
 
     def _why_waiting(self, _: p.WhyWaiting) -> str:
         task, consumer = self._seated()
@@ -258,6 +293,11 @@ _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
     p.Checkpoint: Session._checkpoint,
     p.Restore: Session._checkpoint,
     p.Resume: Session._resume,
+    p.HostOnly: Session._host_only,
+    p.OfferPool: Session._offer_pool,
+    p.Evacuate: Session._evacuate,
+    p.CopiedOut: Session._copied_out,
+    p.SendRanges: Session._send_ranges,
     p.Stats: Session._stats,
     p.Ping: Session._ping,
     p.Bye: Session.leave,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from streamq.engine.planning import Read
-from streamq.engine.records import NOWHERE, Unit
-from streamq.protocol import InArena, Location, OnDisk
+from streamq.engine.records import NOWHERE, Tail, Unit
+from streamq.protocol import InArena, InPool, Location, OnDisk
 from streamq.tiers.dram import Arena
 from streamq.tiers.placement import Heat
 from streamq.tiers.ssd import Segment, Segments
@@ -30,6 +30,7 @@ class Store:
         self.disk_only_bytes: Counter[Segments] = Counter()
         self.thinned: set[Segment] = set()  # that have lost a unit lately
         self.lost_units = 0
+        self.on_tail_dropped: Callable[[Unit], None] = self.disown
 
     @property
     def used_bytes(self) -> int:
@@ -40,6 +41,18 @@ class Store:
 
     def segment_of(self, place: Place) -> Segment:
         return self.disk_of(place).all[place.segment]
+
+    def adopt(self, unit: Unit) -> None:
+        """Take in a unit that has just been committed."""
+        if unit.tail is None and unit.offset != NOWHERE:
+            self.resident[unit] = None
+
+    def disown(self, unit: Unit) -> None:
+        """Forget a unit's extent of the arena, which someone else will free."""
+        unit.offset = NOWHERE
+        self._count(unit, 1)
+        if unit.disk is not None:
+            unit.nbytes, unit.kept = unit.disk.nbytes, unit.disk.kept
 
     def set_offset(self, unit: Unit, offset: int) -> None:
         """Record that a unit's disk copy has been read into the arena; or with `NOWHERE`, free its DRAM."""
@@ -77,6 +90,8 @@ class Store:
     def drop(self, unit: Unit) -> None:
         """Forget a unit, unless something still needs it."""
         if not (unit.live or unit.pins or unit.holds):
+            if unit.tail is not None:
+                self.on_tail_dropped(unit)
             if unit.disk is not None:
                 self.set_place(unit, None)
             self.set_offset(unit, NOWHERE)
@@ -107,10 +122,14 @@ class Store:
             if (kept := read.units[piece.unit].kept) is not None:
                 piece.row = bisect_left(kept, piece.row)
 
+    def in_arena(self, offset: int, nbytes: int, tail: Tail | None = None) -> InArena:
+        spot = None if tail is None else InPool(tail.pool, tail.offset, tail.nbytes)
+        return InArena(offset, nbytes, self.arena.epoch_of(offset, nbytes), spot)
+
     def _location(self, unit: Unit) -> Location:
         unit.was_read = True
         if unit.offset != NOWHERE:
-            return InArena(unit.offset, unit.nbytes)
+            return self.in_arena(unit.offset, unit.nbytes, unit.tail)
         assert unit.disk is not None
         return OnDisk(self.segment_of(unit.disk).path.encode(errors="surrogateescape"), unit.disk)
 

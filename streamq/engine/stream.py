@@ -128,9 +128,9 @@ class Stream:
         for sample in samples:
             if not sample.gone:
                 table.remove(sample)
-        table.freed.forget(keys)
-        if samples:
-            table.log(Deleted(self.name, [sample.key for sample in samples]))
+        if gone := {*(sample.key for sample in samples), *table.freed.among(keys)}:
+            table.freed.forget(keys)
+            table.log(Deleted(self.name, list(gone)))
         self.dispatch(now)
 
     def finish(self, failure: str | None, now: float) -> None:

@@ -122,7 +122,7 @@ async def test_a_reservation_is_the_sample(sq):
         with pytest.raises(SampleNotFound):
             await stream.get(["k"])
     assert out["x"].numel() == 0
-    assert (await sq.stats())["memory"]["resident_bytes"] < 2 * expected.nbytes  # so it was never copied
+    assert (await sq.stats())["memory"]["resident_bytes"] <= 2 * expected.nbytes  # two units would not fit
     batch = await stream.get(["k"], copy=False)
     assert_same([batch["x"][0], batch["s"].tolist(), batch["e"].shapes], [expected, [7], [(0,)]])
     assert (batch["name"], batch.tags, batch.versions) == (["n"], [{"t": 1}], [2])

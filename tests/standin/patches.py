@@ -94,6 +94,7 @@ def _api(runtime):
     return _module(
         f"torch.{runtime.vendor}",
         is_available=lambda: bool(runtime.cards),
+        is_initialized=lambda: True,
         device_count=lambda: len(runtime.cards),
         current_device=runtime.index,
         current_stream=runtime.current_stream,

@@ -96,6 +96,7 @@ class Replay:
 
     def _put(self, put: r.Put) -> None:
         unit, stream = self._unit(len(put.keys), put.place), self.catalog.stream(put.stream)
+        stream.table.freed.forget(put.keys)
         stream.apply(
             Commit(0, put.stream, 0, unit.nbytes, put.layout, put.keys, put.tags, put.versions, True), unit, self._now
         )

@@ -1,0 +1,108 @@
+"""A producer's pool of HBM, and the thread that serves it while the producer is busy."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import select
+import threading
+
+import torch
+
+from streamq import protocol as p
+from streamq.client.link import TICK_S, Endpoint, Link
+from streamq.devices import export_block
+from streamq.errors import DeviceError, StreamqError
+from streamq.paths.collective import Sender
+from streamq.paths.d2h import download
+from streamq.paths.lanes import Lane, Lanes
+from streamq.paths.peers import pool_name
+from streamq.tiers.allocator import Extents
+
+_log = logging.getLogger(__name__)
+_OFFER, _EVACUATE = 1, 2
+
+
+class HbmPool:
+    """One block, so that a reader maps it once. Made in a worker thread."""
+
+    def __init__(self, endpoint: Endpoint, lanes: Lanes, lane: Lane, nbytes: int) -> None:
+        self.device = device = lane.device
+        self.name = pool_name()
+        self.block: torch.Tensor = device.allocate(nbytes, lane.stream)
+        lane.drain()
+        try:
+            handle = export_block(device, self.block, lane.stream)
+        except DeviceError as error:
+            _log.info("readers will not use device IPC: %s", error)
+            handle = None
+        self._lanes = lanes
+        self._free = Extents()
+        self._free.add(0, nbytes)
+        self._lock = threading.Lock()
+        self._sender = Sender(lanes, device, self.block)
+        self._link = Link(endpoint)
+        self.engine = self._link.welcome.engine
+        self._offered = threading.Event()
+        self._error: StreamqError | None = None
+        self._link.send(p.OfferPool(_OFFER, self.name, device.vendor.kind, device.identity, nbytes, handle))
+        self._thread = threading.Thread(target=self._serve, name="streamq-hbm", daemon=True)
+        self._thread.start()
+        self._offered.wait()
+
+    @property
+    def alive(self) -> bool:
+        return self._link.is_open
+
+    def take(self, nbytes: int) -> int | None:
+        with self._lock:
+            return self._free.take(nbytes)
+
+    def give_back(self, offset: int, nbytes: int) -> None:
+        with self._lock:
+            self._free.add(offset, offset + nbytes)
+
+    def close(self) -> None:
+        """Blocking. The engine demotes what is here first; if it cannot, this says why, and those samples are lost."""
+        self._link.send(p.Evacuate(_EVACUATE))
+        self._thread.join()
+        self._sender.close()
+        del self.block, self._sender
+        if self._error is not None:
+            raise self._error
+
+    def _serve(self) -> None:
+        link, poller = self._link, select.poll()
+        poller.register(link.socket, select.POLLIN)
+        with contextlib.closing(link), contextlib.suppress(StreamqError):  # with the engine went its use for the pool
+            while True:
+                if not poller.poll(1000 * TICK_S):
+                    link.tick()
+                elif not all(map(self._handle, link.receive())):
+                    break
+        self._offered.set()
+
+    def _handle(self, notice: p.Notice) -> bool:
+        if isinstance(notice, p.Vacated):
+            self.give_back(notice.offset, notice.nbytes)
+        elif isinstance(notice, p.CopyOut):
+            self._link.send(p.CopiedOut(notice.job, self._copy_out(notice)))
+        elif isinstance(notice, p.SendRanges):
+            self._sender.send(notice.link, notice.ranges)
+        elif isinstance(notice, p.Failure):
+            self._error = notice.error()
+            return False
+        elif isinstance(notice, p.Reply):
+            self._offered.set()
+            return notice.id != _EVACUATE
+        return True
+
+    def _copy_out(self, job: p.CopyOut) -> str | None:
+        arena, to = self._link.arena, job.to
+        try:
+            with self._lanes.use(self.device) as lane:
+                tail = self.block[job.offset : job.offset + to.nbytes]
+                download(self._lanes, lane, tail, arena.writable[to.offset : to.offset + to.nbytes], arena.pages(to))
+        except (StreamqError, RuntimeError) as error:
+            return str(error)
+        return None

@@ -1,0 +1,69 @@
+"""Writes the device columns of units, off the event loop: into the HBM pool if it has room, else into the arena."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from streamq import protocol as p
+from streamq.client.hbm import HbmPool
+from streamq.client.link import Link
+from streamq.devices import Event, open_device
+from streamq.paths import d2h
+from streamq.paths.lanes import Lane, Lanes
+from streamq.units.pack import Draft
+
+
+class Packer:
+    def __init__(self, lanes: Lanes, hbm_bytes: int) -> None:
+        self._lanes = lanes
+        self._hbm_bytes = hbm_bytes
+        self._pool: HbmPool | None = None
+        self._thread = ThreadPoolExecutor(1, "streamq-pack")  # one, so that units keep their order
+        self.used = False
+
+    def pack(self, link: Link, draft: Draft, grant: p.InArena, fences: Sequence[Event]) -> Future[p.InPool | None]:
+        """When the future is done, the caller's tensors have been read."""
+        self.used = True
+        return self._thread.submit(self._pack, link, draft, grant, fences)
+
+    def give_back(self, spot: p.InPool) -> None:
+        """For a unit that was never committed. Once it is, the engine says when its space is free."""
+        if self._pool is not None and self._pool.name == spot.pool:
+            self._pool.give_back(spot.offset, spot.nbytes)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
+
+    def _pack(self, link: Link, draft: Draft, grant: p.InArena, fences: Sequence[Event]) -> p.InPool | None:
+        assert draft.card is not None
+        device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
+        with self._lanes.use(device) as lane:
+            for fence in fences:
+                device.order_after(fence, lane.stream)
+            pool = self._pool_for(link, lane)
+            if pool is not None and (offset := pool.take(nbytes)) is not None:
+                try:
+                    d2h.pack(lane, pool.block[offset : offset + nbytes], draft.tail())
+                except BaseException:
+                    lane.drain()
+                    pool.give_back(offset, nbytes)
+                    raise
+                return p.InPool(pool.name, offset, nbytes)
+            block, at = lane.scratch(nbytes), grant.offset + draft.head_bytes
+            d2h.pack(lane, block, draft.tail())
+            pages = link.arena.pages(p.InArena(at, nbytes, grant.epoch))
+            d2h.download(self._lanes, lane, block, link.arena.writable[at : at + nbytes], pages)
+        return None
+
+    def _pool_for(self, link: Link, lane: Lane) -> HbmPool | None:
+        """The pool is on the card of the first device tensors that are put."""
+        if self._pool is not None and not (self._pool.alive and self._pool.engine == link.welcome.engine):
+            stale, self._pool = self._pool, None
+            stale.close()
+        if self._pool is None and self._hbm_bytes:
+            self._pool = HbmPool(link.endpoint, self._lanes, lane, self._hbm_bytes)
+        return self._pool if self._pool is not None and self._pool.device is lane.device else None

@@ -1,0 +1,227 @@
+"""The HBM tier. A unit's device columns, its tail, stay in a pool on its producer's card; its head is in the arena.
+
+The engine never touches a card. It applies the placement policy, and asks each pool's owner to do the copying.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from streamq import protocol as p
+from streamq.engine.admission import Admission
+from streamq.engine.catalog import Catalog
+from streamq.engine.records import Tail, Unit
+from streamq.engine.store import Store
+from streamq.errors import CapacityError, DeviceError, ProtocolError, StreamqError
+from streamq.sizes import format_size
+from streamq.tiers.placement import Placement
+
+_PATIENCE_S = 30.0  # for room in DRAM
+_REST_S = 0.02
+
+
+class Pool:
+    def __init__(self, offer: p.OfferPool, send: Callable[[p.Message], None], policy: Placement[Unit]) -> None:
+        self.offer = offer
+        self.send = send
+        self.policy = policy
+        self.units: dict[Unit, None] = {}
+        self.used_bytes = 0  # of tails, those that only a reader still needs included
+        self.jobs: dict[int, asyncio.Future[str | None]] = {}
+        self.open = True
+        self.draining = False
+
+
+def _whole_bytes(unit: Unit) -> int:
+    return unit.nbytes + (0 if unit.tail is None else unit.tail.nbytes)
+
+
+class Hbm:
+    def __init__(
+        self, catalog: Catalog, store: Store, admission: Admission, tasks: TaskGroup, settle: Callable[[], None]
+    ) -> None:
+        self._catalog = catalog
+        self._store = store
+        self._admission = admission
+        self._tasks = tasks
+        self._settle = settle
+        self.pools: dict[str, Pool] = {}
+        self._demotions: dict[Unit, asyncio.Event] = {}
+        self._jobs = itertools.count(1)
+        self.demoted_bytes = self.lost_units = 0
+        store.on_tail_dropped = self._retire
+
+    # Pools.
+
+    def join(self, offer: p.OfferPool, send: Callable[[p.Message], None]) -> Pool:
+        if offer.pool in self.pools:
+            raise ProtocolError(f"there is a pool {offer.pool!r} already")
+        self.pools[offer.pool] = Pool(offer, send, Placement(offer.nbytes, self._store.heat, _whole_bytes))
+        return self.pools[offer.pool]
+
+    async def evacuate(self, pool: Pool) -> None:
+        """Its owner is about to exit: demote everything, and wait for the readers."""
+        pool.open = False
+        while pool.units:
+            await self.demote(list(pool.units))
+        with anyio.move_on_after(_PATIENCE_S):
+            while pool.used_bytes and pool.offer.pool in self.pools:
+                await anyio.sleep(_REST_S / 4)
+
+    def leave(self, pool: Pool) -> None:
+        """What is still on the card is lost, unless it is on disk too."""
+        del self.pools[pool.offer.pool]
+        for job in pool.jobs.values():
+            job.set_result("its owner has gone")
+        pool.jobs.clear()
+        for unit in list(pool.units):
+            self._retire(unit)
+            self.lost_units += unit.lost
+
+    def admit(self, unit: Unit, spot: p.InPool) -> None:
+        pool = self.pools.get(spot.pool)
+        if pool is None or not pool.open:
+            raise DeviceError("the HBM pool that this put was written to is closed")
+        if unit.nbytes + spot.nbytes > self._store.budget_bytes:
+            raise ProtocolError("a unit in HBM must fit in the memory budget")
+        unit.tail = Tail(spot.pool, spot.offset, spot.nbytes, unit.offset, unit.nbytes)
+        pool.units[unit] = None
+        pool.used_bytes += spot.nbytes
+        if pool.used_bytes > pool.policy.high_bytes and not pool.draining:
+            pool.draining = True
+            self._tasks.start_soon(self._drain, pool)
+
+    # Readers.
+
+    def can_serve(self, unit: Unit, vendor: str | None) -> bool:
+        return unit.tail is None or self.pools[unit.tail.pool].offer.vendor == vendor
+
+    def lend(self, plan: p.Plan, units: Iterable[Unit]) -> list[Tail]:
+        tails = [unit.tail for unit in units if unit.tail is not None]
+        for tail in tails:
+            tail.readers += 1
+        plan.pools = [self.pools[name].offer for name in {tail.pool for tail in tails}]
+        return tails
+
+    def give_back(self, tails: Iterable[Tail]) -> None:
+        for tail in tails:
+            tail.readers -= 1
+            self._free(tail)
+
+    # Demotion.
+
+    async def demote(self, units: Iterable[Unit]) -> None:
+        """Afterwards none of them has a tail. Raises `CapacityError` if DRAM stays full."""
+        for unit in units:
+            while unit in self._demotions:
+                await self._demotions[unit].wait()
+            if unit.tail is None:
+                continue
+            self._demotions[unit] = asyncio.Event()
+            try:
+                if (copy := await self._copy_out(unit)) is not None:
+                    self._replace(unit, copy)
+            finally:
+                self._demotions.pop(unit).set()
+                self._settle()
+
+    @contextlib.asynccontextmanager
+    async def whole(self, unit: Unit) -> AsyncIterator[Unit]:
+        """The unit with no tail: a passing copy in the arena, or itself."""
+        copy = await self._copy_out(unit)
+        try:
+            yield copy or unit
+        finally:
+            if copy is not None:
+                self._store.drop(copy)
+
+    def stats(self) -> dict[str, Any]:
+        pools = self.pools.values()
+        return {
+            "pools": len(pools),
+            "budget_bytes": sum(pool.offer.nbytes for pool in pools),
+            "used_bytes": sum(pool.used_bytes for pool in pools),
+            "units": sum(len(pool.units) for pool in pools),
+            "demoted_bytes": self.demoted_bytes,
+            "lost_units": self.lost_units,
+        }
+
+    async def _drain(self, pool: Pool) -> None:
+        """From the high watermark down to the low one, while DRAM has room. Failing that, new puts bypass the pool."""
+        store, policy = self._store, pool.policy
+        with contextlib.suppress(StreamqError):
+            while pool.used_bytes > policy.high_bytes and pool.units:
+                started = time.monotonic()
+                upcoming = self._catalog.upcoming(pool.offer.nbytes, open_only=False)
+                victims = policy.victims(pool.units, upcoming, spare_window=True)
+                rest_s = _REST_S + 10 * (time.monotonic() - started)
+                for unit in victims:
+                    full = store.used_bytes + _whole_bytes(unit) > self._admission.new_key_bytes_max
+                    if full or pool.used_bytes <= policy.low_bytes:
+                        break
+                    await self.demote([unit])
+                await anyio.sleep(rest_s)
+        pool.draining = False
+
+    async def _copy_out(self, unit: Unit) -> Unit | None:
+        """None if the unit has lost its tail meanwhile, one way or another."""
+        if (tail := unit.tail) is None:
+            return None
+        store, nbytes = self._store, _whole_bytes(unit)
+        try:
+            with anyio.fail_after(_PATIENCE_S):
+                copy = Unit(unit.rows, nbytes, await self._admission.acquire(nbytes, self._settle))
+        except TimeoutError:
+            why = self._admission.explain()
+            raise CapacityError(f"{format_size(nbytes)} cannot leave HBM for want of room: {why}") from None
+        failure, pool = None, self.pools.get(tail.pool)
+        if unit.tail is tail and pool is not None:
+            memory, job, at = store.arena.memory, next(self._jobs), copy.offset + tail.head_bytes
+            memory[copy.offset : at] = memory[tail.head : tail.head + tail.head_bytes]
+            pool.jobs[job] = done = asyncio.get_running_loop().create_future()
+            pool.send(p.CopyOut(job, tail.offset, store.in_arena(at, tail.nbytes)))
+            tail.readers += 1
+            failure = await done
+            self.give_back([tail])
+            if failure is None:
+                return copy
+        store.drop(copy)
+        if unit.tail is tail:
+            raise DeviceError(f"a producer could not copy a unit out of HBM: {failure}")
+        return None
+
+    def _replace(self, unit: Unit, copy: Unit) -> None:
+        if unit.tail is None:
+            self._store.drop(copy)
+            return
+        self.demoted_bytes += unit.tail.nbytes
+        self._retire(unit)
+        unit.nbytes = copy.nbytes
+        self._store.set_offset(unit, copy.offset)
+        if unit.dead is not None:
+            self._catalog.frayed.add(unit)
+
+    def _retire(self, unit: Unit) -> None:
+        """Take a unit's head and tail from it. They are freed when their readers are done."""
+        tail, unit.tail = unit.tail, None
+        assert tail is not None
+        self._store.disown(unit)
+        if pool := self.pools.get(tail.pool):
+            del pool.units[unit]
+        tail.retired = True
+        self._free(tail)
+
+    def _free(self, tail: Tail) -> None:
+        if tail.retired and not tail.readers:
+            self._store.free(tail.head, tail.head_bytes)
+            if pool := self.pools.get(tail.pool):
+                pool.used_bytes -= tail.nbytes
+                pool.send(p.Vacated(tail.offset, tail.nbytes))
