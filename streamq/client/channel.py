@@ -52,18 +52,17 @@ class Channel:
     def request(self, *calls: tuple[p.Message, Answer | None]) -> None:
         """Send messages in one write. Each `Answer` is called once, later, with a value or an error."""
         answered: list[tuple[Any, Answer]] = [(call, answer) for call, answer in calls if answer is not None]
-        for call, _ in answered:
+        for call, answer in answered:
             call.id = next(self._ids)
+            if self.failure is None:
+                self._pending[call.id] = call, answer
+            else:
+                self.loop.call_soon(answer, None, self.failure)
             if type(call) is p.Commit and self.link.welcome.may_restart:
                 commits = (id for id, (pending, _) in self._pending.items() if type(pending) is p.Commit)
                 call.writer = self._writer, next(commits, call.id)
         if self.connected:
             self.link.send(*[message for message, _ in calls])
-        for call, answer in answered:
-            if self.failure is None:
-                self._pending[call.id] = call, answer
-            else:
-                self.loop.call_soon(answer, None, self.failure)
         if self._timer is None and self._pending:
             self._timer = self.loop.call_later(TICK_S, self._tick)
 

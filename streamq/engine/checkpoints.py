@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 
+import anyio
 import msgspec
 
 from streamq.engine.core import Engine
@@ -25,6 +26,7 @@ from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
 from streamq.units.place import Place
 
 _LOCK_PATIENCE_S = 2.0
+_WRITERS = 3
 
 
 @contextlib.asynccontextmanager
@@ -46,38 +48,55 @@ async def _using(engine: Engine, path: str, verb: str, *, shared: bool) -> Async
 
 async def checkpoint(engine: Engine, path: str) -> None:
     async with _using(engine, path, "write a checkpoint to", shared=False):
-        disk, journal = Segments(path, GiB, sync=True), file.JournalFile(path)
+        disk, journal = Segments(path, GiB, sync=False), file.JournalFile(path)
         try:
             await _write(engine, disk, journal)
         finally:
             if not journal.published:
-                await journal.discard()
-                for segment in disk.all.values():
-                    await disk.remove(segment)
+                with anyio.CancelScope(shield=True):
+                    for segment in disk.all.values():
+                        await disk.remove(segment)
+                    await journal.discard()
         for id in set(await off_loop(segments_in, path)) - set(disk.all):
             await off_loop(diskio.remove, segment_path(path, id))
 
 
 async def _write(engine: Engine, disk: Segments, journal: file.JournalFile) -> None:
-    """Units are held from the moment of the snapshot, each only until it is written, the oldest first."""
-    store, places = engine.store, dict[Unit, Place | None]()
-    snapshots = [Snapshot(stream) for stream in engine.catalog.streams.values()]
-    units = [unit for snapshot in snapshots for unit in snapshot.units]
-    store.hold(units)
-    try:
-        while len(places) < len(units):
-            group = next(groups(units[index] for index in range(len(places), len(units))))
-            places.update(zip(group, await engine.transfers.save(group, disk), strict=True))
-            store.unhold(group)
-            engine.settle()
+    with contextlib.ExitStack() as undo:
+        snapshots = [undo.enter_context(contextlib.closing(Snapshot(s))) for s in engine.catalog.streams.values()]
+        places = await _save(engine, [unit for snapshot in snapshots for unit in snapshot.units], disk)
         for snapshot in snapshots:
             for record in snapshot.records([places[unit] for unit in snapshot.units]):
                 await journal.append([record], sync=False)
-        await journal.publish()
+    await disk.sync()
+    await journal.publish()
+
+
+async def _save(engine: Engine, units: list[Unit], disk: Segments) -> dict[Unit, Place | None]:
+    """Units are held from the moment of the snapshot, each only until it is written, the oldest first."""
+    store, work = engine.store, groups(units)
+    places: dict[Unit, Place | None] = {}
+    errors: list[OSError] = []
+
+    async def write() -> None:
+        try:
+            while not errors and (group := next(work, None)):
+                places.update(zip(group, await engine.transfers.save(group, disk), strict=True))
+                store.unhold(group)
+                engine.settle()
+        except OSError as error:
+            errors.append(error)
+
+    store.hold(units)
+    try:
+        async with anyio.create_task_group() as writers:
+            for _ in range(_WRITERS):
+                writers.start_soon(write)
     finally:
-        store.unhold(units[len(places) :])
-        for snapshot in snapshots:
-            snapshot.close()
+        store.unhold(unit for unit in units if unit not in places)
+    if errors:
+        raise errors[0]
+    return places
 
 
 async def restore(engine: Engine, path: str) -> None:
@@ -87,12 +106,14 @@ async def restore(engine: Engine, path: str) -> None:
         streams = list(replay.catalog.streams.values())
         _settle_options(engine, streams)
         units = [unit for stream in streams for unit in stream.table.units if not unit.lost]
-        source = _borrow(engine, path, units)
+        source, durable = _borrow(engine, path, units), [stream for stream in streams if stream.durable]
         try:
             await _bring_in(engine, streams)
             if any(unit.lost for unit in units):
                 raise StorageError(f"cannot restore {path!r}: it is damaged; `streamq inspect` says where")
             _settle_options(engine, streams)
+            if durable != [stream for stream in streams if stream.durable]:
+                raise UsageError(f"a stream was made durable while {path!r} was being restored: restore it again")
         except BaseException:
             for unit in units:
                 unit.live = 0
@@ -104,7 +125,8 @@ async def restore(engine: Engine, path: str) -> None:
         for stream in streams:
             engine.catalog.install(stream)
         if engine.durability is not None:
-            engine.durability.journal_images([stream for stream in streams if stream.durable])
+            engine.tiering.admit_recovered()
+            engine.durability.journal_images(durable)
             if error := await engine.durability.journal.synced():
                 raise error
 

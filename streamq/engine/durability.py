@@ -111,7 +111,8 @@ class Durability:
             try:
                 if not stream.table.journalled:
                     await self.save(list(stream.table.units))
-                    self.journal_images([stream])
+                    if self._catalog.stream(stream.name) is stream:  # else a restore has journalled its successor
+                        self.journal_images([stream])
             except StorageError as error:
                 stream.durable = None
                 answer(error)

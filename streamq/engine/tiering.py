@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -41,6 +41,9 @@ class Tiering:
         self._error: str | None = None
         self._failed_at = float("-inf")
         self._wake = asyncio.Event()
+        self._futile: object = None  # how things stood after a round that freed nothing
+        self._futile_until = 0.0
+        self._prefetched: object = None  # how they stood after the last look ahead
         self._prefetch_after = 0.0
         self._prefetch_timer: asyncio.TimerHandle | None = None
 
@@ -58,7 +61,8 @@ class Tiering:
         store = self._store
         if any(store.disk_only_bytes.values()):
             self._prefetch()
-        if (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes:
+        pressed = (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
+        if pressed and (time.monotonic() >= self._futile_until or self._pressure() != self._futile):
             self._wake.set()
 
     async def run(self) -> None:
@@ -70,7 +74,14 @@ class Tiering:
             if moved:
                 self._settle()
             else:  # everything is pinned, or the disk is full: do not rank the units again for every request
-                await anyio.sleep(0.005 + 10 * min(time.monotonic() - started, _RETRY_S))
+                spent = time.monotonic() - started
+                self._futile, self._futile_until = self._pressure(), started + min(100 * spent, _RETRY_S)
+                await anyio.sleep(0.005 + min(10 * spent, _RETRY_S))
+
+    def admit_recovered(self) -> None:
+        """With no spill_dir, durable units that arrived on disk must still be able to leave DRAM after a read."""
+        if self.spill is None:
+            self.limit_bytes = max(self.limit_bytes, self.disk_bytes)
 
     def explain(self) -> str:
         if self.spill is None:
@@ -95,16 +106,30 @@ class Tiering:
         admission = self._admission
         return admission.completions_blocked or admission.demand_bytes > self._policy.low_bytes
 
+    def _pressure(self) -> object:
+        return self._store.used_bytes, self.disk_bytes, len(self._admission.waiting)
+
+    def _progress(self) -> object:
+        """Changes whenever there may be something new to prefetch."""
+        tasks = (task for stream in self._catalog.streams.values() for task in stream.tasks.values() if task.consumers)
+        queues = [(task, len(task.backlog.ready), task.backlog.leased, task.backlog.acked) for task in tasks]
+        return queues, self._store.used_bytes, self._store.disk_only_bytes.total(), self._transfers.loads
+
+    def _window(self) -> Sequence[Unit]:
+        return self._policy.window(self._catalog.upcoming(self._policy.window_bytes, open_only=True))
+
     def _prefetch(self) -> None:
         started = time.monotonic()
         if started < self._prefetch_after:
             if self._prefetch_timer is None:
                 self._prefetch_timer = asyncio.get_running_loop().call_at(self._prefetch_after, self._prefetch_late)
         elif self._transfers.loads < _PREFETCH_LOADS_MAX and not self._is_crowded():
-            window = self._policy.window(self._catalog.upcoming(self._policy.window_bytes, open_only=True))
+            if self._progress() == self._prefetched:
+                return
             # Half of the headroom lets prefetch go on while writers take every byte that they may.
             ceiling = (self._store.budget_bytes + self._admission.new_key_bytes_max) // 2
-            self._transfers.load(window, ceiling, _PREFETCH_LOADS_MAX)
+            self._transfers.load(self._window(), ceiling, _PREFETCH_LOADS_MAX)
+            self._prefetched = self._progress()
             self._prefetch_after = started + 8 * (time.monotonic() - started)
 
     def _prefetch_late(self) -> None:
@@ -120,7 +145,8 @@ class Tiering:
         room = self.limit_bytes - self.disk_bytes
         can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []
-        upcoming = self._catalog.upcoming(store.budget_bytes, open_only=False)
+        # What prefetch wants comes first, or the two would move the same units in and out for ever.
+        upcoming = list(dict.fromkeys([*self._window(), *self._catalog.upcoming(store.budget_bytes, open_only=False)]))
         for unit in policy.victims(store.resident, upcoming, spare_window=not self._is_crowded()):
             if excess <= 0:
                 break

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
+import anyio
 from anyio.abc import TaskGroup
 
 from streamq.engine.records import NOWHERE, Unit
@@ -19,6 +20,7 @@ from streamq.units.place import Place
 _GROUP_BYTES_MAX = 8 * MiB
 _GROUP_UNITS_MAX = 2048
 _GAP_BYTES_MAX = 2 * diskio.BLOCK
+_RETRY_S = 0.1
 
 
 def places_of(units: Iterable[Unit]) -> list[Place]:
@@ -134,10 +136,10 @@ class Transfers:
         try:
             if group[0].disk is places[0]:
                 path = store.segment_of(places[0]).path
-                verdicts = await off_loop(diskio.read_units, path, places, store.arena.memory[base : base + nbytes])
+                verdicts = await off_loop(diskio.salvage_units, path, places, store.arena.memory[base : base + nbytes])
                 self.read_bytes += nbytes
-        except OSError as error:  # a group is not condemned for one bad block: its readers will try each unit
-            verdicts = [False] if len(group) == 1 and diskio.is_damage(error) else verdicts
+        except OSError:  # this process is short of files or memory, and prefetch would try again at once
+            await anyio.sleep(_RETRY_S)
         for unit, place, intact in zip(group, places, verdicts, strict=True):
             del self.loading[unit]
             if intact and unit.disk is place:

@@ -21,20 +21,28 @@ from streamq.units.place import Place
 
 BLOCK = 4096
 _UNBUFFERED_BYTES_MIN = 64 * KiB  # smaller units are packed together in a bounce buffer
-_CHUNK_BYTES = 8 * MiB
+_CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between them
 _IOV_MAX = 1024
+_HUGE_PAGE_BYTES = 2 * MiB
+_HASH_UNLOCKED_BYTES_MIN = 512 * KiB  # getting the GIL back from a busy loop takes longer than hashing less
 
 Extent = tuple[int, int]  # an offset and a length
 
 
 def checksum(data: bytes | memoryview, seed: int = 0) -> int:
+    if len(data) < _HASH_UNLOCKED_BYTES_MIN:
+        return xxhash.xxh3_64_intdigest(data, seed)
     digest = xxhash.xxh3_64(seed=seed)
     digest.update(data)  # unlike the one-shot form, this lets go of the GIL
     return digest.intdigest()
 
 
 def aligned_buffer(nbytes: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, round_up(max(nbytes, 1), BLOCK), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    mapping = mmap.mmap(-1, round_up(max(nbytes, 1), BLOCK), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if nbytes >= _HUGE_PAGE_BYTES:
+        with contextlib.suppress(OSError):  # a hint: faulting small pages in is slower than the disk
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
 def cover(places: Sequence[Place]) -> Extent:
@@ -90,13 +98,36 @@ def read_units(path: str, places: Sequence[Place], memory: memoryview) -> list[b
     return [b <= got and checksum(memory[a:b]) == place.checksum for place, (a, b) in zip(places, spans, strict=True)]
 
 
+def salvage_units(path: str, places: Sequence[Place], memory: memoryview) -> list[bool]:
+    """As `read_units`, but a unit that cannot be read is not intact, and a bad block costs no other."""
+    try:
+        return read_units(path, places, memory)
+    except OSError as error:
+        if not is_damage(error):
+            raise
+    if len(places) == 1:
+        return [False]
+    start, intact = cover(places)[0], []
+    for place in places:  # neighbours share blocks, and a failed read may spoil what an earlier one brought
+        first, nbytes = cover([place])
+        buffer = aligned_buffer(nbytes)
+        intact += salvage_units(path, [place], buffer)
+        memory[place.offset - start :][: place.nbytes] = buffer[place.offset - first :][: place.nbytes]
+    return intact
+
+
 def verify_units(
     path: str, places: Sequence[Place], sink: Callable[[memoryview, int], None] | None = None
 ) -> list[bool]:
     """Say which of some neighbouring units are intact, a chunk at a time. `sink` gets the chunks of their cover."""
     start, nbytes = cover(places)
-    digests = [xxhash.xxh3_64() for _ in places]
     buffer = aligned_buffer(min(nbytes, _CHUNK_BYTES))
+    if nbytes <= _CHUNK_BYTES:
+        intact = salvage_units(path, places, buffer)
+        if sink is not None:
+            sink(buffer, 0)
+        return intact
+    digests = [xxhash.xxh3_64() for _ in places]
     for done in range(0, nbytes, _CHUNK_BYTES):
         chunk = buffer[: nbytes - done]
         try:
@@ -133,7 +164,6 @@ def append(path: str, at: int, data: bytes, sync: bool) -> None:
 
 def replace(source: str, path: str) -> None:
     os.replace(source, path)
-    sync_directory(os.path.dirname(path))
 
 
 def remove(path: str) -> None:
@@ -147,6 +177,11 @@ def make_directory(path: str) -> None:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path)
         sync_directory(os.path.dirname(path))
+
+
+def sync_file(path: str) -> None:
+    with _opened(path, os.O_WRONLY, direct=False) as fd:
+        os.fdatasync(fd)
 
 
 def sync_directory(path: str) -> None:

@@ -75,6 +75,11 @@ class Segments:
         moved = [msgspec.structs.replace(old, segment=segment.id, offset=old.offset - start + at) for old in places]
         return [place if ok else None for place, ok in zip(moved, intact, strict=True)]
 
+    async def sync(self) -> None:
+        for segment in self.all.values():
+            await off_loop(diskio.sync_file, segment.path)
+        await off_loop(diskio.sync_directory, self.directory)
+
     def seal(self, segment: Segment) -> None:
         if segment in self.open:
             self.open.remove(segment)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import anyio
 import msgspec
 
 from streamq.engine.journal.records import AnyRecord, Record, Whole
@@ -48,11 +49,13 @@ class JournalFile:
 
     async def publish(self, tail: Sequence[Record] = ()) -> None:
         await self.append([Whole(), *tail], sync=True)
-        try:
-            await off_loop(diskio.replace, self._path, self._final)
-        finally:  # the rename may have happened, though its sync failed
-            if not await off_loop(os.path.exists, self._path):
-                self._path = self._final
+        with anyio.CancelScope(shield=True):  # whoever cleans up must know whether the rename happened
+            await off_loop(self._rename)
+
+    def _rename(self) -> None:
+        diskio.replace(self._path, self._final)
+        self._path = self._final
+        diskio.sync_directory(os.path.dirname(self._final))
 
     async def discard(self) -> None:
         if not self.published:

@@ -71,7 +71,7 @@ class Journal:
                             await self.file.append(records, sync=True)
                             self.syncs += 1
 
-    async def compact(self) -> None:
+    async def compact(self) -> bool:
         """Write the images to a new file while the old one goes on, then add the records since, and switch."""
         file, samples = JournalFile(self._directory), self._live_samples()
         try:
@@ -91,6 +91,7 @@ class Journal:
             self._tail = None
         with contextlib.suppress(OSError):
             await file.discard()
+        return self.file is file
 
     @contextlib.contextmanager
     def _group(self) -> Iterator[list[Record]]:
@@ -110,9 +111,10 @@ class Journal:
 
     async def _keep_compact(self) -> None:
         while True:
-            await anyio.sleep(_RETRY_S if self.error else 0.1)
+            await anyio.sleep(0.1)
             image_bytes, image_samples = self._image
             live = self._live_samples()
             expected = max(image_bytes * min(1.0, (live + 1) / (image_samples + 1)), live * _SAMPLE_BYTES)
-            if self.error is not None or self.file.nbytes > COMPACT_BYTES_MIN + 3 * expected:
-                await self.compact()
+            due = self.error is not None or self.file.nbytes > COMPACT_BYTES_MIN + 3 * expected
+            if due and not await self.compact():
+                await anyio.sleep(_RETRY_S)
