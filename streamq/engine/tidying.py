@@ -26,6 +26,7 @@ from streamq.tiers.ssd import Segment, Segments
 from streamq.units.cut import cut
 
 _QUIET_S = 0.5
+_REMOVAL_DELAY_S_MAX = 5.0
 _TURN_S = 0.002  # of cutting, before the loop gets a turn
 _WASTE_BYTES_MIN = 16 * KiB
 
@@ -141,6 +142,10 @@ class Tidying:
                 tasks.start_soon(self._remove, disk, segment)
 
     async def _remove(self, disk: Segments, segment: Segment) -> None:
+        # A file system that trims freed blocks halves the rate of reads meanwhile, and a consumer is waiting for those.
+        with anyio.move_on_after(_REMOVAL_DELAY_S_MAX):
+            while self._transfers.reading and not self._admission.waiting:
+                await anyio.sleep(0.02)
         if self._durability is not None and disk is self._durability.disk:
             await self._durability.journal.caught_up()  # until then, a restart would still look here
         await disk.remove(segment)

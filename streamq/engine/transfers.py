@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -21,6 +22,7 @@ _GROUP_BYTES_MAX = 8 * MiB
 _GROUP_UNITS_MAX = 2048
 _GAP_BYTES_MAX = 2 * diskio.BLOCK
 _RETRY_S = 0.1
+_LULL_S = 0.1
 
 
 def places_of(units: Iterable[Unit]) -> list[Place]:
@@ -66,6 +68,11 @@ class Transfers:
         self.group_bytes = min(_GROUP_BYTES_MAX, store.budget_bytes // 16)
         self.loading: dict[Unit, asyncio.Future[None]] = {}
         self.loads = self.read_bytes = 0
+        self._loaded_at = float("-inf")
+
+    @property
+    def reading(self) -> bool:
+        return bool(self.loads) or time.monotonic() - self._loaded_at < _LULL_S
 
     def load(self, units: Iterable[Unit], ceiling: int, loads_max: int | None = None) -> set[asyncio.Future[None]]:
         """Start reading into the arena those that are only on disk, while it has room below `ceiling`.
@@ -152,5 +159,6 @@ class Transfers:
         store.free(start, end - start)
         store.unpin(group)
         self.loads -= 1
+        self._loaded_at = time.monotonic()
         done.set_result(None)
         self._settle()
