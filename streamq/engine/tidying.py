@@ -61,7 +61,7 @@ class Tidying:
     async def run(self, tasks: TaskGroup) -> None:
         swept_at = 0.0
         while True:
-            await anyio.sleep(0.02)
+            await anyio.sleep(0.02 if any(disk.all for disk in self._store.disks) else _QUIET_S / 5)
             self._remove_empty(tasks, everything=False)
             pressed = bool(self._admission.waiting)
             if time.monotonic() - swept_at >= (_QUIET_S / 5 if pressed else _QUIET_S):

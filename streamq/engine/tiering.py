@@ -75,7 +75,8 @@ class Tiering:
                 self._settle()
             else:  # everything is pinned, or the disk is full: do not rank the units again for every request
                 spent = time.monotonic() - started
-                self._futile, self._futile_until = self._pressure(), started + min(100 * spent, _RETRY_S)
+                pause = min(100 * spent, _RETRY_S) if self._admission.waiting else 100 * spent
+                self._futile, self._futile_until = self._pressure(), started + pause
                 await anyio.sleep(0.005 + min(10 * spent, _RETRY_S))
 
     def admit_recovered(self) -> None:

@@ -79,6 +79,10 @@ async def test_producers_and_consumers_go_on_through_kills(server, sq, seed):
             written.append(key)
             await (stream.flush() if count % 8 == 0 else asyncio.sleep(0))
 
+    async def read_at_random(table, keys):
+        while not stopping:
+            await check_rows(table, rng.sample(keys, rng.choice([1, 30])))
+
     def slots():
         return sq.register_buffers([torch.empty(MiB, dtype=torch.uint8) for _ in range(2)])
 
@@ -97,7 +101,9 @@ async def test_producers_and_consumers_go_on_through_kills(server, sq, seed):
         return seen
 
     consumers = asyncio.gather(drain(stream, task="auto", into=slots()), consume_manually())
-    producers = asyncio.gather(produce("a", stream.put), produce("b", stream.put), produce("c", stream.submit))
+    table = await sq.stream("table", keep=True, durable=True)
+    reader = read_at_random(table, await fill(table, 40, 48 * KiB))
+    producers = asyncio.gather(produce("a", stream.put), produce("b", stream.put), produce("c", stream.submit), reader)
     for _ in range(3):
         goal = len(written) + rng.randrange(20, 120)
         await eventually(lambda goal=goal: len(written) >= goal or producers.done())
