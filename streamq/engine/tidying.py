@@ -144,7 +144,7 @@ class Tidying:
     async def _remove(self, disk: Segments, segment: Segment) -> None:
         # A file system that trims freed blocks halves the rate of reads meanwhile, and a consumer is waiting for those.
         with anyio.move_on_after(_REMOVAL_DELAY_S_MAX):
-            while self._transfers.reading and not self._admission.waiting:
+            while self._transfers.reading and disk.nbytes < disk.slack_bytes and not self._admission.waiting:
                 await anyio.sleep(0.02)
         if self._durability is not None and disk is self._durability.disk:
             await self._durability.journal.caught_up()  # until then, a restart would still look here

@@ -53,7 +53,8 @@ class Tiering:
 
     @property
     def disk_bytes(self) -> int:
-        durable = sum(nbytes for disk, nbytes in self._store.disk_only_bytes.items() if disk is not self.spill)
+        absent = self._store.disk_only_bytes  # a checkpoint that is being restored has no directory here
+        durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.spill and disk.directory)
         return durable + (self.spill.nbytes if self.spill else 0)
 
     def poke(self) -> None:
@@ -66,6 +67,8 @@ class Tiering:
             self._wake.set()
 
     async def run(self) -> None:
+        if self.spill is not None:
+            self.spill.slack_bytes = self.limit_bytes * 3 // 4
         while True:
             await self._wake.wait()
             self._wake.clear()

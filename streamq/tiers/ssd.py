@@ -55,6 +55,7 @@ class Segments:
         self.all: dict[int, Segment] = {}
         self.open: list[Segment] = []  # that have room and no writer
         self.nbytes = self.written_bytes = self.writes = 0
+        self.slack_bytes = 0  # below this size there is no hurry to delete
         self._sync = sync
 
     def add(self, id: int, nbytes: int = 0, path: str | None = None) -> Segment:

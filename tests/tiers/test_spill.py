@@ -217,13 +217,17 @@ async def test_random_operations_agree_with_a_dict(start, tmp_path, seed, durabl
                 await sq.checkpoint(tmp_path / "checkpoint")
             assert bytes_in(tmp_path / "spill") <= 6 * MiB
 
+    async def check_and_empty():
+        for model in models:
+            await check(model, list(model))
+            await stream.delete(model)
+        await until_equal(lambda: used_bytes(sq), 0)
+        await until_equal(lambda: bytes_in(tmp_path / "spill") + bytes_in(tmp_path / "data"), 0)
+
     models = [{} for _ in range(4)]
     await asyncio.gather(*map(work, range(4), models))
     await sq.checkpoint(tmp_path / "checkpoint")
+    await check_and_empty()
     await sq.restore(tmp_path / "checkpoint")
-    for model in models:
-        await check(model, list(model))
-        await stream.delete(model)
-    await until_equal(lambda: used_bytes(sq), 0)
-    await until_equal(lambda: bytes_in(tmp_path / "spill") + bytes_in(tmp_path / "data"), 0)
+    await check_and_empty()
     assert await spill_stats(sq, "only_on_disk_bytes") == await spill_stats(sq, "lost_units") == 0
