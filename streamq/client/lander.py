@@ -162,7 +162,8 @@ class Lander:
         self.closed.set_result(None)
         for slot in self._claim.slots if self._claim else ():  # a slot's memory must outlive the kernels that read it
             slot.await_fence()
-        self._claim = None
+        if self._claim is not None:
+            self._claim.slots = []
         self.free_slots.clear()
 
     def _serve(self, link: Link) -> None:
