@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -29,17 +30,22 @@ class Slot:
     """`card` is None in host memory."""
 
     card: Device | None = None
-    _fence: Event | None = None
+
+    def __init__(self) -> None:
+        self._fences: list[Event] = []  # successive users may be on different streams
 
     def fence(self) -> None:
         """Called in the user's thread: whatever it has queued so far may still read or write the slot."""
         if self.card is not None:
-            self._fence = self.card.record()
+            self._fences.append(self.card.record())
 
     def await_fence(self) -> None:
-        if self.card is not None and self._fence is not None:
+        if self.card is not None:
             self.card.bind()
-            self.card.wait(self._fence)
+            for fence in self._fences.copy():
+                self.card.wait(fence)
+                with contextlib.suppress(ValueError):  # a closing consumer may be waiting for it too
+                    self._fences.remove(fence)
 
     def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
         """Room for a batch, once the user's kernels are done with the one before."""
@@ -54,6 +60,7 @@ class UserSlot(Slot):
             raise UsageError(f"a slot must be contiguous and not empty; this has shape {tuple(tensor.shape)}")
         if tensor.is_meta:
             raise UsageError("a slot on the meta device has no memory")
+        super().__init__()
         self._tensor = tensor
         self.nbytes, self.address, self.device = tensor.nbytes, tensor.data_ptr(), tensor.device
         if self.address % _ALIGN:
@@ -87,6 +94,7 @@ class OwnSlot(Slot):
     """What `consume(device=)` uses. It grows to fit."""
 
     def __init__(self, card: Device) -> None:
+        super().__init__()
         self.card: Device = card
         self._block: torch.Tensor | None = None
 

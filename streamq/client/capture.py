@@ -9,6 +9,7 @@ import torch
 
 from streamq.devices import Event, open_device
 from streamq.errors import SchemaError
+from streamq.paths import d2h
 from streamq.units.values import PLAIN, Encoded, ValueCodec, check_dense
 
 
@@ -29,7 +30,7 @@ def capture(fields: Mapping[str, Any], codec: ValueCodec, *, columns: bool = Fal
                 cards.add(value.device)
             if snapshot:
                 check_dense(value)
-                value = (value.detach() if value.requires_grad else value).clone()
+                value = (value.detach() if value.requires_grad else value).clone() if value.is_cpu else d2h.clone(value)
                 captured.nbytes += value.nbytes
         elif type(value) not in PLAIN:
             value = Encoded(codec.encode(value))

@@ -16,7 +16,7 @@ from streamq.errors import DeviceError, StreamqError
 from streamq.paths.collective import Sender
 from streamq.paths.d2h import download
 from streamq.paths.lanes import Lane, Lanes
-from streamq.paths.peers import pool_name
+from streamq.paths.peers import Beacon
 from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,6 @@ class HbmPool:
 
     def __init__(self, endpoint: Endpoint, lanes: Lanes, lane: Lane, nbytes: int) -> None:
         self.device = device = lane.device
-        self.name = pool_name()
         self.block: torch.Tensor = device.allocate(nbytes, lane.stream)
         lane.drain()
         try:
@@ -43,6 +42,8 @@ class HbmPool:
         self._sender = Sender(lanes, device, self.block)
         self._link = Link(endpoint)
         self.engine = self._link.welcome.engine
+        self._beacon = Beacon()
+        self.name = self._beacon.name
         self._offered = threading.Event()
         self._error: StreamqError | None = None
         self._link.send(p.OfferPool(_OFFER, self.name, device.vendor.kind, device.identity, nbytes, handle))
@@ -74,7 +75,8 @@ class HbmPool:
     def _serve(self) -> None:
         link, poller = self._link, select.poll()
         poller.register(link.socket, select.POLLIN)
-        with contextlib.closing(link), contextlib.suppress(StreamqError):  # with the engine went its use for the pool
+        # An error means that the engine has gone, and with it its use for the pool.
+        with contextlib.closing(link), contextlib.closing(self._beacon), contextlib.suppress(StreamqError):
             while True:
                 if not poller.poll(1000 * TICK_S):
                     link.tick()

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +30,7 @@ class Link:
 
     Both ends give the same fresh `rendezvous`, a file path or a store, and ranks 0 and 1. Every call blocks, so make it
     in a worker thread, one at a time; only `abort` may come from another. A failed transfer closes the link.
+    The wait for the peer to join ends early once `wanted()` is false.
 
     Gloo, listening on `host`, also carries a header before each transfer. The backends hang or end the process when
     the two ends disagree on direction or length, and the header turns that into an error.
@@ -43,11 +44,13 @@ class Link:
         *,
         timeout_s: float = 30.0,
         host: str = "127.0.0.1",
+        wanted: Callable[[], bool] = lambda: True,
     ) -> None:
         if rank not in (0, 1):
             raise DeviceError(f"a link has ranks 0 and 1, not {rank}")
         self.device = device
         self._peer = 1 - rank
+        self._wanted = wanted
         self._closed = threading.Event()
         self._busy = threading.Lock()
         self._gloo: Any = None
@@ -73,6 +76,14 @@ class Link:
         """Fill `tensor`, of the sender's length, once the event `after` is done. On return any stream may read it."""
         self._transfer(_RECV, tensor, after, timeout_s)
 
+    def peer_has_gone(self) -> bool:
+        """The cards' backends cannot tell, but gloo refuses a new receive."""
+        try:
+            self._post(self._gloo, _RECV, self._unused, _NEVER_SENT)
+        except (AttributeError, RuntimeError):
+            return True
+        return False
+
     def abort(self) -> None:
         """Close the link. A call in progress fails, at either end."""
         self._closed.set()
@@ -93,6 +104,8 @@ class Link:
         store.set(f"end{rank}", f"{kind}|{card}|{nonce}")
         deadline = time.monotonic() + timeout_s
         while not store.check([f"end{self._peer}"]):  # a file store's own wait counts in whole seconds
+            if not self._wanted():
+                raise DeviceError("the link was given up before its peer joined")
             self._pause(deadline, 0.005)
         peer_kind, peer_card, peer_nonce = store.get(f"end{self._peer}").decode().split("|")
         if peer_kind != kind:
@@ -149,13 +162,10 @@ class Link:
             raise RuntimeError("aborted")
 
     def _probe(self, work: Any) -> None:
-        """Raise if the peer has gone. The cards' backends would wait for ever, but gloo refuses a new receive."""
-        try:
-            self._post(self._gloo, _RECV, self._unused, _NEVER_SENT)
-        except RuntimeError:
+        if self.peer_has_gone():
             self._closed.wait(_PROBE_S)  # the peer may have finished and closed just ahead of this end
             if not work.is_completed():
-                raise
+                raise RuntimeError("the peer has gone")
 
     def _post(self, backend: Any, direction: int, tensor: torch.Tensor, tag: int) -> Any:
         return (backend.send if direction == _SEND else backend.recv)([tensor], self._peer, tag)

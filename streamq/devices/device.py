@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import anyio.to_thread
 import torch
 
 from streamq.devices.vendors import VENDORS, Vendor
-from streamq.errors import CapacityError, DeviceError
+from streamq.errors import CapacityError, DeviceError, StreamqError
 
 # The vendor's own objects, opaque outside this package.
 Stream: TypeAlias = Any
@@ -98,15 +98,22 @@ class Device:
 
         Work queued there may still be using the memory, so another stream must first wait for an event of `stream`.
         """
+        with self.failing(f"{nbytes} bytes were asked for"), self.on(stream):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+
+    @contextlib.contextmanager
+    def failing(self, what: str) -> Iterator[None]:
+        """Turn the runtime's errors into ours."""
         try:
-            with self.on(stream):
-                return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+            yield
         except RuntimeError as error:
-            if "out of memory" not in str(error):
+            if isinstance(error, StreamqError):
                 raise
-            raise DeviceFull(
-                f"{self} is out of memory: {nbytes} bytes were asked for; use smaller slots or a smaller HBM budget"
-            ) from error
+            if "out of memory" in str(error):
+                raise DeviceFull(
+                    f"{self} is out of memory: {what}; use smaller slots or a smaller HBM budget"
+                ) from error
+            raise DeviceError(f"{self} failed when {what}: {error}") from error
 
     def check_slot(self, tensor: torch.Tensor) -> torch.Tensor:
         """The flat uint8 view of a tensor whose bytes may be moved raw."""
@@ -126,7 +133,7 @@ class Device:
             raise DeviceError(f"cannot copy {source.numel()} bytes into {target.numel()}")
         if self.torch_device not in (target.device, source.device):
             raise DeviceError(f"{self} cannot copy from {source.device} to {target.device}")
-        with self.on(stream):
+        with self.on(stream), torch.inference_mode():  # or a slot that was made in that mode could not be written
             target.copy_(source, non_blocking=True)
 
     def gather(self, target: torch.Tensor, pieces: Sequence[tuple[int, torch.Tensor]], stream: Stream) -> None:
@@ -149,7 +156,7 @@ class Device:
         if any(tensor.device != self.torch_device for tensor in (target, *sources)):
             raise DeviceError(f"a gather on {self} takes only tensors on that card")
         targets = target.split_with_sizes(sizes)[1::2]
-        with self.on(stream):
+        with self.on(stream), torch.inference_mode():
             for start in range(0, len(sources), _RANGES_PER_CALL):
                 chunk = slice(start, start + _RANGES_PER_CALL)
                 torch._foreach_copy_(targets[chunk], sources[chunk], non_blocking=True)

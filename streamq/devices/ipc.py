@@ -7,6 +7,7 @@ owner settles the count at once and importers get none: a block lives exactly as
 from __future__ import annotations
 
 import secrets
+import threading
 import weakref
 from typing import Any, TypeAlias
 
@@ -18,7 +19,9 @@ from streamq.errors import DeviceError
 Handle: TypeAlias = dict[str, Any]  # of str, bytes and int; whoever has it can read and write the block
 
 _NO_COUNTER = b"/streamq-no-counter"  # torch takes a missing counter file for an owner that has exited
-_exported: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+# By token. A runtime cannot map its own process's export, and torch maps a block once, for the first card that asks.
+_in_reach: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+_mapping = threading.Lock()
 
 
 def export_block(device: Device, block: torch.Tensor, stream: Stream) -> Handle:
@@ -38,7 +41,7 @@ def export_block(device: Device, block: torch.Tensor, stream: Stream) -> Handle:
     except (AttributeError, RuntimeError) as error:
         raise DeviceError(f"{device} cannot export this block by IPC: {error}") from error
     token = secrets.token_hex(16)
-    _exported[token] = block
+    _in_reach[token] = block
     return {
         "token": token,
         "kind": vendor.kind,
@@ -69,15 +72,17 @@ class SharedBlock:
 def import_block(device: Device, handle: Handle, stream: Stream) -> SharedBlock:
     """Map an exported block for `device`, which may be another card than its owner's.
 
-    If the owner dies the bytes are undefined, so check that it is alive after a copy. The runtimes cannot map a
-    process's own export: that gives the block itself, on its own card.
+    If the owner dies the bytes are undefined, so check that it is alive after a copy. A block that this process
+    has exported, or mapped for another card, comes as it is, on that card.
     """
     try:
         if handle["kind"] != device.vendor.kind:
             raise DeviceError(f"{device} cannot import {handle['kind']} memory")
-        own = _exported.get(handle["token"])
-        with device.on(stream):
-            tensor = _map(device, handle) if own is None else own.detach().view(-1).view(torch.uint8)
+        with _mapping, device.on(stream):
+            if (tensor := _in_reach.get(handle["token"])) is None:
+                tensor = _in_reach[handle["token"]] = _map(device, handle)
+            elif tensor.dtype is not torch.uint8 or tensor.ndim != 1:
+                tensor = tensor.detach().view(-1).view(torch.uint8)
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise DeviceError(f"{device} cannot import the block; its owner may be gone: {error}") from error
     return SharedBlock(device, tensor, stream)

@@ -80,7 +80,8 @@ class Hbm:
         """What is still on the card is lost, unless it is on disk too."""
         del self.pools[pool.offer.pool]
         for job in pool.jobs.values():
-            job.set_result("its owner has gone")
+            if not job.done():  # it is cancelled when the engine stops
+                job.set_result("its owner has gone")
         pool.jobs.clear()
         for unit in list(pool.units):
             self._retire(unit)

@@ -6,6 +6,7 @@ thread at the sending end. So two peers that read from each other share no queue
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import queue
@@ -31,7 +32,7 @@ _BYTES_PER_S = 50e9
 _LATENCY_S = 0.0005
 _TRANSFER_BYTES_MAX = 64 * MiB
 _LINKS_AT_ONCE = 4
-_SENDER_IDLE_S = 120.0  # longer than a reader keeps a link
+_PROBE_S = 0.5
 
 
 class _Inbound:
@@ -84,17 +85,38 @@ class CollectivePath:
         self.peers.close()
 
     def _receive(self, target: Target, pool: Pool, ranges: list[Range]) -> None:
-        if owner_is_alive(pool.id) is False:
-            raise StreamqError("the producer has died")
         device = open_device(target.device)
         starts = list(accumulate((nbytes for _, _, nbytes in ranges), initial=0))
         with self._lanes.use(device) as lane, self.peers.use(pool.id, device, partial(_Inbound, pool)) as inbound:
             scratch, inbound.pool = lane.scratch(starts.pop()), pool
             pool.ask(inbound.name, [(offset, nbytes) for offset, _, nbytes in ranges])
-            inbound.link = inbound.link or Link(inbound.name, 1, device)
+            inbound.link = inbound.link or Link(
+                inbound.name, 1, device, wanted=lambda: owner_is_alive(pool.id) is not False
+            )
             inbound.link.recv(scratch, after=device.record(lane.stream))
             packed = [(start, at, nbytes) for start, (_, at, nbytes) in zip(starts, ranges, strict=True)]
             lane.scatter(tensor_of(target), scratch, packed)
+
+
+class _Outbound:
+    def __init__(self) -> None:
+        self.requests: queue.SimpleQueue[list[tuple[int, int]]] = queue.SimpleQueue()
+        self.link: Link | None = None
+        self.wanted = True
+
+    def next_request(self, link: Link) -> list[tuple[int, int]]:
+        while self.wanted:
+            with contextlib.suppress(queue.Empty):
+                return self.requests.get(timeout=_PROBE_S)
+            if link.peer_has_gone():
+                break
+        return []
+
+    def give_up(self) -> None:
+        self.wanted = False
+        self.requests.put([])
+        if self.link is not None:
+            self.link.abort()
 
 
 class Sender:
@@ -105,43 +127,45 @@ class Sender:
         self._device = device
         self._block = block
         self._lock = threading.Lock()
-        self._links: dict[str, tuple[queue.SimpleQueue[list[tuple[int, int]]], threading.Thread]] = {}
+        self._links: dict[str, tuple[_Outbound, threading.Thread]] = {}
 
     def send(self, name: str, ranges: list[tuple[int, int]]) -> None:
         """Returns at once. No ranges means that the reader has closed the link."""
         with self._lock:
             if name not in self._links and ranges:
-                thread = threading.Thread(target=self._serve, args=(name,), name="streamq-send", daemon=True)
-                self._links[name] = queue.SimpleQueue(), thread
+                end = _Outbound()
+                thread = threading.Thread(target=self._serve, args=(name, end), name="streamq-send", daemon=True)
+                self._links[name] = end, thread
                 thread.start()
             if name in self._links:
-                self._links[name][0].put(ranges)
+                end = self._links[name][0]
+                end.wanted = end.wanted and bool(ranges)
+                end.requests.put(ranges)
 
     def close(self) -> None:
+        """A reader that is still in a transfer gets an error."""
         with self._lock:
             links = list(self._links.values())
-        for requests, thread in links:
-            requests.put([])
+        for end, thread in links:
+            end.give_up()
             thread.join()
 
-    def _serve(self, name: str) -> None:
-        device, link, requests = self._device, None, self._links[name][0]
+    def _serve(self, name: str, end: _Outbound) -> None:
+        device = self._device
         try:
             device.bind()
-            link = Link(name, 0, device)
-            while ranges := requests.get(timeout=_SENDER_IDLE_S):
+            end.link = link = Link(name, 0, device, wanted=lambda: end.wanted)
+            while ranges := end.next_request(link):
                 starts = list(accumulate((nbytes for _, nbytes in ranges), initial=0))
                 with self._lanes.use(device) as lane:
                     scratch = lane.scratch(starts.pop())
                     packed = [(offset, at, nbytes) for (offset, nbytes), at in zip(ranges, starts, strict=True)]
                     lane.scatter(scratch, self._block, packed)
                     link.send(scratch, after=device.record(lane.stream))
-        except queue.Empty:
-            pass
         except (StreamqError, RuntimeError) as error:
-            _log.warning("dropped a link to a reader of this process's HBM: %s", error)
+            if end.wanted:
+                _log.warning("dropped a link to a reader of this process's HBM: %s", error)
         finally:
-            if link is not None:
-                link.abort()
+            end.give_up()
             with self._lock:
                 del self._links[name]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from streamq.devices import open_device
 from streamq.paths import pins
 from streamq.paths.driver import Pages
 from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes
@@ -25,9 +26,17 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
+def clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the tensor's card, queued on the caller's stream."""
+    with open_device(tensor.device).failing("submit() was copying a tensor"):
+        if tensor.dtype in _COMMON or tensor.is_complex():
+            return tensor.detach().clone()
+        return _flat(tensor).clone().view(tensor.dtype).view(tensor.shape)
+
+
 def pack(lane: Lane, block: torch.Tensor, columns: Iterable[tuple[int, int, Sequence[torch.Tensor]]]) -> None:
     """Concatenate each column's tensors into its range of `block`, in one launch for many."""
-    with torch.no_grad(), lane.device.on(lane.stream):
+    with lane.device.failing("a put's tensors were being packed"), torch.no_grad(), lane.device.on(lane.stream):
         for start, end, tensors in columns:
             if end > start:
                 flat = list(map(_flat, tensors))

@@ -44,8 +44,6 @@ class DeviceIpcPath:
                         device.bind()
                 finally:
                     lane.drain()
-                if not owner_is_alive(pool.id):
-                    raise DeviceError("the producer died, so what was copied from its memory cannot be trusted")
 
     def close(self) -> None:
         self.peers.close()

@@ -37,9 +37,10 @@ def windows(ranges: Sequence[Range]) -> list[Window]:
     found: list[Window] = []
     for item in sorted(ranges):
         start, end = item[0], item[0] + item[2]
-        if found and start - found[-1].end <= _GAP_BYTES_MAX and end - found[-1].start <= _WINDOW_BYTES_MAX:
-            found[-1].ranges.append(item)
-            found[-1] = Window(found[-1].start, max(end, found[-1].end), found[-1].ranges)
+        last = found[-1] if found else None
+        if last and start - last.end <= _GAP_BYTES_MAX and max(end, last.end) - last.start <= _WINDOW_BYTES_MAX:
+            last.ranges.append(item)
+            found[-1] = last._replace(end=max(end, last.end))
         else:
             found.append(Window(start, end, [item]))
     return found
@@ -94,7 +95,9 @@ class Lane:
         indirect = [not _is_in_place(window, target.exclusive) for window in spans]
         needed = sum(round_up(w.end - w.start, ALIGN) for w, bounced in zip(spans, indirect, strict=True) if bounced)
         scratch = self.scratch(min(needed, _WINDOW_BYTES_MAX)) if needed else tensor
-        for (start, end, ranges), bounced in zip(spans, indirect, strict=True):
+        # A window that goes in place also writes its padding, where a shorter or a bounced one may belong.
+        ordered = sorted(zip(spans, indirect, strict=True), key=lambda pair: (pair[1], pair[0].start - pair[0].end))
+        for (start, end, ranges), bounced in ordered:
             cuts = range(step - start % step, end - start, step) if step else ()
             if not bounced:
                 self.copy(tensor[ranges[0][1] : ranges[0][1] + end - start], source[start:end], cuts)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from streamq.errors import PathError
 from streamq.paths.driver import Copy, Pool
 from streamq.paths.lanes import Range
 
@@ -20,20 +21,45 @@ _SWEEP_S = 0.5
 C = TypeVar("C")
 
 
-def pool_name() -> str:
-    """Unique on the host, and says which process to watch."""
-    return f"{os.stat('/proc/self/ns/pid').st_ino}-{os.getpid()}-{time.monotonic_ns()}"
+class OwnerGone(PathError):
+    """The pool was closed, or its process died. That is no path's fault, and no other can do better."""
+
+
+class Beacon:
+    """Names a pool uniquely on the host. From the name, any process can tell whether the pool still exists."""
+
+    def __init__(self) -> None:
+        self._fd = os.memfd_create("streamq-pool")
+        parts = _pid_namespace(), os.getpid(), self._fd, os.fstat(self._fd).st_ino, time.monotonic_ns()
+        self.name = "-".join(map(str, parts))
+
+    def close(self) -> None:
+        """Call this before the pool's memory is freed."""
+        os.close(self._fd)
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
 
 
 def owner_is_alive(pool: str) -> bool | None:
-    """None if it is in another PID namespace. A dying process gives up its address space before its cards."""
-    namespace, pid, _ = pool.split("-")
-    if int(namespace) != os.stat("/proc/self/ns/pid").st_ino:
+    """Whether the pool exists, or None if its owner is in another PID namespace."""
+    namespace, pid, fd, inode, _ = map(int, pool.split("-"))
+    if namespace != _pid_namespace():
         return None
     try:
-        return not Path(f"/proc/{int(pid)}/statm").read_bytes().startswith(b"0 ")
+        with contextlib.suppress(PermissionError):
+            if os.stat(f"/proc/{pid}/fd/{fd}").st_ino != inode:
+                return False
+        # A dying process gives up its address space before its cards.
+        return not Path(f"/proc/{pid}/statm").read_bytes().startswith(b"0 ")
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def check_owners(copies: Sequence[Copy]) -> None:
+    if any(owner_is_alive(pool) is False for pool in {source.pool.id for source, *_ in copies if source.pool}):
+        raise OwnerGone("a producer has gone, so what is copied from its HBM cannot be trusted")
 
 
 def by_pool(copies: Sequence[Copy]) -> list[tuple[Pool, list[Range]]]:

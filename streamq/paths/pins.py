@@ -50,7 +50,9 @@ def pinned(owner: object, device: Device, blocks: Iterable[tuple[Pages, int]]) -
     newest_first = sorted(blocks, key=lambda block: -block[0].epoch)
     pages = newest_first[0][0]
     with _lock:
-        arena = _arenas.setdefault(address_of(pages.arena), _PinnedArena(device, pages))
+        address = address_of(pages.arena)
+        _release(owner, but=address)  # after an engine's restart, the old arena must not stay pinned and mapped
+        arena = _arenas.setdefault(address, _PinnedArena(device, pages))
         arena.owners.add(owner)
         covered = arena.device.vendor is device.vendor and all(arena.cover(*block) for block in newest_first)
         arena.users += 1
@@ -63,7 +65,12 @@ def pinned(owner: object, device: Device, blocks: Iterable[tuple[Pages, int]]) -
 
 def release(owner: object) -> None:
     with _lock:
-        for address, arena in list(_arenas.items()):
+        _release(owner)
+
+
+def _release(owner: object, but: int | None = None) -> None:
+    for address, arena in list(_arenas.items()):
+        if address != but and not (arena.users and arena.owners == {owner}):
             arena.owners.discard(owner)
             if not arena.owners:
                 del _arenas[address]

@@ -15,6 +15,7 @@ from streamq.paths.driver import Copy, Offer, PathDriver, Route, Target
 from streamq.paths.h2d import HostToDevicePath
 from streamq.paths.ipc import DeviceIpcPath
 from streamq.paths.lanes import Lanes
+from streamq.paths.peers import check_owners
 from streamq.paths.shm import SharedMemoryPath
 
 _log = logging.getLogger(__name__)
@@ -51,6 +52,11 @@ def _load(name: str, lanes: Lanes, required: bool) -> PathDriver | None:
     return driver
 
 
+def _check_source(route: Route, copies: Sequence[Copy]) -> None:
+    if route.tier == "hbm":
+        check_owners(copies)
+
+
 class Router:
     def __init__(self, paths: Sequence[str] | None = None) -> None:
         known = [*_BUILT_IN, *_plugins()]
@@ -66,13 +72,16 @@ class Router:
         setbacks = {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
         ranked = sorted((name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None)
         for _, _, name in ranked:
+            _check_source(route, copies)
             try:
                 how = self.drivers[name].move(copies, target)
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+                _check_source(route, copies)
                 setbacks[name] = f"{name} failed: {error}"
                 self._failures[name] = time.monotonic() + _PENALTY_S, setbacks[name]
                 _log.warning("the path %r failed: %r", name, error)
                 continue
+            _check_source(route, copies)
             passed_over = [why for other, why in setbacks.items() if other != name and offers[other].cost_s is not None]
             return Choice(
                 name,

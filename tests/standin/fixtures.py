@@ -1,7 +1,9 @@
 """Fixtures that run a test on both stand-ins and on each real card. Import `rig` and `runtime` in a conftest."""
 
+import asyncio
 import contextlib
 import dataclasses
+import inspect
 import multiprocessing
 
 import pytest
@@ -29,7 +31,7 @@ class Rig:
         return others[0] if others else pytest.skip("needs two cards")
 
     def spawn(self, function, *args):
-        """Run `function(pipe, *args)` in a process with the same cards."""
+        """Run `function(pipe, *args)`, async or not, in a process with the same cards."""
         return self._children.enter_context(Child(function, *args, vendor=self.runtime and self.runtime.vendor))
 
 
@@ -39,11 +41,11 @@ class Child:
     def __init__(self, function, *args, vendor=None):
         # A fork server that has imported torch, and used no device, saves each child a second or two.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "pytest"])
+        context.set_forkserver_preload(["torch", "pytest", "streamq.sync", "tests.support"])
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_child, args=(vendor, function, theirs, args), daemon=True)
         self._process.start()
-        self._expected = 0
+        self.pid, self._expected = self._process.pid, 0
         theirs.close()
 
     def __enter__(self):
@@ -71,7 +73,8 @@ class Child:
 
 def _child(vendor, function, pipe, args):
     with standin.install(vendor) if vendor else contextlib.nullcontext(), contextlib.suppress(EOFError):
-        function(pipe, *args)
+        if inspect.iscoroutine(result := function(pipe, *args)):
+            asyncio.run(result)
 
 
 @pytest.fixture(params=STANDINS + [pytest.param(str(card), marks=pytest.mark.device) for card in list_devices()])
