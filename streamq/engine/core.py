@@ -50,7 +50,7 @@ class Engine:
         self.store = store = Store(Arena(options.memory_bytes))
         self.admission = Admission(catalog, store, lambda: self.tiering.explain())
         self.hbm = Hbm(catalog, store, self.admission, tasks, self.settle)
-        self.transfers = Transfers(store, tasks, self.settle)
+        self.transfers = Transfers(store, self.hbm, tasks, self.settle)
         self.tiering: Tiering = Tiering(catalog, store, self.admission, self.transfers, self.settle)
         self.durability: Durability | None = None
         # What is live in a half-empty segment must fit in the headroom, or a full engine could not empty it.

@@ -16,6 +16,7 @@ from itertools import chain, takewhile
 from typing import Any, NamedTuple, cast
 
 from streamq.engine.catalog import Catalog
+from streamq.engine.hbm import whole_bytes
 from streamq.engine.journal import file
 from streamq.engine.journal import records as r
 from streamq.engine.journal.replay import Replay
@@ -136,7 +137,7 @@ class Durability:
         self._store.hold(units)
         try:
             for group in groups(units):
-                await self._check_room(sum(unit.nbytes for unit in group))
+                await self._check_room(sum(map(whole_bytes, group)))
                 for part in groups(group):  # they may have moved during the wait
                     for unit, place in zip(part, await self._transfers.save(part, self.disk), strict=True):
                         self._store.set_place(unit, place)
@@ -195,11 +196,13 @@ class Durability:
             try:
                 if failure is not None:
                     raise failure
+                if unit.lost:
+                    raise StorageError("the put was not applied: its HBM pool closed before it was saved")
                 self._catalog.stream(commit.stream).commit(commit, unit, time.monotonic())
             except StreamqError as error:
                 answer(error)
                 continue
-            store.resident[unit] = None
+            store.adopt(unit)
             self._receipt(commit)
             self._settle()
             self.journal.then(answer)

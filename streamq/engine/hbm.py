@@ -40,7 +40,7 @@ class Pool:
         self.draining = False
 
 
-def _whole_bytes(unit: Unit) -> int:
+def whole_bytes(unit: Unit) -> int:
     return unit.nbytes + (0 if unit.tail is None else unit.tail.nbytes)
 
 
@@ -64,7 +64,7 @@ class Hbm:
     def join(self, offer: p.OfferPool, send: Callable[[p.Message], None]) -> Pool:
         if offer.pool in self.pools:
             raise ProtocolError(f"there is a pool {offer.pool!r} already")
-        self.pools[offer.pool] = Pool(offer, send, Placement(offer.nbytes, self._store.heat, _whole_bytes))
+        self.pools[offer.pool] = Pool(offer, send, Placement(offer.nbytes, self._store.heat, whole_bytes))
         return self.pools[offer.pool]
 
     async def evacuate(self, pool: Pool) -> None:
@@ -165,7 +165,7 @@ class Hbm:
                 victims = policy.victims(pool.units, upcoming, spare_window=True)
                 rest_s = _REST_S + 10 * (time.monotonic() - started)
                 for unit in victims:
-                    full = store.used_bytes + _whole_bytes(unit) > self._admission.new_key_bytes_max
+                    full = store.used_bytes + whole_bytes(unit) > self._admission.new_key_bytes_max
                     if full or pool.used_bytes <= policy.low_bytes:
                         break
                     await self.demote([unit])
@@ -176,7 +176,7 @@ class Hbm:
         """None if the unit has lost its tail meanwhile, one way or another."""
         if (tail := unit.tail) is None:
             return None
-        store, nbytes = self._store, _whole_bytes(unit)
+        store, nbytes = self._store, whole_bytes(unit)
         try:
             with anyio.fail_after(_PATIENCE_S):
                 copy = Unit(unit.rows, nbytes, await self._admission.acquire(nbytes, self._settle))

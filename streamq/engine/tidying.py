@@ -89,7 +89,7 @@ class Tidying:
         self._settle()
 
     def _cut(self, unit: Unit) -> None:
-        if unit.pins or unit.holds or unit.offset == NOWHERE or unit.dead is None or not unit.live:
+        if unit.pins or unit.holds or unit.tail or unit.offset == NOWHERE or unit.dead is None or not unit.live:
             return
         self._units.discard(unit)
         before = unit.kept or range(unit.rows)
@@ -116,7 +116,7 @@ class Tidying:
             if loads := self._transfers.load(group, store.budget_bytes):
                 await asyncio.wait(loads)
             movable = [unit for unit in group if unit in segment.units and unit.offset != NOWHERE]
-            movable = [unit for unit in movable if not (unit.pins or unit.holds)]
+            movable = [unit for unit in movable if not (unit.pins or unit.holds or unit.tail)]
             for unit in movable:
                 self._cut(unit)
             if self._durability is not None and disk is self._durability.disk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -10,9 +11,10 @@ from itertools import groupby
 import anyio
 from anyio.abc import TaskGroup
 
+from streamq.engine.hbm import Hbm
 from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
-from streamq.errors import CapacityError
+from streamq.errors import CapacityError, DeviceError
 from streamq.sizes import MiB, round_up
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop
@@ -46,6 +48,8 @@ def groups(units: Iterable[Unit], bytes_max: int = _GROUP_BYTES_MAX) -> Iterator
 
 
 def _go_together(first: Unit, second: Unit) -> bool:
+    if first.tail is not None or second.tail is not None:
+        return False
     if first.offset != NOWHERE or second.offset != NOWHERE:
         return first.offset != NOWHERE and second.offset != NOWHERE
     one, two = first.disk, second.disk
@@ -61,8 +65,9 @@ def in_disk_order(units: Iterable[Unit]) -> list[Unit]:
 
 
 class Transfers:
-    def __init__(self, store: Store, tasks: TaskGroup, settle: Callable[[], None]) -> None:
+    def __init__(self, store: Store, hbm: Hbm, tasks: TaskGroup, settle: Callable[[], None]) -> None:
         self._store = store
+        self._hbm = hbm
         self._tasks = tasks
         self._settle = settle
         self.group_bytes = min(_GROUP_BYTES_MAX, store.budget_bytes // 16)
@@ -87,6 +92,12 @@ class Transfers:
 
     async def save(self, group: Sequence[Unit], disk: Segments) -> list[Place | None]:
         """Write one of `groups` to `disk`, from wherever it is. A lost unit gets no place."""
+        if group[0].tail is not None:
+            try:
+                async with self._hbm.whole(group[0]) as whole:
+                    return await self.save([whole], disk)
+            except (CapacityError, DeviceError) as error:
+                raise OSError(errno.EIO, str(error)) from error
         store = self._store
         store.pin(group)
         try:
