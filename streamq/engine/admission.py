@@ -37,7 +37,7 @@ class Admission:
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
         self._slab_holders: set[int] = set()
         self.slab_bytes = self.reserved_bytes = 0
-        self.completions_blocked = False
+        self.completions_blocked = self._found_only_holes = False
         self._stuck_since: float | None = None
         self._own: dict[int, asyncio.Future[Reply | Failure]] = {}
         self._own_ids = itertools.count(1)
@@ -45,6 +45,11 @@ class Admission:
     @property
     def demand_bytes(self) -> int:
         return max((request.nbytes for request in self.waiting.values()), default=0)
+
+    @property
+    def fragmented(self) -> bool:
+        """Whether a write waits though the budget has room for it, because that room is scattered between units."""
+        return self._found_only_holes and bool(self.waiting)
 
     def reserve(self, peer: int, request: Reserve) -> None:
         """Join the queue; `pump` answers."""
@@ -119,7 +124,7 @@ class Admission:
 
     def pump(self) -> None:
         """Grant in arrival order, except that writes to existing samples pass new keys."""
-        self.completions_blocked = False
+        self.completions_blocked = self._found_only_holes = False
         new_keys = []
         for ticket, request in list(self.waiting.items()):
             try:
@@ -143,8 +148,7 @@ class Admission:
             self._slab_holders.clear()
 
     def explain(self) -> str:
-        store = self._store
-        holes = store.used_bytes + self.demand_bytes <= self.new_key_bytes_max
+        store, holes = self._store, self.fragmented
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
             f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{HEADROOM_SHARE} free; "
@@ -173,12 +177,15 @@ class Admission:
     def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
         """Whether the request was answered."""
         nbytes = self.waiting[ticket].nbytes
+        if self._store.used_bytes + nbytes > ceiling:
+            return False
         try:
-            offset = self._store.allocate(nbytes) if self._store.used_bytes + nbytes <= ceiling else None
+            offset = self._store.allocate(nbytes)
         except CapacityError as error:
             self._refuse(ticket, error)
             return True
         if offset is None:
+            self._found_only_holes = True
             return False
         del self.waiting[ticket]
         self._stuck_since = None

@@ -105,7 +105,7 @@ class Engine:
         self.catalog.tick(now)
         self.store.heat.cool(now)
         working = self.tiering.busy or self.checkpointing.locked() or bool(self.durability and self.durability.busy)
-        self.admission.tick(now, working)
+        self.admission.tick(now, working or self.tidying.busy)
         self.settle()
 
     def stats(self) -> dict[str, Any]:

@@ -67,6 +67,16 @@ class Store:
         if unit.disk is not None:
             unit.nbytes, unit.kept = unit.disk.nbytes, unit.disk.kept
 
+    def repack(self, unit: Unit) -> None:
+        """Move a resident unit that is not pinned into the smallest hole that fits it, which may overlap its own."""
+        old, nbytes, memory = unit.offset, unit.nbytes, self.arena.memory
+        self.free(old, nbytes)
+        new = self.allocate(nbytes)
+        assert new is not None
+        if new != old:
+            memory[new : new + nbytes] = memory[old : old + nbytes]
+            unit.offset = new
+
     def set_place(self, unit: Unit, place: Place | None) -> None:
         self._count(unit, -1)
         if unit.disk is not None:

@@ -1,4 +1,4 @@
-"""Wins back the space around long-lived samples: cuts dead rows out of units, and empties sparse segments.
+"""Wins back the space around long-lived samples: cuts out dead rows, closes holes in DRAM, and empties sparse segments.
 
 A unit or a segment that is still losing rows is probably being consumed, so it is left to die by itself, unless
 writers are waiting.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 import anyio
 from anyio.abc import TaskGroup
@@ -21,13 +21,15 @@ from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
 from streamq.engine.transfers import Transfers, groups, in_disk_order
 from streamq.errors import ProtocolError
-from streamq.sizes import KiB
+from streamq.sizes import KiB, MiB
 from streamq.tiers.ssd import Segment, Segments
 from streamq.units.cut import cut
 
 _QUIET_S = 0.5
 _REMOVAL_DELAY_S_MAX = 5.0
-_TURN_S = 0.002  # of cutting, before the loop gets a turn
+_TURN_S = 0.002  # of copying, before the loop gets a turn
+_REPACK_BYTES_MAX = 4 * MiB  # a larger unit fills most of its pages, and would hold up the loop
+_REPACK_PAUSE_S = 2.0  # after a pass that did not help; longer than it takes to report a deadlock
 _WASTE_BYTES_MIN = 16 * KiB
 
 
@@ -37,6 +39,15 @@ def _rows_held(unit: Unit, kept: list[int] | None) -> int:
 
 def _live_bytes(segment: Segment) -> int:
     return sum(unit.disk.nbytes * unit.live // (_rows_held(unit, unit.disk.kept) or 1) for unit in segment.units)
+
+
+async def _in_turns(units: Iterable[Unit]) -> AsyncIterator[Unit]:
+    turn_ends = time.monotonic() + _TURN_S
+    for unit in list(units):
+        yield unit
+        if time.monotonic() > turn_ends:
+            await anyio.sleep(0)
+            turn_ends = time.monotonic() + _TURN_S
 
 
 class Tidying:
@@ -57,6 +68,8 @@ class Tidying:
         self._settle = settle
         self._units: set[Unit] = set()  # with dead rows in DRAM
         self._segments: set[Segment] = set()
+        self._repack_after = 0.0
+        self.busy = False  # making room for a write that waits
 
     async def run(self, tasks: TaskGroup) -> None:
         swept_at = 0.0
@@ -72,13 +85,11 @@ class Tidying:
         store, active = self._store, self._catalog.take_frayed()
         store.thinned.update(store.segment_of(unit.disk) for unit in active if unit.disk is not None)
         self._units = {unit for unit in self._units | active if unit.offset != NOWHERE}
-        turn_ends = time.monotonic() + _TURN_S
-        for unit in list(self._units if pressed else self._units - active):
+        async for unit in _in_turns(self._units if pressed else self._units - active):
             if pressed or 4 * unit.live <= 3 * _rows_held(unit, unit.kept):
                 self._cut(unit)
-            if time.monotonic() > turn_ends:
-                await anyio.sleep(0)
-                turn_ends = time.monotonic() + _TURN_S
+        if self._admission.fragmented and time.monotonic() >= self._repack_after:
+            await self._repack()
         thinning, store.thinned = store.thinned, set()
         quiet, self._segments = self._segments - thinning, thinning
         for segment in quiet:
@@ -87,6 +98,19 @@ class Tidying:
                 self._segments.add(segment)
         self._remove_empty(tasks, everything=True)
         self._settle()
+
+    async def _repack(self) -> None:
+        """Only whole pages can be given to a large write, so gather the small units that are spread over them."""
+        store, started, self.busy = self._store, time.monotonic(), True
+        async for unit in _in_turns(store.resident):
+            if not self._admission.fragmented:
+                break
+            if unit in store.resident and not unit.pins and unit.nbytes <= _REPACK_BYTES_MAX:
+                store.repack(unit)
+        self.busy = False
+        self._settle()
+        if self._admission.fragmented:
+            self._repack_after = time.monotonic() + max(_REPACK_PAUSE_S, 10 * (time.monotonic() - started))
 
     def _cut(self, unit: Unit) -> None:
         if unit.pins or unit.holds or unit.tail or unit.offset == NOWHERE or unit.dead is None or not unit.live:

@@ -107,8 +107,9 @@ class Tiering:
 
     def _is_crowded(self) -> bool:
         """Whether a waiting write needs even the space of the next batches."""
-        admission = self._admission
-        return admission.completions_blocked or admission.demand_bytes > self._policy.low_bytes
+        admission, low_bytes = self._admission, self._policy.low_bytes
+        scattered = admission.fragmented and self._store.used_bytes <= low_bytes
+        return admission.completions_blocked or admission.demand_bytes > low_bytes or scattered
 
     def _pressure(self) -> object:
         return self._store.used_bytes, self.disk_bytes, len(self._admission.waiting)
@@ -146,6 +147,8 @@ class Tiering:
         if store.used_bytes <= policy.high_bytes and not admission.waiting:
             return False
         excess = store.used_bytes - min(policy.low_bytes, admission.new_key_bytes_max - admission.demand_bytes)
+        if admission.fragmented:  # the count of bytes cannot say how many units stand in the way
+            excess = max(excess, admission.demand_bytes, store.used_bytes // 4)
         room = self.limit_bytes - self.disk_bytes
         can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []

@@ -1,79 +1,15 @@
 """A crash after every step of the journal and checkpoint protocols, with unsynced changes dropped or torn."""
 
 import asyncio
-import contextlib
 import logging
-import signal
-
-import torch
 
 import streamq
-from streamq.engine import server, tidying
+from streamq.engine import tidying
 from streamq.engine.journal import writer
-from streamq.engine.options import EngineOptions
 from streamq.tiers import diskio
+from tests.durability.inprocess import Script, after_restart, after_restore, engine_here
 from tests.durability.powerloss import Recorder, crash_states, rebuild
-from tests.support import eventually, payload
-
-ROW_BYTES = 4096
-
-
-@contextlib.asynccontextmanager
-async def engine_here(**options):
-    """In this process, so that its system calls can be recorded."""
-    options, ready = EngineOptions.parse(listen=None, memory="1MiB", **options), asyncio.Event()
-    serving, waiting = asyncio.create_task(server.serve(options, ready.set)), asyncio.create_task(ready.wait())
-    await asyncio.wait([serving, waiting], return_when=asyncio.FIRST_COMPLETED)
-    try:
-        if not serving.done():
-            async with streamq.connect(options.address) as sq:
-                yield sq
-    finally:
-        waiting.cancel()
-        if not serving.done():
-            signal.raise_signal(signal.SIGTERM)
-        await serving
-
-
-class Script:
-    """Makes one call at a time, and keeps what the stream should hold after each: the edition of every key."""
-
-    def __init__(self, stream, on_return):
-        self.stream = stream
-        self.editions = {}
-        self._on_return = on_return
-
-    async def put(self, keys, edition=0):
-        rows = [payload(f"{key}/{edition}", ROW_BYTES) for key in keys]
-        await self.stream.put_many(keys, {"x": rows}, tags=[{"edition": edition}] * len(keys))
-        self.editions.update(dict.fromkeys(keys, edition))
-        self._on_return(self.editions)
-
-    async def delete(self, keys):
-        await self.stream.delete(keys)
-        self._forget(keys)
-
-    async def acknowledge(self, count):
-        async with self.stream.consume(["x"], batch_size=count, ack="manual") as batches:
-            batch = await anext(batches)
-            keys = batch.keys
-            await batch.ack()
-            self._forget(keys)
-
-    def _forget(self, keys):
-        self.editions = {key: edition for key, edition in self.editions.items() if key not in keys}
-        self._on_return(self.editions)
-
-
-async def contents(sq):
-    stream, found = await sq.stream("s"), {}
-    await stream.finish()
-    async with stream.consume(["x"], batch_size=1000, timeout=30) as batches:
-        async for batch in batches:
-            for key, tags, row in zip(batch.keys, batch.tags, batch["x"], strict=True):
-                assert torch.equal(row, payload(f"{key}/{tags['edition']}", ROW_BYTES))
-                found[key] = tags["edition"]
-    return found
+from tests.support import eventually
 
 
 class Trial:
@@ -118,13 +54,8 @@ class Trial:
 _SYNCS = [("sync", ".seg"), ("sync", ".new"), ("sync_directory", "d"), ("sync_directory", ".")]
 
 
-async def _restart(directory):
-    async with engine_here(data_dir=directory) as sq:
-        return await contents(sq)
-
-
 async def _journal_trial(_, root):
-    trial = Trial(root, _restart)
+    trial = Trial(root, after_restart)
     tidying._QUIET_S, writer.COMPACT_BYTES_MIN = 0.05, 0
     async with engine_here(data_dir=trial.live / "d") as sq:
         script = Script(await sq.stream("s", tasks=["default"], durable=True), trial.returned)
@@ -146,15 +77,8 @@ async def test_a_durable_stream_survives_a_crash_at_every_step_and_needs_every_s
     assert await spawn(_journal_trial, tmp_path).recv() == (None, [])
 
 
-async def _restore(directory):
-    async with engine_here() as sq:
-        if (directory / "streamq.journal").exists():
-            await sq.restore(directory)
-        return await contents(sq)
-
-
 async def _checkpoint_trial(_, root):
-    trial = Trial(root, _restore)
+    trial = Trial(root, after_restore)
     async with engine_here() as sq:
         script = Script(await sq.stream("s", tasks=["default"]), lambda _: None)
         for edition in range(3):

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import streamq
+from streamq.engine.core import running_engine
+from streamq.engine.options import EngineOptions
+from streamq.engine.records import Unit
 from tests import support
 from tests.support import drain, eventually, fill, payload, until_equal, used_bytes
 from tests.tiers.helpers import KiB, MiB, bytes_in, check_rows, fill_up, put_rows, segments, settled, spill_stats
@@ -110,6 +113,32 @@ async def test_scattered_survivors_do_not_block_a_full_engine(start, tmp_path):
         survivors.append(keys.pop(unit % 16))
         await stream.delete(keys)
     await check_rows(stream, survivors)
+
+
+@pytest.mark.parametrize("spill", [False, True])
+async def test_small_survivors_on_every_page_do_not_block_a_large_put(start, tmp_path, spill):
+    sq = await start("2MiB", spill_dir=tmp_path if spill else None)
+    stream, survivors = await sq.stream("s", keep=True), [f"small{i}" for i in range(450)]
+    for key in survivors:
+        await stream.put(key, {"x": payload(key, 8)})
+        await stream.put(f"after-{key}", {"x": payload(key, 2896)})
+    await stream.delete([f"after-{key}" for key in survivors])
+    viewed = await stream.get(survivors[:1], copy=False)
+    await stream.put("large", {"x": payload("large", MiB)}, timeout=20)
+    assert viewed["x"][0].equal(payload(survivors[0], 8))
+    await check_rows(stream, [*survivors, "large"])
+
+
+async def test_a_write_that_finds_only_holes_starts_a_spill_below_the_watermark(tmp_path):
+    options = EngineOptions.parse(listen=None, memory="1MiB", spill_dir=tmp_path)
+    async with running_engine(options) as engine:
+        engine.tidying._repack_after = float("inf")  # so that only a spill can make room
+        store = engine.store
+        for page in [store.allocate(4096) for _ in range(256)]:
+            store.free(page + 64, 4096 - 64)
+            store.adopt(Unit(1, 64, page, live=1))
+        await asyncio.wait_for(engine.admission.acquire(512 * KiB, engine.settle), 20)
+        assert engine.tiering.stats()["written_bytes"] > 0
 
 
 async def test_a_unit_is_written_once_however_often_it_is_read(start, tmp_path):
