@@ -314,6 +314,16 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
     count: int
 
 
+class Chunked(msgspec.Struct, array_like=True):
+    """The batch's row `at` has its `column` in chunks: one piece of count 1 each, in order, with that `at`."""
+
+    at: int
+    column: str
+    sealed: bool
+    lengths: list[int]  # along the first dimension
+    versions: list[int | None]
+
+
 class Plan(Message):
     """Where a batch's bytes are. `id` is the `Get` or the lease; the units are pinned until `Release(id)`."""
 
@@ -326,6 +336,10 @@ class Plan(Message):
     pieces: list[Piece]  # in the order of `at`
     units: list[Location]
     pools: list[OfferPool] = []
+    chunks: list[Chunked] = []
+    shared: list[int] = []  # indexes of units whose rows each serve many samples, with a piece of count 1 for each
+    step: int | None = None
+    group_by: str | None = None
 
 
 class Lost(Message):
