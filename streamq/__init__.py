@@ -1,6 +1,7 @@
 """streamq: an asyncio streaming data engine for RL post-training.
 
-The public API is the names in `__all__`, `streamq.sync` and `streamq.paths`. The other modules are private.
+The public API is the names in `__all__`, `streamq.sync`, `streamq.paths` and `streamq.integrations`.
+The other modules are private.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from streamq.client.buffers import Buffers
     from streamq.client.client import Client, connect, start
     from streamq.client.consumer import BatchStream
+    from streamq.client.dense import Packed, Padded
     from streamq.client.ragged import Ragged
     from streamq.client.stream import Stream
 
@@ -47,6 +49,8 @@ __all__ = [
     "DeviceError",
     "EngineUnavailable",
     "LeaseExpired",
+    "Packed",
+    "Padded",
     "PathError",
     "ProducerFailed",
     "ProtocolError",
@@ -71,6 +75,8 @@ _LAZY = {
     "BatchStream": "consumer",
     "Buffers": "buffers",
     "Client": "client",
+    "Packed": "dense",
+    "Padded": "dense",
     "Ragged": "ragged",
     "Stream": "stream",
     "connect": "client",

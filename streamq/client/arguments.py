@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamq.client.ragged import Ragged
+from streamq.client.ragged import Rows
 from streamq.errors import SchemaError, UsageError, name_some
 from streamq.protocol import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB
@@ -113,7 +113,7 @@ def _as_column(name: str, column: Any, rows: int) -> Any:
         return list(column.detach().unbind())
     if isinstance(column, torch.Tensor) and column.ndim:
         return column
-    if isinstance(column, list | tuple | Ragged) or (isinstance(column, np.ndarray) and column.ndim):
+    if isinstance(column, list | tuple | Rows) or (isinstance(column, np.ndarray) and column.ndim):
         return list(column)
     if hasattr(column, "batch_size") and hasattr(column, "to_dict"):  # tensordict's containers
         if not any(kind.__name__.startswith("NonTensor") for kind in type(column).__mro__):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from streamq.client.columns import Values
+from streamq.client.dense import Packed, Padded
 from streamq.client.landing import Contents
 from streamq.client.ragged import Ragged
 from streamq.errors import LeaseExpired, SampleNotFound, UsageError
@@ -50,7 +51,10 @@ class BatchBase:
         return f"Batch({len(self)} samples, fields={self.fields})"
 
     def __getitem__(self, name: str) -> Any:
-        """A tensor of shape `(B,)` for 0-d tensors, a `Ragged` for other tensors, and a list for anything else."""
+        """A tensor of shape `(B,)` for 0-d tensors, a `Ragged` for other tensors, and a list for anything else.
+
+        A `Padded` or a `Packed` takes the place of the `Ragged` where `consume` was given that `layout`.
+        """
         self._check(name)
         if name not in self._built:
             self._built[name] = self._contents.build(name)
@@ -70,6 +74,7 @@ class BatchBase:
         """Ragged columns become jagged tensors, ragged in the rows' first dimension unless `ragged_dims` says.
 
         Lists become `NonTensorStack`s, and so do tensor rows that are None or do not fit one jagged tensor.
+        A padded column becomes its dense `values`, and a packed one is treated as ragged.
         """
         try:
             from tensordict import NonTensorData, NonTensorStack, TensorDict
@@ -77,6 +82,10 @@ class BatchBase:
             raise UsageError("to_tensordict() needs the tensordict package: pip install tensordict") from error
         columns = {name: self[name] for name in self.fields}
         for name, column in columns.items():
+            if isinstance(column, Padded):
+                columns[name] = column.values
+            if isinstance(column, Packed):
+                column = Ragged._of(list(column), column.values)
             if isinstance(column, Ragged):
                 columns[name] = column = _jagged_or_rows(column, (ragged_dims or {}).get(name, 0))
             if isinstance(column, list):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 
 import msgspec
 import torch
 
+from streamq.client.ragged import Ragged, Rows
 from streamq.paths.driver import Source
 from streamq.protocol import Piece, Plan
 from streamq.units.dtypes import dtype_named
@@ -16,6 +19,7 @@ from streamq.units.values import NIL, tensor_bytes
 
 Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
 Opened = tuple[UnitView, Source]
+TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]  # of the target, from an offset and a length in bytes
 
 
 def literal(data: bytes) -> Span:
@@ -38,7 +42,7 @@ class Values:
 class Tensors:
     """A column of tensors, as the spans whose concatenation it is."""
 
-    __slots__ = ("at", "bounds", "dtype", "nbytes", "offsets_at", "shapes", "spans")
+    __slots__ = ("at", "bounds", "dtype", "nbytes", "shapes", "spans", "tables", "tables_at")
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -46,7 +50,17 @@ class Tensors:
         self.nbytes = 0
         self.shapes: dict[int, Sequence[int] | None] = {}  # of rows that are None, or may not be 1-D
         self.bounds: list[int] | None = None  # in elements; None for 0-d tensors
-        self.at = self.offsets_at = 0  # where the values and the offsets are in the target
+        self.tables = b""  # what lands beside the values, such as their offsets
+        self.at = self.tables_at = 0  # where both are in the target
+
+    def row_shapes(self) -> list[Sequence[int] | None]:
+        return [self.shapes.get(row, (end - start,)) for row, (start, end) in enumerate(pairwise(self.bounds or ()))]
+
+    def build(self, tensor_at: TensorAt) -> torch.Tensor | Rows:
+        values = tensor_at(self.at, self.nbytes, self.dtype)
+        if self.bounds is None:
+            return values
+        return Ragged([values], tensor_at(self.tables_at, len(self.tables), torch.int64), self.bounds, self.shapes)
 
     def add_ragged(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
         itemsize, nbytes = self.dtype.itemsize, 0
@@ -67,7 +81,7 @@ class Tensors:
                 cells = view.cells(layout.shapes[name], piece.row, piece.count)
                 shapes = msgspec.msgpack.decode(b"\xdd" + piece.count.to_bytes(4, "big") + cells)
                 self.shapes.update(enumerate(shapes, piece.at))
-        self.nbytes = nbytes
+        self.nbytes, self.tables = nbytes, array("q", bounds).tobytes()
 
     def add_scalars(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
         itemsize = self.dtype.itemsize

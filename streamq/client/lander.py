@@ -16,6 +16,7 @@ import msgspec
 from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
 from streamq.client.landing import Contents, HbmOutOfReach, Reader
+from streamq.client.layouts import Layout
 from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
 from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
@@ -73,6 +74,7 @@ class Lander:
         claim: Claim | None,
         copy: bool,
         inherited: list[Lease] | None,
+        layouts: dict[str, Layout],
     ) -> None:
         """`inherited` is None at first; after an engine's restart, it is the leases that the user still holds."""
         self.inbox: deque[Lease | p.End] = deque()
@@ -91,6 +93,7 @@ class Lander:
         self._request = msgspec.structs.replace(request, resumed=None if inherited is None else len(inherited))
         self._claim = claim
         self._copy = copy
+        self._layouts = layouts
         self._detour: str | None = None
         self._pid = os.getpid()
         self._link: Link | None = None
@@ -213,7 +216,8 @@ class Lander:
         lease, reader = Lease(self, plan.id, self._slot()), self._reader
         hold = Hold(link, p.Release(plan.id))
         try:
-            lease.contents = reader.land(hold, plan, read_spilled(plan, reader.pool), lease.slot, self._copy)
+            spilled = read_spilled(plan, reader.pool)
+            lease.contents = reader.land(hold, plan, spilled, lease.slot, self._copy, self._layouts)
         except (StreamqError, MemoryError, OSError, RuntimeError) as error:
             hold.end()
             lease.error = error

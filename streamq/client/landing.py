@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 
 from streamq import protocol as p
 from streamq.client.buffers import Slot, tensor_in
-from streamq.client.columns import Opened, Tensors, Values, literal, read_columns
+from streamq.client.columns import Opened, TensorAt, Tensors, Values, read_columns
+from streamq.client.layouts import Layout, lay_out
 from streamq.client.link import Hold, Link
 from streamq.client.mapping import ArenaMapping
 from streamq.client.pool import Pool as HostPool
-from streamq.client.ragged import Ragged
+from streamq.client.ragged import Ragged, Rows
 from streamq.errors import PathError, SchemaError
 from streamq.paths.driver import NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.router import Choice, Router
@@ -25,8 +26,6 @@ from streamq.units.values import ValueCodec
 
 _CPU = torch.device("cpu")
 _VIEWS = (Choice("view", "copy=False", 0),)
-
-TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]
 
 
 def _tensor_on(block: torch.Tensor, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
@@ -58,20 +57,14 @@ class Contents:
         """Say why a better path was not taken."""
         self.paths = tuple(choice._replace(reason=f"{choice.reason}; {why}") for choice in self.paths)
 
-    def build(self, name: str) -> torch.Tensor | Ragged | list[Any]:
+    def build(self, name: str) -> torch.Tensor | Rows | list[Any]:
         column = self.columns[name]
         if isinstance(column, Values):
             try:
                 return self._codec.decode_rows(column.cells, len(self.plan.keys))
             except SchemaError as error:
                 raise SchemaError(f"cannot read field {name!r}: {error}") from None
-        if self._tensor_at is None:
-            return self._build_views(column)
-        values = self._tensor_at(column.at, column.nbytes, column.dtype)
-        if column.bounds is None:
-            return values
-        offsets = self._tensor_at(column.offsets_at, 8 * len(column.bounds), torch.int64)
-        return Ragged([values], offsets, column.bounds, column.shapes)
+        return self._build_views(column) if self._tensor_at is None else column.build(self._tensor_at)
 
     def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
         segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
@@ -83,9 +76,9 @@ class Contents:
 
 
 def _arrange(columns: dict[str, Values | Tensors]) -> tuple[list[Copy], int]:
-    """Give each tensor column its place: all the values, each aligned, and then all the offsets."""
+    """Give each tensor column its place: all the values, each aligned, and then all the tables."""
     copies: list[Copy] = []
-    offsets, end = array("q"), 0
+    tables, end = bytearray(), 0
     tensors = [column for column in columns.values() if isinstance(column, Tensors)]
     for column in tensors:
         column.at = end = round_up(end, ALIGN)
@@ -94,13 +87,12 @@ def _arrange(columns: dict[str, Values | Tensors]) -> tuple[list[Copy], int]:
             end += nbytes
     start = round_up(end, ALIGN)
     for column in tensors:
-        if column.bounds is not None:
-            column.offsets_at = start + 8 * len(offsets)
-            offsets.extend(column.bounds)
-    if offsets:
-        source, _, nbytes = literal(offsets.tobytes())
-        copies.append((source, 0, start, nbytes))
-        end = start + nbytes
+        column.tables_at = start + len(tables)
+        tables += column.tables
+        tables += bytes(-len(tables) % 8)
+    if tables:
+        copies.append((Source("dram", memoryview(tables)), 0, start, len(tables)))
+        end = start + len(tables)
     return copies, end
 
 
@@ -112,7 +104,15 @@ class Reader:
         self.codec = codec
         self.pool = HostPool()
 
-    def land(self, hold: Hold, plan: p.Plan, spilled: dict[int, memoryview], slot: Slot | None, copy: bool) -> Contents:
+    def land(
+        self,
+        hold: Hold,
+        plan: p.Plan,
+        spilled: dict[int, memoryview],
+        slot: Slot | None,
+        copy: bool,
+        layouts: Mapping[str, Layout] | None = None,
+    ) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
         arena = hold.link.arena
         if not copy:
@@ -124,6 +124,8 @@ class Reader:
             card = slot and slot.card
             units = _open(plan, arena.writable, spilled, arena if card else None)
             columns = read_columns(plan, units)
+            if layouts:
+                lay_out(plan, columns, layouts)
             copies, nbytes = _arrange(columns)
             lanes = self.router.lanes
             target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)

@@ -2,21 +2,52 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import index
 
 import torch
+from typing_extensions import Self
 
 from streamq.errors import UsageError
 
 Shape = Sequence[int]
 
 
-class Ragged:
+class Rows:
+    """A column of tensors, one for each sample, or None."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[torch.Tensor | None]:
+        return map(self._row, range(len(self)))
+
+    def __getitem__(self, row: int) -> torch.Tensor | None:
+        return self._row(range(len(self))[index(row)])
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """The same column with its tensors on `device`."""
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """A copy in pinned memory, as a `DataLoader` asks for."""
+        return self._mapped(torch.Tensor.pin_memory)
+
+    def _mapped(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        moved = copy.copy(self)
+        vars(moved).update({name: move(item) for name, item in vars(self).items() if isinstance(item, torch.Tensor)})
+        return moved
+
+    def _row(self, row: int) -> torch.Tensor | None:
+        raise NotImplementedError
+
+
+class Ragged(Rows):
     """Row `i` is `values[offsets[i]:offsets[i + 1]]`, in its original shape. Only batches make these."""
 
     def __init__(
@@ -26,6 +57,14 @@ class Ragged:
         self._segments = segments  # one, unless the rows are views of several units
         self._bounds = bounds  # `offsets`, on the host
         self._shapes = shapes  # of rows that may not be 1-D tensors
+
+    @classmethod
+    def _of(cls, rows: Sequence[torch.Tensor | None], like: torch.Tensor) -> Ragged:
+        """These rows, which have the dtype and the device of `like`. Contiguous ones are not copied."""
+        segments = [row.reshape(-1) for row in rows if row is not None] or [like.reshape(-1)[:0]]
+        bounds = list(accumulate((0 if row is None else row.numel() for row in rows), initial=0))
+        shapes = {at: None if row is None else row.shape for at, row in enumerate(rows)}
+        return cls(segments, torch.tensor(bounds, device="cpu").to(like.device), bounds, shapes)
 
     @cached_property
     def values(self) -> torch.Tensor:
@@ -48,11 +87,13 @@ class Ragged:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __iter__(self) -> Iterator[torch.Tensor | None]:
-        return (self[row] for row in range(len(self)))
+    def __reduce__(self) -> tuple[type[Ragged], tuple[object, ...]]:
+        return Ragged, ([self.values], self.offsets, self._bounds, self._shapes)
 
-    def __getitem__(self, row: int) -> torch.Tensor | None:
-        row = range(len(self))[index(row)]
+    def _mapped(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return type(self)([move(self.values)], move(self.offsets), self._bounds, self._shapes)
+
+    def _row(self, row: int) -> torch.Tensor | None:
         shape = self._shape(row)
         if shape is None:
             return None

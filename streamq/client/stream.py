@@ -23,6 +23,7 @@ from streamq.client.context import Context
 from streamq.client.cursor import Cursor
 from streamq.client.lander import Lander, Lease
 from streamq.client.landing import Contents, HbmOutOfReach
+from streamq.client.layouts import LayoutOptions, take_layouts
 from streamq.client.link import Hold
 from streamq.client.pipeline import Pipeline
 from streamq.client.reservation import Spec, as_blanks, reservation
@@ -49,7 +50,7 @@ class PutManyOptions(TypedDict, total=False):
     timeout: float | None
 
 
-class ConsumeOptions(TypedDict, total=False):
+class ConsumeOptions(LayoutOptions, total=False):
     """The API page describes each, with its default."""
 
     task: str
@@ -288,6 +289,8 @@ class Stream:
         _check_destination(into or card, copy)
         options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
         options |= {"fields": check.check_names(fields, "field name", unique=True), "slots": into and len(into)}
+        if (layouts := take_layouts(options["fields"], options)) and not copy:
+            raise UsageError("a padded or packed layout is made by copying, and copy=False does not: give one of them")
         try:
             request = p.Consume(
                 0, self.name, msgspec.convert(options, p.ConsumeOptions), card.vendor.kind if card else None
@@ -306,6 +309,7 @@ class Stream:
                 into._claim() if into else Claim([], card) if card else None,
                 copy,
                 held,
+                layouts,
             )
 
         cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))

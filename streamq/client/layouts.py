@@ -1,0 +1,240 @@
+"""Padded and packed columns. Padding is one more span among the rows', so any path lands them in their final form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+import torch
+
+from streamq.client.columns import Span, TensorAt, Tensors, Values, literal
+from streamq.client.dense import Packed, Padded
+from streamq.errors import CapacityError, SchemaError, UsageError, name_some
+from streamq.protocol import Plan
+from streamq.sizes import KiB, round_up
+from streamq.units.format import Kind
+from streamq.units.values import tensor_bytes
+
+_FILLER_BYTES = 256 * KiB
+_INT32_MAX = (1 << 31) - 1
+
+_Form = Literal["ragged", "padded", "packed"]
+_Side = Literal["right", "left"]
+
+
+class LayoutOptions(TypedDict, total=False):
+    """Each is one value for every field, or a mapping with a value for some fields."""
+
+    layout: _Form | Mapping[str, _Form]
+    pad_value: float | Mapping[str, float]
+    pad_to: int | Mapping[str, int | None] | None
+    pad_multiple: int | Mapping[str, int]
+    pad_side: _Side | Mapping[str, _Side]
+    seq_dim: int | Mapping[str, int]
+
+
+class Layout(NamedTuple):
+    """One field's options. If it was `named` in `layout=`, it must hold tensors of rank 1 and up."""
+
+    named: bool
+    layout: str = "ragged"
+    pad_value: Any = 0
+    pad_to: int | None = None
+    pad_multiple: int = 1
+    pad_side: str = "right"
+    seq_dim: int = 0
+
+
+def take_layouts(fields: Sequence[str], options: dict[str, Any]) -> dict[str, Layout]:
+    """Remove the layout options from `options`, and give the fields that are not to be ragged."""
+    given = {option: options.pop(option) for option in LayoutOptions.__annotations__ if option in options}
+    chosen: dict[str, dict[str, Any]] = {name: {} for name in fields}
+    for option, value in given.items():
+        for name, one in (value if isinstance(value, Mapping) else dict.fromkeys(fields, value)).items():
+            if name not in chosen:
+                raise UsageError(f"{option}= names the field {name!r}, but only {list(fields)} are consumed")
+            chosen[name][option] = _checked(option, one.item() if isinstance(one, np.generic) else one)
+    named = isinstance(given.get("layout"), Mapping)
+    layouts = {name: Layout(named, **some) for name, some in chosen.items() if some.get("layout", "ragged") != "ragged"}
+    for option, value in given.items():
+        idle = value.keys() - layouts.keys() if isinstance(value, Mapping) else () if layouts else fields
+        if option != "layout" and (idle := [name for name in idle if chosen[name][option] != _default(option)]):
+            raise UsageError(f"{option}= does nothing to {name_some(idle)} without layout='padded' or 'packed'")
+    for name, layout in layouts.items():
+        if layout.pad_to is not None and layout.pad_to % layout.pad_multiple:
+            raise UsageError(f"field {name!r}: pad_to={layout.pad_to} is no multiple of {layout.pad_multiple}")
+        if layout.layout == "packed" and layout.pad_side == "left":
+            raise UsageError(f"field {name!r}: a packed column is padded after its last row, so not with 'left'")
+    return layouts
+
+
+def _default(option: str) -> object:
+    return Layout._field_defaults[option]
+
+
+def _checked(option: str, value: Any) -> Any:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    fits, wanted = {
+        "layout": (
+            isinstance(value, str) and value in ("ragged", "padded", "packed"),
+            "'ragged', 'padded' or 'packed'",
+        ),
+        "pad_value": (isinstance(value, Real), "a number"),
+        "pad_to": (value is None or (whole and 0 < value <= _INT32_MAX), "None or a length above 0"),
+        "pad_multiple": (whole and 0 < value <= _INT32_MAX, "a length above 0"),
+        "pad_side": (isinstance(value, str) and value in ("right", "left"), "'right' or 'left'"),
+        "seq_dim": (whole, "an integer"),
+    }[option]
+    if not fits:
+        raise UsageError(f"{option} must be {wanted}, or a mapping of fields to that, not {value!r:.80}")
+    return value
+
+
+class Laid(Tensors):
+    """A ragged column, rearranged. A row is `outer` runs of `length * inner` elements, which padding keeps apart."""
+
+    __slots__ = ("_after", "_before", "_inner", "_layout", "_lengths", "_name", "_outer", "_pad", "_width")
+
+    def __init__(self, name: str, column: Tensors, layout: Layout, keys: list[str]) -> None:
+        super().__init__(column.dtype)
+        self._name, self._layout, self.shapes = name, layout, column.shapes
+        self._measure(column.row_shapes(), keys)
+        self._outer, self._inner = math.prod(self._before), math.prod(self._after) * self.dtype.itemsize
+        self._pad = _filler(name, self.dtype, layout.pad_value, repr(layout.pad_value))
+        cutter = _Cutter(column.spans)
+        (self._lay_padded if layout.layout == "padded" else self._lay_packed)(cutter, keys)
+        self.nbytes = sum(span[2] for span in self.spans)
+
+    def build(self, tensor_at: TensorAt) -> Padded | Packed:
+        rows, lengths, dim = len(self._lengths), self._lengths, len(self._before)
+        values = tensor_at(self.at, self.nbytes, self.dtype)
+        absent = {row for row, shape in self.shapes.items() if shape is None}
+        if self._layout.layout == "packed":
+            cu_seqlens = tensor_at(self.tables_at, 4 * (rows + 1), torch.int32)
+            return Packed(values.view(*self._before, self._width, *self._after), cu_seqlens, lengths, absent, dim)
+        return Padded(
+            values.view(rows, *self._before, self._width, *self._after),
+            tensor_at(self.tables_at + 8 * rows, rows * self._width, torch.bool).view(rows, self._width),
+            tensor_at(self.tables_at, 8 * rows, torch.int64),
+            lengths,
+            absent,
+            dim,
+            self._layout.pad_side == "left",
+        )
+
+    def _measure(self, shapes: list[Sequence[int] | None], keys: list[str]) -> None:
+        seq_dim = self._layout.seq_dim
+        around: dict[tuple[tuple[int, ...], tuple[int, ...]], str] = {}
+        self._lengths = [0] * len(shapes)
+        for row, shape in enumerate(shapes):
+            if shape is None:
+                continue
+            if not -len(shape) <= seq_dim < len(shape):
+                raise SchemaError(
+                    f"field {self._name!r} of {keys[row]!r} has the shape {tuple(shape)}, so no seq_dim={seq_dim}",
+                    [keys[row]],
+                )
+            dim = seq_dim % len(shape)
+            self._lengths[row] = shape[dim]
+            around.setdefault((tuple(shape[:dim]), tuple(shape[dim + 1 :])), keys[row])
+        if len(around) > 1:
+            raise SchemaError(
+                f"field {self._name!r} cannot be {self._layout.layout}, as {name_some(list(around.values()))} differ "
+                f"in more than their dimension {seq_dim}: name the one that varies with seq_dim=, or leave it ragged",
+                list(around.values()),
+            )
+        self._before, self._after = next(iter(around), ((), ()))
+
+    def _lay_padded(self, cutter: _Cutter, keys: list[str]) -> None:
+        layout, lengths, inner = self._layout, self._lengths, self._inner
+        self._width = width = layout.pad_to or round_up(max(lengths, default=0), layout.pad_multiple)
+        if over := [key for key, length in zip(keys, lengths, strict=True) if length > width]:
+            raise CapacityError(
+                f"field {self._name!r} of {name_some(over)} is up to {max(lengths)} long, over pad_to={width}, and "
+                "nothing is cut short: consume with a larger pad_to, or delete those samples",
+                over,
+            )
+        left, spans = layout.pad_side == "left", self.spans
+        for length in lengths:
+            padding = self._padding((width - length) * inner)
+            for _ in range(self._outer):
+                spans += padding + cutter.take(length * inner) if left else cutter.take(length * inner) + padding
+        sizes, positions = np.array(lengths, np.int64), np.arange(width, dtype=np.int32)
+        mask = (positions[::-1] if left else positions) < sizes.astype(np.int32)[:, None]
+        self.tables = sizes.tobytes() + mask.tobytes()
+
+    def _lay_packed(self, cutter: _Cutter, keys: list[str]) -> None:
+        layout, lengths, inner = self._layout, self._lengths, self._inner
+        total = sum(lengths)
+        self._width = layout.pad_to or round_up(total, layout.pad_multiple)
+        if total > min(self._width, _INT32_MAX):
+            limit = "what int32 cu_seqlens can count" if layout.pad_to is None else f"pad_to={layout.pad_to}"
+            raise CapacityError(
+                f"field {self._name!r} of {len(keys)} samples is {total} long when packed, over {limit}: ask for "
+                "fewer samples, or bound the batch with max_tokens",
+                keys,
+            )
+        padding = self._padding((self._width - total) * inner)
+        if self._outer == 1:
+            self.spans = cutter.take(total * inner) + padding
+        else:
+            runs = [[cutter.take(length * inner) for _ in range(self._outer)] for length in lengths]
+            for index in range(self._outer):
+                self.spans += [span for row in runs for span in row[index]] + padding
+        self.tables = np.array(list(accumulate(lengths, initial=0)), np.int32).tobytes()
+
+    def _padding(self, nbytes: int) -> list[Span]:
+        whole, rest = divmod(nbytes, _FILLER_BYTES)
+        return [self._pad] * whole + ([(self._pad[0], 0, rest)] if rest else [])
+
+
+class _Cutter:
+    """Hands out the concatenation of some spans, so many bytes at a time."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._spans: Iterator[Span] = iter(spans)
+        self._rest: Span | None = None
+
+    def take(self, nbytes: int) -> list[Span]:
+        taken = []
+        while nbytes:
+            source, offset, length = self._rest or next(self._spans)
+            step = min(length, nbytes)
+            taken.append((source, offset, step))
+            self._rest = (source, offset + step, length - step) if step < length else None
+            nbytes -= step
+        return taken
+
+
+@lru_cache(maxsize=32)
+def _filler(name: str, dtype: torch.dtype, value: float, spelling: str) -> Span:
+    """`spelling` keeps 0.0 and -0.0 apart in the cache. A float may be rounded, but no value may become another."""
+    try:
+        element = torch.tensor([value], dtype=torch.int64 if isinstance(value, int) else torch.float64, device="cpu")
+        element = element.to(dtype)
+        got = element.item()
+        if dtype.is_floating_point or dtype.is_complex:
+            fits = abs(value) <= torch.finfo(dtype).max if math.isfinite(value) else repr(got.real) == repr(value)
+        else:
+            fits = got == value
+    except (RuntimeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        raise SchemaError(f"field {name!r} holds {dtype}, which has no pad_value={spelling}: give one for each field")
+    return literal(tensor_bytes(element).numpy().tobytes() * (_FILLER_BYTES // dtype.itemsize))
+
+
+def lay_out(plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[str, Layout]) -> None:
+    for name, kind, _ in plan.columns:
+        column, layout = columns[name], layouts.get(name)
+        if layout is None or kind == Kind.NONE:
+            continue
+        if kind == Kind.RAGGED and isinstance(column, Tensors):
+            columns[name] = Laid(name, column, layout, plan.keys)
+        elif layout.named:
+            raise SchemaError(f"field {name!r} cannot be {layout.layout}: it does not hold tensors of rank 1 and up")

@@ -1,0 +1,34 @@
+"""Padded and packed batches, on cards."""
+
+import pytest
+import torch
+
+import streamq
+from tests.paths.helpers import counting, names, slot_on
+from tests.support import assert_same, payload
+
+
+@pytest.mark.parametrize("source", ["cpu", "hbm"])
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize(("rows", "fields"), [(2, 1), (64, 8)])
+async def test_a_layout_lands_in_the_slot_in_a_few_transfers(card, kept, shared_address, source, layout, rows, fields):
+    width = (1 << 17) // rows // fields
+    values = [payload(key, 8 * (width - row % 7)) for row, key in enumerate(names(rows))]
+    async with streamq.connect(shared_address, hbm="32MiB") as sq:
+        stream, slot = await sq.stream(kept.name), slot_on(card)
+        placed = [value.to(card) if source == "hbm" else value for value in values]
+        await stream.put_many(names(rows), dict.fromkeys(names(fields, "f"), placed))
+        options = {"layout": layout, "pad_value": -1, "pad_multiple": 16, "into": sq.register_buffers([slot])}
+        with counting() as counts:
+            async with stream.consume(names(fields, "f"), batch_size=rows, timeout=30, **options) as batches:
+                column = (await anext(batches))[f"f{fields - 1}"]
+                assert 0 <= column.values.data_ptr() - slot.data_ptr() < len(slot)
+                column = column.to("cpu")
+        await stream.delete(names(rows))
+    assert counts["h2d"] <= 3
+    assert_same(list(column), values)
+    if layout == "padded":
+        assert_same(column.values, torch.nn.utils.rnn.pad_sequence(values, True, -1))
+        assert_same(column.mask, column.values >= 0)
+    else:
+        assert column.cu_seqlens[-1] == (column.values >= 0).sum() and len(column.values) % 16 == 0
