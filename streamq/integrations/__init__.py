@@ -1,0 +1,1 @@
+"""streamq inside other frameworks. Each module imports only the framework that it is named after."""

@@ -1,0 +1,138 @@
+"""The torch dataset, alone and with workers."""
+
+import os
+import signal
+import uuid
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import streamq
+from streamq.integrations.torch import StreamDataset, StreamLoader
+from tests.support import eventually_sync
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+
+
+class Rig:
+    def __init__(self, sq):
+        self.sq, self.stream = sq, sq.stream(uuid.uuid4().hex, tasks=["default"])
+
+    def put(self, numbers):
+        self.stream.put_many([str(n) for n in numbers], {"x": [torch.full((n % 3 + 1,), n) for n in numbers]})
+
+    def source(self, workers, context=None, **options):
+        options = {"address": self.sq.address, "batch_size": 2, "timeout": 30, **options}
+        dataset = StreamDataset(self.stream.name, ["x"], **options)
+        return StreamLoader(dataset, num_workers=workers, multiprocessing_context=context) if workers else dataset
+
+    def count(self, counter):
+        return self.sq.stats()["streams"][self.stream.name]["tasks"]["default"][counter]
+
+
+@pytest.fixture
+def rig(shared_address):
+    with streamq.sync.connect(shared_address) as sq:
+        yield Rig(sq)
+
+
+def numbers(item):
+    return [int(row[0]) for row in item["x"]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("layout", ["ragged", "padded"])
+def test_a_batch_is_acknowledged_when_the_trainer_asks_for_the_next(rig, workers, layout):
+    rig.put(range(11))
+    rig.stream.finish()
+    source, seen = rig.source(workers, layout=layout), []
+    for item in source if workers else DataLoader(source, batch_size=None):
+        if not seen:
+            eventually_sync(lambda: rig.count("leased") > 2)
+        assert rig.count("acked") == len(seen)
+        seen += numbers(item)
+    assert sorted(seen) == list(range(11))
+    assert (rig.count("acked"), rig.count("consumers")) == (11, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_leaving_the_loop_gives_back_what_was_not_acknowledged(rig, workers):
+    rig.put(range(12))
+    rig.stream.finish()
+    source = rig.source(workers)
+    for item in source:
+        used = numbers(item)
+        source.ack()
+        break
+    with pytest.raises(ZeroDivisionError):
+        for _ in source:
+            raise ZeroDivisionError
+    assert rig.count("acked") == 2
+    assert sorted(used + [n for item in source for n in numbers(item)]) == list(range(12))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_manual_acknowledgement_outlasts_the_loop(rig, workers):
+    rig.put(range(6))
+    rig.stream.finish()
+    source = rig.source(workers, ack="manual")
+    assert len(list(source)) == 3 and rig.count("acked") == 0
+    source.ack(1)
+    assert rig.count("acked") == 2
+    source.ack()
+    assert (rig.count("acked"), rig.count("consumers")) == (6, 0)
+
+
+def test_an_idle_worker_holds_up_no_other_when_each_batch_waits_for_the_step_before(rig):
+    rig.put([0, 1])
+    seen = []
+    for item in rig.source(2, "forkserver"):
+        seen += numbers(item)
+        rig.put([len(seen), len(seen) + 1]) if len(seen) < 10 else rig.stream.finish()
+    assert seen == list(range(10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_errors_keep_their_type_and_leave_the_iterator_usable(rig, workers):
+    items = iter(rig.source(workers, timeout=0.05))
+    with pytest.raises(streamq.Timeout, match="nothing has been put"):
+        next(items)
+    rig.put([0, 1])
+    rig.stream.fail("no more GPUs")
+    seen = []
+    with pytest.raises(streamq.ProducerFailed, match="no more GPUs"):
+        while True:
+            try:
+                seen += numbers(next(items))
+            except streamq.Timeout:
+                continue
+    assert seen == [0, 1] and rig.count("acked") == 2
+
+
+def with_pid(batch):
+    return os.getpid()
+
+
+def test_a_dead_worker_is_an_error_and_its_batches_come_again(rig):
+    rig.put(range(4))
+    rig.stream.finish()
+    with pytest.raises(RuntimeError, match="worker"):
+        for pid in rig.source(1, transform=with_pid):
+            os.kill(pid, signal.SIGKILL)
+            eventually_sync(lambda: not rig.count("consumers"))
+    assert sorted(n for item in rig.source(0) for n in numbers(item)) == [0, 1, 2, 3]
+
+
+def test_loaders_that_would_acknowledge_early_are_refused(rig):
+    dataset = rig.source(0)
+    with pytest.raises(streamq.UsageError, match="StreamLoader"):
+        next(iter(DataLoader(dataset, batch_size=None, num_workers=1)))
+    with pytest.raises(streamq.UsageError, match="batch_size=None"):
+        next(iter(DataLoader(dataset, batch_size=4)))
+    with pytest.raises(streamq.UsageError, match="persistent_workers"):
+        StreamLoader(dataset, persistent_workers=True)
+    with pytest.raises(streamq.UsageError, match="slots"):
+        rig.source(1, device="cuda:0")
+    with pytest.raises(streamq.UsageError, match="batch_size"):
+        next(iter(rig.source(1, batch_size=0)))
