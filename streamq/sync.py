@@ -50,6 +50,10 @@ class Batch(BatchBase):
         if confirmation := self._settle("retry"):
             confirmation.result()
 
+    def reject(self, *groups: Any) -> None:
+        if confirmation := self._reject(groups):
+            confirmation.result()
+
 
 class BatchStream:
     """See `streamq.BatchStream`."""

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 from concurrent.futures import Future
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from streamq.client.columns import Values
 from streamq.client.dense import Packed, Padded
 from streamq.client.landing import Contents
-from streamq.client.ragged import Ragged
-from streamq.errors import LeaseExpired, SampleNotFound, UsageError
+from streamq.client.ragged import Ragged, SharedRagged
+from streamq.errors import LeaseExpired, SampleNotFound, UsageError, name_some
 from streamq.paths.router import Choice
 
 if TYPE_CHECKING:
@@ -24,12 +26,28 @@ if TYPE_CHECKING:
     from streamq.client.lander import Lease
 
 
+class Chunk(NamedTuple):
+    """A part of a value, along its first dimension, and the policy version that wrote it."""
+
+    offset: int
+    length: int
+    version: int | None
+
+
+class Shared(NamedTuple):
+    """Row `i` of the column is `values[rows[i]]`."""
+
+    values: Any
+    rows: list[int]
+
+
 class BatchBase:
     """What the asynchronous and the blocking batch have in common."""
 
     def __init__(self, contents: Contents, lease: Lease | None = None, keep_alive: object = None) -> None:
         self.keys: list[str] = contents.plan.keys
         self.versions: list[int | None] = contents.plan.versions
+        self.step: int | None = contents.plan.step
         self.fields: list[str] = list(contents.columns)
         self.paths: tuple[Choice, ...] = contents.paths
         self._contents = contents
@@ -40,6 +58,16 @@ class BatchBase:
     @cached_property
     def tags(self) -> list[dict[str, Any]]:
         return [tags or {} for tags in self._contents.plan.tags]
+
+    @cached_property
+    def groups(self) -> dict[Any, list[int]]:
+        """The rows of each group, by the value of their `group_by` tag. A list in that tag becomes a tuple."""
+        if (tag := self._contents.plan.group_by) is None:
+            raise UsageError("this batch has no groups: consume with group_by=")
+        groups: dict[Any, list[int]] = {}
+        for row, tags in enumerate(self.tags):
+            groups.setdefault(_hashable(tags.get(tag)), []).append(row)
+        return groups
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -69,6 +97,37 @@ class BatchBase:
         else:
             marks = [column.shapes.get(row, ()) is not None for row in range(len(self))]
         return torch.tensor(marks, dtype=torch.bool, device="cpu")
+
+    def chunks(self, name: str) -> list[list[Chunk]]:
+        """Each row's chunks, in order. A value that was put whole is one chunk, with the sample's version."""
+        self._check(name)
+        chunked = {
+            entry.at: list(map(Chunk, accumulate(entry.lengths, initial=0), entry.lengths, entry.versions))
+            for entry in self._contents.plan.chunks
+            if entry.column == name
+        }
+        return [
+            chunked[row] if row in chunked else [Chunk(0, _length(self[name][row]) if valid else 0, version)]
+            for row, (valid, version) in enumerate(zip(self.valid(name).tolist(), self.versions, strict=True))
+        ]
+
+    def sealed(self, name: str) -> list[bool]:
+        """Whether each row's value is complete. One that was put whole is."""
+        self._check(name)
+        growing = {entry.at for entry in self._contents.plan.chunks if entry.column == name and not entry.sealed}
+        return [row not in growing for row in range(len(self))]
+
+    def shared(self, name: str) -> Shared:
+        """The column with each shared value once, in the order of first use, and each row's index into that."""
+        column, index = self[name], list(self._contents.indexes.get(name, range(len(self))))
+        if isinstance(column, SharedRagged):
+            return Shared(column._distinct, index)
+        rows = list({value: row for row, value in enumerate(index)}.values())
+        if isinstance(column, Ragged):
+            return Shared(column, index)
+        if isinstance(column, Padded | Packed):
+            return Shared(Ragged._of([column[row] for row in rows], column.values), index)
+        return Shared([column[row] for row in rows] if isinstance(column, list) else column[rows], index)
 
     def to_tensordict(self, ragged_dims: Mapping[str, int] | None = None) -> TensorDict:
         """Ragged columns become jagged tensors, ragged in the rows' first dimension unless `ragged_dims` says.
@@ -101,6 +160,15 @@ class BatchBase:
                 "this batch was acknowledged or given back, and its slot may hold another: clone what you need first"
             )
 
+    def _reject(self, groups: tuple[Any, ...]) -> Future[Any] | None:
+        if self._lease is None:
+            raise UsageError("a batch from get() belongs to no task, so it has no groups to reject")
+        known, names = self.groups, dict.fromkeys(map(_hashable, groups))
+        if unknown := [str(name) for name in names if name not in known]:
+            raise UsageError(f"this batch has no group {name_some(unknown)}: it has {name_some(list(map(str, known)))}")
+        keys = [self.keys[row] for name in names for row in known[name]]
+        return self._lease.reject(keys) if keys else None  # type: ignore[attr-defined]
+
     def _settle(self, outcome: Literal["ack", "retry"]) -> Future[Any] | None:
         if self._lease is None and outcome == "retry":
             raise UsageError("a batch from get() belongs to no task, so it cannot be retried")
@@ -112,6 +180,19 @@ class BatchBase:
 
 class _NoSuchField(SampleNotFound, KeyError):
     __str__ = SampleNotFound.__str__
+
+
+def _hashable(tag: Any) -> Any:
+    if isinstance(tag, dict):
+        return tuple(sorted((name, _hashable(item)) for name, item in tag.items()))
+    return tuple(map(_hashable, tag)) if isinstance(tag, list | tuple) else tag
+
+
+def _length(value: Any) -> int:
+    """Along the first dimension. A value that has none counts as 1."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return len(value) if value.ndim else 1
+    return len(value) if isinstance(value, list | tuple | str | bytes | bytearray) else 1
 
 
 def _jagged_or_rows(column: Ragged, dim: int) -> torch.Tensor | list[torch.Tensor | None]:
@@ -131,6 +212,10 @@ class Batch(BatchBase):
     async def retry(self) -> None:
         """Give the samples back, to be delivered again. It costs each an attempt."""
         await _confirmed(self._settle("retry"))
+
+    async def reject(self, *groups: Any) -> None:
+        """Have these `groups` counted as dropped, not as trained on. The batch's columns stay as they are."""
+        await _confirmed(self._reject(groups))
 
 
 async def _confirmed(future: Future[Any] | None) -> None:

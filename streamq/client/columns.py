@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 import torch
 
 from streamq.client.ragged import Ragged, Rows
 from streamq.paths.driver import Source
-from streamq.protocol import Piece, Plan
+from streamq.protocol import Piece
 from streamq.units.dtypes import dtype_named
 from streamq.units.format import Kind, UnitView
-from streamq.units.values import NIL, tensor_bytes
+from streamq.units.values import NIL, ValueCodec, tensor_bytes
 
 Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
 Opened = tuple[UnitView, Source]
@@ -25,6 +26,24 @@ TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]  # of the target, fro
 def literal(data: bytes) -> Span:
     """Bytes that the reader made up, such as offsets, travel like any others."""
     return Source("dram", memoryview(bytearray(data))), 0, len(data)
+
+
+class Cutter:
+    """Hands out the concatenation of some spans, so many bytes at a time."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._spans: Iterator[Span] = iter(spans)
+        self._rest: Span | None = None
+
+    def take(self, nbytes: int) -> list[Span]:
+        taken = []
+        while nbytes:
+            source, offset, length = self._rest or next(self._spans)
+            step = min(length, nbytes)
+            taken.append((source, offset, step))
+            self._rest = (source, offset + step, length - step) if step < length else None
+            nbytes -= step
+        return taken
 
 
 class Values:
@@ -37,6 +56,9 @@ class Values:
         for piece in pieces:
             view = units[piece.unit][0]
             self.cells.append(bytes(view.cells(view.layout.values[name], piece.row, piece.count)) or NIL * piece.count)
+
+    def decode(self, codec: ValueCodec, rows: int) -> list[Any]:
+        return codec.decode_rows(self.cells, rows)
 
 
 class Tensors:
@@ -60,7 +82,15 @@ class Tensors:
         values = tensor_at(self.at, self.nbytes, self.dtype)
         if self.bounds is None:
             return values
-        return Ragged([values], tensor_at(self.tables_at, len(self.tables), torch.int64), self.bounds, self.shapes)
+        return self.ragged([values], tensor_at(self.tables_at, len(self.tables), torch.int64))
+
+    def ragged(self, segments: list[torch.Tensor], tables: torch.Tensor) -> Ragged:
+        assert self.bounds is not None
+        return Ragged(segments, tables, self.bounds, self.shapes)
+
+    def row_spans(self) -> list[Span]:
+        """Those whose concatenation is every row's value, shared or not."""
+        return self.spans
 
     def add_ragged(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
         itemsize, nbytes = self.dtype.itemsize, 0
@@ -107,16 +137,9 @@ def _filler(dtype: torch.dtype) -> Span:
     return literal(tensor_bytes(value).numpy().tobytes())
 
 
-def read_columns(plan: Plan, units: Sequence[Opened]) -> dict[str, Values | Tensors]:
-    pieces_of: list[list[Piece]] = [[] for _ in plan.columns]
-    for piece in plan.pieces:
-        for index in plan.fieldsets[piece.fieldset]:
-            pieces_of[index].append(piece)
-    columns: dict[str, Values | Tensors] = {}
-    for (name, kind, dtype), pieces in zip(plan.columns, pieces_of, strict=True):
-        if kind in (Kind.RAGGED, Kind.SCALAR):
-            columns[name] = column = Tensors(dtype_named(dtype))
-            (column.add_ragged if kind == Kind.RAGGED else column.add_scalars)(name, pieces, units)
-        else:
-            columns[name] = Values(name, pieces, units)
-    return columns
+def read_column(name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> Values | Tensors:
+    if kind not in (Kind.RAGGED, Kind.SCALAR):
+        return Values(name, pieces, units)
+    column = Tensors(dtype_named(dtype))
+    (column.add_ragged if kind == Kind.RAGGED else column.add_scalars)(name, pieces, units)
+    return column

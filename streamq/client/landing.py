@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,20 +10,25 @@ import torch
 
 from streamq import protocol as p
 from streamq.client.buffers import Slot, tensor_in
-from streamq.client.columns import Opened, TensorAt, Tensors, Values, read_columns
+from streamq.client.columns import Opened, TensorAt, Tensors, Values
+from streamq.client.folding import read_columns
 from streamq.client.layouts import Layout, lay_out
 from streamq.client.link import Hold, Link
 from streamq.client.mapping import ArenaMapping
 from streamq.client.pool import Pool as HostPool
 from streamq.client.ragged import Ragged, Rows
+from streamq.devices import Device
 from streamq.errors import PathError, SchemaError
 from streamq.paths.driver import NO_MEMORY, Copy, Pool, Route, Source, Target
+from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
+from streamq.paths.shm import gather
 from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
 from streamq.units.values import ValueCodec
 
 _CPU = torch.device("cpu")
+_ELEMENT_BYTES_MAX = 16
 _VIEWS = (Choice("view", "copy=False", 0),)
 
 
@@ -43,12 +47,14 @@ class Contents:
         self,
         plan: p.Plan,
         columns: dict[str, Values | Tensors],
+        indexes: dict[str, list[int]],
         codec: ValueCodec,
         tensor_at: TensorAt | None,
         paths: tuple[Choice, ...],
     ) -> None:
         self.plan = plan
         self.columns = columns
+        self.indexes = indexes  # of each row among the distinct values, for columns in which rows may share one
         self.paths = paths
         self._codec = codec
         self._tensor_at = tensor_at  # None where the spans are used in place
@@ -61,9 +67,9 @@ class Contents:
         column = self.columns[name]
         if isinstance(column, Values):
             try:
-                return self._codec.decode_rows(column.cells, len(self.plan.keys))
+                return column.decode(self._codec, len(self.plan.keys))
             except SchemaError as error:
-                raise SchemaError(f"cannot read field {name!r}: {error}") from None
+                raise SchemaError(f"cannot read field {name!r}: {error}", error.keys) from None
         return self._build_views(column) if self._tensor_at is None else column.build(self._tensor_at)
 
     def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
@@ -71,8 +77,7 @@ class Contents:
         segments = segments or [torch.empty(0, dtype=column.dtype, device=_CPU)]
         if column.bounds is None:
             return torch.cat(segments) if len(segments) > 1 or column.shapes else segments[0]
-        offsets = torch.frombuffer(array("q", column.bounds), dtype=torch.int64)
-        return Ragged(segments, offsets, column.bounds, column.shapes)
+        return column.ragged(segments, torch.frombuffer(bytearray(column.tables), dtype=torch.int64))
 
 
 def _arrange(columns: dict[str, Values | Tensors]) -> tuple[list[Copy], int]:
@@ -94,6 +99,28 @@ def _arrange(columns: dict[str, Values | Tensors]) -> tuple[list[Copy], int]:
         copies.append((Source("dram", memoryview(tables)), 0, start, len(tables)))
         end = start + len(tables)
     return copies, end
+
+
+def _split_repeats(copies: list[Copy], shared: set[int]) -> tuple[list[Copy], list[Range]]:
+    """Keep the first copy of each shared value. The others become copies within the target."""
+    kept, repeats, first = list[Copy](), list[Range](), dict[tuple[int, int, int], int]()
+    for copy in copies:
+        source, offset, at, nbytes = copy
+        worth_it = id(source) in shared and nbytes > _ELEMENT_BYTES_MAX
+        if worth_it and (landed := first.setdefault((id(source), offset, nbytes), at)) != at:
+            repeats.append((landed, at, nbytes))
+        else:
+            kept.append(copy)
+    return kept, repeats
+
+
+def _repeat(ranges: list[Range], target: Target, card: Device | None, lanes: Lanes) -> None:
+    if card is None:
+        source = Source("dram", target.memory)
+        gather([(source, *item) for item in ranges], target.memory)
+    else:
+        with lanes.use(card) as lane:
+            lane.scatter(tensor_of(target), tensor_of(target), ranges)
 
 
 class Reader:
@@ -119,27 +146,34 @@ class Reader:
             units = _open(plan, arena.protected, spilled)
             for _, source in units:
                 hold.until_collected(source.memory)
-            return Contents(plan, read_columns(plan, units), self.codec, None, _VIEWS)
+            return Contents(plan, *read_columns(plan, units), self.codec, None, _VIEWS)
         try:
-            card = slot and slot.card
+            card = None if slot is None else slot.card
             units = _open(plan, arena.writable, spilled, arena if card else None)
-            columns = read_columns(plan, units)
+            columns, indexes = read_columns(plan, units)
             if layouts:
                 lay_out(plan, columns, layouts)
             copies, nbytes = _arrange(columns)
             lanes = self.router.lanes
             target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
+            repeats: list[Range] = []
+            if plan.shared:
+                copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
+            if repeats:  # or a path may fill the gaps between the copies too, and so move as much as before
+                target, nbytes = target._replace(exclusive=False), nbytes - sum(item[2] for item in repeats)
             if plan.pools and card:
                 paths = self._move_mixed(_split_tails(plan, units, copies, hold.link), target, card.identity)
             else:
                 paths = (self.router.move(Route("dram", target.device, nbytes), copies, target),) if copies else ()
+            if repeats:
+                _repeat(repeats, target, card, lanes)
         finally:
             hold.end()
         for column in columns.values():
             if isinstance(column, Tensors):
                 column.spans.clear()
         tensor_at = partial(tensor_in, target.memory) if target.tensor is None else partial(_tensor_on, target.tensor)
-        return Contents(plan, columns, self.codec, tensor_at, paths)
+        return Contents(plan, columns, indexes, self.codec, tensor_at, paths)
 
     def _move_mixed(self, copies: list[Copy], target: Target, card: str) -> tuple[Choice, ...]:
         routes: dict[tuple[str, str], list[Copy]] = {}
@@ -150,7 +184,9 @@ class Reader:
         for (tier, distance), some in sorted(routes.items(), reverse=True):
             route = Route(tier, target.device, sum(copy[3] for copy in some), distance)
             try:
-                choices.append(self.router.move(route, some, target._replace(exclusive=len(routes) == 1)))
+                choices.append(
+                    self.router.move(route, some, target if len(routes) == 1 else target._replace(exclusive=False))
+                )
             except PathError as error:
                 raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
         return tuple(choices)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from numbers import Integral, Real
@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 import torch
 
-from streamq.client.columns import Span, TensorAt, Tensors, Values, literal
+from streamq.client.columns import Cutter, Span, TensorAt, Tensors, Values, literal
 from streamq.client.dense import Packed, Padded
 from streamq.errors import CapacityError, SchemaError, UsageError, name_some
 from streamq.protocol import Plan
@@ -106,7 +106,7 @@ class Laid(Tensors):
         self._measure(column.row_shapes(), keys)
         self._outer, self._inner = math.prod(self._before), math.prod(self._after) * self.dtype.itemsize
         self._pad = _filler(name, self.dtype, layout.pad_value, repr(layout.pad_value))
-        cutter = _Cutter(column.spans)
+        cutter = Cutter(column.row_spans())
         (self._lay_padded if layout.layout == "padded" else self._lay_packed)(cutter, keys)
         self.nbytes = sum(span[2] for span in self.spans)
 
@@ -150,7 +150,7 @@ class Laid(Tensors):
             )
         self._before, self._after = next(iter(around), ((), ()))
 
-    def _lay_padded(self, cutter: _Cutter, keys: list[str]) -> None:
+    def _lay_padded(self, cutter: Cutter, keys: list[str]) -> None:
         layout, lengths, inner = self._layout, self._lengths, self._inner
         self._width = width = layout.pad_to or round_up(max(lengths, default=0), layout.pad_multiple)
         if over := [key for key, length in zip(keys, lengths, strict=True) if length > width]:
@@ -168,7 +168,7 @@ class Laid(Tensors):
         mask = (positions[::-1] if left else positions) < sizes.astype(np.int32)[:, None]
         self.tables = sizes.tobytes() + mask.tobytes()
 
-    def _lay_packed(self, cutter: _Cutter, keys: list[str]) -> None:
+    def _lay_packed(self, cutter: Cutter, keys: list[str]) -> None:
         layout, lengths, inner = self._layout, self._lengths, self._inner
         total = sum(lengths)
         self._width = layout.pad_to or round_up(total, layout.pad_multiple)
@@ -191,24 +191,6 @@ class Laid(Tensors):
     def _padding(self, nbytes: int) -> list[Span]:
         whole, rest = divmod(nbytes, _FILLER_BYTES)
         return [self._pad] * whole + ([(self._pad[0], 0, rest)] if rest else [])
-
-
-class _Cutter:
-    """Hands out the concatenation of some spans, so many bytes at a time."""
-
-    def __init__(self, spans: list[Span]) -> None:
-        self._spans: Iterator[Span] = iter(spans)
-        self._rest: Span | None = None
-
-    def take(self, nbytes: int) -> list[Span]:
-        taken = []
-        while nbytes:
-            source, offset, length = self._rest or next(self._spans)
-            step = min(length, nbytes)
-            taken.append((source, offset, step))
-            self._rest = (source, offset + step, length - step) if step < length else None
-            nbytes -= step
-        return taken
 
 
 @lru_cache(maxsize=32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -100,6 +100,8 @@ class Ragged(Rows):
         start, end = self._bounds[row : row + 2]
         segment = bisect_right(self._starts, start) - 1
         flat = self._segments[segment][start - self._starts[segment] : end - self._starts[segment]]
+        if len(flat) < end - start:  # views of a row's chunks
+            flat = torch.cat([flat, *self._segments[segment + 1 : bisect_left(self._starts, end)]])[: end - start]
         return flat if len(shape) == 1 else flat.view(shape)
 
     def __repr__(self) -> str:
@@ -151,3 +153,27 @@ class Ragged(Rows):
         if len(set(map(len, shapes))) > 1:
             raise UsageError(f"{method}() needs rows of one rank, and these differ: index the rows instead")
         return shapes
+
+
+class SharedRagged(Ragged):
+    """Each row is a view of a row of `distinct`. Only `values` repeats them, in a copy that is made on first use."""
+
+    def __init__(
+        self,
+        distinct: Ragged,
+        index: list[int],
+        offsets: torch.Tensor,
+        bounds: list[int],
+        shapes: Mapping[int, Shape | None],
+    ) -> None:
+        flat = [None if row is None else row.reshape(-1) for row in distinct]
+        segments = [row for value in index if (row := flat[value]) is not None]
+        super().__init__(segments or distinct._segments, offsets, bounds, shapes)
+        self._distinct = distinct
+        self._index = index
+
+    def __reduce__(self) -> tuple[type[Ragged], tuple[object, ...]]:
+        return SharedRagged, (self._distinct, self._index, self.offsets, self._bounds, self._shapes)
+
+    def _mapped(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return type(self)(self._distinct._mapped(move), self._index, move(self.offsets), self._bounds, self._shapes)

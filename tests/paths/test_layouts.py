@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import streamq
+from tests.batches.plans import land
 from tests.paths.helpers import counting, names, slot_on
 from tests.support import assert_same, payload
 
@@ -32,3 +33,33 @@ async def test_a_layout_lands_in_the_slot_in_a_few_transfers(card, kept, shared_
         assert_same(column.mask, column.values >= 0)
     else:
         assert column.cu_seqlens[-1] == (column.values >= 0).sum() and len(column.values) % 16 == 0
+
+
+@pytest.mark.parametrize("source", ["cpu", "hbm"])
+@pytest.mark.parametrize("layout", ["ragged", "padded", "packed"])
+async def test_a_shared_value_crosses_to_the_card_once(card, kept, shared_address, source, layout):
+    values = [payload(key, 128 << 10) for key in names(3)]
+    async with streamq.connect(shared_address, hbm="32MiB") as sq:
+        stream, slot = await sq.stream(kept.name), slot_on(card)
+        placed = [value.to(card) if source == "hbm" else value for value in values]
+        with counting() as counts:
+            batch = await land(stream, placed, [0, 1, 2] * 8, shared=True, into=slot, layout=layout)
+    once = (3 * 128 << 10) + 4096 + (batch["x"].mask.numel() if layout == "padded" else 0)
+    assert counts["h2d"] + counts["p2p"] <= 3 and counts["h2d_bytes"] + counts["p2p_bytes"] < once
+    assert sum(choice.nbytes for choice in batch.paths) < once
+    assert_same([row.cpu() for row in batch["x"]], values * 8)
+    assert_same(batch["x"].values.cpu().flatten(), torch.cat(values * 8))
+
+
+@pytest.mark.parametrize("source", ["cpu", "hbm"])
+@pytest.mark.parametrize("layout", ["ragged", "padded", "packed"])
+async def test_chunks_and_empty_batches_land_on_a_card(card, kept, shared_address, source, layout):
+    values = [payload(key, 256) for key in names(100)]
+    async with streamq.connect(shared_address, hbm="32MiB") as sq:
+        stream, options = await sq.stream(kept.name), {"into": slot_on(card), "layout": layout}
+        placed = [value.to(card) if source == "hbm" else value for value in values]
+        with counting() as counts:
+            batch = await land(stream, placed, [0, list(range(99, 0, -1))], **options)
+        assert counts["h2d"] + counts["p2p"] <= 3
+        assert_same([row.cpu() for row in batch["x"]], [values[0], torch.cat(values[:0:-1])])
+        assert len((await land(stream, placed[:1], [], **options))["x"].values) == 0
