@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
 import weakref
 
 from streamq.paths.driver import Pages
 from streamq.protocol import InArena, Welcome
-from streamq.tiers.dram import address_of, map_arena
-
-_libc = ctypes.CDLL(None, use_errno=True)
+from streamq.tiers.pages import map_arena, write_protect
 
 
 class ArenaMapping:
     def __init__(self, fd: int, nbytes: int, chunk_bytes: int) -> None:
         self._chunk_bytes = chunk_bytes
-        self.writable = memoryview(map_arena(fd, nbytes))
+        self.writable = map_arena(fd, nbytes)
         # Users' views come from a second mapping that the kernel write-protects, so that a stray write kills the
         # process that made it instead of garbling a sample. torch would warn about a buffer that says it is read-only.
-        self.protected = memoryview(map_arena(fd, nbytes))
-        if _libc.mprotect(ctypes.c_void_p(address_of(self.protected)), ctypes.c_size_t(nbytes), mmap.PROT_READ):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.protected = map_arena(fd, nbytes)
+        write_protect(self.protected)
 
     def pages(self, extent: InArena) -> Pages | None:
         return Pages(self.writable, extent.offset, self._chunk_bytes, extent.epoch) if extent.epoch else None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from streamq.devices import Device, register_host, unregister_host
 from streamq.paths.driver import Pages
-from streamq.tiers.dram import address_of
+from streamq.tiers.pages import address_of
 
 _lock = threading.Lock()
 _arenas: dict[int, _PinnedArena] = {}  # by address. A range can be registered only once in a process.

@@ -6,31 +6,23 @@ It has no name, so it vanishes with its last user however they die, and the size
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import errno
+import math
 import mmap
 import os
+import time
 from collections import Counter
 from pathlib import Path
 
 from streamq.errors import CapacityError
 from streamq.sizes import GiB, KiB, MiB, format_size, round_up
 from streamq.tiers.allocator import Allocator
+from streamq.tiers.pages import HUGE_PAGE_BYTES, MADV_COLLAPSE, advise, map_arena, size_arena
+from streamq.tiers.pages import address_of as address_of
 
 _SPAN_PER_BUDGET = 8
-_MAP_NORESERVE = 0x4000  # without it, mapping huge pages would claim the whole span
-_HUGE_PAGE_BYTES = 2 * MiB
 _CHUNK_BYTES_MAX = 16 * MiB
-
-
-def address_of(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-def map_arena(fd: int, nbytes: int) -> mmap.mmap:
-    mapping = mmap.mmap(fd, nbytes, flags=mmap.MAP_SHARED | _MAP_NORESERVE)
-    with contextlib.suppress(OSError):  # a hint, which a kernel may not know
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+_COLLAPSE_PAUSE_S = 30.0  # a host that is short of huge pages makes each request wait while it compacts memory
 
 
 def meminfo(field: str) -> int:
@@ -56,14 +48,14 @@ def default_budget_bytes() -> int:
 
 
 def free_huge_bytes() -> int:
-    if meminfo("Hugepagesize") != _HUGE_PAGE_BYTES:
+    if meminfo("Hugepagesize") != HUGE_PAGE_BYTES:
         return 0
-    return (meminfo("HugePages_Free") - meminfo("HugePages_Rsvd")) * _HUGE_PAGE_BYTES
+    return (meminfo("HugePages_Free") - meminfo("HugePages_Rsvd")) * HUGE_PAGE_BYTES
 
 
 def _open_huge(budget_bytes: int) -> int | None:
     # Below 32 pages, rounding to whole pages would cost too much of the budget.
-    if not 32 * _HUGE_PAGE_BYTES <= budget_bytes <= free_huge_bytes():
+    if not 32 * HUGE_PAGE_BYTES <= budget_bytes <= free_huge_bytes():
         return None
     try:
         return os.memfd_create("streamq", os.MFD_CLOEXEC | os.MFD_HUGETLB)
@@ -74,15 +66,15 @@ def _open_huge(budget_bytes: int) -> int | None:
 class Arena:
     def __init__(self, budget_bytes: int) -> None:
         huge = _open_huge(budget_bytes)
-        self.huge_pages = huge is not None
+        self.huge_pages = huge is not None  # or, later, whether the kernel has given any transparent ones
+        self._collapse_after = math.inf if self.huge_pages else 0.0
         self.fd = os.memfd_create("streamq") if huge is None else huge
-        self.span_bytes = round_up(budget_bytes * _SPAN_PER_BUDGET, _HUGE_PAGE_BYTES)
-        os.ftruncate(self.fd, self.span_bytes)
-        self._mapping = map_arena(self.fd, self.span_bytes)
-        self.memory = memoryview(self._mapping)
-        page_bytes = _HUGE_PAGE_BYTES if self.huge_pages else mmap.PAGESIZE
+        self.span_bytes = round_up(budget_bytes * _SPAN_PER_BUDGET, HUGE_PAGE_BYTES)
+        size_arena(self.fd, self.span_bytes)
+        self.memory = map_arena(self.fd, self.span_bytes)
+        page_bytes = HUGE_PAGE_BYTES if self.huge_pages else mmap.PAGESIZE
         # Clients pin whole chunks for DMA, which would fault in any page that is not backed, behind the budget's back.
-        self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, _HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
+        self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
         self._backed: Counter[int] = Counter()
         self._epoch = 1
         self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
@@ -102,14 +94,34 @@ class Arena:
             ) from error
 
     def back(self, start: int, nbytes: int) -> None:
-        # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
-        os.posix_fallocate(self.fd, start, nbytes)
+        try:
+            self._collapse(start, start + nbytes)
+            # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
+            os.posix_fallocate(self.fd, start, nbytes)
+        except OSError:
+            advise(self.memory[start : start + nbytes], mmap.MADV_REMOVE)
+            raise
         self._count(start, start + nbytes, 1)
 
     def release(self, start: int, nbytes: int) -> None:
-        self._mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
+        advise(self.memory[start : start + nbytes], mmap.MADV_REMOVE)
         self._count(start, start + nbytes, -1)
         self._epoch += 1
+
+    def _collapse(self, start: int, end: int) -> None:
+        """Put transparent huge pages behind the whole ones in an empty range, for as long as the kernel has them."""
+        if time.monotonic() < self._collapse_after:
+            return
+        for first in range(round_up(start, HUGE_PAGE_BYTES), end - HUGE_PAGE_BYTES + 1, HUGE_PAGE_BYTES):
+            os.posix_fallocate(self.fd, first, mmap.PAGESIZE)  # it needs one small page to start from, and copies each
+            try:
+                advise(self.memory[first : first + HUGE_PAGE_BYTES], MADV_COLLAPSE)
+            except OSError as error:
+                if error.errno == errno.EAGAIN:  # that page was busy
+                    continue
+                self._collapse_after = time.monotonic() + _COLLAPSE_PAUSE_S
+                return
+            self.huge_pages = True
 
     def _count(self, start: int, end: int, sign: int) -> None:
         step = self.chunk_bytes

@@ -19,7 +19,6 @@ from streamq import AuthError, CapacityError, EngineUnavailable, ProtocolError, 
 from streamq import protocol as p
 from streamq.address import socket_name
 from streamq.sizes import MiB
-from streamq.tiers.dram import free_huge_bytes
 from tests.support import drain, fill, payload, python, serve
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -139,13 +138,6 @@ async def _on_one_cpu(pipe):
 
 async def test_one_cpu_is_enough(spawn):
     assert await spawn(_on_one_cpu).recv() == 1
-
-
-async def test_huge_pages_are_used_where_the_host_has_them(start):
-    expected = free_huge_bytes() >= 64 * MiB
-    sq = await start("64MiB")
-    await assert_serving(sq, MiB)
-    assert (await sq.stats())["memory"]["huge_pages"] == expected
 
 
 async def test_engines_load_neither_torch_nor_numpy(sq, client):

@@ -1,0 +1,54 @@
+"""Maps an arena, with the system calls that the `mmap` module lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+
+from streamq.sizes import MiB
+
+HUGE_PAGE_BYTES = 2 * MiB
+MADV_COLLAPSE = 25  # Linux 6.1. It gives shared memory huge pages though `shmem_enabled` is at its default, `never`.
+_MAP_FIXED = 0x10
+_FLAGS = mmap.MAP_SHARED | 0x4000  # MAP_NORESERVE: without it, mapping hugetlb pages would claim the whole span
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+
+
+def _check(result: int) -> None:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def advise(memory: memoryview, advice: int) -> None:
+    _check(_libc.madvise(address_of(memory), len(memory), advice))
+
+
+def write_protect(memory: memoryview) -> None:
+    _check(_libc.mprotect(address_of(memory), len(memory), mmap.PROT_READ))
+
+
+def size_arena(fd: int, nbytes: int) -> None:
+    """The file is a huge page longer than the arena, which leaves `map_arena` room to align it."""
+    os.ftruncate(fd, nbytes + HUGE_PAGE_BYTES)
+
+
+def map_arena(fd: int, nbytes: int) -> memoryview:
+    """It starts on a huge page's boundary, or the kernel would map the file's huge pages as 512 small ones each."""
+    room = memoryview(mmap.mmap(fd, nbytes + HUGE_PAGE_BYTES, flags=_FLAGS))
+    skip = -address_of(room) % HUGE_PAGE_BYTES
+    memory = room[skip : skip + nbytes]
+    if skip:
+        _check(_libc.mmap(address_of(memory), nbytes, mmap.PROT_READ | mmap.PROT_WRITE, _FLAGS | _MAP_FIXED, fd, 0))
+    with contextlib.suppress(OSError):  # a hint, which a kernel may not know
+        advise(memory, mmap.MADV_HUGEPAGE)
+    return memory
