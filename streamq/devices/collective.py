@@ -23,6 +23,7 @@ _POLL_S = 0.0002
 _PROBE_S = 0.5
 _NO_TIMEOUT = timedelta(days=30)
 _environment = threading.Lock()
+_overrides: dict[str, tuple[int, str | None]] = {}  # of each variable: how many blocks are open, and its own value
 
 
 class Link:
@@ -206,14 +207,25 @@ def _gloo(store: Store, rank: int, host: str, timeout_s: float) -> Any:
 
 def _card_backend(device: Device, store: Store, rank: int, name: str) -> Any:
     """A backend whose watchdog does not end the process when the peer fails. Only the environment can say so."""
-    variable = device.vendor.watchdog_variable
+    with _switched_off(device.vendor.watchdog_variable):
+        return device.vendor.backend(store, rank, name, _NO_TIMEOUT)
+
+
+@contextlib.contextmanager
+def _switched_off(variable: str) -> Iterator[None]:
+    """Blocks may overlap. Under a lock, two processes that each make two links at once could wait for each other."""
     with _environment:
-        before = os.environ.get(variable)
+        users, before = _overrides.get(variable, (0, os.environ.get(variable)))
+        _overrides[variable] = users + 1, before
         os.environ[variable] = "0"
-        try:
-            return device.vendor.backend(store, rank, name, _NO_TIMEOUT)
-        finally:
-            if before is None:
+    try:
+        yield
+    finally:
+        with _environment:
+            users, before = _overrides.pop(variable)
+            if users > 1:
+                _overrides[variable] = users - 1, before
+            elif before is None:
                 del os.environ[variable]
             else:
                 os.environ[variable] = before
