@@ -164,10 +164,13 @@ class Hbm:
                 upcoming = self._catalog.upcoming(pool.offer.nbytes, open_only=False)
                 victims = policy.victims(pool.units, upcoming, spare_window=True)
                 rest_s = _REST_S + 10 * (time.monotonic() - started)
+                # Units that arrive meanwhile are not ranked, and must not push out those that are needed sooner.
+                excess = pool.used_bytes - policy.low_bytes
                 for unit in victims:
                     full = store.used_bytes + whole_bytes(unit) > self._admission.new_key_bytes_max
-                    if full or pool.used_bytes <= policy.low_bytes:
+                    if full or excess <= 0 or pool.used_bytes <= policy.low_bytes:
                         break
+                    excess -= 0 if unit.tail is None else unit.tail.nbytes
                     await self.demote([unit])
                 await anyio.sleep(rest_s)
         pool.draining = False
