@@ -58,6 +58,25 @@ def inspect(path: str, as_json: bool) -> None:
     raise SystemExit(0 if report["intact"] else 1)
 
 
+@main.command()
+@click.option("--verify", is_flag=True, help="Move checked data over each path. Exits with 1 if one fails.")
+@click.option("--device", multiple=True, metavar="CARD", help="A card to try; repeatable.  [default: the first two]")
+def doctor(verify: bool, device: tuple[str, ...]) -> None:
+    """List this machine's devices, limits and paths, with the remedy for each gap."""
+    try:
+        from streamq.devices import list_devices, open_device
+    except (ImportError, OSError, RuntimeError) as error:  # as with a vendor's plug-in that lacks its toolkit
+        raise click.ClickException(f"torch cannot be imported: {error} ({error.__cause__})") from error
+    from streamq.cli.doctor import report
+    from streamq.cli.verify import verify_paths
+
+    cards = list(dict.fromkeys(map(open_device, device))) or list_devices()[:2]
+    for line in report(cards):
+        click.echo(line)
+    if verify and not verify_paths(cards):
+        raise SystemExit(1)
+
+
 @main.command("demo")
 @click.option("--steps", type=click.IntRange(min=1), help="How many optimiser steps to take.")
 def run_demo(steps: int | None) -> None:

@@ -18,7 +18,10 @@ class Vendor(ABC):
     kind: str
     visible_variable: str
     watchdog_variable: str
+    backend_name: str
     remedy: str
+    pinning_remedy: str
+    ipc_remedy: str
     # The methods of `torch.UntypedStorage` behind device IPC.
     ipc_share: str
     ipc_open: str
@@ -39,6 +42,9 @@ class Vendor(ABC):
     def unregister(self, address: int) -> bool: ...
 
     @abstractmethod
+    def has_backend(self) -> bool: ...
+
+    @abstractmethod
     def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
         """A two-rank collective backend that belongs to no process group."""
 
@@ -54,7 +60,10 @@ class Cuda(Vendor):
     kind = "cuda"
     visible_variable = "CUDA_VISIBLE_DEVICES"
     watchdog_variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    backend_name = "NCCL"
     remedy = "install a CUDA build of torch and the NVIDIA driver"
+    pinning_remedy = "raise the locked-memory limit, and check that the container's runtime allows cudaHostRegister"
+    ipc_remedy = "use torch's native allocator, and give containers `--ipc=host --pid=host`"
     ipc_share, ipc_open, ipc_release = "_share_cuda_", "_new_shared_cuda", "_release_ipc_counter_cuda"
     _PORTABLE = 1
 
@@ -70,6 +79,9 @@ class Cuda(Vendor):
     def unregister(self, address: int) -> bool:
         return int(self.load().cudart().cudaHostUnregister(address)) == 0
 
+    def has_backend(self) -> bool:
+        return hasattr(torch.distributed, "ProcessGroupNCCL")
+
     def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
         nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
@@ -84,7 +96,10 @@ class Npu(Vendor):
     kind = "npu"
     visible_variable = "ASCEND_RT_VISIBLE_DEVICES"
     watchdog_variable = "HCCL_ASYNC_ERROR_HANDLING"
+    backend_name = "HCCL"
     remedy = "install CANN and the torch_npu release that matches torch"
+    pinning_remedy = "use Linux 5.11, driver 25.5 and CANN 8.5 or later, and a torch_npu that has `npu.npurt`"
+    ipc_remedy = "use HDK 25.3.RC1 and CANN 8.3.RC1 or later; the 950DT has no device IPC"
     ipc_share, ipc_open, ipc_release = "_share_npu_", "_new_shared_npu", "_release_ipc_counter_npu"
     _PINNED = 0x10000000
     _BASE_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND, NCDHW
@@ -103,6 +118,9 @@ class Npu(Vendor):
 
     def unregister(self, address: int) -> bool:
         return int(self.load().npurt().npuHostUnregister(address)) == 0
+
+    def has_backend(self) -> bool:
+        return hasattr(getattr(self._package()._C, "_distributed_c10d", None), "ProcessGroupHCCL")
 
     def backend(self, store: Any, rank: int, name: str, timeout: Any) -> Any:
         hccl = self._package()._C._distributed_c10d.ProcessGroupHCCL

@@ -37,13 +37,13 @@ class Choice(NamedTuple):
 
 
 @cache
-def _plugins() -> dict[str, EntryPoint]:
+def plugins() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group="streamq.paths") if entry.name not in _BUILT_IN}
 
 
 def _load(name: str, lanes: Lanes, required: bool) -> PathDriver | None:
     try:
-        driver: PathDriver = _BUILT_IN[name](lanes) if name in _BUILT_IN else _plugins()[name].load()()
+        driver: PathDriver = _BUILT_IN[name](lanes) if name in _BUILT_IN else plugins()[name].load()()
     except Exception as error:  # a plug-in may raise anything
         if required:
             raise PathError(f"the path driver {name!r} cannot be loaded: {error!r}") from error
@@ -59,7 +59,7 @@ def _check_source(route: Route, copies: Sequence[Copy]) -> None:
 
 class Router:
     def __init__(self, paths: Sequence[str] | None = None) -> None:
-        known = [*_BUILT_IN, *_plugins()]
+        known = [*_BUILT_IN, *plugins()]
         if paths is not None and (not paths or not set(paths) <= set(known)):
             raise UsageError(f"paths={paths!r} must be a list of some of the installed drivers, {known}")
         self.lanes = Lanes()
@@ -68,7 +68,7 @@ class Router:
         self._failures: dict[str, tuple[float, str]] = {}
 
     def move(self, route: Route, copies: Sequence[Copy], target: Target) -> Choice:
-        offers = {name: self._offer(name, route) for name in self.drivers}
+        offers = {name: self.offer(name, route) for name in self.drivers}
         setbacks = {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
         ranked = sorted((name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None)
         for _, _, name in ranked:
@@ -100,7 +100,7 @@ class Router:
                 _log.warning("the path %r failed to close: %r", name, error)
         self.lanes.close()
 
-    def _offer(self, name: str, route: Route) -> Offer:
+    def offer(self, name: str, route: Route) -> Offer:
         try:
             return self.drivers[name].offer(route)
         except Exception as error:  # noqa: BLE001 - a plug-in may raise anything

@@ -1,0 +1,60 @@
+"""A third-party path driver: it spreads a large host-to-host batch over several threads.
+
+pip install ./examples/custom_path
+streamq doctor --verify        # moves checked data over it
+python -m streamq_striped      # shows the router's choice for a small batch and a large one
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import torch
+
+import streamq
+from streamq.paths import Copy, Offer, Route, Target
+
+THREADS = 4
+STRIPE_BYTES = 4 << 20
+# The router takes the cheapest offer. The built-in `shm` offers 10 GB/s with no fixed cost, so it keeps small batches.
+FIXED_S, BYTES_PER_S = 0.0005, 20e9
+
+
+class StripedPath:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "striped")
+
+    def offer(self, route: Route) -> Offer:
+        if route.tier != "dram" or route.device.type != "cpu":
+            return Offer(None, "it moves host memory to host memory")
+        return Offer(FIXED_S + route.nbytes / BYTES_PER_S, "the batch is in host memory")
+
+    def move(self, copies: Sequence[Copy], target: Target) -> str:
+        jobs = []
+        for source, offset, at, nbytes in copies:
+            into = np.frombuffer(target.memory, np.uint8, nbytes, at)
+            out_of = np.frombuffer(source.memory, np.uint8, nbytes, offset)
+            for start in range(0, nbytes, STRIPE_BYTES):
+                stripe = slice(start, start + STRIPE_BYTES)
+                jobs.append(self._threads.submit(np.copyto, into[stripe], out_of[stripe]))
+        wait(jobs)  # for all of them: once `move` has raised, another driver writes the target
+        for job in jobs:
+            job.result()
+        return f"on {THREADS} threads"
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+
+def main() -> None:
+    with streamq.sync.start(memory="256MiB") as sq:
+        stream = sq.stream("example")
+        for key, length in [("small", 1000), ("large", 5_000_000)]:
+            stream.put(key, {"x": torch.arange(length)})
+            batch = stream.get([key])
+            assert torch.equal(batch["x"][0], torch.arange(length))
+            print(f"{key}: {batch.paths[0].path} ({batch.paths[0].reason})")
+
+
+if __name__ == "__main__":
+    main()

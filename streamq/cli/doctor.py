@@ -1,0 +1,104 @@
+"""`streamq doctor`: what this machine has for each path, and the remedy for what it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import platform
+import resource
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from streamq.devices import PAGE_BYTES, Device, export_block, list_devices, register_host, unregister_host
+from streamq.devices.vendors import VENDORS, Vendor
+from streamq.errors import DeviceError, PathError
+from streamq.paths.router import Router, plugins
+from streamq.sizes import MiB, format_size
+from streamq.tiers.dram import address_of, free_huge_bytes
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: str
+    remedy: str | None = None
+
+
+def report(cards: Sequence[Device]) -> Iterator[str]:
+    """`cards` are those to try out: opening one takes seconds."""
+    yield f"Python {platform.python_version()}, torch {torch.__version__}, Linux {platform.release()}"
+    for title, findings in [("Devices", _devices()), ("Host memory", _host_memory()), ("Paths", _paths(cards))]:
+        yield f"\n{title}"
+        for subject, state, remedy in findings:
+            yield f"  {subject:<14} {state}"
+            if remedy is not None:
+                yield f"  {'':<14} remedy: {remedy}"
+
+
+def _devices() -> list[Finding]:
+    found = [Finding(str(card), f"{card.name}, {format_size(card.memory_bytes)}") for card in list_devices()]
+    return found or list(map(_absence, VENDORS.values()))
+
+
+def _absence(vendor: Vendor) -> Finding:
+    try:
+        vendor.load()
+    except DeviceError as error:
+        return Finding(vendor.kind, f"none ({error.__cause__})", vendor.remedy)
+    return Finding(vendor.kind, "none", f"check {vendor.visible_variable}, or {vendor.remedy}")
+
+
+def _host_memory() -> Iterator[Finding]:
+    if huge_bytes := free_huge_bytes():
+        yield Finding("huge pages", f"{format_size(huge_bytes)} free: an engine whose memory= fits will use them")
+    else:
+        remedy = "`sysctl vm.nr_hugepages=N`, with one page for every 2 MiB of memory=, and 32 more for staging"
+        yield Finding("huge pages", "none free, so ordinary pages are used, which take longer to pin", remedy)
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        yield Finding("locked memory", "unlimited")
+    else:
+        remedy = "`ulimit -l unlimited`, or `--ulimit memlock=-1` for a container"
+        yield Finding("locked memory", f"at most {format_size(limit)}, which some drivers apply to pinning", remedy)
+
+
+def _paths(cards: Sequence[Device]) -> Iterator[Finding]:
+    yield Finding("shm", "usable")
+    if cards:
+        yield from (_pinning(cards[0]), _ipc(cards[0]), _collective(cards))
+    else:
+        yield Finding("card paths", "h2d, d2h, ipc and collective need a device")
+    for name, entry in plugins().items():
+        try:
+            Router([name]).close()
+            yield Finding(name, f"loaded from {entry.value}")
+        except PathError as error:
+            yield Finding(name, str(error), f"repair or uninstall the package that has {entry.module}")
+
+
+def _pinning(card: Device) -> Finding:
+    with contextlib.closing(mmap.mmap(-1, PAGE_BYTES)) as page:
+        address = address_of(memoryview(page))
+        if not register_host(card, address, PAGE_BYTES):
+            state = "usable through pinned staging only: shared memory cannot be pinned, which costs a host copy"
+            return Finding("h2d, d2h", state, card.vendor.pinning_remedy)
+        unregister_host(card, address)
+    return Finding("h2d, d2h", "usable, straight from and into pinned shared memory")
+
+
+def _ipc(card: Device) -> Finding:
+    try:
+        export_block(card, card.allocate(MiB), card.stream())
+    except DeviceError as error:
+        return Finding("ipc", f"not usable: {error}", card.vendor.ipc_remedy)
+    return Finding("ipc", "usable")
+
+
+def _collective(cards: Sequence[Device]) -> Finding:
+    vendor = cards[0].vendor
+    if not vendor.has_backend():
+        return Finding("collective", f"not usable: there is no {vendor.backend_name}", vendor.remedy)
+    if vendor.load().device_count() < 2:
+        return Finding("collective", "needs a second card, here or in the peer", f"check {vendor.visible_variable}")
+    return Finding("collective", f"usable, by {vendor.backend_name}")
