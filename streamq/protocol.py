@@ -155,6 +155,8 @@ class Ping(Call):
 class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
+    used: list[int] | None = None  # if given, the other leases cost no attempt, though they were taken
+
 
 # Client to engine: one consumer, on a connection of its own.
 

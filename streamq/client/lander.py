@@ -40,6 +40,7 @@ class Lease:
         self.contents: Contents | None = None
         self.error: Exception | None = None
         self.is_loss = self.taken = False
+        self.used = False  # counts only if the lander `runs_ahead`
         self.outcome: str | None = None
         self.lander = lander
         self._confirmation: Future[Any] | None = None
@@ -83,6 +84,7 @@ class Lander:
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
         self.may_resume = False
+        self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
         self.failure: Exception | None = None
         self.closing = False
         self.opened = promise()
@@ -95,6 +97,7 @@ class Lander:
         self._copy = copy
         self._layouts = layouts
         self._detour: str | None = None
+        self._used: list[int] | None = None
         self._pid = os.getpid()
         self._link: Link | None = None
         self._ids = itertools.count(1)
@@ -133,6 +136,7 @@ class Lander:
         """Give back whatever is held. `closed` completes once the engine has it and the slots are left alone."""
         if self.closing:
             return
+        self._used = [lease.id for lease in list(self.held.values()) if lease.used] if self.runs_ahead else None
         self.closing = True
         for lease in list(self.held.values()):
             lease.outcome = "retry"
@@ -142,7 +146,7 @@ class Lander:
         if (claim := self._claim) is not None:
             claim.ending = True
         if self._link is not None:
-            self._farewell = self.call(p.Bye(0))
+            self._farewell = self.call(p.Bye(0, self._used))
 
     def _run(self) -> None:
         try:
@@ -180,7 +184,7 @@ class Lander:
         try:
             while patience_s > 0 and not (self._farewell and self._farewell.done()):
                 if self.closing and self._farewell is None:
-                    self._farewell = self.call(p.Bye(0))
+                    self._farewell = self.call(p.Bye(0, self._used))
                 if poller.poll(1000 * TICK_S):
                     for notice in link.receive():
                         self._handle(link, notice)

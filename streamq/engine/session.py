@@ -13,7 +13,7 @@ from streamq import protocol as p
 from streamq.engine.checkpoints import checkpoint, restore
 from streamq.engine.core import Engine
 from streamq.engine.hbm import Pool
-from streamq.engine.leases import Consumer
+from streamq.engine.leases import Consumer, State
 from streamq.engine.outbox import LOSS, Outbox
 from streamq.engine.planning import Read
 from streamq.engine.records import Unit
@@ -75,11 +75,14 @@ class Session:
         else:
             self.send(message)
 
-    def leave(self, _: object = None) -> None:
+    def leave(self, bye: p.Bye | None = None) -> None:
         """End leases and waits. What the client may still be reading or writing stays until `close`."""
         self._admission.leave(self._peer, gone=False)
         if self._seat is not None:
             (task, consumer), self._seat = self._seat, None
+            for lease in consumer.leases.values():
+                if bye and bye.used is not None and lease.state is State.TAKEN and lease.id not in bye.used:
+                    lease.state = State.PREFETCHED
             task.leave(consumer, time.monotonic())
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ __all__ = ["StreamDataset", "StreamLoader"]
 
 _IDLE_S = 0.02  # the longest that a worker with no batch keeps the others' from the trainer
 _WORKER_PATIENCE_S = 60.0
+_LAST_ORDERS_S = 1.0
 _FIXED = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last", "in_order")
 
 _Event = tuple[Literal["batch", "idle", "error", "end"], int, int, Any]  # with a worker, a batch's number, a value
@@ -222,7 +223,8 @@ class _Crew:
         while self._working:
             kind, worker, number, value = next(self._events, ("error", 0, 0, UsageError("the workers have failed")))
             if kind == "batch":
-                self._pipes[worker].send(("use", number))
+                with contextlib.suppress(OSError):  # the DataLoader reports a dead worker
+                    self._pipes[worker].send(("use", number))
                 return value, partial(self._ack, worker, number)
             if kind == "end":
                 self._working.discard(worker)
@@ -232,6 +234,9 @@ class _Crew:
 
     def close(self) -> None:
         events, self._events = self._events, None
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send(("stop", 0))
         getattr(events, "_shutdown_workers", lambda: None)()  # or a traceback that refers to it would keep the leases
         for pipe in self._pipes:
             pipe.close()
@@ -266,7 +271,8 @@ class _Worker(IterableDataset[_Event]):
     def __iter__(self) -> Iterator[_Event]:
         info, held = get_worker_info(), dict[int, sync.Batch]()
         assert info is not None
-        threading.Thread(target=_obey, args=(self._pipes[info.id], held), name="streamq-acks", daemon=True).start()
+        orders = threading.Thread(target=_obey, args=(self._pipes[info.id], held), name="streamq-acks", daemon=True)
+        orders.start()
         # The consumer closes first, which ends the thread's wait.
         with concurrent.futures.ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
             try:
@@ -274,6 +280,9 @@ class _Worker(IterableDataset[_Event]):
             except StreamqError as error:
                 yield "error", info.id, 0, error
             else:
+                if (lander := batches._cursor._lander) is not None:
+                    lander.runs_ahead = True
+                stack.callback(orders.join, _LAST_ORDERS_S)  # they say which batches have cost an attempt
                 yield from self._events(info.id, partial(thread.submit, next, batches, None), held)
             yield "end", info.id, 0, None
             while True:
@@ -293,14 +302,25 @@ class _Worker(IterableDataset[_Event]):
                 return
             else:
                 held[number] = batch
-                yield "batch", worker, number, self._dataset._transform(batch)
+                _mark(batch, used=True)  # a batch that breaks the transform must not come back for ever
+                value = self._dataset._transform(batch)
+                _mark(batch, used=False)
+                yield "batch", worker, number, value
+
+
+def _mark(batch: sync.Batch, used: bool) -> None:
+    assert batch._lease is not None
+    batch._lease.used, batch._lease.lander.runs_ahead = used, True
 
 
 def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:
     with contextlib.suppress(EOFError, OSError):
         while True:
             order, number = pipe.recv()
+            if order == "stop":
+                return
             if order == "use":
+                _mark(held[number], used=True)
                 continue
             try:
                 held.pop(number).ack()

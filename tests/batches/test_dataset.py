@@ -110,6 +110,30 @@ def test_errors_keep_their_type_and_leave_the_iterator_usable(rig, workers):
     assert seen == [0, 1] and rig.count("acked") == 2
 
 
+def test_only_the_batch_that_the_trainer_saw_costs_an_attempt(rig):
+    rig.put(range(12))
+    rig.stream.finish()
+    for item in rig.source(2, max_attempts=1):
+        eventually_sync(lambda: rig.count("leased") >= 6)
+        spent = numbers(item)
+        break
+    rest = [n for item in rig.source(0, on_lost="skip") for n in numbers(item)]
+    assert sorted(spent + rest) == list(range(12))
+
+
+def breaks_on_zero(batch):
+    return [1 / n for n in numbers(batch)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_that_breaks_the_transform_costs_an_attempt(rig, workers):
+    rig.put(range(6))
+    rig.stream.finish()
+    with pytest.raises(ZeroDivisionError):
+        list(rig.source(workers, transform=breaks_on_zero, max_attempts=1))
+    assert sorted(n for item in rig.source(0, on_lost="skip") for n in numbers(item)) == [2, 3, 4, 5]
+
+
 def with_pid(batch):
     return os.getpid()
 
