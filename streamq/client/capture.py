@@ -10,6 +10,7 @@ import torch
 from streamq.devices import Event, open_device
 from streamq.errors import SchemaError
 from streamq.paths import d2h
+from streamq.units.copying import OneThread
 from streamq.units.values import PLAIN, Encoded, ValueCodec, check_dense
 
 
@@ -39,10 +40,11 @@ def capture(fields: Mapping[str, Any], codec: ValueCodec, *, columns: bool = Fal
             captured.nbytes += len(value)
         return value
 
-    for name, value in fields.items():
-        try:
-            captured[name] = list(map(keep, value)) if columns and type(value) is list else keep(value)
-        except SchemaError as error:
-            raise SchemaError(f"cannot put field {name!r}: {error}") from None
+    with OneThread():
+        for name, value in fields.items():
+            try:
+                captured[name] = list(map(keep, value)) if columns and type(value) is list else keep(value)
+            except SchemaError as error:
+                raise SchemaError(f"cannot put field {name!r}: {error}") from None
     captured.fences = {card: open_device(card).record() for card in cards}
     return captured

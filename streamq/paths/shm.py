@@ -8,6 +8,7 @@ import torch
 
 from streamq.paths.driver import Copy, Offer, Route, Target
 from streamq.sizes import KiB
+from streamq.units.copying import Join, join_all
 
 _BYTES_PER_S = 10e9
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
@@ -30,19 +31,21 @@ def gather(copies: Sequence[Copy], memory: memoryview) -> None:
     if not copies or copies[-1][2] + copies[-1][3] - copies[0][2] < _UNLOCKED_RUN_BYTES:
         _copy_locked(copies, memory)
         return
-    first = 0
+    first, joins = 0, []
     for index, (_, _, at, nbytes) in enumerate(copies, 1):
         if index == len(copies) or copies[index][2] != at + nbytes:
-            _copy_run(copies[first:index], memory, copies[first][2], at + nbytes)
-            first = index
+            run, start, end, first = copies[first:index], copies[first][2], at + nbytes, index
+            if end - start < max(_UNLOCKED_RUN_BYTES, _UNLOCKED_COPY_BYTES * len(run)):
+                _copy_locked(run, memory)
+            else:
+                joins.append(
+                    Join([_bytes(s.memory, offset, n) for s, offset, _, n in run], _bytes(memory, start, end - start))
+                )
+    join_all(joins, sum(join.out.nbytes for join in joins))
 
 
-def _copy_run(run: Sequence[Copy], memory: memoryview, start: int, end: int) -> None:
-    if end - start < max(_UNLOCKED_RUN_BYTES, _UNLOCKED_COPY_BYTES * len(run)):
-        _copy_locked(run, memory)
-        return
-    parts = [torch.frombuffer(s.memory, dtype=torch.uint8, count=nbytes, offset=offset) for s, offset, _, nbytes in run]
-    torch.cat(parts, out=torch.frombuffer(memory[start:end], dtype=torch.uint8))
+def _bytes(memory: memoryview, offset: int, nbytes: int) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset)
 
 
 def _copy_locked(copies: Sequence[Copy], memory: memoryview) -> None:

@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from streamq.errors import SchemaError
+from streamq.units.copying import Join, JoinError, join_all
 from streamq.units.dtypes import dtype_name, dtype_named
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.values import PLAIN, ValueCodec, check_dense
@@ -139,15 +140,14 @@ class Draft:
     def write(self, memory: memoryview) -> None:
         """Write everything but the tail."""
         self.blueprint.write_head(memory)
-        with torch.no_grad():
-            for (column, _, data, tensors, card), (start, end) in zip(
-                self.regions, self.blueprint.regions, strict=True
-            ):
-                if data:
-                    memory[start:end] = data
-                elif tensors and end > start and card is None:
-                    out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
-                    try:
-                        (torch.cat if tensors[0].ndim else torch.stack)(tuple(tensors), out=out)
-                    except (RuntimeError, TypeError) as error:
-                        raise _refusal(column.name, error) from error
+        joins = []
+        for (column, _, data, tensors, card), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+            if data:
+                memory[start:end] = data
+            elif tensors and end > start and card is None:
+                out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
+                joins.append(Join(tensors, out, column.name))
+        try:
+            join_all(joins, self.head_bytes)
+        except JoinError as error:
+            raise _refusal(error.name, error) from error

@@ -21,6 +21,7 @@ DEPTH_MAX = 64
 NIL = b"\xc0"
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
+_STR = frozenset({str})
 _pack = msgspec.msgpack.Encoder().encode
 _LENGTH = struct.Struct("<I")
 
@@ -74,6 +75,13 @@ def _with_head(code: _Code, head: object, body: Any) -> Ext:
     return _ext(code, b"".join((_LENGTH.pack(len(encoded)), encoded, body)))
 
 
+def _is_flat(value: Any) -> bool:
+    """Whether it is a list or a dict of plain values. These are common, and need no walk in Python."""
+    if type(value) is dict:
+        return _STR.issuperset(map(type, value)) and PLAIN.issuperset(map(type, value.values()))
+    return type(value) is list and PLAIN.issuperset(map(type, value))
+
+
 def is_utf8(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
@@ -100,7 +108,14 @@ class ValueCodec:
         self._allow_pickle = allow_pickle
 
     def encode(self, value: object) -> bytes:
-        return value.data if type(value) is Encoded else _pack(self._lower(value, 0))
+        if type(value) is Encoded:
+            return value.data
+        if _is_flat(value):
+            try:
+                return _pack(value)
+            except (OverflowError, UnicodeEncodeError):
+                pass
+        return _pack(self._lower(value, 0))
 
     def encode_plain(self, values: Sequence[object]) -> list[bytes]:
         """`encode` for values whose types are all in `PLAIN`."""

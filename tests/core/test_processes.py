@@ -13,7 +13,18 @@ import torch
 import streamq
 from streamq import EngineUnavailable, UsageError
 from streamq.sizes import KiB
-from tests.support import assert_same, drain, eventually, fill, is_alive, payload, task_stats, until_equal, used_bytes
+from tests.support import (
+    assert_same,
+    drain,
+    eventually,
+    fill,
+    is_alive,
+    payload,
+    python,
+    task_stats,
+    until_equal,
+    used_bytes,
+)
 
 
 async def assert_nothing_is_held_for_the_dead(sq):
@@ -188,3 +199,36 @@ def _fork_and_use(pipe, address, name, use):
 async def test_a_forked_child_must_connect_again_and_disturbs_nothing(stream, shared_address, spawn, use):
     keys = await fill(stream, 3)
     assert await spawn(_fork_and_use, shared_address, stream.name, use).recv() == (0, [*keys, "child"])
+
+
+_FORK_AFTER_LARGE_COPIES = """
+import asyncio, multiprocessing, numpy, streamq, torch
+
+torch.set_num_threads(2)
+x = torch.from_numpy(numpy.arange(1 << 20))
+
+async def copy(sq, key):
+    stream = await sq.stream("s", keep=True)
+    await stream.submit(key, {"x": x})
+    await stream.flush()
+    assert (await stream.get([key]))["x"].values.numpy().sum() == x.numpy().sum()
+
+async def child(address):
+    async with streamq.connect(address) as sq:
+        await copy(sq, "child")
+
+async def main():
+    async with streamq.start(memory="64MiB") as sq:
+        await copy(sq, "parent")
+        process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(child(sq.address)))
+        process.start()
+        process.join(30)
+        process.kill()
+        print(process.exitcode)
+
+asyncio.run(main())
+"""
+
+
+def test_large_copies_leave_a_forked_child_able_to_make_its_own():
+    assert python("-c", _FORK_AFTER_LARGE_COPIES).stdout == "0\n"

@@ -1,0 +1,90 @@
+"""Joining tensors, on one thread and on several."""
+
+import _thread
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from streamq.sizes import MiB
+from streamq.units import copying
+from streamq.units.copying import Join, JoinError, join_all
+
+
+@pytest.fixture(autouse=True)
+def four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    assert torch.get_num_threads() == 4
+    torch.set_num_threads(before)
+
+
+def joined(*columns):
+    joins = [
+        Join(parts, torch.zeros(sum(map(torch.numel, parts)), dtype=parts[0].dtype), f"f{i}")
+        for i, parts in enumerate(columns)
+    ]
+    join_all(joins, sum(join.out.nbytes for join in joins))
+    return [join.out for join in joins]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_parts_of_any_length_end_up_in_order(seed):
+    rng = random.Random(seed)
+    lengths = [0, 1, 1000, MiB // 4 - 1, MiB // 4, MiB // 4 + 1, 900_000]
+    wholes, columns = [], []
+    for _ in range(rng.randint(1, 4)):
+        sizes = rng.choices(lengths, k=rng.randint(1, 12))
+        wholes.append(torch.arange(sum(sizes), dtype=torch.int32))
+        columns.append(wholes[-1].split(sizes))
+    assert all(map(torch.equal, joined(*columns), wholes))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_large_unusual_tensors_are_exact(mode):
+    weights = torch.rand(2 * MiB, requires_grad=True)
+    with mode():
+        parts = [weights, weights[::2], torch.ones(1).expand(MiB), torch.rand(MiB, dtype=torch.complex64).conj()]
+        outs = joined(*[[part] for part in parts])
+    assert all(map(torch.equal, outs, parts)) and not any(out.requires_grad for out in outs)
+
+
+def test_a_failure_in_any_thread_names_its_join():
+    for _ in range(5):
+        with pytest.raises(JoinError) as caught:
+            joined([torch.ones(2 * MiB)], [torch.ones(MiB).to_sparse()], [torch.ones(2 * MiB)])
+        assert caught.value.name == "f1"
+
+
+def test_the_caller_does_it_all_if_no_thread_can_start(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+    whole = torch.rand(4 * MiB)
+    assert torch.equal(*joined([whole]), whole)
+
+
+def test_an_interrupted_caller_waits_for_its_helpers(monkeypatch):
+    caller, cat = threading.get_ident(), torch.cat
+    helping, interrupted, at_work = threading.Event(), threading.Event(), []
+
+    def slow_cat(parts, out):
+        if threading.get_ident() == caller:
+            helping.wait()
+            interrupted.set()
+            raise KeyboardInterrupt
+        at_work.append(None)
+        helping.set()
+        interrupted.wait()
+        threading.Event().wait(0.05)
+        cat(parts, out=out)
+        at_work.pop()
+
+    monkeypatch.setattr(copying.torch, "cat", slow_cat)
+    with pytest.raises(KeyboardInterrupt):
+        joined([torch.from_numpy(np.ones(16 * MiB, np.uint8))])
+    assert not at_work
