@@ -42,8 +42,8 @@ class Packer:
         assert draft.card is not None
         device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
         with self._lanes.use(device) as lane:
-            for fence in fences:
-                device.order_after(fence, lane.stream)
+            for fence in fences:  # asleep: the producer's kernels may take long, and a wait for the lane would spin
+                device.wait(fence)
             pool = self._pool_for(link, lane)
             if pool is not None and (offset := pool.take(nbytes)) is not None:
                 try:
