@@ -66,9 +66,12 @@ class Device:
         """Queue the block's torch calls on `stream`. The setting is per thread: never `await` inside."""
         return contextlib.nullcontext() if stream is None else self._api.stream(stream)
 
-    def record(self, stream: Stream | None = None) -> Event:
-        """An event behind all that is queued on `stream`, by default the calling thread's current one."""
-        event = self._api.Event(blocking=True)
+    def record(self, stream: Stream | None = None, *, brief: bool = False) -> Event:
+        """An event behind all that is queued on `stream`, by default the calling thread's current one.
+
+        A wait for a `brief` one spins instead of sleeping: being woken takes longer than most transfers.
+        """
+        event = self._api.Event(blocking=not brief)
         event.record(self._or_current(stream))
         return event
 

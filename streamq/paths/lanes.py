@@ -77,7 +77,7 @@ class Lane:
                 self.device.wait(busy)
             yield block.tensor
         finally:
-            self._staging.append((block, self.device.record(self.stream)))
+            self._staging.append((block, self.device.record(self.stream, brief=True)))
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, cuts: Sequence[int] = ()) -> None:
         """One transfer, and one more for each offset in `cuts`."""
@@ -112,7 +112,7 @@ class Lane:
             self.scatter(tensor, scratch, pending)
 
     def drain(self) -> None:
-        self.device.wait(self.device.record(self.stream))
+        self.device.wait(self.device.record(self.stream, brief=True))
         if self._scratch is not None and len(self._scratch) > 2 * _WINDOW_BYTES_MAX:
             self._scratch = None
 
