@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import secrets
 import time
@@ -37,7 +38,7 @@ async def _using(engine: Engine, path: str, verb: str, *, shared: bool) -> Async
                 await off_loop(diskio.make_directory, path)
             lock = await off_loop(diskio.lock_directory, path, _LOCK_PATIENCE_S, shared=shared)
             if lock is None:
-                raise StorageError(f"cannot {verb} {path!r}: an engine is using that directory")
+                raise StorageError(f"cannot {verb} {path!r}: an engine or `streamq inspect` is using that directory")
             try:
                 yield
             finally:
@@ -48,17 +49,46 @@ async def _using(engine: Engine, path: str, verb: str, *, shared: bool) -> Async
 
 async def checkpoint(engine: Engine, path: str) -> None:
     async with _using(engine, path, "write a checkpoint to", shared=False):
-        disk, journal = Segments(path, GiB, sync=False), file.JournalFile(path)
         try:
-            await _write(engine, disk, journal)
-        finally:
-            if not journal.published:
-                with anyio.CancelScope(shield=True):
-                    for segment in disk.all.values():
-                        await disk.remove(segment)
-                    await journal.discard()
-        for id in set(await off_loop(segments_in, path)) - set(disk.all):
-            await off_loop(diskio.remove, segment_path(path, id))
+            await _replace(engine, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not await off_loop(_remove_leftovers, path):
+                raise
+            await _replace(engine, path)
+
+
+async def _replace(engine: Engine, path: str) -> None:
+    disk, journal = Segments(path, GiB, sync=False), file.JournalFile(path)
+    try:
+        await _write(engine, disk, journal)
+    finally:
+        if not journal.published:
+            with anyio.CancelScope(shield=True):
+                for segment in disk.all.values():
+                    await disk.remove(segment)
+                await journal.discard()
+    with contextlib.suppress(OSError):  # the checkpoint is whole, and the next one will try again
+        await off_loop(_remove_segments, path, keep=set(disk.all))
+
+
+def _remove_segments(path: str, keep: set[int]) -> bool:
+    others = set(segments_in(path)) - keep
+    for id in others:
+        diskio.remove(segment_path(path, id))
+    return bool(others)
+
+
+def _remove_leftovers(path: str) -> bool:
+    """Win back the room that crashed checkpoints took. Finding it means a replay, so this waits for a full disk."""
+    units: list[Unit] = []
+    if os.path.exists(os.path.join(path, file.NAME)):
+        try:
+            streams = Replay(file.read_records(path), path, 0.0).catalog.streams.values()
+        except StorageError:
+            return False
+        units = [unit for stream in streams for unit in stream.table.units]
+    diskio.sync_directory(path)  # or a power loss could bring back an older journal
+    return _remove_segments(path, keep={place.segment for place in places_of(units)})
 
 
 async def _write(engine: Engine, disk: Segments, journal: file.JournalFile) -> None:
@@ -168,6 +198,7 @@ async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
             spill = tiering.spill if tiering.disk_bytes + nbytes <= tiering.limit_bytes else None
             if not await _load(engine, group, store.budget_bytes // 2 if spill else store.budget_bytes):
                 if spill is None:
+                    await _check_reach(engine, group)
                     raise CapacityError(
                         f"the checkpoint does not fit in memory={format_size(store.budget_bytes)}, and "
                         f"{tiering.explain()}: raise memory=, or give it room to spill"
@@ -188,3 +219,9 @@ async def _load(engine: Engine, group: list[Unit], ceiling: int) -> bool:
         return True
     finally:
         engine.store.unpin(group)
+
+
+async def _check_reach(engine: Engine, group: list[Unit]) -> None:
+    """A load also fails if its file cannot be opened. Raise that error, so that memory does not get the blame."""
+    places = places_of(group)
+    await off_loop(diskio.verify_units, engine.store.segment_of(places[0]).path, places)

@@ -12,8 +12,10 @@ import os
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, takewhile
 from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 from streamq.engine.catalog import Catalog
 from streamq.engine.hbm import whole_bytes
@@ -46,6 +48,10 @@ class _Arrival(NamedTuple):
     answer: Answer
 
 
+def _options(stream: Stream) -> object:
+    return stream.declared, stream.keep
+
+
 @contextlib.contextmanager
 def data_directory(path: str) -> Iterator[None]:
     try:
@@ -75,6 +81,7 @@ class Durability:
         self._queue: deque[_Arrival | Callable[[], Awaitable[None]]] = deque()
         self._wake = asyncio.Event()
         self._room_bytes = 0
+        self._stored_options: WeakKeyDictionary[Stream, object] = WeakKeyDictionary()
 
     @property
     def busy(self) -> bool:
@@ -118,7 +125,13 @@ class Durability:
                 stream.durable = None
                 answer(error)
             else:
-                self.journal.then(answer)
+                self.journal.then(partial(synced, _options(stream)))
+
+        def synced(options: object, error: StorageError | None) -> None:
+            if error is None:
+                self._stored_options[stream] = options
+            # A journal that cannot be written must not keep readers from what is on disk already.
+            answer(None if self._stored_options.get(stream) == options else error)
 
         self._queue.append(persist)
         self._wake.set()
@@ -236,6 +249,7 @@ class Durability:
             stored, unit.disk = unit.disk, None
             self._store.set_place(unit, stored)
         stream.durable = stream.table.journalled = True
+        self._stored_options[stream] = _options(stream)
         self._catalog.install(stream)
 
     def _journalled(self) -> list[Stream]:

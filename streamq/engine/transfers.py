@@ -18,11 +18,14 @@ from streamq.errors import CapacityError, DeviceError
 from streamq.sizes import MiB, round_up
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop
+from streamq.tiers.turns import Turns
 from streamq.units.place import Place
 
 _GROUP_BYTES_MAX = 8 * MiB
 _GROUP_UNITS_MAX = 2048
 _GAP_BYTES_MAX = 2 * diskio.BLOCK
+_READ_BYTES_MAX = 20 * MiB  # in flight
+_READERS = 8  # the other threads stay free for writes and syncs
 _RETRY_S = 0.1
 _LULL_S = 0.1
 
@@ -74,6 +77,8 @@ class Transfers:
         self.loading: dict[Unit, asyncio.Future[None]] = {}
         self.loads = self.read_bytes = 0
         self._loaded_at = float("-inf")
+        self._readers = asyncio.Semaphore(_READERS)
+        self._turns = Turns(_READ_BYTES_MAX)
 
     @property
     def reading(self) -> bool:
@@ -153,10 +158,11 @@ class Transfers:
         verdicts: Sequence[bool | None] = [None] * len(group)
         try:
             if group[0].disk is places[0]:
-                path = store.segment_of(places[0]).path
-                verdicts = await off_loop(diskio.salvage_units, path, places, store.arena.memory[base : base + nbytes])
+                path, memory = store.segment_of(places[0]).path, store.arena.memory[base : base + nbytes]
+                async with self._readers:
+                    verdicts = await off_loop(diskio.salvage_units, path, places, memory, self._turns.take(nbytes))
                 self.read_bytes += nbytes
-        except OSError:  # this process is short of files or memory, and prefetch would try again at once
+        except OSError:  # the file is out of reach for now, and prefetch would try again at once
             await anyio.sleep(_RETRY_S)
         for unit, place, intact in zip(group, places, verdicts, strict=True):
             del self.loading[unit]

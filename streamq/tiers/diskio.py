@@ -25,8 +25,11 @@ _CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between th
 _IOV_MAX = 1024
 _HUGE_PAGE_BYTES = 2 * MiB
 _HASH_UNLOCKED_BYTES_MIN = 512 * KiB  # getting the GIL back from a busy loop takes longer than hashing less
+_OUT_OF_REACH = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EPERM, errno.ETIMEDOUT, errno.ENOTCONN}
+_NO_WAIT = contextlib.nullcontext()
 
 Extent = tuple[int, int]  # an offset and a length
+Turn = contextlib.AbstractContextManager[None]  # held while the disk works
 
 
 def checksum(data: bytes | memoryview, seed: int = 0) -> int:
@@ -89,19 +92,19 @@ def write_units(path: str, at: int, memory: memoryview, extents: Sequence[Extent
     return results
 
 
-def read_units(path: str, places: Sequence[Place], memory: memoryview) -> list[bool]:
+def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
     """Read the cover of `places` into page-aligned `memory`. Says which are intact."""
     start, nbytes = cover(places)
-    with _opened(path, os.O_RDONLY) as fd:
+    with _opened(path, os.O_RDONLY) as fd, turn:
         got = _read(fd, memory[:nbytes], start)
     spans = [(place.offset - start, place.offset - start + place.nbytes) for place in places]
     return [b <= got and checksum(memory[a:b]) == place.checksum for place, (a, b) in zip(places, spans, strict=True)]
 
 
-def salvage_units(path: str, places: Sequence[Place], memory: memoryview) -> list[bool]:
+def salvage_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
     """As `read_units`, but a unit that cannot be read is not intact, and a bad block costs no other."""
     try:
-        return read_units(path, places, memory)
+        return read_units(path, places, memory, turn)
     except OSError as error:
         if not is_damage(error):
             raise
@@ -152,8 +155,8 @@ def copy_units(source: str, places: Sequence[Place], path: str, at: int, sync: b
 
 
 def is_damage(error: OSError) -> bool:
-    """Whether a failed read says that the data is gone, and not that this process is short of something."""
-    return error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    """Whether a failed read says that the data is gone, and not that this process cannot get at it for now."""
+    return error.errno not in _OUT_OF_REACH
 
 
 def append(path: str, at: int, data: bytes, sync: bool) -> None:

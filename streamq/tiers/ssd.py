@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import re
@@ -57,6 +58,7 @@ class Segments:
         self.nbytes = self.written_bytes = self.writes = 0
         self.slack_bytes = 0  # below this size there is no hurry to delete
         self._sync = sync
+        self._removing = asyncio.Lock()  # thousands at once would take every thread from reads and syncs
 
     def add(self, id: int, nbytes: int = 0, path: str | None = None) -> Segment:
         self.all[id] = segment = Segment(id, path or segment_path(self.directory, id), nbytes)
@@ -91,8 +93,9 @@ class Segments:
         del self.all[segment.id]
 
     async def remove(self, segment: Segment) -> None:
-        with contextlib.suppress(OSError):  # the next engine to use the directory sweeps it
-            await off_loop(diskio.remove, segment.path)
+        async with self._removing:
+            with contextlib.suppress(OSError):  # the next engine to use the directory sweeps it
+                await off_loop(diskio.remove, segment.path)
         self.nbytes -= segment.nbytes
 
     @contextlib.contextmanager

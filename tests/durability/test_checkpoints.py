@@ -107,6 +107,29 @@ async def test_a_checkpoint_that_fills_the_disk_leaves_the_older_one(sq, tmp_pat
     await until_equal(lambda: used_bytes(sq), 0)
 
 
+@pytest.mark.parametrize("older", [True, False])
+async def test_what_a_crashed_checkpoint_left_does_not_keep_the_next_from_fitting(sq, tmp_path, older):
+    with small_disk(tmp_path, 2 * MiB) as disk:
+        keys = await fill(stream := await sq.stream("s"), 8, 64 * KiB)
+        if older:
+            await sq.checkpoint(disk)
+        leftover = disk / f"units-{7:016x}.seg"
+        with pytest.raises(OSError, match="No space"):
+            leftover.write_bytes(bytes(3 * MiB))
+        more = await fill(stream, 32, 64 * KiB, "more")
+        with pytest.raises(streamq.StorageError, match="No space left"):
+            await sq.checkpoint(disk)
+        if older:
+            await sq.restore(disk)  # the sweep spared it
+        await stream.delete(more)
+        with pytest.raises(OSError, match="No space"):
+            leftover.write_bytes(bytes(3 * MiB))
+        await sq.checkpoint(disk)
+        assert not leftover.exists()
+        await sq.restore(disk)
+    await check_rows(stream, keys)
+
+
 def _newer(path):
     data = (path / JOURNAL).read_bytes()
     (path / JOURNAL).write_bytes(data[:8] + struct.pack("<I", 99) + data[12:])

@@ -7,7 +7,10 @@ import logging
 import os
 import shutil
 
+import pytest
+
 import streamq
+from streamq.engine.journal.inspection import inspect_directory
 from streamq.tiers import diskio
 from tests.durability.inprocess import Script, after_restart, after_restore, contents, engine_here
 from tests.support import drain, fill, until_equal, used_bytes
@@ -102,3 +105,38 @@ async def _spill_trial(_, root):
 
 async def test_a_failed_spill_write_loses_nothing(spawn, tmp_path):
     assert await spawn(_spill_trial, tmp_path).recv() == ("pwritev", 0)
+
+
+class Forbids:
+    """Stands in for the `os` module in `streamq.tiers.diskio`, as if another user owned the segments."""
+
+    def __getattr__(self, name):
+        return getattr(os, name)
+
+    def open(self, path, *args):
+        if path.endswith(".seg"):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return os.open(path, *args)
+
+
+async def _forbidden_trial(_, root):
+    async with engine_here(data_dir=root / "data") as sq:
+        await Script(await sq.stream("s", tasks=["default"], durable=True), lambda _: None).put(["a", "b"])
+        await sq.checkpoint(root / "saved")
+    diskio.os, denied = Forbids(), pytest.raises(streamq.StorageError, match="Permission denied")
+    with denied:
+        inspect_directory(str(root / "data"))
+    async with engine_here() as sq:
+        with denied:
+            await sq.restore(root / "saved")
+    async with engine_here(data_dir=root / "data") as sq:
+        with denied:
+            await (await sq.stream("s")).get(["a"])
+        with denied:
+            await contents(sq)
+    diskio.os = os
+    return await after_restart(root / "data")
+
+
+async def test_segments_that_may_not_be_read_are_an_error_and_not_a_loss(spawn, tmp_path):
+    assert await spawn(_forbidden_trial, tmp_path).recv() == {"a": 0, "b": 0}

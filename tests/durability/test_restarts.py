@@ -283,3 +283,16 @@ async def test_the_journal_recovers_by_itself_once_there_is_room(no_leaks, tmp_p
             await stream.finish()
         async with streamq.start(memory="1MiB", data_dir=disk) as sq:
             assert await drain(await sq.stream("s")) == keys[:1]
+
+
+async def test_a_stream_can_be_opened_and_read_after_a_restart_on_a_full_disk(no_leaks, tmp_path):
+    with small_disk(tmp_path, 2 * MiB) as disk:
+        async with streamq.start(memory="1MiB", data_dir=disk) as sq:
+            keys = await fill(await sq.stream("s", tasks=["train"], durable=True), 4, 4 * KiB)
+        with pytest.raises(OSError, match="No space"):
+            (disk / "ballast").write_bytes(bytes(2 * MiB))
+        async with streamq.start(memory="1MiB", data_dir=disk) as sq:
+            await check_rows(await sq.stream("s", tasks=["train"], durable=True), keys)
+            for _ in range(2):  # a new option cannot be made to last, however often it is asked for
+                with pytest.raises(streamq.StorageError, match="journal"):
+                    await sq.stream("s", keep=True)

@@ -10,16 +10,20 @@ from streamq.engine.journal.replay import Replay
 from streamq.engine.records import Unit
 from streamq.engine.stream import Stream
 from streamq.engine.transfers import groups, in_disk_order, places_of
+from streamq.errors import StorageError
 from streamq.tiers import diskio
 from streamq.tiers.ssd import segment_path
 
 
 def inspect_directory(directory: str) -> dict[str, Any]:
-    """Blocking, and changes nothing. Raises `StorageError` if the journal itself cannot be read."""
-    replay = Replay(file.read_records(directory), directory, 0.0)
-    lock = diskio.lock_directory(directory, 0, shared=True)
+    """Blocking, and changes nothing. Raises `StorageError` if the journal is damaged, or a file is out of reach."""
+    lock = None
     try:
+        lock = diskio.lock_directory(directory, 0, shared=True)  # first, or a new checkpoint could pass for damage
+        replay = Replay(file.read_records(directory), directory, 0.0)
         streams = {name: _describe(directory, stream) for name, stream in replay.catalog.streams.items()}
+    except OSError as error:
+        raise StorageError(f"cannot inspect {directory!r}: {error}") from None
     finally:
         if lock is not None:
             os.close(lock)
