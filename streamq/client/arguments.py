@@ -27,10 +27,19 @@ def check_name(name: object, what: str) -> str:
     raise SchemaError(f"a {what} must be a string of 1 to {NAME_CHARS_MAX} Unicode characters, not {name!r:.80}")
 
 
+def _all_plain(names: list[Any]) -> bool:
+    """The common case of `check_name`, with no call for each."""
+    if set(map(type, names)) != {str}:
+        return False
+    return all(names) and max(map(len, names)) <= NAME_CHARS_MAX and all(map(str.isascii, names))
+
+
 def check_names(names: Iterable[str], what: str, *, unique: bool = False) -> list[str]:
-    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+    if isinstance(names, (str, bytes)) or (type(names) is not list and not isinstance(names, Iterable)):
         raise SchemaError(f"give a list of {what}s, not {names!r:.80}")
-    checked = [check_name(name, what) for name in names]
+    checked = list(names)
+    if not _all_plain(checked):
+        checked = [check_name(name, what) for name in checked]
     if unique and len(set(checked)) < len(checked):
         twice = [name for name, count in Counter(checked).items() if count > 1]
         raise SchemaError(f"duplicate {what} {name_some(twice)} in one call: give each once")
@@ -103,7 +112,7 @@ def as_columns(columns: Any, rows: int) -> dict[str, Any]:
         raise SchemaError(f"columns must be a mapping or a TensorDict, not a {type(columns).__qualname__}")
     converted = {name: _as_column(name, column, rows) for name, column in columns.items()}
     for name, column in converted.items():
-        if len(column) != rows:
+        if (len(column) if type(column) is list else column.shape[0]) != rows:
             raise SchemaError(f"column {name!r} has {len(column)} rows, but there are {rows} keys")
     return converted
 

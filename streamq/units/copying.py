@@ -15,12 +15,16 @@ from typing import NamedTuple
 
 import torch
 
-from streamq.sizes import MiB
+from streamq.sizes import KiB, MiB
 
 _THREADS_MAX = 8  # more gain little, as the memory bus is full
 _BYTES_PER_THREAD_MIN = 2 * MiB
 _PIECE_BYTES_MIN = MiB
 _PIECES_PER_THREAD = 8  # so that a thread which starts late, or loses its core, delays the others little
+_LOCKED_BYTES_MAX = 512 * KiB
+
+_memmove = ctypes.PyDLL(None).memmove
+_memmove.argtypes, _memmove.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t], None
 
 
 def _find_thread_setter() -> Callable[[int], object]:
@@ -46,7 +50,7 @@ class OneThread:
 
 
 class Join(NamedTuple):
-    """`parts`, all 0-d or all 1-D, fill `out`."""
+    """`parts`, all 0-d or all 1-D, or a lone one of any rank, fill `out`."""
 
     parts: Sequence[torch.Tensor]
     out: torch.Tensor
@@ -59,12 +63,28 @@ class JoinError(RuntimeError):
         self.name = join.name
 
 
+def copy_small(tensor: torch.Tensor, memory: memoryview) -> bool:
+    """Fill `memory` from a small, plain tensor, at a fifth of the cost of a call into torch. False if it is not one."""
+    if len(memory) > _LOCKED_BYTES_MAX or type(tensor) is not torch.Tensor or tensor.is_nested:
+        return False
+    try:
+        plain = tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj() and tensor.nbytes == len(memory)
+        if not (plain and (source := tensor.data_ptr())):
+            return False
+    except RuntimeError:  # it has no memory of its own
+        return False
+    _memmove(ctypes.addressof(ctypes.c_char.from_buffer(memory)), source, len(memory))
+    return True
+
+
 def join_all(joins: Sequence[Join], nbytes: int) -> None:
     """`nbytes` is about their total. However this ends, no thread touches the tensors afterwards."""
+    if not joins:
+        return
     threads = min(torch.get_num_threads(), _THREADS_MAX, nbytes // _BYTES_PER_THREAD_MIN)
+    joins = [join if join.parts[0].ndim < 2 else _flat(join) for join in joins]
     if threads < 2:
-        if joins:
-            _work(deque(joins))
+        _work(deque(joins))
         return
     piece_bytes = max(_PIECE_BYTES_MIN, nbytes // (threads * _PIECES_PER_THREAD))
     queue = deque(piece for join in joins for piece in _pieces(join, piece_bytes))
@@ -79,6 +99,11 @@ def join_all(joins: Sequence[Join], nbytes: int) -> None:
         _outlast(locks)
     if errors:
         raise errors[0]
+
+
+def _flat(join: Join) -> Join:
+    with OneThread():
+        return Join([join.parts[0].reshape(-1)], join.out, join.name)
 
 
 def _pieces(join: Join, piece_bytes: int) -> Iterator[Join]:

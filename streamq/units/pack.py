@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from streamq.errors import SchemaError
-from streamq.units.copying import Join, JoinError, join_all
+from streamq.units.copying import Join, JoinError, copy_small, join_all
 from streamq.units.dtypes import dtype_name, dtype_named
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.values import PLAIN, ValueCodec, check_dense
@@ -30,7 +30,7 @@ class Blank(NamedTuple):
 
 
 class Region(NamedTuple):
-    """One column of a unit. Its bytes are `data`, or else the elements of `tensors`, all 0-d or all 1-D."""
+    """One column of a unit. Its bytes are `data`, or else the elements of `tensors`, as a `Join` takes them."""
 
     column: Column
     sizes: Sequence[int]
@@ -85,7 +85,7 @@ def _regions(name: str, rows: Any, codec: ValueCodec) -> list[Region]:
         return _dense_regions(name, rows.shape, rows.dtype, ())
     if isinstance(rows, torch.Tensor):
         check_dense(rows)
-        return _dense_regions(name, rows.shape, rows.dtype, [rows.reshape(-1) if rows.is_cpu else rows])
+        return _dense_regions(name, rows.shape, rows.dtype, [rows])
     types = set(map(type, rows))
     if types == _ONLY_TENSORS:
         return _tensor_regions(name, rows, rows)
@@ -106,7 +106,7 @@ def _regions(name: str, rows: Any, codec: ValueCodec) -> list[Region]:
 def _refusal(name: str, error: Exception) -> SchemaError:
     if isinstance(error, SchemaError):
         return SchemaError(f"field {name!r}: {error}")
-    return SchemaError(f"field {name!r}: only dense tensors and plain values are supported ({error})")
+    return SchemaError(f"field {name!r}: only dense tensors and plain values are supported ({error!s:.100})")
 
 
 class Draft:
@@ -145,6 +145,8 @@ class Draft:
             if data:
                 memory[start:end] = data
             elif tensors and end > start and card is None:
+                if len(tensors) == 1 and copy_small(tensors[0], memory[start:end]):
+                    continue
                 out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
                 joins.append(Join(tensors, out, column.name))
         try:

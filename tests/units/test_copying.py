@@ -10,7 +10,7 @@ import torch
 
 from streamq.sizes import MiB
 from streamq.units import copying
-from streamq.units.copying import Join, JoinError, join_all
+from streamq.units.copying import Join, JoinError, copy_small, join_all
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +88,23 @@ def test_an_interrupted_caller_waits_for_its_helpers(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         joined([torch.from_numpy(np.ones(16 * MiB, np.uint8))])
     assert not at_work
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.ones(4, 2).T,
+        torch.ones(1).expand(8),
+        torch.tensor([1j]).conj(),
+        torch.tensor([1j]).conj().imag,
+        torch.ones(8).to_mkldnn() if torch.backends.mkldnn.is_available() else torch.ones(16)[::2],
+        torch._efficientzerotensor(8),
+    ],
+    ids=range(6),
+)
+def test_only_a_tensor_whose_bytes_are_its_values_is_copied_directly(tensor):
+    memory = memoryview(bytearray(tensor.numel() * tensor.element_size()))
+    assert not copy_small(tensor, memory) and not any(memory)
+    plain = torch.arange(1, len(memory) + 2, dtype=torch.uint8)
+    assert not copy_small(plain, memory)
+    assert copy_small(plain[1:], memory) and memory.tolist() == plain[1:].tolist()
