@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 
 import anyio
@@ -68,6 +69,8 @@ class Tidying:
         self._settle = settle
         self._units: set[Unit] = set()  # with dead rows in DRAM
         self._segments: set[Segment] = set()
+        # One at a time, or thousands of segments would keep the loop polling, and then take every thread.
+        self._removing: defaultdict[Segments, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._repack_after = 0.0
         self.busy = False  # making room for a write that waits
 
@@ -166,11 +169,15 @@ class Tidying:
                 tasks.start_soon(self._remove, disk, segment)
 
     async def _remove(self, disk: Segments, segment: Segment) -> None:
-        # A file system that trims freed blocks halves the rate of reads meanwhile, and a consumer is waiting for those.
-        with anyio.move_on_after(_REMOVAL_DELAY_S_MAX):
-            while self._transfers.reading and disk.nbytes < disk.slack_bytes and not self._admission.waiting:
+        deadline = time.monotonic() + _REMOVAL_DELAY_S_MAX
+        async with self._removing[disk]:
+            while time.monotonic() < deadline and self._removal_can_wait(disk):
                 await anyio.sleep(0.02)
-        if self._durability is not None and disk is self._durability.disk:
-            await self._durability.journal.caught_up()  # until then, a restart would still look here
-        await disk.remove(segment)
+            if self._durability is not None and disk is self._durability.disk:
+                await self._durability.journal.caught_up()  # until then, a restart would still look here
+            await disk.remove(segment)
         self._settle()
+
+    def _removal_can_wait(self, disk: Segments) -> bool:
+        """A file system that trims freed blocks halves the rate of reads meanwhile, and a consumer waits for those."""
+        return self._transfers.reading and disk.nbytes < disk.slack_bytes and not self._admission.waiting

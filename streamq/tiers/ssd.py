@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import re
@@ -58,7 +57,6 @@ class Segments:
         self.nbytes = self.written_bytes = self.writes = 0
         self.slack_bytes = 0  # below this size there is no hurry to delete
         self._sync = sync
-        self._removing = asyncio.Lock()  # thousands at once would take every thread from reads and syncs
 
     def add(self, id: int, nbytes: int = 0, path: str | None = None) -> Segment:
         self.all[id] = segment = Segment(id, path or segment_path(self.directory, id), nbytes)
@@ -93,9 +91,8 @@ class Segments:
         del self.all[segment.id]
 
     async def remove(self, segment: Segment) -> None:
-        async with self._removing:
-            with contextlib.suppress(OSError):  # the next engine to use the directory sweeps it
-                await off_loop(diskio.remove, segment.path)
+        with contextlib.suppress(OSError):  # the next engine to use the directory sweeps it
+            await off_loop(diskio.remove, segment.path)
         self.nbytes -= segment.nbytes
 
     @contextlib.contextmanager
