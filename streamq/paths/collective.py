@@ -164,7 +164,7 @@ class Sender:
                     link.send(scratch, after=device.record(lane.stream))
         except (StreamqError, RuntimeError) as error:
             if end.wanted:
-                _log.warning("dropped a link to a reader of this process's HBM: %s", error)
+                _log.warning("dropped a link to a reader of this process's HBM: %s", str(error))
         finally:
             end.give_up()
             with self._lock:

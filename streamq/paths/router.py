@@ -79,7 +79,8 @@ class Router:
                 _check_source(route, copies)
                 setbacks[name] = f"{name} failed: {error}"
                 self._failures[name] = time.monotonic() + _PENALTY_S, setbacks[name]
-                _log.warning("the path %r failed: %r", name, error)
+                # As text: a handler that keeps the record would keep the traceback, and with it slots and links.
+                _log.warning("the path %r failed: %s", name, repr(error))
                 continue
             _check_source(route, copies)
             passed_over = [why for other, why in setbacks.items() if other != name and offers[other].cost_s is not None]
