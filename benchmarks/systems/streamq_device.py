@@ -15,6 +15,7 @@ from benchmarks.drivers import Mover
 from benchmarks.systems import STREAMQ
 from benchmarks.systems.streamq import start as start_engine
 from benchmarks.systems.streamq import stream_names
+from benchmarks.workloads.device import STREAM_BATCHES
 from benchmarks.workloads.device import payload as make_payload
 
 
@@ -108,6 +109,36 @@ class Consuming(Getting):
         check_rows(payload.rows, moved)
 
 
+class Streaming(Getting):
+    """Every slot is held until the clock starts, so nothing lands ahead of it."""
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        await super().open(stack)
+        self._stack, self._batches, self._held = stack, None, []
+
+    async def stage(self, payload: Payload) -> None:
+        for _ in range(STREAM_BATCHES):
+            await super().stage(payload)
+
+    async def move(self) -> list[Rows]:
+        if self._batches is None:  # in the warm-up
+            slots = self.client.client.register_buffers(self._slot.clone() for _ in range(STREAM_BATCHES))
+            options = {"task": "train", "batch_size": len(self._keys), "ack": "manual", "prefetch": STREAM_BATCHES}
+            self._batches = await self._stack.enter_async_context(
+                self._stream.consume(self._fields, into=slots, **options)
+            )
+        await asyncio.gather(*(batch.ack() for batch in self._held))
+        self._held, moved = [], []
+        for _ in range(STREAM_BATCHES):
+            moved.append(self._indexed(await anext(self._batches)))
+            self._held.append(self._batch)
+        return moved
+
+    async def check(self, payload: Payload, moved: Any) -> None:
+        for rows in moved:
+            check_rows(payload.rows, rows)
+
+
 class Putting(Getting):
     async def move(self) -> None:
         await self._stream.put_many(self._keys, self._on_card)
@@ -126,6 +157,7 @@ class GettingFromCard(Getting):
 
 DRIVERS = {
     "h2d": {STREAMQ: Getting, f"{STREAMQ}, `consume`": Consuming},
+    "h2d_stream": {STREAMQ: Streaming},
     "d2h": {STREAMQ: Putting},
     "p2p": {STREAMQ: GettingFromCard},
 }

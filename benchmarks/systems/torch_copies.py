@@ -8,6 +8,7 @@ import torch
 from benchmarks.data import Payload, Rows, check_rows, moved_to
 from benchmarks.drivers import Mover
 from benchmarks.systems import DEVICE_COPY, PER_COLUMN, PER_FIELD, PINNED_COPY
+from benchmarks.workloads.device import STREAM_BATCHES
 
 start = nullcontext
 
@@ -58,6 +59,24 @@ class PinnedToDevice(Mover):
         return pinned, self.empty(self.device)
 
 
+class PinnedStream(Mover):
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._copies = [PinnedToDevice(None, self.device, self.source, self.bytes_max) for _ in range(STREAM_BATCHES)]
+        for copy in self._copies:
+            await copy.open(stack)
+
+    async def stage(self, payload: Payload) -> None:
+        for copy in self._copies:
+            await copy.stage(payload)
+
+    async def move(self) -> list[torch.Tensor]:
+        return [await copy.move() for copy in self._copies]
+
+    async def check(self, payload: Payload, moved: Any) -> None:
+        for copy, target in zip(self._copies, moved, strict=True):
+            await copy.check(payload, target)
+
+
 class PinnedToHost(PinnedToDevice):
     def _buffers(self) -> tuple[torch.Tensor, torch.Tensor]:
         return super()._buffers()[::-1]
@@ -70,6 +89,7 @@ class CardToCard(PinnedToDevice):
 
 DRIVERS = {
     "h2d": {PER_FIELD: FieldsToDevice, PER_COLUMN: ColumnsToDevice, PINNED_COPY: PinnedToDevice},
+    "h2d_stream": {PINNED_COPY: PinnedStream},
     "d2h": {PER_FIELD: FieldsToHost, PINNED_COPY: PinnedToHost},
     "p2p": {DEVICE_COPY: CardToCard},
 }

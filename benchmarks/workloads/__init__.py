@@ -12,6 +12,7 @@ WORKLOADS = {
     "durable": host.rollout,
     "checkpoint": tiers.checkpoint,
     "h2d": device.transfer,
+    "h2d_stream": device.stream,
     "d2h": device.transfer,
     "p2p": device.transfer,
     "grouped_rollout": grouped.rollout,
@@ -20,7 +21,7 @@ WORKLOADS = {
 FAMILIES = {
     "host": ["roundtrip", "rollout", "bulk", "backlog"],
     "tiers": ["spill", "prefetch", "durable", "checkpoint"],
-    "device": ["h2d", "d2h", "p2p"],
+    "device": ["h2d", "h2d_stream", "d2h", "p2p"],
     "grouped": ["grouped_rollout", "grouped_backlog"],
 }
 METHODS = tiers.METHODS | device.METHODS | grouped.METHODS

@@ -14,26 +14,41 @@ from benchmarks.workloads.host import BATCH_SIZE, ROUNDTRIP_BYTES
 from benchmarks.workloads.timing import Measured, Open, repeat
 
 ROLLOUT_BATCH = "rollout batch"
+STREAM_BATCHES = 8
 
 METHODS = {
     "h2d": "Delivery only: the samples are in the engine already, and the time includes indexing every column. "
     "Per-field copies move each tensor of each sample from pageable memory; per-column copies move columns that were "
     "joined beforehand, untimed. The device is synchronised before the clock starts and before it stops.",
+    "h2d_stream": f"As h2d, for each of {STREAM_BATCHES} batches that move one after another into as many slots.",
     "d2h": "One put_many of the same device tensors, one for each field of each sample, that per-field copies move.",
     "p2p": "Another process has put the samples from its card, with an HBM budget; the time is that of their delivery "
     "to a device slot. The plain copy goes between the same cards, within one process.",
 }
 
 
-async def transfer(open_mover: Open, settings: Settings) -> Measured:
-    """The roundtrip sizes and one rollout batch. Two payloads take turns, so that stale bytes never pass the check."""
+def transfer(open_mover: Open, settings: Settings) -> Measured:
+    return _measure(open_mover, settings, [*ROUNDTRIP_BYTES, ROLLOUT_BATCH], batches=1)
+
+
+def stream(open_mover: Open, settings: Settings) -> Measured:
+    return _measure(open_mover, settings, ["10 MB", "40 MB", ROLLOUT_BATCH], STREAM_BATCHES)
+
+
+async def _measure(open_mover: Open, settings: Settings, cases: list[str], batches: int) -> Measured:
+    """Two payloads take turns, so that stale bytes never pass the check."""
     device, source = accelerator.select(settings.device), torch.device(settings.source_device)
-    for case in [*ROUNDTRIP_BYTES, ROLLOUT_BATCH]:
+    for case in cases:
         payloads = [payload(case, seed) for seed in range(2)]
         async with open_mover(device, source, max(each.nbytes for each in payloads)) as mover:
             once = partial(_move_ms, mover, cycle(payloads), {device, source})
             times = await repeat(once, settings.quick, warmups=4, least=11, fill_s=0.1)
-            yield case, "ms", times, "; ".join([accelerator.model(device), *sorted(mover.paths)])
+            yield (
+                case,
+                "ms",
+                [ms / batches for ms in times],
+                "; ".join([accelerator.model(device), *sorted(mover.paths)]),
+            )
 
 
 def payload(case: str, seed: int) -> data.Payload:
