@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from streamq.cli.demo import run
-from streamq.cli.demo.roles import BATCH_SIZE, ROLES
+from streamq.cli.demo.roles import BATCH_SIZE, ROLES, _verdict
 
 
 def test_the_reward_rises(capfd):
@@ -20,6 +20,11 @@ def test_the_reward_rises(capfd):
     assert first < 0.1
     assert last > 0.8
     assert f"'rollouts': {2 * 100 * BATCH_SIZE:,} sample writes" in output  # a rollout and a reward each
+
+
+@pytest.mark.parametrize("rewards", [[0.04], [0.038, 0.043], [0.03, 0.05], [0.5, 0.2]])
+def test_chance_or_a_fall_is_not_called_a_rise(rewards):
+    assert "rose" not in _verdict(rewards)
 
 
 def test_no_steps_is_refused():

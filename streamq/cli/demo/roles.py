@@ -14,6 +14,7 @@ GROUP_SIZE = 16
 BATCH_SIZE = len(ROLLOUT_WORKERS) * WORDS_PER_WORKER * GROUP_SIZE
 _PROGRESS_LINES = 15
 _BAR_WIDTH = 20
+_RISE_MIN = 0.05  # an untrained policy's batches differ by about 0.02
 
 
 def rollout(sq: streamq.sync.Client, name: str, steps: int) -> None:
@@ -91,7 +92,7 @@ def _progress_line(step: int, steps: int, mean_reward: float, batch: streamq.syn
 def _verdict(rewards: list[float]) -> str:
     window = max(1, len(rewards) // 20)
     first, last = fmean(rewards[:window]), fmean(rewards[-window:])
-    return f"\nThe reward {'rose' if last > first else 'went'} from {first:.2f} to {last:.2f}."
+    return f"\nThe reward {'rose' if last - first >= _RISE_MIN else 'went'} from {first:.2f} to {last:.2f}."
 
 
 ROLES = {"trainer": trainer, "reward": reward} | dict.fromkeys(ROLLOUT_WORKERS, rollout)
