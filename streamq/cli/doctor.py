@@ -16,7 +16,8 @@ from streamq.devices.vendors import VENDORS, Vendor
 from streamq.errors import DeviceError, PathError
 from streamq.paths.router import Router, plugins
 from streamq.sizes import MiB, format_size
-from streamq.tiers.dram import address_of, free_huge_bytes
+from streamq.tiers.dram import free_huge_bytes
+from streamq.tiers.pages import address_of
 
 
 class Finding(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 from streamq import protocol as p
 from streamq.client.link import TICK_S, Disconnected, Link, forked_error, reconnect
-from streamq.errors import EngineUnavailable, StreamqError, UsageError
+from streamq.errors import CapacityError, EngineUnavailable, StreamqError, UsageError
 
 Answer = Callable[[Any, StreamqError | None], None]
 
@@ -61,8 +61,13 @@ class Channel:
             if type(call) is p.Commit and self.link.welcome.may_restart:
                 commits = (id for id, (pending, _) in self._pending.items() if type(pending) is p.Commit)
                 call.writer = self._writer, next(commits, call.id)
-        if self.connected:
-            self.link.send(*[message for message, _ in calls])
+        try:
+            if self.connected:
+                self.link.send(*[message for message, _ in calls])
+        except CapacityError:  # too large to send, so no answer will come
+            for call, _ in answered:
+                self._pending.pop(call.id, None)
+            raise
         if self._timer is None and self._pending:
             self._timer = self.loop.call_later(TICK_S, self._tick)
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator
+from typing import IO
 
 import anyio
 import msgspec
@@ -15,7 +16,11 @@ from streamq.engine.options import EngineOptions
 from streamq.errors import EngineUnavailable
 from streamq.protocol import Failure
 
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from streamq.engine.server import embedded; embedded()"
+_MARK = b"-- streamq engine --\n"  # what comes before it was printed by the site's start-up hooks
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from streamq.engine.server import embedded; "
+    f"print({_MARK.decode()!r}, end='', flush=True); embedded()"
+)
 _EXIT_PATIENCE_S = 5.0
 
 
@@ -29,7 +34,7 @@ async def embedded_engine(options: EngineOptions) -> AsyncIterator[None]:
     try:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(msgspec.json.encode((owner, options)) + b"\n")
-        line = await anyio.to_thread.run_sync(process.stdout.readline, abandon_on_cancel=True)
+        line = await anyio.to_thread.run_sync(_read_answer, process.stdout, abandon_on_cancel=True)
         if not line:
             raise EngineUnavailable("the engine exited while starting: its error is on standard error")
         if failure := msgspec.json.decode(line, type=Failure | None):
@@ -40,6 +45,12 @@ async def embedded_engine(options: EngineOptions) -> AsyncIterator[None]:
             process.terminate()
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(_reap, process)
+
+
+def _read_answer(output: IO[bytes]) -> bytes:
+    while (line := output.readline()) and not line.endswith(_MARK):
+        pass
+    return output.readline()
 
 
 def _reap(process: subprocess.Popen[bytes]) -> None:

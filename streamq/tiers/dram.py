@@ -12,16 +12,17 @@ import mmap
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from streamq.errors import CapacityError
 from streamq.sizes import GiB, KiB, MiB, format_size, round_up
 from streamq.tiers.allocator import Allocator
 from streamq.tiers.pages import HUGE_PAGE_BYTES, MADV_COLLAPSE, advise, map_arena, size_arena
-from streamq.tiers.pages import address_of as address_of
 
 _SPAN_PER_BUDGET = 8
 _CHUNK_BYTES_MAX = 16 * MiB
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _COLLAPSE_PAUSE_S = 30.0  # a host that is short of huge pages makes each request wait while it compacts memory
 
 
@@ -35,12 +36,24 @@ def meminfo(field: str) -> int:
 
 
 def host_memory_bytes() -> int:
-    """The host's memory, or the container's limit if that is lower."""
+    """The host's memory, or the control group's limit if that is lower."""
     limits = [meminfo("MemTotal")]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits)
+
+
+def _limit_files() -> Iterator[Path]:
+    """Those of this process's control group and of its ancestors: a batch scheduler sets its limit below the root."""
+    groups = {""}
+    with contextlib.suppress(OSError):
+        rows = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+        groups |= {path.lstrip("/") for _, controllers, path in rows if controllers in ("", "memory")}
+    for group in map(Path, groups):
+        for level in (group, *group.parents):
+            yield _CGROUPS / level / "memory.max"
+            yield _CGROUPS / "memory" / level / "memory.limit_in_bytes"
 
 
 def default_budget_bytes() -> int:

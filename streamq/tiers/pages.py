@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 
-from streamq.sizes import MiB
+from streamq.errors import CapacityError
+from streamq.sizes import MiB, format_size
 
 HUGE_PAGE_BYTES = 2 * MiB
 MADV_COLLAPSE = 25  # Linux 6.1. It gives shared memory huge pages though `shmem_enabled` is at its default, `never`.
@@ -37,18 +39,32 @@ def write_protect(memory: memoryview) -> None:
     _check(_libc.mprotect(address_of(memory), len(memory), mmap.PROT_READ))
 
 
+def _refusal(nbytes: int, error: OSError, limit: str) -> CapacityError:
+    return CapacityError(
+        f"the arena needs {format_size(nbytes)} of address space, only a part of it memory, and cannot have it "
+        f"({error.strerror}): raise `ulimit {limit}`, or lower memory="
+    )
+
+
 def size_arena(fd: int, nbytes: int) -> None:
     """The file is a huge page longer than the arena, which leaves `map_arena` room to align it."""
-    os.ftruncate(fd, nbytes + HUGE_PAGE_BYTES)
+    try:
+        os.ftruncate(fd, nbytes + HUGE_PAGE_BYTES)
+    except OSError as error:
+        raise _refusal(nbytes, error, "-f") from error
 
 
 def map_arena(fd: int, nbytes: int) -> memoryview:
     """It starts on a huge page's boundary, or the kernel would map the file's huge pages as 512 small ones each."""
-    room = memoryview(mmap.mmap(fd, nbytes + HUGE_PAGE_BYTES, flags=_FLAGS))
+    try:
+        room = memoryview(mmap.mmap(fd, nbytes + HUGE_PAGE_BYTES, flags=_FLAGS))
+    except OSError as error:
+        raise _refusal(nbytes, error, "-n" if error.errno == errno.EMFILE else "-v") from error
     skip = -address_of(room) % HUGE_PAGE_BYTES
     memory = room[skip : skip + nbytes]
     if skip:
         _check(_libc.mmap(address_of(memory), nbytes, mmap.PROT_READ | mmap.PROT_WRITE, _FLAGS | _MAP_FIXED, fd, 0))
+    advise(room, mmap.MADV_DONTDUMP)  # a core dump would fill in and write out the whole span
     with contextlib.suppress(OSError):  # a hint, which a kernel may not know
         advise(memory, mmap.MADV_HUGEPAGE)
     return memory

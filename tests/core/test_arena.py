@@ -12,7 +12,7 @@ import pytest
 from streamq import CapacityError
 from streamq.sizes import KiB, MiB
 from streamq.tiers import dram, pages
-from tests.support import fill
+from tests.support import fill, python
 
 
 @pytest.fixture
@@ -92,3 +92,37 @@ def test_a_host_that_runs_out_gives_an_error_and_gets_its_pages_back(arena, monk
     with pytest.raises(CapacityError, match="lower memory="):
         arena.allocate(8 * MiB)
     assert claimed_bytes(arena) == arena.space.resident_bytes == 0
+
+
+def test_a_core_dump_leaves_the_arena_out(arena):
+    flags = re.findall(r"memfd:streamq.*?VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.DOTALL)
+    assert flags and all("dd" in each.split() for each in flags)
+
+
+_LIMITED = """
+import resource, streamq, streamq.sync
+resource.setrlimit(resource.{}, (12 << 30, 12 << 30))
+try:
+    streamq.sync.start(memory="2GiB").__enter__()
+except streamq.CapacityError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(("limit", "flag"), [("RLIMIT_AS", "-v"), ("RLIMIT_FSIZE", "-f")])
+def test_a_limit_that_the_span_exceeds_is_named(limit, flag):
+    run = python("-c", _LIMITED.format(limit))
+    assert f"raise `ulimit {flag}`" in run.stdout and not run.stderr
+
+
+@pytest.mark.parametrize(
+    ("own", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")]
+)
+def test_the_default_budget_follows_a_limit_below_the_root_group(tmp_path, monkeypatch, own, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"{400 * MiB}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{own}\n")
+    monkeypatch.setattr(dram, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(dram, "_OWN_CGROUPS", tmp_path / "own")
+    assert dram.default_budget_bytes() == 100 * MiB

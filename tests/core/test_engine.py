@@ -92,6 +92,7 @@ async def test_a_large_control_message_passes_and_an_oversized_one_fails_alone(c
     keys, tags = [f"k{i}" for i in range(1100)], {"t": "t" * 64_000}
     with pytest.raises(CapacityError, match="split the call"):
         await stream.put_many(keys, {}, tags=tags)
+    assert not client._channel._pending
     await stream.put_many(keys[:50], {}, tags=tags)
     assert (await stream.get(keys[:50])).tags == [tags] * 50
 
@@ -210,3 +211,9 @@ def test_serve_takes_over_a_stale_socket_and_cleans_up(no_leaks, tmp_path_factor
 def test_serve_reports_a_bad_option_without_a_traceback():
     run = python("-m", "streamq", "serve", "--memory", "lots")
     assert run.returncode == 1 and "'lots' is not a size" in run.stderr and "Traceback" not in run.stderr
+
+
+async def test_an_engine_starts_though_a_site_hook_prints(start, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('toolkit loaded', flush=True)\nprint('no newline', end='')\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    await assert_serving(await start())
