@@ -1,7 +1,7 @@
 """streamq: an asyncio streaming data engine for RL post-training.
 
-The public API is the names in `__all__`, `streamq.sync`, `streamq.paths` and `streamq.integrations`.
-The other modules are private.
+The public API is the names in `__all__`, `streamq.sync`, `streamq.paths`, `streamq.selectors` and
+`streamq.integrations`. The other modules are private.
 """
 
 from __future__ import annotations
@@ -30,23 +30,28 @@ from streamq.errors import (
 
 if TYPE_CHECKING:
     from streamq import sync
-    from streamq.client.batch import Batch
+    from streamq.client.batch import Batch, Chunk, Shared
     from streamq.client.buffers import Buffers
     from streamq.client.client import Client, connect, start
     from streamq.client.consumer import BatchStream
     from streamq.client.dense import Packed, Padded
     from streamq.client.ragged import Ragged
     from streamq.client.stream import Stream
+    from streamq.client.watching import Appended, Drop, Drops, TagChanges
 
 __version__ = "0.1.0"
 __all__ = [
+    "Appended",
     "AuthError",
     "Batch",
     "BatchStream",
     "Buffers",
     "CapacityError",
+    "Chunk",
     "Client",
     "DeviceError",
+    "Drop",
+    "Drops",
     "EngineUnavailable",
     "LeaseExpired",
     "Packed",
@@ -58,10 +63,12 @@ __all__ = [
     "SampleLost",
     "SampleNotFound",
     "SchemaError",
+    "Shared",
     "StorageError",
     "Stream",
     "StreamClosed",
     "StreamqError",
+    "TagChanges",
     "Timeout",
     "UsageError",
     "connect",
@@ -71,14 +78,20 @@ __all__ = [
 
 # These need torch, which the engine process must not import, so they load on first use.
 _LAZY = {
+    "Appended": "watching",
     "Batch": "batch",
     "BatchStream": "consumer",
     "Buffers": "buffers",
+    "Chunk": "batch",
     "Client": "client",
+    "Drop": "watching",
+    "Drops": "watching",
     "Packed": "dense",
     "Padded": "dense",
     "Ragged": "ragged",
+    "Shared": "batch",
     "Stream": "stream",
+    "TagChanges": "watching",
     "connect": "client",
     "start": "client",
 }

@@ -69,7 +69,7 @@ class TakeSlab(Call):
 
 
 class Withdraw(Message):
-    """Stop waiting on a `Reserve`. It is still answered: with None, unless it was granted first."""
+    """Stop waiting on a `Reserve` or a `Watch`, which is still answered. It also ends a permit or a following."""
 
     ticket: int
 
@@ -78,6 +78,21 @@ class GiveBack(Message):
     """Return what is left of a grant, from `offset` on."""
 
     offset: int
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    offset: Count | None  # None is the end, wherever that is
+    length: Count
+    form: Name
+
+
+class Edit(msgspec.Struct, array_like=True):
+    """What a row does, beyond writing its fields whole."""
+
+    append: dict[Name, Chunk] | None = None
+    seal: list[Name] | None = None
+    seal_all: bool = False
+    failure: str | None = None
 
 
 class Commit(Call):
@@ -93,6 +108,13 @@ class Commit(Call):
     create: bool
     tail: InPool | None = None  # the rest of the unit, if `nbytes` is only its head
     writer: tuple[str, int] | None = None  # who sends it, and the oldest of their calls that has no answer yet
+    lengths: bytes = b""  # int64: the first dimension of each row, for one ragged column after another
+    edits: list[Edit | None] | None = None
+    shared: bool = False  # the unit has one row, for all the keys
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.shared else len(self.keys)
 
 
 class WhyFull(Call):
@@ -122,6 +144,64 @@ class Delete(Call):
 class Finish(Call):
     stream: Name
     failure: str | None = None
+
+
+class Advance(Call):
+    stream: Name
+    version: int
+
+
+class Watch(Call):
+    """A request that the engine answers when it can, or fails with `Timeout`."""
+
+    stream: Name
+    timeout: Seconds | None
+
+
+class Follow(Watch):
+    """Answered with a plan of chunks, or False at the end. `Withdraw(follower)` lets go of the sample."""
+
+    follower: int
+    key: Name
+    field: Name
+    offset: Count
+
+
+class Pace(Watch):
+    """Answered with the version. `Withdraw(id)` ends the permit."""
+
+    samples: Positive
+
+
+class ListTags(Watch):
+    since: Annotated[str, msgspec.Meta(max_length=64)] | None
+    wait: bool
+
+
+class ListDrops(Watch):
+    since: Count
+    wait: bool
+
+
+class Listing(msgspec.Struct, array_like=True):
+    tags: dict[str, Tags]
+    removed: list[str]
+    cursor: str
+    whole: bool
+
+
+class Drop(msgspec.Struct, array_like=True):
+    task: str
+    reason: str
+    keys: list[str]
+    tags: list[Tags]
+    group: Any
+
+
+class Drops(msgspec.Struct, array_like=True):
+    drops: list[Drop]
+    cursor: int
+    missed: int
 
 
 class Suspect(Call):
@@ -156,6 +236,7 @@ class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
     used: list[int] | None = None  # if given, the other leases cost no attempt, though they were taken
+    clean: bool = False  # the consumer's loop ended without an error
 
 
 # Client to engine: one consumer, on a connection of its own.
@@ -164,7 +245,7 @@ class Bye(Call):
 class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
     fields: list[Name]
     task: Name = "default"
-    batch_size: Positive
+    batch_size: Positive | None = None
     slots: Positive | None = None
     prefetch: Count = 1
     lease_timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
@@ -172,19 +253,55 @@ class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
     on_lost: Literal["raise", "skip"] = "raise"
     on_incomplete: Literal["raise", "drop"] = "raise"
     finish_grace: Seconds = 30.0
+    drop_last: bool = False
+    group_by: Name | None = None
+    group_size: Positive | None = None
+    group_deadline: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    group_policy: Literal["raise", "drop", "partial"] = "raise"
+    max_tokens: Positive | None = None
+    length_field: Name | None = None
+    rank: Count | None = None
+    world_size: Annotated[int, msgspec.Meta(gt=0, le=65536)] | None = None
+    replica_rank: Count | None = None
+    replica_size: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
+    max_staleness: Count | None = None
+    on_stale: Literal["drop", "keep"] = "drop"
+    selector: Name = "fifo"
+    selector_options: dict[str, Any] = {}
+    seed: int | None = None
+    max_uses: Positive = 1
+    capacity: Positive | None = None
+
+
+class Resumed(msgspec.Struct, array_like=True):
+    """Where a consumer stood when its engine stopped."""
+
+    held: Annotated[list[int | None], msgspec.Meta(max_length=65536)]  # the steps of what become leases 1 and up
+    next_step: int  # it has acknowledged the other steps before this
 
 
 class Consume(Call):
     stream: Name
     options: ConsumeOptions
     vendor: str | None = None
-    resumed: Count | None = None  # after a restart: leases 1 to this are void, but still occupy slots
+    resumed: Resumed | None = None
 
 
 class Want(Message):
     """The user is, or is no longer, waiting for a batch."""
 
     waiting: bool
+
+
+class Confirm(Call):
+    """Answered with whether the user may take this batch, which may have gone stale or be out of step."""
+
+    lease: int
+
+
+class Reject(Call):
+    lease: int
+    keys: list[Name]
 
 
 class Take(Message):
@@ -377,6 +494,7 @@ class Recall(Message):
 Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
+    | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Reject
     | Suspect | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip

@@ -16,9 +16,12 @@ from streamq.client import stream as _stream
 from streamq.client.arguments import check_names
 from streamq.client.batch import BatchBase
 from streamq.client.buffers import Buffers
+from streamq.client.consuming import ConsumeOptions
 from streamq.client.cursor import Cursor, Steps
 from streamq.client.portal import Portal
+from streamq.client.reading import slot_for
 from streamq.client.reservation import Spec
+from streamq.client.watching import Appended, Drops, TagChanges
 from streamq.devices import cards_in_use
 from streamq.engine.options import Directory
 
@@ -101,6 +104,28 @@ class Stream:
         keys = check_names(keys, "key")
         self._portal.call(self._stream.put_many(keys, self._stream._columns(columns, len(keys)), **options))
 
+    def put_shared(
+        self, keys: Iterable[str], fields: Mapping[str, Any], **options: Unpack[_stream.PutManyOptions]
+    ) -> None:
+        self._portal.call(self._stream._put_shared(keys, self._stream._one_row(fields), **options))
+
+    def append(
+        self,
+        key: str,
+        fields: Mapping[str, Any],
+        *,
+        offset: int | Mapping[str, int] | None = None,
+        seal: bool = False,
+        **options: Unpack[_stream.PutOptions],
+    ) -> None:
+        self._portal.call(self._stream._edit(key, *self._stream._appending(fields, offset, seal), **options))
+
+    def seal(self, key: str, fields: Iterable[str] | None = None) -> None:
+        self._portal.call(self._stream.seal(key, fields))
+
+    def mark_failed(self, key: str, reason: object, *, tags: _stream.TagsLike = None) -> None:
+        self._portal.call(self._stream.mark_failed(key, reason, tags=tags))
+
     def submit(
         self,
         key: str,
@@ -134,7 +159,7 @@ class Stream:
     ) -> _Filling:
         return self._portal.enter(self._stream.reserve_many(keys, specs, columns, **options))
 
-    def consume(self, fields: Iterable[str], **options: Unpack[_stream.ConsumeOptions]) -> BatchStream:
+    def consume(self, fields: Iterable[str], **options: Unpack[ConsumeOptions]) -> BatchStream:
         return BatchStream(self._stream._cursor(fields, **options))
 
     def get(
@@ -145,10 +170,31 @@ class Stream:
         into: torch.Tensor | None = None,
         copy: bool = True,
     ) -> Batch:
-        return Batch(self._portal.call(self._stream._get(keys, fields, _stream.slot_for(into, copy), copy)))
+        return Batch(self._portal.call(self._stream._get(keys, fields, slot_for(into, copy), copy)))
 
     def delete(self, keys: Iterable[str]) -> None:
         self._portal.call(self._stream.delete(keys))
+
+    def advance(self, version: int) -> None:
+        self._portal.call(self._stream.advance(version))
+
+    def pace(self, samples: int = 1, *, timeout: float | None = None) -> contextlib.AbstractContextManager[int]:
+        return self._portal.enter(self._stream.pace(samples, timeout=timeout))
+
+    def follow(self, key: str, field: str, *, offset: int = 0, timeout: float | None = None) -> Iterator[Appended]:
+        return self._portal.iterate(self._stream.follow(key, field, offset=offset, timeout=timeout))
+
+    def list_tags(self, since: str | None = None) -> TagChanges:
+        return self._portal.call(self._stream.list_tags(since))
+
+    def wait_tags(self, since: str | None, *, timeout: float | None = None) -> TagChanges:
+        return self._portal.call(self._stream.wait_tags(since, timeout=timeout))
+
+    def list_drops(self, since: int = 0) -> Drops:
+        return self._portal.call(self._stream.list_drops(since))
+
+    def wait_drops(self, since: int, *, timeout: float | None = None) -> Drops:
+        return self._portal.call(self._stream.wait_drops(since, timeout=timeout))
 
     def finish(self) -> None:
         self._portal.call(self._stream.finish())

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import streamq
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.catalog.model")
 
 from tests import support  # noqa: E402
 
@@ -18,6 +18,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=4, help="runs of the catalog's state machine, per case")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -167,7 +167,7 @@ class BatchBase:
         if unknown := [str(name) for name in names if name not in known]:
             raise UsageError(f"this batch has no group {name_some(unknown)}: it has {name_some(list(map(str, known)))}")
         keys = [self.keys[row] for name in names for row in known[name]]
-        return self._lease.reject(keys) if keys else None  # type: ignore[attr-defined]
+        return self._lease.reject(keys) if keys else None
 
     def _settle(self, outcome: Literal["ack", "retry"]) -> Future[Any] | None:
         if self._lease is None and outcome == "retry":

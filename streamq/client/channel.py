@@ -88,9 +88,21 @@ class Channel:
         try:
             return await future
         except asyncio.CancelledError:
-            if type(message) is p.Get and not future.cancelled():
+            if type(message) in (p.Get, p.Follow) and not future.cancelled():
                 self.link.send(p.Release(message.id))
+            elif isinstance(message, p.Watch):
+                self.withdraw(message.id)
             raise
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def withdraw(self, id: int) -> None:
+        """End a wait, a permit or a following. One that a restart has left unanswered is not asked again."""
+        if self.connected and not self.link.forked:
+            self.link.send(p.Withdraw(id))
+        else:
+            self._pending.pop(id, None)
 
     def close(self) -> None:
         self._fail(EngineUnavailable(f"this client of {self.link.endpoint.address} is closed"))

@@ -37,8 +37,8 @@ class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
     __slots__ = (
-        "after", "before", "create", "fences", "future", "in_place", "keys", "names", "packing", "sent", "single",
-        "tags", "ticket", "values", "versions",
+        "after", "before", "create", "edit", "fences", "future", "in_place", "keys", "names", "packing", "sent",
+        "shared", "single", "tags", "ticket", "values", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -61,6 +61,8 @@ class Write:
         self.single = single
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent = False
+        self.edit: p.Edit | None = None  # of a single
+        self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
         self.packing: Future[Any] | None = None  # a thread is reading its device tensors
         self.ticket: _Ticket | None = None
@@ -174,7 +176,7 @@ class Coalescer:
         columns = zip(*[write.values for write in writes], strict=True) if first.single else first.values
         try:
             named = zip(_field_names(first.names), columns, strict=True)
-            return Draft(len(writes) if first.single else len(first.keys), named, self._codec)
+            return Draft(len(writes) if first.single or first.shared else len(first.keys), named, self._codec)
         except SchemaError as error:
             where = f"{name_some(first.keys)} of stream {self._stream!r}"
             raise SchemaError(f"cannot put {where}: {error}", first.keys) from error.__cause__
@@ -215,6 +217,7 @@ class Coalescer:
         keys = [key for write in writes for key in write.keys]
         tags = [tag for write in writes for tag in write.tags]
         versions = [version for write in writes for version in write.versions]
+        edits = [write.edit for write in writes]
         commit = p.Commit(
             0,
             self._stream,
@@ -225,6 +228,9 @@ class Coalescer:
             tags if any(tags) else None,
             versions if versions.count(None) < len(versions) else None,
             writes[0].create,
+            lengths=draft.lengths,
+            edits=edits if any(edits) else None,
+            shared=writes[0].shared,
         )
         if writes[0].in_place:
             writes[0].future.set_result((commit, draft))

@@ -17,6 +17,7 @@ from streamq import protocol as p
 from streamq.client.lander import Lander, Lease, promise
 from streamq.client.landing import Contents
 from streamq.client.link import forked_error
+from streamq.engine.batching.options import bounds_staleness, has_ranks
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 
 _log = logging.getLogger(__name__)
@@ -29,12 +30,17 @@ Steps = Generator[tuple[Future[Any], float | None], None, T]
 
 class Cursor:
     def __init__(
-        self, request: p.Consume, start: Callable[[list[Lease] | None], Lander], manual: bool, timeout: float | None
+        self,
+        request: p.Consume,
+        start: Callable[[list[Lease] | None, int], Lander],
+        manual: bool,
+        timeout: float | None,
     ) -> None:
         self.manual = manual
         self._request = request
         self._start = start
         self._timeout = timeout
+        self._confirms = has_ranks(request.options) or bounds_staleness(request.options)
         self._lander: Lander | None = None
         self._closed = False
         self._cut_off: StreamqError | None = None
@@ -42,7 +48,7 @@ class Cursor:
 
     def open(self) -> Steps[Lander]:
         if self._lander is None:
-            self._lander = self._start(None)
+            self._lander = self._start(None, 0)
         lander = self._lander
         if not lander.opened.done():
             yield lander.opened, None if lander.inherited is None else self._timeout
@@ -69,15 +75,19 @@ class Cursor:
             raise UsageError("another task is waiting on this iterator: give each task its own consume()") from None
         try:
             lander = yield from self.open()
-            while (item := self._pop(lander) or (yield from self._wait(lander))) is None and not self._closed:
-                lander = yield from self._resume(lander)
+            while True:
+                item = self._pop(lander) or (yield from self._wait(lander))
+                if item is None and not self._closed:
+                    lander = yield from self._resume(lander)
+                elif not (self._confirms and isinstance(item, Lease)) or (yield from self._confirm(lander, item)):
+                    break
             if item is not None and not isinstance(item, p.End):
                 return self._hand_over(lander, item)
             self._acknowledge(lander, p.Want(False))
             if item is not None and item.failure is not None:
                 raise item.failure.error()
             if not lander.held:
-                yield from self.close(acknowledge=False)
+                yield from self.close(acknowledge=True)
             self._check_ended()
             return None
         finally:
@@ -88,7 +98,7 @@ class Cursor:
         if (lander := self._lander) is not None and not lander.forked:
             if acknowledge:
                 self._acknowledge(lander)
-            lander.close()
+            lander.close(clean=acknowledge)
             yield lander.closed, None
 
     def abandon(self, why: StreamqError | None = None) -> None:
@@ -116,7 +126,7 @@ class Cursor:
         self._acknowledge(old)
         held, old.held = [*old.held.values(), *(old.inherited or ())], {}
         old.close()
-        self._lander = self._start(held)
+        self._lander = self._start(held, old.next_step)
         return (yield from self.open())
 
     def _wait(self, lander: Lander) -> Steps[Lease | p.End | None]:
@@ -150,6 +160,24 @@ class Cursor:
             if item is None:
                 lander.send(p.Want(False))
 
+    def _confirm(self, lander: Lander, lease: Lease) -> Steps[bool]:
+        """Ask whether a batch that has landed is still fresh and in step. If it is not, it goes back."""
+        if lease.contents is None:
+            return True
+        self._acknowledge(lander)
+        answer = lander.call(p.Confirm(0, lease.id))
+        try:
+            yield answer, None
+        except GeneratorExit:
+            lander.inbox.appendleft(lease)
+            lander.send(p.Want(False))
+            raise
+        if answer.exception() is None and answer.result() and not lander.closing:
+            return True
+        if not lander.closing:
+            lease.settle("retry")
+        return False
+
     def _pop(self, lander: Lander) -> Lease | p.End | None:
         if lander.failure is not None and not lander.closing and not lander.may_resume:
             raise lander.failure
@@ -170,6 +198,8 @@ class Cursor:
             raise lease.error
         contents, lease.contents = lease.contents, None
         lander.held[lease.id], lease.taken = lease, True
+        if lease.step is not None:
+            lander.next_step = lease.step + 1
         return contents, lease
 
     def _acknowledge(self, lander: Lander, *then: p.Message) -> None:

@@ -37,6 +37,7 @@ class Lease:
     def __init__(self, lander: Lander, id: int, slot: Slot | None = None) -> None:
         self.id = id
         self.slot = slot
+        self.step: int | None = None
         self.contents: Contents | None = None
         self.error: Exception | None = None
         self.is_loss = self.taken = False
@@ -56,12 +57,21 @@ class Lease:
             raise LeaseExpired(f"this batch was already {was}, so it is too late to {outcome} it")
         self.outcome = outcome
         self.lander.held.pop(self.id, None)
+        if outcome == "retry" and self.taken and self.step is not None:
+            self.lander.next_step = min(self.lander.next_step, self.step)
         if self.slot is not None:
             if self.taken:
                 self.slot.fence()
             self.lander.free_slots.append(self.slot)
         self._confirmation = self.lander.call(p.Settle(0, self.id, outcome), *also)
         return self._confirmation
+
+    def reject(self, keys: list[str]) -> Future[Any]:
+        if self.lander.forked:
+            raise forked_error()
+        if self.outcome is not None:
+            raise LeaseExpired("this batch was already acknowledged or given back: reject its groups before that")
+        return self.lander.call(p.Reject(0, self.id, keys))
 
 
 class Lander:
@@ -76,6 +86,7 @@ class Lander:
         copy: bool,
         inherited: list[Lease] | None,
         layouts: dict[str, Layout],
+        next_step: int,
     ) -> None:
         """`inherited` is None at first; after an engine's restart, it is the leases that the user still holds."""
         self.inbox: deque[Lease | p.End] = deque()
@@ -83,6 +94,7 @@ class Lander:
         occupied = [lease.slot for lease in inherited or ()]
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
+        self.next_step = next_step  # of a rank: the first that its user has not had
         self.may_resume = False
         self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
         self.failure: Exception | None = None
@@ -92,12 +104,13 @@ class Lander:
         self.closed = promise()
         self._endpoint = endpoint
         self._reader = reader
-        self._request = msgspec.structs.replace(request, resumed=None if inherited is None else len(inherited))
+        resumed = None if inherited is None else p.Resumed([lease.step for lease in inherited], next_step)
+        self._request = msgspec.structs.replace(request, resumed=resumed)
         self._claim = claim
         self._copy = copy
         self._layouts = layouts
         self._detour: str | None = None
-        self._used: list[int] | None = None
+        self._bye = p.Bye(0)
         self._pid = os.getpid()
         self._link: Link | None = None
         self._ids = itertools.count(1)
@@ -111,12 +124,12 @@ class Lander:
         return os.getpid() != self._pid
 
     def adopt(self) -> None:
-        """Once open, take over the inherited leases, which the engine knows as void ones numbered from 1."""
+        """Once open, take over the inherited leases, which the engine numbers from 1. Only a rank's are in force."""
         for id, lease in enumerate(self.inherited or (), 1):
             outcome, lease.outcome, lease.id, lease.lander = lease.outcome, None, id, self
             self.held[id] = lease
             if outcome is not None:
-                lease.settle("retry")
+                lease.settle("ack" if outcome == "ack" and lease.step is not None else "retry")
         self.inherited = []
 
     def send(self, *messages: p.Message) -> None:
@@ -132,11 +145,12 @@ class Lander:
             self._fail_pending()
         return future
 
-    def close(self) -> None:
+    def close(self, clean: bool = False) -> None:
         """Give back whatever is held. `closed` completes once the engine has it and the slots are left alone."""
         if self.closing:
             return
-        self._used = [lease.id for lease in list(self.held.values()) if lease.used] if self.runs_ahead else None
+        used = [lease.id for lease in list(self.held.values()) if lease.used] if self.runs_ahead else None
+        self._bye = p.Bye(0, used, clean)
         self.closing = True
         for lease in list(self.held.values()):
             lease.outcome = "retry"
@@ -146,7 +160,7 @@ class Lander:
         if (claim := self._claim) is not None:
             claim.ending = True
         if self._link is not None:
-            self._farewell = self.call(p.Bye(0, self._used))
+            self._farewell = self.call(self._bye)
 
     def _run(self) -> None:
         try:
@@ -184,7 +198,7 @@ class Lander:
         try:
             while patience_s > 0 and not (self._farewell and self._farewell.done()):
                 if self.closing and self._farewell is None:
-                    self._farewell = self.call(p.Bye(0, self._used))
+                    self._farewell = self.call(self._bye)
                 if poller.poll(1000 * TICK_S):
                     for notice in link.receive():
                         self._handle(link, notice)
@@ -218,7 +232,7 @@ class Lander:
 
     def _land(self, link: Link, plan: p.Plan) -> None:
         lease, reader = Lease(self, plan.id, self._slot()), self._reader
-        hold = Hold(link, p.Release(plan.id))
+        hold, lease.step = Hold(link, p.Release(plan.id)), plan.step
         try:
             spilled = read_spilled(plan, reader.pool)
             lease.contents = reader.land(hold, plan, spilled, lease.slot, self._copy, self._layouts)

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from streamq.client.link import forked_error
@@ -50,6 +50,17 @@ class Portal:
             self.call(manager.__aexit__(_Interrupted, _Interrupted(repr(error)), None))
             raise
         self.call(manager.__aexit__(None, None, None))
+
+    def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        """Dropped half-way, `items` is closed by its loop, as any asynchronous generator is."""
+
+        async def step() -> list[T]:
+            async for item in items:
+                return [item]
+            return []
+
+        while found := self.call(step()):
+            yield found[0]
 
     def close(self) -> None:
         if os.getpid() != self._pid:

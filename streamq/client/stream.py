@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal, TypedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, TypedDict, cast
 
-import msgspec
-import numpy as np
 import torch
 from typing_extensions import Unpack
 
 from streamq import protocol as p
 from streamq.client import arguments as check
+from streamq.client import watching
 from streamq.client.batch import Batch
-from streamq.client.buffers import Buffers, Claim, Slot, UserSlot
+from streamq.client.buffers import Slot
 from streamq.client.capture import Captured, capture
 from streamq.client.coalescer import Coalescer, Write
-from streamq.client.consumer import BatchStream, in_thread
+from streamq.client.consumer import BatchStream
+from streamq.client.consuming import ConsumeOptions, open_cursor
 from streamq.client.context import Context
 from streamq.client.cursor import Cursor
-from streamq.client.lander import Lander, Lease
-from streamq.client.landing import Contents, HbmOutOfReach
-from streamq.client.layouts import LayoutOptions, take_layouts
-from streamq.client.link import Hold
+from streamq.client.edits import check_offset, chunks_of, reason_text
+from streamq.client.landing import Contents
 from streamq.client.pipeline import Pipeline
+from streamq.client.reading import read, slot_for
 from streamq.client.reservation import Spec, as_blanks, reservation
-from streamq.client.spilled import Unreadable, read_spilled
-from streamq.devices import Device, cards_in_use, open_device
-from streamq.errors import DeviceError, SchemaError, UsageError
+from streamq.devices import cards_in_use
+from streamq.errors import SchemaError
 
 _FAIL_PATIENCE_S = 1.0  # for submitted puts, which may be stuck behind backpressure
 
@@ -48,24 +45,6 @@ class PutManyOptions(TypedDict, total=False):
     version: Sequence[int | None] | int | None
     create: bool
     timeout: float | None
-
-
-class ConsumeOptions(LayoutOptions, total=False):
-    """The API page describes each, with its default."""
-
-    task: str
-    batch_size: int
-    into: Buffers | None
-    device: torch.device | str | None
-    copy: bool
-    ack: Literal["auto", "manual"]
-    timeout: float | None
-    prefetch: int
-    lease_timeout: float | None
-    max_attempts: int
-    on_lost: Literal["raise", "skip"]
-    on_incomplete: Literal["raise", "drop"]
-    finish_grace: float
 
 
 class Stream:
@@ -110,6 +89,35 @@ class Stream:
         write = self._many(keys, self._columns(columns, len(keys)), tags, version, create)
         if keys:
             await self._coalescer.write(write, check.check_timeout(timeout))
+
+    async def put_shared(
+        self, keys: Iterable[str], fields: Mapping[str, Any], **options: Unpack[PutManyOptions]
+    ) -> None:
+        """Give many samples the same fields, as a group shares its prompt: stored once, and moved once per batch."""
+        await self._put_shared(keys, self._one_row(fields), **options)
+
+    async def append(
+        self,
+        key: str,
+        fields: Mapping[str, Any],
+        *,
+        offset: int | Mapping[str, int] | None = None,
+        seal: bool = False,
+        **options: Unpack[PutOptions],
+    ) -> None:
+        """Grow fields along their first dimension. With the `offset` that a chunk starts at, a repeat is harmless."""
+        await self._edit(key, *self._appending(fields, offset, seal), **options)
+
+    async def seal(self, key: str, fields: Iterable[str] | None = None) -> None:
+        """Make appended fields count as written: those named, or all."""
+        if isinstance(fields, Mapping):
+            raise SchemaError("seal() takes the names of fields: write a last chunk with append(..., seal=True)")
+        names = None if fields is None else check.check_names(fields, "field name")
+        await self._edit(key, {}, p.Edit(seal=names, seal_all=names is None), create=False)
+
+    async def mark_failed(self, key: str, reason: object, *, tags: TagsLike = None) -> None:
+        """Every task drops this sample, and stops waiting for it in its group. A new key needs the group's tag."""
+        await self._edit(key, {}, p.Edit(failure=reason_text(reason)), tags=tags)
 
     async def submit(
         self,
@@ -170,6 +178,40 @@ class Stream:
         """Remove samples, and free their keys for reuse. Absent keys are ignored."""
         await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
 
+    async def advance(self, version: int) -> None:
+        """Set the trainer's policy version, which starts at 0. It never goes back, so every rank may call this."""
+        if (number := check.check_version(version)) is None:
+            raise SchemaError("advance() needs a version, not None")
+        await self._channel.call(p.Advance(0, self.name, number))
+
+    def pace(self, samples: int = 1, *, timeout: float | None = None) -> contextlib.AbstractAsyncContextManager[int]:
+        """Wait until `samples` more would be used within `max_staleness`, and give the version. Put them inside."""
+        return watching.permit(self._channel, self.name, samples, check.check_timeout(timeout))
+
+    def follow(
+        self, key: str, field: str, *, offset: int = 0, timeout: float | None = None
+    ) -> AsyncGenerator[watching.Appended, None]:
+        """A field's chunks from `offset` on, as they arrive, until it is sealed. `timeout` is per chunk."""
+        key, field = check.check_name(key, "key"), check.check_name(field, "field name")
+        request = p.Follow(0, self.name, check.check_timeout(timeout), 0, key, field, check_offset(offset) or 0)
+        return watching.follow(self._channel, self._read, request)
+
+    async def list_tags(self, since: str | None = None) -> watching.TagChanges:
+        """Every key with its tags, as of one moment; or, `since` an earlier listing's cursor, what has changed."""
+        return await watching.tag_changes(self._channel, self.name, since, False, None)
+
+    async def wait_tags(self, since: str | None, *, timeout: float | None = None) -> watching.TagChanges:
+        """`list_tags`, as soon as a key has been created, tagged or removed since the cursor."""
+        return await watching.tag_changes(self._channel, self.name, since, True, check.check_timeout(timeout))
+
+    async def list_drops(self, since: int = 0) -> watching.Drops:
+        """What the stream's tasks have dropped, and why, so that producers can refill."""
+        return await watching.drops(self._channel, self.name, since, False, None)
+
+    async def wait_drops(self, since: int, *, timeout: float | None = None) -> watching.Drops:
+        """`list_drops`, as soon as there is one after the cursor."""
+        return await watching.drops(self._channel, self.name, since, True, check.check_timeout(timeout))
+
     async def finish(self) -> None:
         """Flush, then take no new keys. Consumers get what is left, and stop."""
         await self.flush()
@@ -177,9 +219,8 @@ class Stream:
 
     async def fail(self, reason: object) -> None:
         """Take no new keys. Consumers get what is ready, and then `ProducerFailed` with this reason."""
-        text = str(reason) or repr(reason)
         await self._pipeline.settle(_FAIL_PATIENCE_S)
-        await self._channel.call(p.Finish(0, self.name, text[:65536].encode(errors="replace").decode()))
+        await self._channel.call(p.Finish(0, self.name, reason_text(reason)))
 
     def _fields(self, fields: Any, snapshot: bool = False) -> Captured:
         if type(fields) is Captured:
@@ -193,6 +234,44 @@ class Stream:
             return columns
         converted = check.as_columns(columns, rows)
         return capture(converted, self._context.codec, columns=True) if cards_in_use() else converted
+
+    def _one_row(self, fields: Any) -> dict[str, Any]:
+        return self._columns({name: [value] for name, value in check.as_fields(fields).items()}, 1)
+
+    async def _put_shared(
+        self,
+        keys: Iterable[str],
+        row: dict[str, Any],
+        *,
+        tags: Any = None,
+        version: Any = None,
+        create: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        write = self._many(check.check_names(keys, "key", unique=True), row, tags, version, create)
+        write.shared = True
+        if write.keys:
+            await self._coalescer.write(write, check.check_timeout(timeout))
+
+    def _appending(self, fields: Any, offset: Any, seal: bool) -> tuple[Captured, p.Edit]:
+        """The values are captured with their lengths, so that the two agree."""
+        chunks = chunks_of(fields := check.as_fields(fields), offset)
+        return self._fields(fields), p.Edit(chunks, list(chunks) if seal else None)
+
+    async def _edit(
+        self,
+        key: str,
+        fields: dict[str, Any],
+        edit: p.Edit,
+        *,
+        tags: TagsLike = None,
+        version: int | None = None,
+        create: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        write = self._single(key, fields, tags, version, create)
+        write.edit = edit
+        await self._coalescer.write(write, check.check_timeout(timeout))
 
     def _single(self, key: str, fields: Any, tags: TagsLike, version: int | None, create: bool) -> Write:
         # Every put passes here, so the common cases skip the calls.
@@ -239,99 +318,11 @@ class Stream:
 
     async def _get(self, keys: Iterable[str], fields: Iterable[str] | None, slot: Slot | None, copy: bool) -> Contents:
         names = None if fields is None else check.check_names(fields, "field name")
-        keys, channel, reader = check.check_names(keys, "key"), self._channel, self._context.reader
-        card, detour = slot and slot.card, None
+        request = p.Get(0, self.name, check.check_names(keys, "key"), names)
+        return cast(Contents, await read(self._context, request, slot, copy))
 
-        def land(hold: Hold, plan: p.Plan) -> Contents:
-            return reader.land(hold, plan, read_spilled(plan, reader.pool), slot, copy)
+    async def _read(self, request: p.Call) -> Contents | None:
+        return await read(self._context, request, None, True)
 
-        while True:
-            plan = await channel.call(
-                p.Get(0, self.name, keys, names, card.vendor.kind if card and not detour else None)
-            )
-            hold = Hold(channel.link, p.Release(plan.id))
-            try:
-                if card is None and p.OnDisk not in map(type, plan.units):
-                    return reader.land(hold, plan, {}, slot, copy)
-                contents = await in_thread(self._context.threads, partial(land, hold, plan))
-            except HbmOutOfReach as error:
-                detour = f"units in HBM are demoted first, as {error}"
-            except Unreadable as error:
-                hold.end()
-                if await channel.call(p.Suspect(0, error.location)):
-                    raise
-            except BaseException:
-                hold.end()
-                raise
-            else:
-                if detour:
-                    contents.note(detour)
-                return contents
-
-    def _cursor(
-        self,
-        fields: Iterable[str],
-        *,
-        into: Buffers | None = None,
-        device: torch.device | str | None = None,
-        copy: bool = True,
-        ack: str = "auto",
-        timeout: float | None = None,
-        **options: Any,
-    ) -> Cursor:
-        if unknown := options.keys() - ConsumeOptions.__annotations__.keys():
-            raise UsageError(f"consume() has no option {min(unknown)!r}: it has {list(ConsumeOptions.__annotations__)}")
-        if ack not in ("auto", "manual"):
-            raise UsageError(f"ack must be 'auto' or 'manual', not {ack!r}")
-        if into is not None and not isinstance(into, Buffers):
-            raise UsageError("into= takes what register_buffers() returns")
-        card = _card_for(into, device)
-        _check_destination(into or card, copy)
-        options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
-        options |= {"fields": check.check_names(fields, "field name", unique=True), "slots": into and len(into)}
-        if (layouts := take_layouts(options["fields"], options)) and not copy:
-            raise UsageError("a padded or packed layout is made by copying, and copy=False does not: give one of them")
-        try:
-            request = p.Consume(
-                0, self.name, msgspec.convert(options, p.ConsumeOptions), card.vendor.kind if card else None
-            )
-            p.frame(request)
-        except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
-            raise UsageError(f"bad option for consume() on stream {self.name!r}: {error}") from None
-        channel, reader = self._channel, self._context.reader
-
-        def start(held: list[Lease] | None) -> Lander:
-            channel.check_open(request.stream)
-            return Lander(
-                channel.link.endpoint,
-                reader,
-                request,
-                into._claim() if into else Claim([], card) if card else None,
-                copy,
-                held,
-                layouts,
-            )
-
-        cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
-        self._context.cursors.add(cursor)
-        return cursor
-
-
-def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
-    _check_destination(into, copy)
-    return None if into is None else UserSlot(into)
-
-
-def _card_for(into: Buffers | None, device: torch.device | str | None) -> Device | None:
-    wanted = None if device is None or str(device).startswith("cpu") else open_device(device)
-    actual = wanted if into is None else None if into.device.type == "cpu" else open_device(into.device)
-    if device is not None and actual is not wanted:
-        raise DeviceError(
-            f"the slots are on {actual or 'the CPU'}, not on device={str(device)!r}: give one or the other"
-        )
-    return actual
-
-
-def _check_destination(into: object, copy: bool) -> None:
-    if into is not None and not copy:
-        raise UsageError("into= and device= copy a batch, and copy=False does not: give one of them")
+    def _cursor(self, fields: Iterable[str], **options: Any) -> Cursor:
+        return open_cursor(self._context, self.name, fields, **options)

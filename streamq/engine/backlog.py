@@ -1,4 +1,4 @@
-"""Where each sample of a stream stands for one task: incomplete, ready, leased, acknowledged or dropped."""
+"""Where each sample that a task still holds stands: incomplete, ready or leased."""
 
 from __future__ import annotations
 
@@ -7,116 +7,158 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from streamq.engine.journal.records import Done, Tried
+from streamq.engine.batching.choosing import Chooser
+from streamq.engine.batching.lineup import Lineup
+from streamq.engine.leases import Loss
+from streamq.engine.ledger import Ledger
 from streamq.engine.records import Sample, Unit
-from streamq.engine.selection import Fifo
-from streamq.engine.table import Table
+from streamq.engine.selection import Queue
+from streamq.engine.table import Table, Written
+from streamq.protocol import ConsumeOptions
 
 _LOOKAHEAD_SAMPLES = 20_000
 
 
 class Backlog:
-    """Kept incrementally. At all times, admitted == acked + dropped + held."""
+    """Kept incrementally. Ready samples wait in a plain queue, or in a lineup if the task's options call for one."""
 
-    def __init__(self, task: str, table: Table, bit: int) -> None:
-        self._task = task
+    def __init__(self, ledger: Ledger, table: Table) -> None:
+        self.ledger = ledger
         self._table = table
-        self.bit = bit
+        self._bit = ledger.bit
         self.need: int | None = None  # the fields that make a sample ready; unknown before the first consumer
-        self.ready = Fifo(self._position)
+        self._tag: str | None = None  # and the tag
+        self.lineup: Lineup | None = None
+        self.ready: Queue | Lineup = Queue(self._position)
         self.incomplete: dict[Sample, None] = {}
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
-        self.attempts: dict[Sample, int] = {}
-        self.admitted = len(table.samples)
-        self.leased = self.acked = self.redelivered = 0
-        self.dropped: Counter[str] = Counter()
+        self.leased = 0
+        self.losses: list[Loss] = []
 
-    @property
-    def held(self) -> int:
-        return self.admitted - self.acked - self.dropped.total()
+    def bind(self, need: int, options: ConsumeOptions, chooser: Chooser | None) -> None:
+        """Set what the task reads, and how. This is the one scan of the backlog."""
+        self.need, self._tag = need, options.group_by
+        self.lineup = None if chooser is None else Lineup(options, need, self._table, self.ledger, chooser)
+        self.ready = Queue(self._position) if self.lineup is None else self.lineup
+        self.incomplete, self._masks = {}, Counter()
+        held = sorted((s for s in self._table.samples.values() if not s.done & self._bit), key=self._position)
+        if self.lineup is not None and self.leased:
+            self.lineup.adopt([sample for sample in held if sample.leased & self._bit])
+            held = [sample for sample in held if not sample.leased & self._bit]
+        self._file(held)
+        self.drop([sample for sample in held if sample.failure is not None], "failed")
 
-    def bind(self, need: int) -> None:
-        """Set the fields that the task reads. This is the one scan of the backlog. No lease may be out."""
-        self.need = need
-        self.ready, self.incomplete, self._masks = Fifo(self._position), {}, Counter()
-        self._file(sorted((s for s in self._table.samples.values() if not s.done & self.bit), key=self._position))
-
-    def written(self, created: list[Sample], grown: list[tuple[Sample, int]]) -> None:
-        self.admitted += len(created)
-        need = self.need
-        if need is None:
+    def written(self, written: Written) -> None:
+        created = written.created
+        self.ledger.admitted += len(created)
+        if self.need is None:
             return
-        changed = []
-        for sample, before in grown:
+        completed, others = [], []
+        for sample, before in written.updated:
             if sample in self.incomplete:
                 self._masks[before] -= 1
-                if need & ~sample.mask:
-                    self._masks[sample.mask] += 1
-                else:
+                if self._is_ready(sample):
                     del self.incomplete[sample]
-                    changed.append(sample)
-        self._file(sorted(created + changed, key=self._position) if created and changed else created or changed)
+                    completed.append(sample)
+                    continue
+                self._masks[sample.mask] += 1
+            if not sample.done & self._bit:
+                others.append(sample)
+        self._file(sorted(created + completed, key=self._position) if created and completed else created or completed)
+        if self.lineup is not None:
+            self.lineup.see(others)
+            self.enforce()
+        if written.failed:
+            self.drop([sample for sample in written.failed if not sample.leased & self._bit], "failed")
+
+    def pick(self, options: ConsumeOptions, flush: bool) -> list[list[Sample]]:
+        """Lease a batch, as a share for each rank; or nothing."""
+        if isinstance(self.ready, Queue):
+            shares = [samples] if (samples := self.ready.pick(options.batch_size or 1, flush)) else []
+        else:
+            shares = self.ready.pick(options, flush)
+            self.enforce()
+        for share in shares:
+            self.lease(share)
+        return shares
 
     def lease(self, samples: Sequence[Sample]) -> None:
         self.leased += len(samples)
         for sample in samples:
-            sample.leased |= self.bit
+            sample.leased |= self._bit
 
     def ack(self, samples: Sequence[Sample]) -> None:
-        self.conclude(self._unlease(samples), None)
-
-    def give_back(self, samples: Sequence[Sample], attempts_max: int | None) -> list[Sample]:
-        """With `attempts_max` this costs an attempt. Returns the samples that have none left, which are dropped."""
-        samples, spent = self._unlease(samples), []
-        if attempts_max is not None:
-            self.count_attempt(samples)
-            spent = [sample for sample in samples if self.attempts[sample] >= attempts_max]
-            samples = [sample for sample in samples if self.attempts[sample] < attempts_max]
-            self.conclude(spent, "max_attempts")
-        self.ready.restore(samples)
-        return spent
-
-    def drop(self, samples: Sequence[Sample], reason: str) -> list[Sample]:
-        """Give up on samples, wherever they stand. Returns those that the task was not yet done with."""
-        samples = [sample for sample in samples if not sample.done & self.bit]
-        for sample in samples:
-            if sample.leased & self.bit:
-                self._unlease([sample])
-            elif sample in self.incomplete:
-                del self.incomplete[sample]
-                self._masks[sample.mask] -= 1
-            elif self.need is not None:
-                self.ready.discard(sample)
-        self.conclude(samples, reason)
-        return samples
-
-    def count_attempt(self, samples: Sequence[Sample]) -> None:
-        self.attempts.update((sample, self.attempts.get(sample, 0) + 1) for sample in samples)
-        self.redelivered += len(samples)
-        if self._table.journalled:
-            self._table.log(Tried(self._table.name, self._task, [sample.key for sample in samples]))
-
-    def conclude(self, samples: Sequence[Sample], dropped: str | None) -> None:
-        """The task is done with samples that are in none of its queues: acknowledged, or `dropped` for a reason."""
-        if not samples:
-            return
-        if dropped is None:
-            self.acked += len(samples)
+        samples = self.unlease(samples)
+        if self.lineup is None:
+            self.ledger.conclude(samples, None)
         else:
-            self.dropped[dropped] += len(samples)
-            self.redelivered -= len(samples) * (dropped == "max_attempts")
-        if self.attempts:
-            for sample in samples:
-                self.attempts.pop(sample, None)
-        if self._table.journalled:
-            self._table.log(Done(self._table.name, self._task, [sample.key for sample in samples], dropped))
-        self._table.mark_done(samples, self.bit)
+            self.ledger.conclude(self.lineup.spend(samples), None)
+            self.drop([sample for sample in samples if sample.failure is not None], "failed")
+
+    def reject(self, samples: Sequence[Sample]) -> None:
+        if self.lineup is None:
+            self.drop(samples, "rejected")
+        else:
+            self.lineup.reject([sample for sample in samples if sample.leased & self._bit])
+            self.enforce()
+
+    def charge(self, samples: Sequence[Sample], attempts_max: int) -> None:
+        """Count an attempt against leased samples, and drop those that have none left."""
+        samples = [sample for sample in samples if sample.leased & self._bit]
+        self.ledger.count_attempt(samples)
+        spent = [sample for sample in samples if self.ledger.attempts[sample] >= attempts_max]
+        self.lose(
+            spent, "max_attempts", f"they were delivered max_attempts={attempts_max} times and never acknowledged"
+        )
+
+    def give_back(self, samples: Sequence[Sample]) -> None:
+        self.drop([sample for sample in samples if sample.failure is not None], "failed")
+        self.ready.restore(self.unlease(samples))
+        self.enforce()
+
+    def lose(self, samples: Sequence[Sample], reason: str, why: str) -> None:
+        """Drop samples, and have one consumer raise `SampleLost` for them."""
+        if keys := [sample.key for sample in samples if not sample.done & self._bit]:
+            self._alarm(keys, why)
+            self.drop(samples, reason)
+
+    def drop(self, samples: Sequence[Sample], reason: str) -> None:
+        """Give up on samples, wherever they stand."""
+        samples = [sample for sample in samples if not sample.done & self._bit]
+        queued = self._unfile(samples)
+        if isinstance(self.ready, Lineup):
+            self.ready.discard(samples, reason)
+        elif self.need is not None:
+            self.ready.discard(queued)
+        self.ledger.conclude(samples, reason)
+        self.enforce()
+
+    def enforce(self) -> None:
+        """Conclude what the lineup has given up."""
+        if self.lineup is None or not self.lineup.verdicts:
+            return
+        for samples, reason, group, alarm in self.lineup.verdicts:
+            samples = [sample for sample in samples if not sample.done & self._bit]
+            self._unfile(samples)
+            if alarm is not None:
+                self._alarm([sample.key for sample in samples], alarm)
+            self.ledger.conclude(samples, reason, group)
+        self.lineup.verdicts.clear()
+
+    def unlease(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Samples that were dropped while they were out, as by a delete, have left their lease already."""
+        bit = self._bit
+        out = [sample for sample in samples if sample.leased & bit]
+        for sample in out:
+            sample.leased ^= bit
+        self.leased -= len(out)
+        return out
 
     def upcoming(self) -> Iterator[Unit]:
         """The units that the task will read, the soonest first, some of them more than once."""
         need, last = self.need or 0, None
         for sample in islice(self.ready, _LOOKAHEAD_SAMPLES):
-            for unit in sample.parts[::2]:
+            for unit in sample.parts[::2] if sample.chunked is None else [unit for unit, _ in sample.rows()]:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
 
@@ -129,19 +171,17 @@ class Backlog:
         return dict(lacking)
 
     def lacks(self, mask: int) -> list[str]:
-        return self._table.schema.names((self.need or 0) & ~mask)
+        return self._table.schema.names((self.need or 0) & ~mask) or [f"tag {self._tag}"]
 
     def stats(self, now: float) -> dict[str, Any]:
         oldest = next(iter(self.incomplete), None)
+        groups = None if self.lineup is None else self.lineup.groups
         return {
-            "admitted": self.admitted,
-            "held": self.held,
+            **self.ledger.stats(),
             "incomplete": len(self.incomplete),
             "ready": len(self.ready),
             "leased": self.leased,
-            "acked": self.acked,
-            "dropped": dict(self.dropped),
-            "redelivered": self.redelivered,
+            "incomplete_groups": len(groups.forming) if groups else 0,
             "lacking": self.lacking(),
             "oldest_incomplete": oldest
             and {"key": oldest.key, "age_s": now - oldest.born, "lacks": self.lacks(oldest.mask)},
@@ -150,20 +190,38 @@ class Backlog:
     def _position(self, sample: Sample) -> int:
         return sample.ready_seq(self.need or 0) if sample.grown else sample.seq
 
+    def _is_ready(self, sample: Sample) -> bool:
+        tagged = self._tag is None or (sample.tags is not None and sample.tags.get(self._tag) is not None)
+        return tagged and not (self.need or 0) & ~sample.mask and sample.failure is None
+
     def _file(self, samples: list[Sample]) -> None:
         need = self.need or 0
-        ready = [sample for sample in samples if sample.mask & need == need]
+        if self._tag is None:
+            ready = [sample for sample in samples if sample.mask & need == need and sample.failure is None]
+        else:
+            ready = list(filter(self._is_ready, samples))
         self.ready.add(ready)
         if len(ready) < len(samples):
-            waiting = [sample for sample in samples if sample.mask & need != need]
+            waiting = [sample for sample in samples if not self._is_ready(sample)]
             self.incomplete.update(dict.fromkeys(waiting))
             self._masks.update(sample.mask for sample in waiting)
+            if self.lineup is not None:
+                self.lineup.see(waiting)
 
-    def _unlease(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Samples that were dropped while they were out, as by a delete, have left their lease already."""
-        bit = self.bit
-        out = [sample for sample in samples if sample.leased & bit]
-        for sample in out:
-            sample.leased ^= bit
-        self.leased -= len(out)
-        return out
+    def _unfile(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Returns those that were neither leased nor incomplete."""
+        queued = []
+        for sample in samples:
+            if sample.leased & self._bit:
+                self.unlease([sample])
+            elif sample in self.incomplete:
+                del self.incomplete[sample]
+                self._masks[sample.mask] -= 1
+            else:
+                queued.append(sample)
+        return queued
+
+    def _alarm(self, keys: list[str], why: str) -> None:
+        if not self.losses or self.losses[-1].why != why:
+            self.losses.append(Loss(why, []))
+        self.losses[-1].keys += keys

@@ -7,18 +7,20 @@ from itertools import chain, zip_longest
 from streamq.engine.effects import Effect, Free
 from streamq.engine.records import Unit
 from streamq.engine.stream import Stream
+from streamq.engine.table import Clock
 from streamq.errors import UsageError
 from streamq.protocol import Attach
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, now: float = 0.0) -> None:
+        self.clock = Clock(now)
         self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
         self.frayed: set[Unit] = set()  # beside those that the streams know of
 
     def attach(self, request: Attach) -> None:
-        stream = self.streams.get(request.stream) or Stream(request.stream, self.effects)
+        stream = self.streams.get(request.stream) or Stream(request.stream, self.effects, self.clock)
         stream.configure(request)
         self.streams[request.stream] = stream
 
@@ -33,7 +35,8 @@ class Catalog:
             for unit in old.table.units:
                 unit.live = 0
                 self.effects.append(Free(unit))
-        stream.table.effects = self.effects
+            old.waits.move_to(stream)
+        stream.table.effects, stream.table.clock = self.effects, self.clock
         self.streams[stream.name] = stream
 
     def upcoming(self, nbytes: int, *, open_only: bool) -> list[Unit]:
@@ -56,8 +59,15 @@ class Catalog:
         return {unit for unit in frayed if unit.tail is None}
 
     def tick(self, now: float) -> None:
+        self.clock.now = now
         for stream in self.streams.values():
-            stream.tick(now)
+            stream.tick()
+
+    def wake(self) -> None:
+        """Answer the waits that a round of changes has ended."""
+        for stream in self.streams.values():
+            if stream.waits:
+                stream.waits.wake()
 
     def drain(self) -> list[Effect]:
         effects = self.effects.copy()

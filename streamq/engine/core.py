@@ -46,7 +46,7 @@ class Engine:
     def __init__(self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None) -> None:
         self.options = options
         self.tasks = tasks
-        self.catalog = catalog = Catalog()
+        self.catalog = catalog = Catalog(time.monotonic())
         self.store = store = Store(Arena(options.memory_bytes))
         self.admission = Admission(catalog, store, lambda: self.tiering.explain())
         self.hbm = Hbm(catalog, store, self.admission, tasks, self.settle)
@@ -93,6 +93,7 @@ class Engine:
 
     def settle(self) -> None:
         """Follow up on a round of changes: space that they freed goes to the next batches, then to waiting writers."""
+        self.catalog.wake()
         self.apply_effects()
         if self.store.disks:
             self.tiering.poke()
@@ -128,7 +129,7 @@ class Engine:
             "hbm": self.hbm.stats(),
             "spill": self.tiering.stats(),
             "data": self.durability and self.durability.stats(),
-            "streams": {name: stream.stats(now) for name, stream in self.catalog.streams.items()},
+            "streams": {name: stream.stats() for name, stream in self.catalog.streams.items()},
         }
 
 

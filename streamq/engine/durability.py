@@ -211,7 +211,7 @@ class Durability:
                     raise failure
                 if unit.lost:
                     raise StorageError("the put was not applied: its HBM pool closed before it was saved")
-                self._catalog.stream(commit.stream).commit(commit, unit, time.monotonic())
+                self._catalog.stream(commit.stream).commit(commit, unit)
             except StreamqError as error:
                 answer(error)
                 continue

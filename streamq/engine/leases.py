@@ -41,6 +41,8 @@ class Lease:
     id: int
     samples: list[Sample]
     loss: Loss | None = None
+    step: int | None = None
+    confirmed: bool = False  # the user is about to take it
     state: State = State.PREFETCHED
     deadline: float | None = None
 
@@ -75,10 +77,10 @@ class Consumer:
             raise ProtocolError(f"there is no lease {id}")
         return self.leases[id]
 
-    def issue(self, samples: list[Sample], loss: Loss | None = None) -> Lease:
+    def issue(self, samples: list[Sample], loss: Loss | None = None, step: int | None = None) -> Lease:
         self.issued += 1
         self.ended = False
-        lease = self.leases[self.issued] = Lease(self.issued, samples, loss)
+        lease = self.leases[self.issued] = Lease(self.issued, samples, loss, step)
         return lease
 
     def start_clock(self, lease: Lease, now: float) -> None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from streamq.engine.records import Sample, Unit
 from streamq.engine.schema import Schema
-from streamq.protocol import Piece, Plan
+from streamq.protocol import Chunked, Piece, Plan
+
+_CHUNKS_PER_PLAN_MAX = 4096
 
 
 class Read(NamedTuple):
@@ -25,8 +28,17 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
     fieldsets: dict[int, int] = {}
     pieces: list[Piece] = []
     latest: dict[int, tuple[Unit, Piece]] = {}
+    chunked: list[Chunked] = []
     for at, sample in enumerate(samples):  # the engine's hottest loop, kept flat to save calls
         missing, parts, index = wanted, sample.parts, 0
+        if sample.chunked is not None:
+            for name, chunks in sample.chunked.items():
+                if (bit := schema.bits[name]) & wanted:
+                    missing ^= bit
+                    fieldset = fieldsets.setdefault(bit, len(fieldsets))
+                    pieces += [Piece(units.setdefault(u, len(units)), fieldset, row, at, 1) for u, row in chunks.rows]
+                    lengths = [end - start for start, end in pairwise(chunks.bounds)]
+                    chunked.append(Chunked(at, name, chunks.sealed, lengths, list(chunks.versions)))
         while missing:
             unit, row = parts[index], parts[index + 1]
             index += 2
@@ -51,6 +63,31 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
         [schema.columns[name] for name in fields],
         [[index for index, bit in enumerate(bits) if bit & mask] for mask in fieldsets],
         pieces,
+        [],
+        chunks=chunked,
+        shared=[index for unit, index in units.items() if unit.shared],
+    )
+    return Read(plan, list(units))
+
+
+def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) -> Read:
+    """A field's chunks from the `first` on, each as a row whose tags say where it starts, and if it is the last."""
+    chunks = (sample.chunked or {}).get(name)
+    if chunks is None:
+        read = plan_read(id, [sample], [name], schema)
+        read.plan.tags = [{"offset": 0, "last": True}]
+        return read
+    units: dict[Unit, int] = {}
+    indexes = range(first, min(len(chunks.rows), first + _CHUNKS_PER_PLAN_MAX))
+    rows = [chunks.rows[index] for index in indexes]
+    plan = Plan(
+        id,
+        [sample.key] * len(indexes),
+        [{"offset": chunks.bounds[i], "last": chunks.sealed and i == len(chunks.rows) - 1} for i in indexes],
+        [chunks.versions[index] for index in indexes],
+        [schema.columns[name]],
+        [[0]],
+        [Piece(units.setdefault(unit, len(units)), 0, row, at, 1) for at, (unit, row) in enumerate(rows)],
         [],
     )
     return Read(plan, list(units))

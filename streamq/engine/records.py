@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -26,7 +28,7 @@ class Tail(msgspec.Struct, gc=False, eq=False):
 
 
 class Unit(msgspec.Struct, gc=False, eq=False):
-    """The catalog owns `mask`, `live` and `dead`; the store owns the rest. Rows keep their numbers when it is cut."""
+    """The store owns where it is, and the catalog what it holds. Rows keep their numbers when it is cut."""
 
     rows: int
     nbytes: int  # of the copy that a reader would get, and likewise `kept`
@@ -40,10 +42,30 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     pins: int = 0  # readers, for whom it stays where it is
     holds: int = 0  # snapshots, for which it may move but keeps all its rows
     was_read: bool = False
+    shared: bool = False  # its one row serves many samples, and `live` counts those
+    measured: tuple[str, ...] = ()  # its fields of tensors of rank 1 and up
+    lengths: array[int] | None = None  # of their first dimension: all the rows of one field, then of the next
 
     @property
     def lost(self) -> bool:
         return self.offset == NOWHERE and self.disk is None
+
+
+class Chunks(msgspec.Struct, gc=False, eq=False):
+    """A field that was appended to. It counts as written once it is sealed."""
+
+    form: str  # what every chunk must be
+    sealed: bool
+    bounds: list[int]  # where each chunk starts, and then where the last one ends
+    rows: list[tuple[Unit, int]]
+    versions: list[int | None]
+
+    @property
+    def length(self) -> int:
+        return self.bounds[-1]
+
+    def copy(self) -> Chunks:
+        return Chunks(self.form, self.sealed, list(self.bounds), list(self.rows), list(self.versions))
 
 
 class Sample(msgspec.Struct, gc=False, eq=False):
@@ -60,9 +82,28 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     done: int = 0  # tasks, as bits, that have acknowledged or dropped it
     leased: int = 0  # tasks that have it out on a lease
     gone: bool = False
+    chunked: dict[str, Chunks] | None = None  # no field is both here and in `parts`
+    failure: str | None = None
+
+    def whole_rows(self) -> Iterator[tuple[Unit, int]]:
+        return zip(self.parts[::2], self.parts[1::2], strict=True)
+
+    def chunk_rows(self) -> dict[tuple[Unit, int], None]:
+        return dict.fromkeys(row for chunks in (self.chunked or {}).values() for row in chunks.rows)
 
     def rows(self) -> Iterator[tuple[Unit, int]]:
-        return zip(self.parts[::2], self.parts[1::2], strict=True)
+        """Every row that it refers to, once."""
+        return chain(self.whole_rows(), self.chunk_rows()) if self.chunked else self.whole_rows()
+
+    def length(self, name: str, bit: int) -> int:
+        """Of a field that it has, along the first dimension. Only tensors and chunks have one."""
+        if self.chunked is not None and name in self.chunked:
+            return self.chunked[name].length
+        parts, index = self.parts, 0
+        while not parts[index].mask & bit:
+            index += 2
+        unit = parts[index]
+        return unit.lengths[unit.measured.index(name) * unit.rows + parts[index + 1]] if name in unit.measured else 0
 
     def ready_seq(self, need: int) -> int:
         """The position of the write that gave it the last of these fields."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from streamq.errors import CapacityError, SchemaError
 from streamq.protocol import FIELDS_MAX
@@ -11,9 +12,14 @@ from streamq.units.format import Column, Kind, parse_layout
 _LAYOUTS_CACHED = 1024
 
 
+@lru_cache(maxsize=_LAYOUTS_CACHED)
+def measured_fields(layout: bytes) -> tuple[str, ...]:
+    return tuple(column.name for column in parse_layout(layout).columns if column.kind == Kind.RAGGED)
+
+
 class Schema:
     def __init__(self, stream: str) -> None:
-        self._stream = stream
+        self.stream = stream
         self.bits: dict[str, int] = {}
         self.columns: dict[str, Column] = {}
         self._masks: dict[bytes, int] = {}
@@ -23,7 +29,7 @@ class Schema:
         unique = dict.fromkeys(names)
         new = [name for name in unique if name not in self.bits]
         if len(self.bits) + len(new) > FIELDS_MAX:
-            raise CapacityError(f"stream {self._stream!r} would have more than {FIELDS_MAX} fields, the limit")
+            raise CapacityError(f"stream {self.stream!r} would have more than {FIELDS_MAX} fields, the limit")
         for name in new:
             self.bits[name] = 1 << len(self.bits)
             self.columns[name] = Column(name, Kind.NONE)
@@ -48,7 +54,7 @@ class Schema:
             known = self.columns.get(column.name, column)
             if known.kind != Kind.NONE and known != column:
                 raise SchemaError(
-                    f"field {column.name!r} of stream {self._stream!r} holds {known.describe()}, not "
+                    f"field {column.name!r} of stream {self.stream!r} holds {known.describe()}, not "
                     f"{column.describe()}: convert the value first, since nothing is cast"
                 )
         mask = self.mask_of(column.name for column in columns)

@@ -1,4 +1,4 @@
-"""Chooses which of a task's ready samples form the next batch."""
+"""The ready samples of a task that has no batching option: the fast path."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from streamq.engine.records import Sample
 
 
-class Fifo:
+class Queue:
     """Samples in the order of readiness."""
 
     def __init__(self, position: Callable[[Sample], int]) -> None:
@@ -33,8 +33,8 @@ class Fifo:
             front.append(queue.popleft())
         queue.extendleft(sorted(front, key=self._position, reverse=True))
 
-    def discard(self, sample: Sample) -> None:
-        self._discarded.add(sample)
+    def discard(self, samples: Sequence[Sample]) -> None:
+        self._discarded.update(samples)
         if 2 * len(self._discarded) > len(self._queue):
             self._queue = deque(queued for queued in self._queue if queued not in self._discarded)
             self._discarded.clear()

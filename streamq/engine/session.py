@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from streamq import protocol as p
+from streamq.engine.batching.options import checked
 from streamq.engine.checkpoints import checkpoint, restore
 from streamq.engine.core import Engine
 from streamq.engine.hbm import Pool
@@ -45,6 +46,7 @@ class Session:
         self._outbox = Outbox(engine, send, self._undeliverable)
         self.deliver: Callable[[Read], None] = self._outbox.deliver
         self._durable_seat = False
+        self._watched: set[str] = set()
         self._pool: Pool | None = None
         self._seat: tuple[Task, Consumer] | None = None
         engine.peers[peer] = self
@@ -53,6 +55,7 @@ class Session:
         """Raises `ProtocolError` if the connection cannot go on. Any other failure is the request's alone."""
         id = request.id if isinstance(request, p.Call) else 0
         answer: p.Message | None = None
+        self._catalog.clock.now = time.monotonic()
         try:
             value = _HANDLERS[type(request)](self, request)
             if value is not _LATER:
@@ -65,7 +68,7 @@ class Session:
         if not id or answer is None:
             return
         if self._engine.durability is not None and type(answer) is p.Reply and self._is_journalled(request):
-            self._engine.durability.journal.then(partial(self._answer, id))
+            self._engine.durability.journal.then(partial(self._answer, id, value=answer.value))
         else:
             self.send(answer)
 
@@ -78,12 +81,14 @@ class Session:
     def leave(self, bye: p.Bye | None = None) -> None:
         """End leases and waits. What the client may still be reading or writing stays until `close`."""
         self._admission.leave(self._peer, gone=False)
+        for name in self._watched:
+            self._catalog.stream(name).waits.leave(self._peer)
         if self._seat is not None:
             (task, consumer), self._seat = self._seat, None
             for lease in consumer.leases.values():
                 if bye and bye.used is not None and lease.state is State.TAKEN and lease.id not in bye.used:
                     lease.state = State.PREFETCHED
-            task.leave(consumer, time.monotonic())
+            task.leave(consumer, clean=bool(bye and bye.clean))
 
     def close(self) -> None:
         del self._engine.peers[self._peer]
@@ -96,12 +101,12 @@ class Session:
 
     def _is_journalled(self, request: p.Request) -> bool:
         """Whether its answer promises that it will survive a crash."""
-        if isinstance(request, p.Delete | p.Finish):
+        if isinstance(request, p.Delete | p.Finish | p.Advance):
             return bool(self._catalog.stream(request.stream).durable)
-        return isinstance(request, p.Settle | p.Bye) and self._durable_seat
+        return isinstance(request, p.Settle | p.Bye | p.Confirm | p.Reject) and self._durable_seat
 
-    def _answer(self, id: int, error: StreamqError | None) -> None:
-        self.send(p.Reply(id) if error is None else p.Failure.of(id, error))
+    def _answer(self, id: int, error: StreamqError | None, value: object = None) -> None:
+        self.send(p.Reply(id, value) if error is None else p.Failure.of(id, error))
 
     def _answer_later(self, id: int, work: Callable[[], Awaitable[object]]) -> object:
         async def run() -> None:
@@ -139,6 +144,8 @@ class Session:
 
     def _withdraw(self, request: p.Withdraw) -> None:
         self._admission.withdraw(self._peer, request.ticket)
+        for name in self._watched:
+            self._catalog.stream(name).waits.withdraw(self._peer, request.ticket)
 
     def _give_back(self, request: p.GiveBack) -> None:
         self._admission.give_back(self._peer, request.offset)
@@ -149,7 +156,7 @@ class Session:
 
     def _commit(self, request: p.Commit) -> object:
         self._admission.claim(self._peer, request.offset, request.nbytes)
-        unit, engine = Unit(len(request.keys), request.nbytes, request.offset), self._engine
+        unit, engine = Unit(request.rows, request.nbytes, request.offset), self._engine
         try:
             if request.tail is not None:
                 engine.hbm.admit(unit, request.tail)
@@ -158,7 +165,7 @@ class Session:
                 parse_layout(request.layout)
                 engine.durability.commit(request, unit, partial(self._answer, request.id))
                 return _LATER
-            stream.commit(request, unit, time.monotonic())
+            stream.commit(request, unit)
         except StreamqError:
             engine.store.drop(unit)
             raise
@@ -166,10 +173,13 @@ class Session:
         return None
 
     def _delete(self, request: p.Delete) -> None:
-        self._catalog.stream(request.stream).delete(request.keys, time.monotonic())
+        self._catalog.stream(request.stream).delete(request.keys)
 
     def _finish(self, request: p.Finish) -> None:
-        self._catalog.stream(request.stream).finish(request.failure, time.monotonic())
+        self._catalog.stream(request.stream).finish(request.failure)
+
+    def _advance(self, request: p.Advance) -> None:
+        self._catalog.stream(request.stream).advance(request.version)
 
     # Reading.
 
@@ -180,6 +190,15 @@ class Session:
         self._engine.store.heat.touch(read.units)
         self._outbox.vendor = request.vendor
         self.deliver(read)
+        self._outbox.vendor = None
+        return _LATER
+
+    def _watch(self, request: p.Watch) -> object:
+        if self._seat is not None or not request.id or request.id in self._outbox.reads:
+            raise ProtocolError(f"request {request.id} may be in use on this connection")
+        waits = self._catalog.stream(request.stream).waits
+        self._watched.add(request.stream)
+        waits.add(self._peer, request)
         return _LATER
 
     def _release(self, request: p.Release) -> None:
@@ -189,7 +208,7 @@ class Session:
         if self._seat is None:
             self._answer(id, error)
         elif id in self._seat[1].leases and isinstance(error, SampleLost):
-            self._seat[0].spoil(self._seat[1], id, error.keys, LOSS, time.monotonic())
+            self._seat[0].spoil(self._seat[1], id, error.keys, LOSS)
         elif id in self._seat[1].leases:
             self.send(p.Undeliverable(id, p.Failure.of(0, error)))
 
@@ -251,8 +270,9 @@ class Session:
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
         stream = self._catalog.stream(request.stream)
         self._outbox.vendor = request.vendor
-        task, self._durable_seat = stream.task(request.options.task), bool(stream.durable)
-        self._seat = task, task.join(self._peer, request.options, time.monotonic(), min(request.resumed or 0, 1 << 16))
+        options = checked(request.options)
+        task, self._durable_seat = stream.task(options.task), bool(stream.durable)
+        self._seat = task, task.join(self._peer, options, request.resumed)
 
     def _seated(self) -> tuple[Task, Consumer]:
         if self._seat is None:
@@ -261,15 +281,23 @@ class Session:
 
     def _want(self, request: p.Want) -> None:
         task, consumer = self._seated()
-        task.want(consumer, request.waiting, time.monotonic())
+        task.want(consumer, request.waiting)
 
     def _take(self, request: p.Take) -> None:
         task, consumer = self._seated()
-        task.take(consumer, request.lease, time.monotonic())
+        task.take(consumer, request.lease)
+
+    def _confirm(self, request: p.Confirm) -> bool:
+        task, consumer = self._seated()
+        return task.confirm(consumer, request.lease)
+
+    def _reject(self, request: p.Reject) -> None:
+        task, consumer = self._seated()
+        task.reject(consumer, request.lease, request.keys)
 
     def _settle(self, request: p.Settle) -> None:
         task, consumer = self._seated()
-        task.settle(consumer, request.lease, request.outcome, time.monotonic())
+        task.settle(consumer, request.lease, request.outcome)
 
     def _host_only(self, _: p.HostOnly) -> None:
         self._outbox.vendor = None
@@ -290,7 +318,12 @@ _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
     p.Commit: Session._commit,
     p.Delete: Session._delete,
     p.Finish: Session._finish,
+    p.Advance: Session._advance,
     p.Get: Session._get,
+    p.Follow: Session._watch,
+    p.ListTags: Session._watch,
+    p.ListDrops: Session._watch,
+    p.Pace: Session._watch,
     p.Release: Session._release,
     p.Suspect: Session._suspect,
     p.Checkpoint: Session._checkpoint,
@@ -306,7 +339,9 @@ _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
     p.Bye: Session.leave,
     p.Consume: Session._consume,
     p.Want: Session._want,
+    p.Confirm: Session._confirm,
     p.Take: Session._take,
+    p.Reject: Session._reject,
     p.Settle: Session._settle,
     p.WhyWaiting: Session._why_waiting,
 }

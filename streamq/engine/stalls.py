@@ -19,7 +19,7 @@ def holders(catalog: Catalog) -> str:
         elif not stream.tasks:
             found.append((count, f"stream {stream.name!r} holds {count} samples and has no task yet"))
         else:
-            found += [(task.backlog.held, _holding(task)) for task in stream.tasks.values()]
+            found += [(task.ledger.held, _holding(task)) for task in stream.tasks.values()]
     named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
     return "; ".join(named) or "no stream holds samples: the space is pinned by copy=False views or reservations"
 
@@ -28,7 +28,7 @@ def _holding(task: Task) -> str:
     backlog = task.backlog
     facts = [f"{len(task.consumers)} consumers", f"{backlog.leased} leased"]
     facts += [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
-    return f"{task.label} holds {backlog.held} samples ({', '.join(facts)})"
+    return f"{task.label} holds {task.ledger.held} samples ({', '.join(facts)})"
 
 
 def deadlock(catalog: Catalog, completions_blocked: bool) -> str | None:
@@ -36,20 +36,25 @@ def deadlock(catalog: Catalog, completions_blocked: bool) -> str | None:
     stuck: list[Task] = []
     for stream in catalog.streams.values():
         here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked)]
-        floor = max((task.backlog.held for task in here), default=0)
+        floor = max((task.ledger.held for task in here), default=0)
         if any(_can_free(stream, task, floor, completions_blocked) for task in stream.tasks.values()):
             return None
         stuck += here
-    stuck.sort(key=lambda task: task.backlog.held)
+    stuck.sort(key=lambda task: task.ledger.held)
     return stuck[-1].explain(stuck[-1].starved()[0]) if stuck else None
 
 
 def _reachable(task: Task, completions_blocked: bool) -> int:
-    return len(task.backlog.ready) if completions_blocked and task.consumers else task.backlog.held
+    return len(task.backlog.ready) if completions_blocked and task.consumers else task.ledger.held
 
 
 def _is_stuck(task: Task, completions_blocked: bool) -> bool:
-    sizes = [consumer.options.batch_size for consumer in task.starved()]
+    sizes = [consumer.options.batch_size or 1 for consumer in task.starved()]
+    if sizes and (lineup := task.backlog.lineup) is not None:  # it has what is ready, and cannot make a batch of it
+        if lineup.groups is not None and lineup.groups.forming and lineup.options.group_deadline is not None:
+            return False
+        if completions_blocked or not task.backlog.incomplete:
+            return True
     return bool(sizes) and _reachable(task, completions_blocked) < min(sizes)
 
 
@@ -62,6 +67,6 @@ def _can_free(stream: Stream, task: Task, floor: int, completions_blocked: bool)
     if task.starved():
         return True
     if not task.consumers:
-        return not stream.keep and task.backlog.held > floor
-    size = 1 if stream.table.closed else min(consumer.options.batch_size for consumer in task.consumers)
-    return task.backlog.held > floor and _reachable(task, completions_blocked) >= size
+        return not stream.keep and task.ledger.held > floor
+    size = 1 if stream.table.closed else min(consumer.options.batch_size or 1 for consumer in task.consumers)
+    return task.ledger.held > floor and _reachable(task, completions_blocked) >= size

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 from typing import Any
 
+from streamq.engine.chunking import check_edit
 from streamq.engine.effects import Effect
-from streamq.engine.journal.records import Configured, Deleted, Finished, Put
+from streamq.engine.journal.records import Advanced, Configured, Deleted, Finished, Put
 from streamq.engine.planning import Read, plan_read
 from streamq.engine.records import Unit
-from streamq.engine.table import FREED_WINDOW_S, Table
+from streamq.engine.schema import measured_fields
+from streamq.engine.table import FREED_WINDOW_S, Clock, Table
 from streamq.engine.task import Task
+from streamq.engine.waits import Waits
 from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaError, StreamClosed, name_some
 from streamq.protocol import Attach, Commit
+from streamq.units.format import parse_layout
 
 TASKS_MAX = 1024
 
 
 class Stream:
-    def __init__(self, name: str, effects: list[Effect]) -> None:
+    def __init__(self, name: str, effects: list[Effect], clock: Clock) -> None:
         self.name = name
-        self.table = Table(name, effects)
+        self.table = Table(name, effects, clock)
+        self.waits = Waits(self)
         self.tasks: dict[str, Task] = {}
         self.declared: list[str] | None = None
         self.keep: bool | None = None
@@ -73,8 +79,9 @@ class Stream:
         table = self.table
         if late := table.freed.among(keys):
             raise SampleNotFound(
-                f"{name_some(late)} of stream {self.name!r} was freed, every task being done with it, so this write "
-                f"is too late: use a new key, or delete the key to reuse it within {2 * FREED_WINDOW_S:g} s",
+                f"{name_some(late)} of stream {self.name!r} was freed, every task having acknowledged or dropped it, "
+                "so this write is too late: use a new key, or delete the key to reuse it within "
+                f"{2 * FREED_WINDOW_S:g} s",
                 late,
             )
         if not create:
@@ -83,44 +90,50 @@ class Stream:
             state = "is finished" if table.failure is None else f"has failed ({table.failure})"
             raise StreamClosed(f"stream {self.name!r} {state}, and takes no new key such as {name_some(new)}", new)
 
-    def commit(self, request: Commit, unit: Unit, now: float) -> None:
+    def commit(self, request: Commit, unit: Unit) -> None:
         """Apply a unit whole, or raise with nothing changed."""
-        keys = request.keys
-        if any(column is not None and len(column) != len(keys) for column in (request.tags, request.versions)):
-            raise ProtocolError("malformed commit: it needs one tag set and one version per key")
+        keys, table = request.keys, self.table
+        _check_shape(request)
         if len(set(keys)) != len(keys):
             twice = [key for key, count in Counter(keys).items() if count > 1]
             raise SchemaError(f"duplicate key {name_some(twice)} in one write to stream {self.name!r}", twice)
         self.check_keys(keys, request.create)
-        self.apply(request, unit, now)
+        for key, edit in zip(keys, request.edits or (), strict=False):
+            if edit is not None:
+                check_edit(edit, key, table.samples.get(key), table.schema)
+        self.apply(request, unit)
 
-    def apply(self, request: Commit, unit: Unit, now: float) -> None:
-        keys, table = request.keys, self.table
-        unit.mask = table.schema.admit(request.layout)
+    def apply(self, request: Commit, unit: Unit) -> None:
+        table = self.table
+        unit.mask, unit.shared = table.schema.admit(request.layout), request.shared
+        if request.lengths:
+            unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
-            table.log(Put(self.name, unit.disk, request.layout, keys, request.tags, request.versions))
-        created, grown = table.write(unit, keys, request.tags, request.versions, now)
+            table.log(Put.of(request, unit.disk))
+        written = table.write(unit, request)
         self.units_written += 1
-        self.samples_written += len(keys)
+        self.samples_written += len(request.keys)
         self.bytes_written += unit.nbytes
         for task in self.tasks.values():
-            task.backlog.written(created, grown)
-        self.dispatch(now)
+            task.backlog.written(written)
+        self.dispatch()
 
     def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None) -> Read:
+        """Fields that are still growing are read as far as they have got."""
         schema, samples = self.table.schema, self.table.lookup(keys)
-        common = reduce(and_, {sample.mask for sample in samples}, -1)
+        masks = [s.mask if s.chunked is None else s.mask | schema.mask_of(s.chunked) for s in samples]
+        common = reduce(and_, set(masks), -1)
         if fields is None:
             fields = schema.names(common)
         for name in fields:
             bit = schema.bits.get(name, 0)
             if not common & bit:
-                lacking = [sample.key for sample in samples if not sample.mask & bit]
+                lacking = [key for key, mask in zip(keys, masks, strict=True) if not mask & bit]
                 whose = f"key {name_some(lacking)} of stream" if lacking else "stream"
                 raise SampleNotFound(f"{whose} {self.name!r} has no field {name!r}", lacking)
         return plan_read(id, samples, list(dict.fromkeys(fields)), schema)
 
-    def delete(self, keys: Sequence[str], now: float) -> None:
+    def delete(self, keys: Sequence[str]) -> None:
         table = self.table
         samples = [table.samples[key] for key in dict.fromkeys(keys) if key in table.samples]
         for task in self.tasks.values():
@@ -131,39 +144,53 @@ class Stream:
         if gone := {*(sample.key for sample in samples), *table.freed.among(keys)}:
             table.freed.forget(keys)
             table.log(Deleted(self.name, list(gone)))
-        self.dispatch(now)
+        self.dispatch()
 
-    def finish(self, failure: str | None, now: float) -> None:
+    def advance(self, version: int) -> None:
+        """It never goes back, so every rank may call it."""
+        if version > self.table.version:
+            self.table.version = version
+            for task in self.tasks.values():
+                task.advance()
+            self.table.log(Advanced(self.name, version, [task.ledger.trained for task in self.tasks.values()]))
+            self.dispatch()
+
+    def finish(self, failure: str | None) -> None:
         table = self.table
         if not table.closed:
-            table.closed, table.written_at = True, now
+            table.closed, table.written_at = True, table.now
         if table.failure is None:
             table.failure = failure
         table.log(Finished(self.name, failure))
-        self.dispatch(now)
+        self.dispatch()
 
-    def dispatch(self, now: float) -> None:
+    def dispatch(self) -> None:
         for task in self.tasks.values():
             if task.consumers:
-                task.dispatch(now)
+                task.dispatch()
 
-    def tick(self, now: float) -> None:
-        self.table.freed.age(now)
+    def tick(self) -> None:
+        self.table.freed.age(self.table.now)
         for task in self.tasks.values():
-            task.tick(now)
+            task.tick()
+        if self.waits:
+            self.waits.wake()
+            self.waits.tick()
 
-    def stats(self, now: float) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         table, units = self.table, self.units_written or 1
         return {
             "state": "open" if not table.closed else "finished" if table.failure is None else "failed",
             "durable": bool(self.durable),
+            "version": table.version,
             "samples": len(table.samples),
+            "samples_being_made": self.waits.permitted,
             "samples_written": self.samples_written,
             "bytes_written": self.bytes_written,
             "units_written": self.units_written,
             "samples_per_unit": self.samples_written / units,
             "bytes_per_unit": self.bytes_written / units,
-            "tasks": {name: task.stats(now) for name, task in self.tasks.items()},
+            "tasks": {name: task.stats() for name, task in self.tasks.items()},
         }
 
     def _options(self) -> Configured:
@@ -173,3 +200,14 @@ class Stream:
         if name not in self.tasks:
             self.tasks[name] = Task(name, self.table, 1 << len(self.tasks))
         return self.tasks[name]
+
+
+def _check_shape(commit: Commit) -> None:
+    keys, layout = len(commit.keys), commit.layout
+    if any(column is not None and len(column) != keys for column in (commit.tags, commit.versions, commit.edits)):
+        raise ProtocolError("malformed commit: it needs one tag set, one version and one edit per key")
+    if len(commit.lengths) != 8 * len(measured_fields(layout)) * commit.rows:
+        raise ProtocolError("malformed commit: it needs one length per row of each ragged column")
+    for edit in commit.edits or ():
+        if edit and edit.append and (commit.shared or edit.append.keys() != parse_layout(layout).values.keys()):
+            raise ProtocolError("malformed commit: an append needs a chunk for each field of its own row")

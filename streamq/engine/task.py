@@ -7,166 +7,253 @@ from itertools import islice
 from typing import Any
 
 from streamq.engine.backlog import Backlog
+from streamq.engine.batching.choosing import Chooser
+from streamq.engine.batching.options import has_ranks, terms
+from streamq.engine.dealing import Competition, Dealer
 from streamq.engine.effects import Deliver, Notify
-from streamq.engine.leases import Consumer, Lease, Loss, State
+from streamq.engine.leases import Consumer, Lease, State
+from streamq.engine.ledger import Ledger
 from streamq.engine.planning import plan_read
-from streamq.engine.records import Sample
+from streamq.engine.ranks import Ranks
 from streamq.engine.table import Table
-from streamq.errors import LeaseExpired, ProducerFailed, SampleLost, SchemaError, StreamqError, Timeout, name_some
-from streamq.protocol import ConsumeOptions, End, Failure, Lost, Message, Revoke
+from streamq.errors import (
+    LeaseExpired,
+    ProducerFailed,
+    SampleLost,
+    SchemaError,
+    StreamqError,
+    Timeout,
+    UsageError,
+    name_some,
+)
+from streamq.protocol import ConsumeOptions, End, Failure, Lost, Message, Resumed, Revoke
 
 
 class Task:
     def __init__(self, name: str, table: Table, bit: int) -> None:
         self.name = name
         self.label = f"task {name!r} of stream {table.name!r}"
-        self.backlog = Backlog(name, table, bit)
+        self.ledger = Ledger(name, table, bit)
+        self.backlog = Backlog(self.ledger, table)
         self.consumers: list[Consumer] = []
-        self.losses: list[Loss] = []
+        self.options: ConsumeOptions | None = None  # of the latest consumer
+        self.last_batch = 1  # samples
         self._table = table
+        self._dealer: Dealer = Competition(self.backlog, table, self.consumers, self._void)
         self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
         self._warned_at = float("-inf")
 
     # What consumers do.
 
-    def join(self, peer: int, options: ConsumeOptions, now: float, void_leases: int = 0) -> Consumer:
-        need = self._table.schema.mask_of(options.fields)
-        if need != self.backlog.need:
-            if self.consumers:
-                raise SchemaError(
-                    f"{self.label} is being consumed with the fields {self.consumers[0].options.fields}, not "
-                    f"{options.fields}: its consumers share the work, so use the same fields or another task"
-                )
-            self.backlog.bind(need)
-        consumer = Consumer(peer, options)
-        for _ in range(void_leases):
-            consumer.issue([]).apply("expire")
+    def join(self, peer: int, options: ConsumeOptions, resumed: Resumed | None = None) -> Consumer:
+        consumer, backlog = Consumer(peer, options), self.backlog
+        self._check_terms(options)
+        faulty = backlog.lineup is not None and backlog.lineup.fault is not None and not self.consumers
+        same = self.options is not None and terms(options) == terms(self.options)
+        need, ranks = self._need(options), self._dealer if same and isinstance(self._dealer, Ranks) else None
+        if ranks is not None:
+            ranks.check(options, self.label)
+            others = (fields for index, fields in ranks.fields.items() if index != (options.replica_rank or 0))
+            need |= self._table.schema.mask_of(name for fields in others for name in fields)
+        elif self.consumers and need != backlog.need:
+            raise SchemaError(
+                f"{self.label} is being consumed with the fields {self.consumers[0].options.fields}, not "
+                f"{options.fields}: its consumers share the work, so use the same fields or another task"
+            )
+        if faulty or not same or need != backlog.need:
+            chooser = Chooser(options, self.ledger.acked + self.ledger.reused) if terms(options) else None
+            if not same:
+                self._change_dealer(options)
+            backlog.bind(need, options, chooser)
+        self.options = options
         self.consumers.append(consumer)
-        self.dispatch(now)
+        if isinstance(self._dealer, Ranks):
+            self._dealer.sit(consumer, resumed)
+            self._dealer.settle()
+        else:
+            for _ in resumed.held if resumed else ():
+                consumer.issue([]).apply("expire")
+        self.dispatch()
         return consumer
 
-    def leave(self, consumer: Consumer, now: float) -> None:
+    def leave(self, consumer: Consumer, clean: bool = False) -> None:
         self.consumers.remove(consumer)
         self._waiting.pop(consumer, None)
-        for lease in consumer.leases.values():
+        leases, consumer.leases = consumer.leases, {}
+        for lease in leases.values():
             self._give_back(consumer, lease)
-        consumer.leases.clear()
-        self.dispatch(now)
+        self._dealer.leave(consumer, clean)
+        self.dispatch()
 
-    def want(self, consumer: Consumer, waiting: bool, now: float) -> None:
+    def want(self, consumer: Consumer, waiting: bool) -> None:
         if waiting:
             self._waiting[consumer] = None
         else:
             self._waiting.pop(consumer, None)
-        self.dispatch(now)
+        self.dispatch()
 
-    def take(self, consumer: Consumer, id: int, now: float) -> None:
+    def confirm(self, consumer: Consumer, id: int) -> bool:
+        """Whether the user may take this batch. If so, it is no longer taken back for being stale."""
         lease = consumer.lease(id)
+        if lease.untaken and lease.loss is None:
+            self._dealer.confirm(consumer, lease)
+        lease.confirmed = True
+        self.dispatch()
+        return lease.state is not State.EXPIRED
+
+    def take(self, consumer: Consumer, id: int) -> None:
+        lease = consumer.lease(id)
+        if lease.step is not None and lease.untaken:
+            self._dealer.confirm(consumer, lease)
         lease.apply("take")
-        consumer.start_clock(lease, now)
+        consumer.start_clock(lease, self._table.now)
         if lease.loss is not None:
             del consumer.leases[id]
-        self.want(consumer, False, now)
+        self.want(consumer, False)
 
-    def settle(self, consumer: Consumer, id: int, outcome: str, now: float) -> None:
+    def settle(self, consumer: Consumer, id: int, outcome: str) -> None:
         lease = consumer.lease(id)
         del consumer.leases[id]
-        if outcome == "ack" and lease.state is not State.EXPIRED:
-            self.backlog.ack(lease.samples)
+        if outcome == "ack" and lease.state is not State.EXPIRED and lease.loss is None:
+            self._dealer.ack(consumer, lease)
         else:
             self._give_back(consumer, lease)
-        self.dispatch(now)
-        if outcome == "ack" and lease.state is State.EXPIRED:
-            late = f"it was held for longer than lease_timeout={consumer.options.lease_timeout} s"
-            why = late if lease.samples else "the engine restarted"
-            raise LeaseExpired(
-                f"a batch of {self.label} was taken back for redelivery: {why}",
-                [sample.key for sample in lease.samples],
-            )
+        self.dispatch()
+        if outcome == "ack":
+            self._check_in_force(consumer, lease)
+
+    def reject(self, consumer: Consumer, id: int, keys: Sequence[str]) -> None:
+        lease, chosen = consumer.lease(id), set(keys)
+        self._check_in_force(consumer, lease)
+        if lease.loss is None:
+            self._dealer.reject(lease, [sample for sample in lease.samples if sample.key in chosen])
+        self.dispatch()
 
     # What happens to them.
 
-    def spoil(self, consumer: Consumer, id: int, keys: Sequence[str], why: str, now: float) -> None:
+    def spoil(self, consumer: Consumer, id: int, keys: Sequence[str], why: str) -> None:
         """A lease could not be sent, as the bytes of some of its samples are gone. The others go back."""
         lease, lost = consumer.leases.pop(id), set(keys)
         if lease.state is not State.EXPIRED:
-            self.lose(self.backlog.drop([sample for sample in lease.samples if sample.key in lost], "lost"), why)
+            self.backlog.lose([sample for sample in lease.samples if sample.key in lost], "lost", why)
         self._give_back(consumer, lease)
-        self.dispatch(now)
+        self.dispatch()
 
-    def lose(self, samples: Sequence[Sample], why: str) -> None:
-        """Have one consumer raise `SampleLost` for samples that were dropped."""
-        if not samples:
-            return
-        if not self.losses or self.losses[-1].why != why:
-            self.losses.append(Loss(why, []))
-        self.losses[-1].keys += [sample.key for sample in samples]
+    def advance(self) -> None:
+        self.ledger.trained = self.ledger.acked + self._dealer.in_use
+        if (lineup := self.backlog.lineup) is not None:
+            lineup.advance()
+            self.backlog.enforce()
+            self._dealer.advance()
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        now, lineup = self._table.now, self.backlog.lineup
         for consumer in self.consumers:
             for lease in consumer.leases.values():
                 if lease.deadline is not None and lease.deadline <= now:
-                    self._expire(consumer, lease)
-        self.dispatch(now)
+                    self._give_back(consumer, lease)
+                    self._void(consumer, lease)
+        if lineup is not None and lineup.groups is not None:
+            lineup.groups.tick(now)
+            self.backlog.enforce()
+        self.dispatch()
 
-    def dispatch(self, now: float) -> None:
+    def dispatch(self) -> None:
         """Consumers that are waiting come first. Prefetch happens only when none is left wanting."""
-        starved = [consumer for consumer in self.starved() if not self._serve(consumer, now)]
-        if starved:
-            self._reclaim(starved[0], now)
+        starved = [consumer for consumer in self.starved() if not self._serve(consumer)]
+        if starved and self._dealer.competing:
+            self._reclaim(starved[0])
             return
         for consumer in self.consumers:
             while consumer.untaken < consumer.options.prefetch and consumer.has_slot:
-                if not self._offer(consumer, now):
+                if not self._offer(consumer):
                     break
 
     def starved(self) -> list[Consumer]:
         return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
 
     def explain(self, consumer: Consumer) -> str:
-        backlog = self.backlog
-        facts = [f"{len(backlog.ready)} of the {consumer.options.batch_size} samples of a batch are ready"]
-        facts += [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
+        backlog, options = self.backlog, consumer.options
+        if backlog.lineup is None:
+            facts = [f"{len(backlog.ready)} of the {options.batch_size} samples of a batch are ready"]
+        else:
+            facts = backlog.lineup.explain(options)
+        facts[1:1] = [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
         if backlog.leased:
             facts.append(f"{backlog.leased} are leased and not yet acknowledged")
-        if not backlog.admitted:
+        if not self.ledger.admitted:
             facts.append("nothing has been put")
-        return f"{self.label}: {', '.join(facts)}"
+        return f"{self.label}: {', '.join(facts + self._dealer.explain())}"
 
-    def stats(self, now: float) -> dict[str, Any]:
-        return {**self.backlog.stats(now), "consumers": len(self.consumers), "waiting_consumers": len(self.starved())}
+    def stats(self) -> dict[str, Any]:
+        starved = self.starved()
+        return {
+            **self.backlog.stats(self._table.now),
+            "consumers": len(self.consumers),
+            "waiting_consumers": len(starved),
+            "waiting_on": self.explain(starved[0]) if starved else None,
+        }
 
-    def _serve(self, consumer: Consumer, now: float) -> bool:
+    def _need(self, options: ConsumeOptions) -> int:
+        return self._table.schema.mask_of([*options.fields, *filter(None, [options.length_field])])
+
+    def _check_terms(self, options: ConsumeOptions) -> None:
+        if not self.consumers:
+            return
+        theirs = self.consumers[0].options
+        if (new := terms(options)) != (old := terms(theirs)):
+            name = next(name for name in [*old, *new] if old.get(name, ...) != new.get(name, ...))
+            raise SchemaError(
+                f"{self.label} is being consumed with {name}={getattr(theirs, name)!r}, not "
+                f"{getattr(options, name)!r}: its consumers share the work, so use the same options or another task"
+            )
+
+    def _change_dealer(self, options: ConsumeOptions) -> None:
+        if isinstance(self._dealer, Ranks):
+            self._dealer.disband()
+        if has_ranks(options):
+            self._dealer = Ranks(self.backlog, options, self._void)
+            return
+        for step in list(self.ledger.steps):
+            self.ledger.set_step(step, [])
+        self._dealer = Competition(self.backlog, self._table, self.consumers, self._void)
+
+    def _check_in_force(self, consumer: Consumer, lease: Lease) -> None:
+        if lease.state is State.EXPIRED:
+            late = f"it was held for longer than lease_timeout={consumer.options.lease_timeout} s"
+            raise LeaseExpired(
+                f"a batch of {self.label} was taken back for redelivery: "
+                f"{late if lease.samples else 'the engine restarted'}",
+                [sample.key for sample in lease.samples],
+            )
+
+    def _serve(self, consumer: Consumer) -> bool:
         """End a consumer's wait, with a batch or with the reason that there will be none."""
-        if self._offer(consumer, now):
+        if self._offer(consumer):
             return True
-        table = self._table
+        table, lineup = self._table, self.backlog.lineup
+        if lineup is not None and (fault := lineup.fault) is not None:
+            self._end(consumer, UsageError(f"{self.label} cannot form a batch, and keeps its samples: {fault}"))
+            return True
         if not table.closed:
             return False
         if table.failure is None and self.backlog.incomplete:
-            return self._outwait(consumer, now)
-        if any(self._may_give_back(other) for other in self.consumers if other is not consumer):
+            return self._outwait(consumer)
+        if not self._dealer.may_end(consumer, lambda other: other in self._waiting and not other.untaken):
             return False
         failed = table.failure is not None
         self._end(consumer, ProducerFailed(f"stream {table.name!r} failed: {table.failure}") if failed else None)
         return True
 
-    def _may_give_back(self, consumer: Consumer) -> bool:
-        """A consumer that holds batches while it too waits for the end would otherwise deadlock with its peers."""
-        if consumer.ended or (consumer in self._waiting and not consumer.untaken):
-            return False
-        out = (lease for lease in consumer.leases.values() if lease.state is not State.EXPIRED)
-        return any(lease.untaken or self._table.failure is None for lease in out)
-
-    def _outwait(self, consumer: Consumer, now: float) -> bool:
+    def _outwait(self, consumer: Consumer) -> bool:
         """The stream is finished, but some samples still lack fields."""
-        grace, backlog = consumer.options.finish_grace, self.backlog
+        grace, backlog, now = consumer.options.finish_grace, self.backlog, self._table.now
         if now - max(self._table.written_at, self._warned_at) < grace:
             return False
         if consumer.options.on_incomplete == "drop":
             backlog.drop(list(backlog.incomplete), "incomplete")
-            return self._serve(consumer, now)
-        if self._offer(consumer, now, flush=True):
+            return self._serve(consumer)
+        if not consumer.options.drop_last and self._offer(consumer, flush=True):
             return True
         self._warned_at = now
         keys = [sample.key for sample in islice(backlog.incomplete, 10_000)]
@@ -184,29 +271,45 @@ class Task:
         consumer.ended = error is None
         self._notify(consumer, End(None if error is None else Failure.of(0, error)))
 
-    def _offer(self, consumer: Consumer, now: float, flush: bool = False) -> bool:
-        table, backlog = self._table, self.backlog
-        if consumer.options.on_lost == "skip":
-            self.losses.clear()
-        if self.losses:
-            loss = self.losses.pop(0)
-            error = SampleLost(f"{self.label} lost {name_some(loss.keys)}: {loss.why}", loss.keys)
+    def _offer(self, consumer: Consumer, flush: bool = False) -> bool:
+        table, backlog, options = self._table, self.backlog, consumer.options
+        last = table.closed and (table.failure is not None or not backlog.incomplete)
+        if last and table.failure is None:
+            self._close_groups()
+        if options.on_lost == "skip":
+            backlog.losses.clear()
+        if backlog.losses:
+            loss = backlog.losses.pop(0)
+            error = SampleLost(f"{self.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
             lease = consumer.issue([], loss)
             self._notify(consumer, Lost(lease.id, Failure.of(0, error)))
         else:
-            last = table.closed and (table.failure is not None or not backlog.incomplete)
-            samples = backlog.ready.pick(consumer.options.batch_size, flush or last)
-            if not samples:
-                return False
-            backlog.lease(samples)
-            lease = consumer.issue(samples)
-            read = plan_read(lease.id, samples, consumer.options.fields, table.schema)
+            if options.max_uses > 1 and backlog.leased:  # those will be ready again, so a prefetch does not go short
+                last = last and consumer in self._waiting and not (consumer.untaken or options.drop_last)
+            if (hand := self._dealer.deal(consumer, flush or last)) is None:
+                # Dealing may have dropped the last ready samples, which were all that put off the alarm.
+                return last and table.failure is None and self._close_groups() and self._offer(consumer)
+            lease = consumer.issue(hand.samples, step=hand.step)
+            self.last_batch = len(hand.samples) * (options.world_size or 1) or 1
+            read = plan_read(lease.id, hand.samples, options.fields, table.schema)
+            read.plan.step, read.plan.group_by = hand.step, options.group_by
             table.effects.append(Deliver(consumer.peer, read))
         if consumer in self._waiting:
-            consumer.start_clock(lease, now)
+            consumer.start_clock(lease, table.now)
         return True
 
-    def _reclaim(self, starved: Consumer, now: float) -> None:
+    def _close_groups(self) -> bool:
+        """No group can grow any more. An alarm comes after the whole groups, so that it costs the trainer none."""
+        lineup = self.backlog.lineup
+        if lineup is None or lineup.groups is None or not lineup.groups.forming:
+            return False
+        if lineup.count and lineup.options.group_policy == "raise":
+            return False
+        lineup.groups.finish(self._table.now)
+        self.backlog.enforce()
+        return True
+
+    def _reclaim(self, starved: Consumer) -> None:
         """Ask for another consumer's prefetched batch, if that would end a wait."""
         spare = [
             (other, lease)
@@ -215,20 +318,19 @@ class Task:
             for lease in other.leases.values()
             if lease.untaken
         ]
-        coming = len(self.backlog.ready) + sum(len(lease.samples) for _, lease in spare if lease.state is State.REVOKED)
-        reachable = len(self.backlog.ready) + sum(len(lease.samples) for _, lease in spare)
-        size = starved.options.batch_size
-        if reachable < size and not self._table.closed:
+        ready = len(self.backlog.ready) if self.backlog.lineup is None else self.backlog.lineup.count
+        coming = ready + sum(len(lease.samples) for _, lease in spare if lease.state is State.REVOKED)
+        size = starved.options.batch_size or ready + 1
+        if ready + sum(len(lease.samples) for _, lease in spare) < size and not self._table.closed:
             return
         for other, lease in reversed(spare):
             if coming < size and lease.state is State.PREFETCHED:
                 coming += len(lease.samples)
                 lease.apply("revoke")
-                other.start_clock(lease, now)
+                other.start_clock(lease, self._table.now)
                 self._notify(other, Revoke(lease.id))
 
-    def _expire(self, consumer: Consumer, lease: Lease) -> None:
-        self._give_back(consumer, lease)
+    def _void(self, consumer: Consumer, lease: Lease) -> None:
         if lease.untaken:
             self._waiting.pop(consumer, None)
             self._notify(consumer, Revoke(lease.id))
@@ -239,10 +341,9 @@ class Task:
         if lease.state is State.EXPIRED:
             return
         if lease.loss is not None:
-            self.losses.insert(0, lease.loss)
-        most = consumer.options.max_attempts
-        spent = self.backlog.give_back(lease.samples, most if lease.state is State.TAKEN else None)
-        self.lose(spent, f"they were delivered max_attempts={most} times and never acknowledged")
+            self.backlog.losses.insert(0, lease.loss)
+        else:
+            self._dealer.give_back(consumer, lease)
 
     def _notify(self, consumer: Consumer, message: Message) -> None:
         self._table.effects.append(Notify(consumer.peer, message))

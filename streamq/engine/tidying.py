@@ -39,7 +39,10 @@ def _rows_held(unit: Unit, kept: list[int] | None) -> int:
 
 
 def _live_bytes(segment: Segment) -> int:
-    return sum(unit.disk.nbytes * unit.live // (_rows_held(unit, unit.disk.kept) or 1) for unit in segment.units)
+    return sum(
+        unit.disk.nbytes * min(unit.live, unit.rows) // (_rows_held(unit, unit.disk.kept) or 1)
+        for unit in segment.units
+    )
 
 
 async def _in_turns(units: Iterable[Unit]) -> AsyncIterator[Unit]:

@@ -117,7 +117,7 @@ class Tiering:
     def _progress(self) -> object:
         """Changes whenever there may be something new to prefetch."""
         tasks = (task for stream in self._catalog.streams.values() for task in stream.tasks.values() if task.consumers)
-        queues = [(task, len(task.backlog.ready), task.backlog.leased, task.backlog.acked) for task in tasks]
+        queues = [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
         return queues, self._store.used_bytes, self._store.disk_only_bytes.total(), self._transfers.loads
 
     def _window(self) -> Sequence[Unit]:

@@ -27,7 +27,7 @@ from typing_extensions import Unpack
 from streamq import sync
 from streamq.client.arguments import check_name, check_names
 from streamq.client.client import ConnectOptions
-from streamq.client.stream import ConsumeOptions
+from streamq.client.consuming import ConsumeOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
 
 __all__ = ["StreamDataset", "StreamLoader"]
@@ -188,6 +188,8 @@ class StreamLoader(_Source):
             raise UsageError(f"a StreamLoader takes a StreamDataset, not a {type(dataset).__qualname__}")
         if fixed := [name for name in (*_FIXED, "persistent_workers") if options.pop(name, None)]:
             raise UsageError(f"a StreamLoader takes no {fixed[0]}=: the stream forms the batches, once per iteration")
+        if num_workers > 1 and (dataset._options.get("world_size") or dataset._options.get("replica_size")):
+            raise UsageError("a rank is one consumer, and each worker would be another: use num_workers=1")
         if num_workers < 1:
             raise UsageError("a StreamLoader needs a worker: with none, iterate over the dataset itself")
         if any(dataset._options.get(name) is not None for name in ("into", "device")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Region(NamedTuple):
     data: bytes = b""
     tensors: Sequence[torch.Tensor] = ()
     card: torch.device | None = None  # if they are on one, they are not touched here, and may have any rank
+    lengths: Sequence[int] = ()  # of the rows' first dimension, if they have one
 
 
 def _encoded(name: str, kind: Kind, cells: list[bytes]) -> Region:
@@ -64,17 +66,22 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
     column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))
     whole = len(tensors) == len(rows)
     sizes = list(map(_nbytes, rows)) if whole else [0 if row is None else row.nbytes for row in rows]
-    if 0 in ranks or (whole and ranks == {1}):
+    if 0 in ranks:
         return [Region(column, sizes, tensors=tensors, card=card)]
+    if whole and ranks == {1}:
+        itemsize = tensors[0].dtype.itemsize
+        return [Region(column, sizes, b"", tensors, card, [size // itemsize for size in sizes])]
+    lengths = [0 if row is None else row.shape[0] for row in rows]
     shapes = [_pack(None if row is None else tuple(row.shape)) for row in rows]
     flat = tensors if card else [tensor.reshape(-1) for tensor in tensors]
-    return [Region(column, sizes, tensors=flat, card=card), _encoded(name, Kind.SHAPES, shapes)]
+    return [Region(column, sizes, b"", flat, card, lengths), _encoded(name, Kind.SHAPES, shapes)]
 
 
 def _dense_regions(name: str, shape: Sequence[int], dtype: torch.dtype, flat: Sequence[torch.Tensor]) -> list[Region]:
     rows, *row_shape = shape
     column = Column(name, Kind.RAGGED if row_shape else Kind.SCALAR, dtype_name(dtype))
-    regions = [Region(column, [math.prod(row_shape) * dtype.itemsize] * rows, tensors=flat, card=_card_of(flat))]
+    sizes = [math.prod(row_shape) * dtype.itemsize] * rows
+    regions = [Region(column, sizes, b"", flat, _card_of(flat), row_shape[:1] * rows)]
     if len(row_shape) > 1:
         regions.append(_encoded(name, Kind.SHAPES, [_pack(row_shape)] * rows))
     return regions
@@ -132,6 +139,10 @@ class Draft:
         self.nbytes = self.blueprint.nbytes
         self.head_bytes = self.nbytes if self.card is None else self.blueprint.regions[self._host_columns][0]
 
+    @property
+    def lengths(self) -> bytes:
+        return array("q", [length for region in self.regions for length in region.lengths]).tobytes()
+
     def tail(self) -> list[tuple[int, int, Sequence[torch.Tensor]]]:
         """The columns that are on the card, which come last, each with its range counted from `head_bytes`."""
         columns = list(zip(self.blueprint.regions, self.regions, strict=True))[self._host_columns :]
@@ -141,7 +152,7 @@ class Draft:
         """Write everything but the tail."""
         self.blueprint.write_head(memory)
         joins = []
-        for (column, _, data, tensors, card), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+        for (column, _, data, tensors, card, _), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
             if data:
                 memory[start:end] = data
             elif tensors and end > start and card is None:

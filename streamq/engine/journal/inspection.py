@@ -38,7 +38,7 @@ def _describe(directory: str, stream: Stream) -> dict[str, Any]:
         places = places_of(group)
         verdicts = diskio.verify_units(segment_path(directory, places[0].segment), places)
         damaged.update(unit for unit, intact in zip(group, verdicts, strict=True) if not intact)
-    stats = stream.stats(0.0)
+    stats = stream.stats()
     return {
         "state": stats["state"],
         "durable": bool(stream.durable),
@@ -49,5 +49,5 @@ def _describe(directory: str, stream: Stream) -> dict[str, Any]:
         "tasks": {
             name: {key: task[key] for key in ("held", "acked", "dropped")} for name, task in stats["tasks"].items()
         },
-        "damaged_keys": [key for key, sample in table.samples.items() if damaged.intersection(sample.parts[::2])],
+        "damaged_keys": [key for key, s in table.samples.items() if any(unit in damaged for unit, _ in s.rows())],
     }

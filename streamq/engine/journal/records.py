@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import msgspec
 
-from streamq.protocol import Tags
+from streamq.protocol import Commit, Drop, Edit, Tags
 from streamq.units.format import Column
 from streamq.units.place import Place
 
@@ -20,6 +22,13 @@ class TaskImage(msgspec.Struct):
     redelivered: int
     dropped: dict[str, int]
     attempts: dict[str, int]
+    reused: int
+    uses: dict[str, int]
+    groups: dict[str, int]
+    gaps: dict[str, tuple[int, int]]  # vacant, owed
+    steps: dict[int, list[list[str]]]
+    next_step: int
+    trained: int
 
 
 class StreamImage(Record):
@@ -35,17 +44,32 @@ class StreamImage(Record):
     written: tuple[int, int, int]  # units, samples, bytes
     columns: list[Column]  # in the order of their bits
     tasks: list[TaskImage]  # likewise
+    version: int
+    newest_version: int | None
+    drops: list[Drop]  # the latest
+    drop_count: int
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
     rows: int
     mask: str
     place: Place | None  # None if it was lost
+    shared: bool
+    measured: tuple[str, ...]
+    lengths: bytes
 
 
 class Units(Record):
     stream: str
     units: list[UnitImage]
+
+
+class ChunksImage(msgspec.Struct, array_like=True):
+    form: str
+    sealed: bool
+    bounds: list[int]
+    rows: list[tuple[int, int]]  # unit index, row
+    versions: list[int | None]
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):
@@ -56,6 +80,8 @@ class SampleImage(msgspec.Struct, array_like=True, gc=False):
     version: int | None
     grown: list[str]
     done: str
+    chunked: dict[str, ChunksImage] | None
+    failure: str | None
 
 
 class Samples(Record):
@@ -87,6 +113,18 @@ class Put(Record):
     keys: list[str]
     tags: list[Tags | None] | None
     versions: list[int | None] | None
+    lengths: bytes
+    edits: list[Edit | None] | None
+    shared: bool
+
+    @classmethod
+    def of(cls, c: Commit, place: Place | None) -> Put:
+        return cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared)
+
+    def commit(self) -> Commit:
+        commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)
+        commit.lengths, commit.edits, commit.shared = self.lengths, self.edits, self.shared
+        return commit
 
 
 class Done(Record):
@@ -94,12 +132,42 @@ class Done(Record):
     task: str
     keys: list[str]
     dropped: str | None  # the reason, or None for an acknowledgement
+    group: Any  # that was given up, or delivered in part
 
 
 class Tried(Record):
     stream: str
     task: str
     keys: list[str]
+
+
+class Used(Record):
+    """They were acknowledged, and wait to be used again."""
+
+    stream: str
+    task: str
+    keys: list[str]
+
+
+class Gapped(Record):
+    stream: str
+    task: str
+    group: str
+    vacant: int
+    owed: int
+
+
+class Dealt(Record):
+    stream: str
+    task: str
+    step: int
+    shares: list[list[str]]  # none once the step is over
+
+
+class Advanced(Record):
+    stream: str
+    version: int
+    trained: list[int]  # by task
 
 
 class Deleted(Record):
@@ -119,4 +187,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-)
+    | Used | Gapped | Dealt | Advanced
+)  # fmt: skip

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from streamq.engine.backlog import Backlog
 from streamq.engine.catalog import Catalog
+from streamq.engine.feeds import DropLog
 from streamq.engine.journal import records as r
-from streamq.engine.records import NOWHERE, Sample, Unit
+from streamq.engine.ledger import Ledger
+from streamq.engine.records import NOWHERE, Chunks, Sample, Unit
 from streamq.engine.stream import Stream
 from streamq.errors import StorageError, StreamqError
-from streamq.protocol import Attach, Commit
+from streamq.protocol import Attach
 from streamq.units.place import Place
 
 
@@ -19,20 +21,24 @@ class Replay:
     """Afterwards each unit is nowhere but at its `disk` place, which no store knows of yet."""
 
     def __init__(self, records: Iterable[r.AnyRecord], source: str, now: float) -> None:
-        self.catalog = Catalog()
+        self.catalog = Catalog(now)
         self.receipts: dict[str, list[int]] = {}
         self._now = now
         self._image: list[Unit] = []
-        self._attempts: list[tuple[Backlog, dict[str, int]]] = []
+        self._tasks: list[tuple[Ledger, r.TaskImage]] = []
+        self._steps: list[tuple[Ledger, str, dict[int, list[list[str]]]]] = []  # until their samples are there
         self._at: dict[tuple[int, int], Unit] = {}
         for record in records:
             try:
+                if not isinstance(record, r.Units | r.Samples):
+                    self._deal_steps()
                 _APPLY[type(record)](self, record)
             except (StreamqError, LookupError, ValueError) as error:
                 raise StorageError(
                     f"{source!r} has a {type(record).__name__} record that cannot apply: {error!r}"
                 ) from None
             self.catalog.effects.clear()
+        self._deal_steps()
         for stream in self.catalog.streams.values():
             _mark_dead_rows(stream)
 
@@ -47,23 +53,32 @@ class Replay:
         self._at[place.segment, place.offset] = unit
 
     def _stream_image(self, image: r.StreamImage) -> None:
-        stream = self.catalog.streams[image.stream] = Stream(image.stream, self.catalog.effects)
+        stream = self.catalog.streams[image.stream] = Stream(image.stream, self.catalog.effects, self.catalog.clock)
         table, self._image = stream.table, []
         self._configured(r.Configured(image.stream, [task.name for task in image.tasks], image.declared, image.keep))
         stream.durable = image.durable
         stream.units_written, stream.samples_written, stream.bytes_written = image.written
         table.closed, table.failure, table.seq, table.written_at = image.closed, image.failure, image.seq, self._now
         table.schema.extend(image.columns)
-        self._attempts = [(stream.tasks[task.name].backlog, task.attempts) for task in image.tasks]
+        table.version, table.newest_version = image.version, image.newest_version
+        table.drops, self._tasks = DropLog(image.drops, image.drop_count), []
         for task in image.tasks:
-            backlog = stream.tasks[task.name].backlog
-            backlog.admitted, backlog.acked, backlog.redelivered = task.admitted, task.acked, task.redelivered
-            backlog.dropped.update(task.dropped)
+            ledger = stream.tasks[task.name].ledger
+            ledger.admitted, ledger.acked, ledger.redelivered = task.admitted, task.acked, task.redelivered
+            ledger.reused, ledger.next_step, ledger.trained = task.reused, task.next_step, task.trained
+            ledger.dropped.update(task.dropped)
+            ledger.groups.update(task.groups)
+            for group, (vacant, owed) in task.gaps.items():
+                ledger.set_gap(group, vacant, owed, self._now)
+            self._tasks.append((ledger, task))
+        self._steps += [(ledger, image.stream, task.steps) for ledger, task in self._tasks]
 
     def _units(self, record: r.Units) -> None:
         for image in record.units:
             self._image.append(unit := self._unit(image.rows, image.place))
-            unit.mask = int(image.mask, 16)
+            unit.mask, unit.shared = int(image.mask, 16), image.shared
+            if image.lengths:
+                unit.measured, unit.lengths = image.measured, array("q", image.lengths)
             self.catalog.stream(record.stream).table.units[unit] = None
 
     def _samples(self, record: r.Samples) -> None:
@@ -73,14 +88,28 @@ class Replay:
             parts[::2] = [self._image[index] for index in parts[::2]]
             grown = tuple(int(number, 16) for number in image.grown)
             sample = Sample(image.key, self._now, image.seq, 0, tuple(parts), image.tags, image.version, grown)
-            sample.done = int(image.done, 16)
+            sample.done, sample.failure = int(image.done, 16), image.failure
+            for unit, _ in sample.rows():
+                sample.mask |= unit.mask
+            if image.chunked:
+                sample.chunked = {
+                    name: Chunks(c.form, c.sealed, c.bounds, [(self._image[i], row) for i, row in c.rows], c.versions)
+                    for name, c in image.chunked.items()
+                }
+                sample.mask |= table.schema.mask_of(name for name, chunks in image.chunked.items() if chunks.sealed)
             for unit, _ in sample.rows():
                 unit.live += 1
-                sample.mask |= unit.mask
             table.samples[sample.key] = sample
-            for backlog, attempts in self._attempts:
-                if sample.key in attempts:
-                    backlog.attempts[sample] = attempts[sample.key]
+            for ledger, task in self._tasks:
+                for counts, stored in ((ledger.attempts, task.attempts), (ledger.uses, task.uses)):
+                    if sample.key in stored:
+                        counts[sample] = stored[sample.key]
+
+    def _deal_steps(self) -> None:
+        for ledger, stream, steps in self._steps:
+            for step, shares in steps.items():
+                self._dealt(r.Dealt(stream, ledger.task, step, shares))
+        self._steps.clear()
 
     def _receipts(self, record: r.Receipts) -> None:
         self.receipts.update(record.commits)
@@ -95,25 +124,43 @@ class Replay:
         stream.configure(Attach(0, record.stream, record.declared, record.keep))
 
     def _put(self, put: r.Put) -> None:
-        unit, stream = self._unit(len(put.keys), put.place), self.catalog.stream(put.stream)
+        commit, stream = put.commit(), self.catalog.stream(put.stream)
         stream.table.freed.forget(put.keys)
-        stream.apply(
-            Commit(0, put.stream, 0, unit.nbytes, put.layout, put.keys, put.tags, put.versions, True), unit, self._now
-        )
+        stream.apply(commit, self._unit(commit.rows, put.place))
+
+    def _ledger(self, record: r.Done | r.Tried | r.Used | r.Gapped | r.Dealt) -> Ledger:
+        return self.catalog.stream(record.stream).tasks[record.task].ledger
+
+    def _lookup(self, record: r.Done | r.Tried | r.Used) -> list[Sample]:
+        return self.catalog.stream(record.stream).table.lookup(record.keys)
 
     def _done(self, record: r.Done) -> None:
-        stream = self.catalog.stream(record.stream)
-        stream.tasks[record.task].backlog.conclude(stream.table.lookup(record.keys), record.dropped)
+        self._ledger(record).conclude(self._lookup(record), record.dropped, record.group)
 
     def _tried(self, record: r.Tried) -> None:
+        self._ledger(record).count_attempt(self._lookup(record))
+
+    def _used(self, record: r.Used) -> None:
+        self._ledger(record).count_use(self._lookup(record))
+
+    def _gapped(self, record: r.Gapped) -> None:
+        self._ledger(record).set_gap(record.group, record.vacant, record.owed, self._now)
+
+    def _dealt(self, record: r.Dealt) -> None:
+        table = self.catalog.stream(record.stream).table
+        self._ledger(record).set_step(record.step, list(map(table.lookup, record.shares)))
+
+    def _advanced(self, record: r.Advanced) -> None:
         stream = self.catalog.stream(record.stream)
-        stream.tasks[record.task].backlog.count_attempt(stream.table.lookup(record.keys))
+        stream.table.version = record.version
+        for task, trained in zip(stream.tasks.values(), record.trained, strict=True):
+            task.ledger.trained = trained
 
     def _deleted(self, record: r.Deleted) -> None:
-        self.catalog.stream(record.stream).delete(record.keys, self._now)
+        self.catalog.stream(record.stream).delete(record.keys)
 
     def _finished(self, record: r.Finished) -> None:
-        self.catalog.stream(record.stream).finish(record.failure, self._now)
+        self.catalog.stream(record.stream).finish(record.failure)
 
     def _moved(self, record: r.Moved) -> None:
         if (unit := self._at.pop((record.old.segment, record.old.offset), None)) is not None:
@@ -122,6 +169,7 @@ class Replay:
 
 def _mark_dead_rows(stream: Stream) -> None:
     table = stream.table
+    table.units = {unit: None for unit in table.units if unit.live}  # the others were kept for a follower alone
     for unit in table.units:
         unit.dead = bytearray(b"\1" * unit.rows) if unit.live < unit.rows else None
     for sample in table.samples.values():
@@ -141,6 +189,10 @@ _APPLY: dict[type, Callable[[Replay, Any], None]] = {
     r.Put: Replay._put,
     r.Done: Replay._done,
     r.Tried: Replay._tried,
+    r.Used: Replay._used,
+    r.Gapped: Replay._gapped,
+    r.Dealt: Replay._dealt,
+    r.Advanced: Replay._advanced,
     r.Deleted: Replay._deleted,
     r.Finished: Replay._finished,
     r.Moved: Replay._moved,

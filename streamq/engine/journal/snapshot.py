@@ -31,6 +31,10 @@ class Snapshot:
             (stream.units_written, stream.samples_written, stream.bytes_written),
             list(table.schema.columns.values()),
             list(map(_task_image, stream.tasks.values())),
+            table.version,
+            table.newest_version,
+            list(table.drops.recent),
+            table.drops.count,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
@@ -40,7 +44,7 @@ class Snapshot:
         for first in range(0, len(self.units), _CHUNK):
             units = self.units[first : first + _CHUNK]
             index.update({unit: first + i for i, unit in enumerate(units)})
-            yield r.Units(name, [r.UnitImage(unit.rows, f"{unit.mask:x}", places[index[unit]]) for unit in units])
+            yield r.Units(name, [_unit_image(unit, places[index[unit]]) for unit in units])
         for first in range(0, len(self._samples), _CHUNK):
             samples = (self._originals.get(sample, sample) for sample in self._samples[first : first + _CHUNK])
             yield r.Samples(name, [_sample_image(sample, index) for sample in samples])
@@ -50,12 +54,35 @@ class Snapshot:
 
 
 def _task_image(task: Task) -> r.TaskImage:
-    backlog = task.backlog
-    attempts = {sample.key: count for sample, count in backlog.attempts.items()}
-    return r.TaskImage(task.name, backlog.admitted, backlog.acked, backlog.redelivered, dict(backlog.dropped), attempts)
+    ledger = task.ledger
+    return r.TaskImage(
+        task.name,
+        ledger.admitted,
+        ledger.acked,
+        ledger.redelivered,
+        dict(ledger.dropped),
+        {sample.key: count for sample, count in ledger.attempts.items()},
+        ledger.reused,
+        {sample.key: count for sample, count in ledger.uses.items()},
+        dict(ledger.groups),
+        {group: (gap.vacant, gap.owed) for group, gap in ledger.gaps.items()},
+        {step: ledger.keys_of(shares) for step, shares in ledger.steps.items()},
+        ledger.next_step,
+        ledger.trained,
+    )
+
+
+def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:
+    return r.UnitImage(unit.rows, f"{unit.mask:x}", place, unit.shared, unit.measured, bytes(unit.lengths or b""))
 
 
 def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
-    parts = list(chain.from_iterable((index[unit], row) for unit, row in sample.rows()))
-    grown = [f"{number:x}" for number in sample.grown]
-    return r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, f"{sample.done:x}")
+    parts = list(chain.from_iterable((index[unit], row) for unit, row in sample.whole_rows()))
+    grown, done = [f"{number:x}" for number in sample.grown], f"{sample.done:x}"
+    image = r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, done, None, sample.failure)
+    if sample.chunked:
+        image.chunked = {
+            name: r.ChunksImage(c.form, c.sealed, c.bounds[:], [(index[u], row) for u, row in c.rows], c.versions[:])
+            for name, c in sample.chunked.items()
+        }
+    return image

@@ -1,0 +1,59 @@
+"""Reads that belong to no task: ask for a plan, and land it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from streamq import protocol as p
+from streamq.client.buffers import Slot, UserSlot
+from streamq.client.consumer import in_thread
+from streamq.client.context import Context
+from streamq.client.landing import Contents, HbmOutOfReach
+from streamq.client.link import Hold
+from streamq.client.spilled import Unreadable, read_spilled
+from streamq.errors import UsageError
+
+
+def check_destination(into: object, copy: bool) -> None:
+    if into is not None and not copy:
+        raise UsageError("into= and device= copy a batch, and copy=False does not: give one of them")
+
+
+def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
+    check_destination(into, copy)
+    return None if into is None else UserSlot(into)
+
+
+async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool) -> Contents | None:
+    """None if the engine answers with no plan."""
+    channel, reader = context.channel, context.reader
+    card, detour = slot and slot.card, None
+
+    def land(hold: Hold, plan: p.Plan) -> Contents:
+        return reader.land(hold, plan, read_spilled(plan, reader.pool), slot, copy)
+
+    while True:
+        if isinstance(request, p.Get):
+            request.vendor = card.vendor.kind if card and not detour else None
+        if not isinstance(plan := await channel.call(request), p.Plan):
+            return None
+        hold = Hold(channel.link, p.Release(plan.id))
+        try:
+            if card is None and p.OnDisk not in map(type, plan.units):
+                return reader.land(hold, plan, {}, slot, copy)
+            contents = await in_thread(context.threads, partial(land, hold, plan))
+        except HbmOutOfReach as error:
+            detour = f"units in HBM are demoted first, as {error}"
+        except Unreadable as error:
+            hold.end()
+            if await channel.call(p.Suspect(0, error.location)):
+                raise
+        except BaseException:
+            hold.end()
+            raise
+        else:
+            if detour:
+                contents.note(detour)
+            return contents

@@ -1,0 +1,115 @@
+"""Waiting on a stream for something other than a batch: tags, drops, chunks, or leave to produce."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from operator import index
+from typing import Any, NamedTuple
+
+import msgspec
+
+from streamq import protocol as p
+from streamq.client.channel import Channel
+from streamq.client.landing import Contents
+from streamq.errors import Timeout, UsageError
+
+_log = logging.getLogger(__name__)
+_COMPLAIN_AFTER_S = 120.0
+
+
+class TagChanges(NamedTuple):
+    """A stream's keys at one moment. To keep a copy: clear it if `whole`, forget `removed`, update with `tags`."""
+
+    tags: dict[str, dict[str, Any]]  # all the tags of each key that is new or has changed, in the order of creation
+    removed: list[str]
+    cursor: str
+    whole: bool
+
+
+class Drop(NamedTuple):
+    """Samples that a task gave up. `group` is set on exactly one drop of each group that it gave up."""
+
+    task: str
+    reason: str
+    keys: list[str]
+    tags: list[dict[str, Any]]
+    group: Any
+
+
+class Drops(NamedTuple):
+    drops: list[Drop]
+    cursor: int
+    missed: int  # drops after the given cursor that are no longer remembered
+
+
+class Appended(NamedTuple):
+    """One chunk of a field, where it starts, and the policy version that wrote it."""
+
+    value: Any
+    offset: int
+    version: int | None
+
+
+async def tag_changes(channel: Channel, stream: str, since: object, wait: bool, timeout: float | None) -> TagChanges:
+    if not (since is None or (isinstance(since, str) and since.isascii() and len(since) <= 64)):
+        raise UsageError(f"since= takes the cursor of an earlier listing, not {since!r:.80}")
+    return TagChanges(*await channel.call(p.ListTags(0, stream, timeout, since, wait)))
+
+
+async def drops(channel: Channel, stream: str, since: Any, wait: bool, timeout: float | None) -> Drops:
+    found, cursor, missed = await channel.call(p.ListDrops(0, stream, timeout, _count(since, "since", 0), wait))
+    return Drops([Drop(*drop) for drop in found], cursor, missed)
+
+
+@contextlib.asynccontextmanager
+async def permit(channel: Channel, stream: str, samples: Any, timeout: float | None) -> AsyncIterator[int]:
+    request = p.Pace(0, stream, timeout, _count(samples, "samples", 1))
+    try:
+        yield await _patiently(channel.call, request)
+    finally:
+        channel.withdraw(request.id)
+
+
+async def follow(
+    channel: Channel, read: Callable[[p.Call], Awaitable[Contents | None]], request: p.Follow
+) -> AsyncGenerator[Appended, None]:
+    request.follower = channel.new_id()
+    try:
+        while contents := await _patiently(read, request):
+            plan, values = contents.plan, contents.build(request.field)
+            for row, (tags, version) in enumerate(zip(plan.tags, plan.versions, strict=True)):
+                assert tags is not None
+                value, start = values[row], max(tags["offset"], request.offset)
+                if start > tags["offset"]:
+                    value = value[start - tags["offset"] :]
+                yield Appended(value, start, version)
+                if tags["last"]:
+                    return
+                request = msgspec.structs.replace(request, offset=start + len(value))
+    finally:
+        channel.withdraw(request.follower)
+
+
+async def _patiently(call: Callable[[Any], Awaitable[Any]], request: p.Watch) -> Any:
+    """With no timeout, a long wait is logged with its reason."""
+    if request.timeout is not None:
+        return await call(request)
+    try:
+        request.timeout = _COMPLAIN_AFTER_S
+        while True:
+            try:
+                return await call(request)
+            except Timeout as error:
+                _log.warning("still waiting: %s", error)
+                request.timeout *= 2
+    finally:
+        request.timeout = None
+
+
+def _count(value: Any, name: str, least: int) -> int:
+    with contextlib.suppress(TypeError):
+        if least <= (number := index(value)) < 1 << 63:
+            return number
+    raise UsageError(f"{name}= must be a whole number, {least} or more, not {value!r:.80}")

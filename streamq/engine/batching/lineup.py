@@ -1,0 +1,285 @@
+"""A task's ready samples as items, from which a selector fills batches. Its work never follows the backlog's size."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from operator import attrgetter
+from typing import Any, cast
+
+from streamq.engine.batching import balance
+from streamq.engine.batching.choosing import Chooser
+from streamq.engine.batching.groups import Groups, name_of
+from streamq.engine.batching.items import Item, Verdict
+from streamq.engine.batching.options import bounds_staleness
+from streamq.engine.ledger import Ledger
+from streamq.engine.records import Sample
+from streamq.engine.table import Table
+from streamq.protocol import ConsumeOptions
+from streamq.selectors import Fifo
+from streamq.units.format import Kind
+
+
+class Lineup:
+    """It drops nothing itself: what it gives up collects in `verdicts`."""
+
+    def __init__(self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, chooser: Chooser) -> None:
+        self.options = options
+        self.verdicts: list[Verdict] = []
+        self.groups = Groups(options, ledger, self.verdicts, self._admit) if options.group_by is not None else None
+        self.count = self._tokens = self._items = 0  # that wait to be picked
+        self._table = table
+        self._ledger = ledger
+        self._chooser = chooser
+        self._item_of: dict[Sample, Item] = {}
+        self._orders = count()
+        self._by_version: dict[int, dict[Item, None]] | None = {} if bounds_staleness(options) else None
+        self._by_age = None if options.capacity is None else Fifo(_rank=attrgetter("age"))
+        # With no length_field, ranks are balanced by the lengths of all the fields that they read.
+        balanced = table.schema.names(need) if (options.world_size or 1) > 1 else []
+        names = balanced if options.length_field is None else [options.length_field]
+        self._measured = [(name, table.schema.bits[name]) for name in names]
+
+    def __len__(self) -> int:
+        return self.count + (self.groups.ready if self.groups else 0)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for item in self._chooser.upcoming() for sample in item.samples)
+
+    @property
+    def fault(self) -> str | None:
+        """Why no batch can be formed with these options."""
+        column = self._table.schema.columns.get(self.options.length_field or "")
+        if column is not None and column.kind in (Kind.SCALAR, Kind.OBJECT):
+            return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors of rank 1 and up"
+        return self._chooser.fault
+
+    @property
+    def version_min(self) -> float:
+        staleness = self.options.max_staleness
+        return -math.inf if self._by_version is None or staleness is None else self._table.version - staleness
+
+    def see(self, samples: Iterable[Sample]) -> None:
+        """Samples that are not ready, or were written to again."""
+        for sample in samples:
+            if (item := self._item_of.get(sample)) is not None:
+                if item.waiting:
+                    self._withdraw(item)
+                    self._enter(item)
+            elif self.groups is not None:
+                self.groups.see(sample, self._table.now)
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        groups, now = self.groups, self._table.now
+        for sample in samples:
+            if groups is None:
+                self._admit((sample,), None)
+            else:
+                groups.add(sample, now)
+
+    def adopt(self, samples: Sequence[Sample]) -> None:
+        """Samples that are out on leases from before this lineup."""
+        items: dict[object, tuple[Any, list[Sample]]] = {}
+        for sample in samples:
+            value = None if self.groups is None else (sample.tags or {}).get(self.groups.tag)
+            items.setdefault(sample if value is None else name_of(value), (value, []))[1].append(sample)
+        for value, members in items.values():
+            self._new_item(members, value)
+            if self.groups is not None:
+                self.groups.claim(value)
+
+    def restore(self, samples: Sequence[Sample]) -> None:
+        for item in self._items_of(samples):
+            if item.short is None:
+                self._enter(item)
+            else:
+                self._mend(item)
+
+    def discard(self, samples: Sequence[Sample], reason: str) -> None:
+        """Samples that the task has dropped, wherever they stood."""
+        if self.groups is not None:
+            self.groups.discard(samples, reason, self._table.now)
+        gone = set(samples)
+        for item in self._items_of(samples):
+            if waiting := item.waiting:
+                self._withdraw(item)
+            for sample in gone.intersection(item.samples):
+                del self._item_of[sample]
+            item.samples = tuple(sample for sample in item.samples if sample not in gone)
+            item.short = reason if item.short in (None, "deleted") else item.short
+            if waiting or not item.samples:
+                self._mend(item)
+
+    def spend(self, samples: Sequence[Sample]) -> list[Sample]:
+        """They were acknowledged. Returns those with no use left; the others wait again."""
+        spent: list[Sample] = []
+        again = []
+        for item in self._items_of(samples):
+            item.uses += 1
+            if item.uses < self.options.max_uses and item.short is None:
+                again.append(item)
+            else:
+                spent += item.samples
+                self._forget(item)
+                if self.groups is not None and item.short is None and len(item.samples) < self.groups.size:
+                    self.verdicts.append(Verdict([], None, item.group))
+        self._ledger.count_use([sample for item in again for sample in item.samples])
+        for item in again:
+            item.order = next(self._orders)
+            self._enter(item)
+        return spent
+
+    def reject(self, samples: Sequence[Sample]) -> None:
+        for item in self._items_of(samples):
+            self._forget(item)
+            self.verdicts.append(Verdict(list(item.samples), "rejected", item.group))
+
+    def broken(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Those of these leased samples whose groups have lost a member."""
+        return [sample for item in self._items_of(samples) if item.short for sample in item.samples]
+
+    def is_stale(self, samples: Iterable[Sample]) -> bool:
+        least = self.version_min
+        return least > -math.inf and any(s.version is not None and s.version < least for s in samples)
+
+    def advance(self) -> None:
+        for version, items in list((self._by_version or {}).items()):
+            if version < self.version_min:
+                self._give_up(list(items), "stale")
+
+    def pick(self, options: ConsumeOptions, flush: bool) -> list[list[Sample]]:
+        """A share for each rank, or nothing. With `flush`, the batch need not be full."""
+        ranks, most, budget = options.world_size or 1, options.batch_size or math.inf, options.max_tokens
+        full = self.count >= most or (budget is not None and self._tokens >= budget and self._items >= ranks)
+        if not (full or (flush and self.count)) or self.fault:
+            return []
+        shares = self._fill(most, budget, ranks)
+        picked = [item for share in shares for _, item in share]
+        if self.fault:
+            for item in picked:
+                self._enter(item)
+            return []
+        if options.drop_last and not full:
+            self._give_up(picked, "drop_last")
+            return []
+        if ranks > 1:
+            shares = shares if budget else balance.deal(shares[0], ranks)
+            balance.even_out(shares)
+            shares = [sorted(share, key=lambda entry: entry[1].order) for share in shares]
+        return [[sample for _, item in share for sample in item.samples] for share in shares]
+
+    def explain(self, options: ConsumeOptions) -> list[str]:
+        whole = " in whole groups" * (self.groups is not None)
+        facts = []
+        if options.batch_size is not None:
+            facts.append(f"{self.count} of the {options.batch_size} samples of a batch are ready{whole}")
+        if options.max_tokens is not None:
+            facts.append(
+                f"{self.count} samples with {self._tokens} of max_tokens={options.max_tokens} are ready{whole}"
+            )
+        if self.groups is not None:
+            facts += self.groups.explain()
+        if stale := self._ledger.dropped["stale"]:
+            table = self._table
+            facts.append(
+                f"{stale} were dropped as stale: the stream is at version {table.version}, so max_staleness="
+                f"{options.max_staleness} needs version {self.version_min} or later, and the newest put has version "
+                f"{table.newest_version}"
+            )
+        return facts
+
+    def _fill(self, most: float, budget: int | None, ranks: int) -> list[list[tuple[int, Item]]]:
+        """With a budget, each item goes to the lightest rank, until one does not fit. Without, there is one share."""
+        shares: list[list[tuple[int, Item]]] = [[] for _ in range(ranks if budget else 1)]
+        loads = [(0, 0, rank) for rank in range(len(shares))]
+        while most and self._items and (item := self._chooser.pick(self._is_waiting)) is not None:
+            tokens, items, rank = loads[0]
+            if len(item.samples) > most or (budget and items and tokens + item.tokens > budget // ranks):
+                break
+            self._withdraw(item)
+            most -= len(item.samples)
+            shares[rank].append((item.tokens, item))
+            heapq.heapreplace(loads, (tokens + item.tokens, items + 1, rank))
+        return shares
+
+    def _is_waiting(self, item: Item) -> bool:
+        return item.waiting and self._item_of.get(item.samples[0]) is item
+
+    def _items_of(self, samples: Iterable[Sample]) -> list[Item]:
+        return [item for item in dict.fromkeys(map(self._item_of.get, samples)) if item is not None]
+
+    def _new_item(self, samples: Sequence[Sample], group: Any) -> Item:
+        order = next(self._orders)
+        item = Item(tuple(samples), group, order, order, self._ledger.uses.get(samples[0], 0))
+        for sample in samples:
+            self._item_of[sample] = item
+        return item
+
+    def _admit(self, samples: Sequence[Sample], group: Any) -> None:
+        self._enter(self._new_item(samples, group))
+
+    def _enter(self, item: Item) -> None:
+        samples = item.samples
+        item.version = min([s.version for s in samples if s.version is not None], default=None)
+        if item.version is not None and self._by_version is not None:
+            if item.version < self.version_min:
+                self._give_up([item], "stale")
+                return
+            self._by_version.setdefault(item.version, {})[item] = None
+        item.tokens = sum([sample.length(name, bit) for name, bit in self._measured for sample in samples])
+        self._tally(item, 1)
+        self._chooser.add(item)
+        if self._by_age is not None:
+            self._by_age.add(item)
+            while self.count > (self.options.capacity or 0) + self._slack():
+                self._give_up([cast(Item, self._by_age.pick())], "evicted")
+
+    def _slack(self) -> int:
+        """Partial groups may not add up to the capacity exactly, and must still be able to fill a batch."""
+        return self.groups.size - 1 if self.groups is not None and self.options.group_policy == "partial" else 0
+
+    def _withdraw(self, item: Item) -> None:
+        self._tally(item, -1)
+        self._chooser.discard(item)
+        if self._by_age is not None:
+            self._by_age.discard(item)
+        if item.version is not None and self._by_version is not None:
+            del self._by_version[item.version][item]
+            if not self._by_version[item.version]:
+                del self._by_version[item.version]
+
+    def _tally(self, item: Item, sign: int) -> None:
+        item.waiting = sign > 0
+        self.count += sign * len(item.samples)
+        self._tokens += sign * item.tokens
+        self._items += sign
+
+    def _give_up(self, items: Sequence[Item], reason: str) -> None:
+        """What has been trained on once counts as acknowledged, not as dropped."""
+        singles: list[Sample] = []
+        for item in items:
+            if item.waiting:
+                self._withdraw(item)
+            self._forget(item)
+            if item.uses:
+                self.verdicts.append(Verdict(list(item.samples), None))
+            elif self.groups is not None:
+                self.verdicts.append(Verdict(list(item.samples), reason, item.group))
+            else:
+                singles += item.samples
+        if singles:
+            self.verdicts.append(Verdict(singles, reason))
+
+    def _forget(self, item: Item) -> None:
+        for sample in item.samples:
+            del self._item_of[sample]
+        if self.groups is not None and len(item.samples) < self.groups.size:
+            self.groups.retire(item.group, self._table.now)
+
+    def _mend(self, item: Item) -> None:
+        for sample in item.samples:
+            del self._item_of[sample]
+        if self.groups is not None and item.short is not None:
+            self.groups.mend(item.group, item.samples, item.short, self._table.now)

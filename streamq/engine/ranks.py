@@ -1,0 +1,224 @@
+"""Deals each batch to all the ranks of a parallel trainer, as one step.
+
+A seat is a data-parallel rank and a rank within its replica. Every seat gets every step, in order. A step is pinned
+once any seat takes it, and is over only when all have acknowledged it, so a rank that restarts finds its share again.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+
+from streamq.engine.backlog import Backlog
+from streamq.engine.dealing import Hand, Void
+from streamq.engine.leases import Consumer, Lease, State
+from streamq.engine.records import Sample
+from streamq.errors import SchemaError, UsageError
+from streamq.protocol import ConsumeOptions, Resumed
+
+Seat = tuple[int, int]
+
+
+def seat_of(options: ConsumeOptions) -> Seat:
+    return options.rank or 0, options.replica_rank or 0
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    id: int
+    shares: list[list[Sample]]
+    acked: set[Seat] = field(default_factory=set)
+    tries: Counter[Seat] = field(default_factory=Counter)
+    rejected: dict[Sample, None] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for share in self.shares for sample in share]
+
+
+class Ranks:
+    competing = False
+
+    def __init__(self, backlog: Backlog, options: ConsumeOptions, void: Void) -> None:
+        """Steps that were pinned before a restart are leased again, so bind the backlog afterwards."""
+        self._backlog = backlog
+        self._ledger = ledger = backlog.ledger
+        self._void = void
+        self._ranks, self._replicas = options.world_size or 1, options.replica_size or 1
+        self._reuses = options.max_uses > 1
+        self.fields: dict[int, list[str]] = {}  # by rank within the replica
+        self._seats: dict[Seat, Consumer] = {}
+        self._crashed: set[Seat] = set()
+        self._final = False  # a seat has been told that there are no more steps
+        self._steps: dict[int, Step] = {}
+        for id, shares in list(ledger.steps.items()):
+            if len(shares) != self._ranks:
+                ledger.set_step(id, [])
+                continue
+            for share in shares:
+                share[:] = [sample for sample in share if not (sample.done | sample.leased) & ledger.bit]
+                backlog.lease(share)
+            self._steps[id] = Step(id, shares)
+
+    @property
+    def in_use(self) -> int:
+        return sum(len(share) for shares in self._ledger.steps.values() for share in shares)
+
+    def check(self, options: ConsumeOptions, label: str) -> None:
+        """Raise if a consumer with these options cannot sit down."""
+        rank, replica_rank = seat = seat_of(options)
+        if seat in self._seats:
+            raise UsageError(f"{label} already has a consumer as {self._name(seat)}: give each its own, or close it")
+        peers = [other for (_, index), other in self._seats.items() if index == replica_rank]
+        if (peers or self._steps) and set(self.fields.get(replica_rank, options.fields)) != set(options.fields):
+            raise SchemaError(
+                f"rank {rank} of {label} asks for the fields {options.fields}, where the others ask for "
+                f"{self.fields[replica_rank]}: only ranks with another replica_rank may differ"
+            )
+
+    def sit(self, consumer: Consumer, resumed: Resumed | None) -> None:
+        """After the engine's restart, a rank says where it stands, and its batches in hand stay its own."""
+        self._seats[seat := seat_of(consumer.options)] = consumer
+        self._crashed.discard(seat)
+        self.fields[seat[1]] = consumer.options.fields
+        if resumed is None:
+            return
+        for id in resumed.held:
+            step = None if id is None else self._steps.get(id)
+            consumer.issue(list(step.shares[seat[0]]) if step else [], step=id).apply("take" if step else "expire")
+        for step in list(self._steps.values()):
+            if step.id < resumed.next_step and step.id not in resumed.held:
+                step.acked.add(seat)
+
+    def settle(self) -> None:
+        for step in list(self._steps.values()):
+            self._conclude_if_acked(step)
+
+    def leave(self, consumer: Consumer, clean: bool) -> None:
+        """If every seat has crashed, the job starts again from one step, though some ranks had got further."""
+        del self._seats[seat := seat_of(consumer.options)]
+        if not clean:
+            self._crashed.add(seat)
+        if len(self._crashed) == self._ranks * self._replicas:
+            self._final = False
+            for step in self._steps.values():
+                step.acked.clear()
+        if not self._seats:
+            self._dissolve(self._ledger.next_step)
+
+    def disband(self) -> None:
+        """The task goes on with other options. Shares that their own ranks have acknowledged are done."""
+        for step in self._steps.values():
+            self._ledger.set_step(step.id, [])
+            for rank, share in enumerate(step.shares):
+                if all((rank, index) in step.acked for index in range(self._replicas)):
+                    self._backlog.ack(share)
+                else:
+                    self._backlog.give_back(share)
+        self._steps.clear()
+
+    def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
+        seat = seat_of(consumer.options)
+        held = {lease.step for lease in consumer.leases.values() if lease.state is not State.EXPIRED}
+        due = (step for step in self._steps.values() if seat not in step.acked and step.id not in held)
+        if (step := next(due, None)) is None:
+            if self._final or len(self.fields) < self._replicas:
+                return None
+            if not (shares := self._backlog.pick(consumer.options, flush)):
+                return None
+            id = max(self._ledger.next_step, next(reversed(self._steps), -1) + 1)
+            step = self._steps[id] = Step(id, shares)
+        return Hand(self._share(step, seat[0]), step.id)
+
+    def confirm(self, consumer: Consumer, lease: Lease) -> None:
+        step = self._step(lease)
+        if step.id not in self._ledger.steps:
+            self._ledger.set_step(step.id, step.shares)
+
+    def ack(self, consumer: Consumer, lease: Lease) -> None:
+        self.confirm(consumer, lease)
+        step = self._step(lease)
+        step.acked.add(seat_of(consumer.options))
+        self._conclude_if_acked(step)
+
+    def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
+        """It counts when the step is over, since the replica's other ranks may not have their batch yet."""
+        self._step(lease).rejected.update(dict.fromkeys(samples))
+
+    def give_back(self, consumer: Consumer, lease: Lease) -> None:
+        step, seat = self._step(lease), seat_of(consumer.options)
+        if lease.state is State.TAKEN:
+            step.tries[seat] += 1
+            if all(
+                step.tries[seat[0], index] < step.tries[seat] for index in range(self._replicas) if index != seat[1]
+            ):
+                self._backlog.charge(step.shares[seat[0]], consumer.options.max_attempts)
+        for later in consumer.leases.values():
+            if later.untaken and later.step is not None and later.step > step.id:
+                self._void(consumer, later)
+
+    def advance(self) -> None:
+        lineup = self._backlog.lineup
+        for step in self._steps.values():
+            if step.id >= self._ledger.next_step and lineup is not None and lineup.is_stale(step.samples):
+                self._dissolve(step.id)
+                return
+
+    def may_end(self, consumer: Consumer, is_waiting: Callable[[Consumer], bool]) -> bool:
+        if len(self.fields) < self._replicas:
+            return False
+        if self._reuses and not self._final:  # the open steps will put samples back
+            awaited = {seat for step in self._steps.values() for seat in self._all_seats() if seat not in step.acked}
+            if any(seat not in self._seats or not is_waiting(self._seats[seat]) for seat in awaited):
+                return False
+        self._final = True
+        return True
+
+    def explain(self) -> list[str]:
+        facts = []
+        if absent := [self._name(seat) for seat in self._all_seats() if seat not in self._seats]:
+            facts.append(f"there is no consumer as {'; '.join(absent[:8])}{'; ...' * (len(absent) > 8)}")
+        if (step := next(iter(self._steps.values()), None)) is not None and step.acked:
+            late = [self._name(seat) for seat in self._all_seats() if seat not in step.acked]
+            facts.append(f"step {step.id} is not yet acknowledged by {'; '.join(late[:8])}")
+        return facts
+
+    def _all_seats(self) -> list[Seat]:
+        return list(product(range(self._ranks), range(self._replicas)))
+
+    def _name(self, seat: Seat) -> str:
+        return f"rank {seat[0]}" + f", replica_rank {seat[1]}" * (self._replicas > 1)
+
+    def _step(self, lease: Lease) -> Step:
+        assert lease.step is not None
+        return self._steps[lease.step]
+
+    def _share(self, step: Step, rank: int) -> list[Sample]:
+        """Less what has been dropped since it was dealt, and the rest of those samples' groups."""
+        share, lineup = step.shares[rank], self._backlog.lineup
+        if lineup is not None and any(sample.done & self._ledger.bit for sample in share):
+            broken = dict.fromkeys(lineup.broken(share))
+            share[:] = [sample for sample in share if not sample.done & self._ledger.bit and sample not in broken]
+            if step.id in self._ledger.steps:
+                self._ledger.set_step(step.id, step.shares)
+            self._backlog.give_back(list(broken))
+        return list(share)
+
+    def _conclude_if_acked(self, step: Step) -> None:
+        if len(step.acked) == self._ranks * self._replicas:
+            del self._steps[step.id]
+            self._ledger.set_step(step.id, [])
+            samples = step.samples
+            self._backlog.reject([sample for sample in samples if sample in step.rejected])
+            self._backlog.ack(samples)
+
+    def _dissolve(self, first: int) -> None:
+        """Undo the steps from `first` on, which nobody has taken."""
+        for consumer in self._seats.values():
+            for lease in consumer.leases.values():
+                if lease.untaken and lease.step is not None and lease.step >= first:
+                    self._void(consumer, lease)
+        for id in [id for id in self._steps if id >= first]:
+            self._backlog.give_back(self._steps.pop(id).samples)

@@ -1,0 +1,167 @@
+"""A catalog driven with no I/O, beside a plain model of what was written."""
+
+import contextlib
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+import msgspec
+
+from streamq import protocol as p
+from streamq.engine.catalog import Catalog
+from streamq.engine.effects import Deliver, Free, Log
+from streamq.engine.journal import records
+from streamq.engine.journal.replay import Replay
+from streamq.engine.journal.snapshot import Snapshot
+from streamq.engine.records import NOWHERE, Unit
+from streamq.errors import StreamqError
+from streamq.units.format import Column, Kind, layout_of
+from streamq.units.place import Place
+
+STREAM = "s"
+
+
+@dataclass
+class Life:
+    """One life of a key. A cell is the number of a write, a row of it, and a length."""
+
+    serial: int
+    cells: dict = field(default_factory=dict)
+    growing: set = field(default_factory=set)
+    written_at: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)
+    version: int | None = None
+    failed: bool = False
+
+    def length(self, name):
+        return sum(length for _, _, length in self.cells[name])
+
+    def has(self, names):
+        return all(name in self.cells and name not in self.growing for name in names)
+
+
+def stored(record):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=records.AnyRecord)
+
+
+def image_of(stream):
+    with contextlib.closing(Snapshot(stream)) as snapshot:
+        return [stored(record) for record in snapshot.records([unit.disk for unit in snapshot.units])]
+
+
+class Model:
+    def __init__(self, tasks, on_plan, on_notice):
+        self.catalog = Catalog()
+        self.catalog.attach(p.Attach(0, STREAM, tasks))
+        self.stream.table.schema.mask_of("xyz")  # else their bits depend on whether a consumer names them first
+        self.stream.table.journalled = True
+        self.journal = image_of(self.stream)
+        self.lives = {}
+        self.created = 0
+        self.concluded = Counter()  # by task, serial and reason
+        self.units = set()  # the writes that have not been freed
+        self._numbers, self._clock = count(1), count()
+        self._on_plan, self._on_notice = on_plan, on_notice
+
+    @property
+    def stream(self):
+        return self.catalog.stream(STREAM)
+
+    def write(self, keys, names, lengths, *, tags=None, version=None, edit=None, shared=False):
+        """Whether it was applied. Each key gets `lengths[i]` elements in every one of the fields `names`."""
+        number, rows = next(self._numbers), 1 if shared else len(keys)
+        layout = layout_of(tuple(Column(name, Kind.RAGGED, "int64") for name in names))
+        commit = p.Commit(0, STREAM, 0, 64, layout.encoded, keys, tags, [version] * len(keys), True, shared=shared)
+        commit.lengths, commit.edits = array("q", lengths[:rows] * len(names)).tobytes(), edit and [edit]
+        before = image_of(self.stream) if edit else None
+        try:
+            self.stream.commit(commit, Unit(rows, 64, NOWHERE, disk=Place(number, 0, 64, 0)))
+        except StreamqError:
+            assert not self.catalog.effects and (before is None or before == image_of(self.stream))
+            return False
+        self.units.add(number)
+        for index, key in enumerate(keys):
+            if key not in self.lives:
+                self.lives[key] = Life(self.created)
+                self.created += 1
+            row = 0 if shared else index
+            self._apply(self.lives[key], names, (number, row, lengths[row]), edit or p.Edit())
+            life = self.lives[key]
+            life.tags |= (tags and tags[index]) or {}
+            life.version = min({life.version, version} - {None}, default=None)
+        return True
+
+    def _apply(self, life, names, cell, edit):
+        for name in names:
+            if edit.append is None:
+                life.cells[name] = [cell]
+                life.growing.discard(name)
+            elif name not in life.cells:
+                life.cells[name] = [cell]
+                life.growing.add(name)
+            elif edit.append[name].offset in (None, life.length(name)):
+                life.cells[name].append(cell)
+        life.growing -= life.growing if edit.seal_all else set(edit.seal or ())
+        life.failed |= edit.failure is not None
+        now = next(self._clock)
+        for name in life.cells.keys() - life.growing:
+            life.written_at.setdefault(name, now)
+
+    def settle(self):
+        """Carry out the effects, checking each plan against what was written."""
+        for effect in self.catalog.drain():
+            if isinstance(effect, Free):
+                self.units.remove(effect.unit.disk.segment)
+            elif isinstance(effect, Log):
+                self.journal.append(stored(effect.record))
+                if isinstance(done := effect.record, records.Done):
+                    self.concluded.update((done.task, self.lives[key].serial, done.dropped) for key in done.keys)
+            elif isinstance(effect, Deliver):
+                self.check_plan(effect.read)
+                self._on_plan(effect.peer, effect.read.plan, [self.lives[key] for key in effect.read.plan.keys])
+            else:
+                self._on_notice(effect.peer, effect.message)
+        samples = self.stream.table.samples
+        self.lives = {key: life for key, life in self.lives.items() if key in samples}
+        assert self.lives.keys() == samples.keys()
+
+    def check_plan(self, read):
+        plan, found = read.plan, {}
+        for piece in plan.pieces:
+            number = read.units[piece.unit].disk.segment
+            assert number in self.units
+            for column in plan.fieldsets[piece.fieldset]:
+                for i in range(piece.count):
+                    found.setdefault((piece.at + i, plan.columns[column][0]), []).append((number, piece.row + i))
+        for at, key in enumerate(plan.keys):
+            life = self.lives[key]
+            assert (plan.tags[at] or {}, plan.versions[at]) == (life.tags, life.version)
+            for name, _, _ in plan.columns:
+                assert found.pop((at, name)) == [cell[:2] for cell in life.cells[name]]
+        assert not found
+
+    def check(self):
+        needed = {cell[0] for life in self.lives.values() for cells in life.cells.values() for cell in cells}
+        assert self.units == needed == {unit.disk.segment for unit in self.stream.table.units}
+        for name, task in self.stream.tasks.items():
+            stats = task.stats()
+            done = Counter(reason for task_name, _, reason in self.concluded.elements() if task_name == name)
+            assert (stats["admitted"], stats["acked"]) == (self.created, done.pop(None, 0))
+            assert stats["dropped"] == done
+            if task.backlog.need is not None:
+                assert stats["incomplete"] + stats["ready"] + stats["leased"] == stats["held"]
+        assert max(Counter(entry[:2] for entry in self.concluded.elements()).values(), default=1) == 1
+
+    def restart(self, compact):
+        """From the journal, which must give back exactly the state that there was."""
+        image = image_of(self.stream)
+        self.journal = image if compact else self.journal
+        self.catalog = Replay(map(stored, self.journal), "journal", self.catalog.clock.now).catalog
+        for records_ in (image, replayed := image_of(self.stream)):
+            records_[0].written = records_[0].written[:2]
+        for theirs, ours in zip(msgspec.to_builtins(replayed), msgspec.to_builtins(image), strict=True):
+            for pair in zip(theirs, ours, strict=True):
+                assert pair[0] == pair[1]
+        self.journal = image_of(self.stream) if compact else self.journal
+        self.stream.table.journalled = True

@@ -1,0 +1,260 @@
+"""Seeded runs of writes, consumers and faults. Then the faults stop, and everything must drain."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+import pytest
+
+from streamq import protocol as p
+from streamq.engine.batching.options import checked, has_ranks
+from streamq.errors import LeaseExpired
+from tests.catalog.model import Model
+
+GROUPS = {"group_by": "g", "group_size": 3, "batch_size": 6}
+TOKENS = {"max_tokens": 40, "length_field": "x"}
+OPTIONS = {
+    "plain": {"batch_size": 4},
+    "drop_last": {"batch_size": 4, "drop_last": True},
+    "groups raise": GROUPS,
+    "groups drop": GROUPS | {"group_policy": "drop", "group_deadline": 20},
+    "groups partial": GROUPS | {"group_policy": "partial", "group_deadline": 20},
+    "tokens": TOKENS,
+    "tokens ranks": TOKENS | {"world_size": 2},
+    "staleness": {"batch_size": 4, "max_staleness": 1},
+    "ranks": {"batch_size": 4, "world_size": 2, "replica_size": 2},
+    "groups ranks staleness": GROUPS | {"world_size": 2, "max_staleness": 1, "group_deadline": 30, "length_field": "x"},
+    "uniform": {"batch_size": 3, "selector": "uniform", "seed": 1, "max_uses": 3, "capacity": 8},
+    "priority": {"batch_size": 3, "selector": "priority", "seed": 1, "max_uses": 2, "max_staleness": 2},
+    "everything": GROUPS
+    | TOKENS
+    | {"group_policy": "partial", "group_deadline": 20, "world_size": 2, "replica_size": 2, "max_staleness": 2}
+    | {"selector": "priority", "seed": 2, "max_uses": 2, "capacity": 12},
+}
+
+
+@dataclass(eq=False)
+class Trainer:
+    """A client of one consumer."""
+
+    options: p.ConsumeOptions
+    peer: int = 0
+    consumer: object = None
+    inbox: list = field(default_factory=list)
+    held: list = field(default_factory=list)
+    next_step: int = 0
+    ended: bool = False
+
+
+class Run:
+    def __init__(self, seed, options):
+        self.random = Random(seed)
+        self.model = Model(["other", "train"], self.on_plan, self.on_notice)
+        common = {"on_incomplete": "drop", "lease_timeout": 50, "slots": 4}
+        self.trainers = [Trainer(checked(p.ConsumeOptions(fields=["y"], task="other", batch_size=5, **common)))]
+        seats = [{}, {}]
+        if "world_size" in options:
+            ranks, replicas = range(options["world_size"]), range(options.get("replica_size", 1))
+            seats = [{"rank": r} | ({"replica_rank": i} if len(replicas) > 1 else {}) for r in ranks for i in replicas]
+        for seat in seats:
+            fields = ["y"] if seat.get("replica_rank") else ["x", "y"]
+            self.trainers.append(
+                Trainer(checked(p.ConsumeOptions(fields=fields, task="train", **common, **options, **seat)))
+            )
+        self.options = self.trainers[-1].options
+        self.peers, self.keys, self.version = count(1), count(), 0
+        self.pinned = {}  # step and rank, to the serials that were taken
+        self.acks = Counter()
+
+    def task(self, trainer):
+        return self.model.stream.tasks[trainer.options.task]
+
+    # What the catalog sends.
+
+    def on_plan(self, peer, plan, lives):
+        trainer = next(trainer for trainer in self.trainers if trainer.peer == peer)
+        options, first_time = trainer.options, all(step != plan.step for step, _ in self.pinned)
+        assert all(life.has(options.fields) for life in lives)
+        assert len(lives) <= (options.batch_size or len(lives)) and (lives or plan.step is not None)
+        groups = Counter(life.tags["g"] if options.group_by else life.serial for life in lives)
+        if options.group_by and options.group_policy != "partial":
+            assert all(size % options.group_size == 0 for size in groups.values())
+        if plan.step is None:
+            assert not any(life.failed for life in lives)
+            if options.max_tokens and len(groups) > 1:
+                assert sum(life.length("x") for life in lives) <= options.max_tokens
+            if options.drop_last:
+                assert len(lives) == options.batch_size
+        elif not first_time and (plan.step, options.rank) in self.pinned:
+            assert {life.serial for life in lives} <= self.pinned[plan.step, options.rank]
+        if options.task == "other":
+            self.check_order(lives)
+        trainer.inbox.append((plan.id, plan.step, lives))
+
+    def check_order(self, lives):
+        """Nothing that became ready earlier is still waiting."""
+        times = [life.written_at["y"] for life in lives]
+        assert times == sorted(times)
+        task = self.model.stream.tasks["other"]
+        assert all(self.model.lives[sample.key].written_at["y"] > times[-1] for sample in task.backlog.ready)
+
+    def on_notice(self, peer, notice):
+        trainer = next(trainer for trainer in self.trainers if trainer.peer == peer)
+        if isinstance(notice, p.Lost):
+            trainer.inbox.append((notice.lease, None, None))
+        elif isinstance(notice, p.End):
+            assert notice.failure is None
+            trainer.ended = True
+
+    # What trainers do.
+
+    def join(self, trainer, resumed=None):
+        trainer.peer, trainer.inbox, trainer.ended = next(self.peers), [], False
+        trainer.consumer = self.task(trainer).join(trainer.peer, trainer.options, resumed)
+
+    def crash(self, trainer):
+        self.task(trainer).leave(trainer.consumer)
+        trainer.consumer, trainer.inbox, trainer.held, trainer.next_step = None, [], [], 0
+
+    def take(self, trainer):
+        task, options = self.task(trainer), trainer.options
+        if not trainer.inbox:
+            task.want(trainer.consumer, True)
+            return
+        id, step, lives = trainer.inbox.pop(0)
+        if not task.confirm(trainer.consumer, id):
+            task.settle(trainer.consumer, id, "retry")
+            return
+        task.take(trainer.consumer, id)
+        if lives is None:
+            return
+        if options.max_staleness is not None and step is None:
+            assert all(life.version >= self.version - options.max_staleness for life in lives)
+        if step is not None:
+            self.pinned.setdefault((step, options.rank), {life.serial for life in lives})
+            trainer.next_step = step + 1
+        trainer.held.append((id, step, lives))
+
+    def settle(self, trainer, outcome):
+        if not trainer.held:
+            return
+        id, step, lives = trainer.held.pop(0)
+        if outcome == "retry" and step is not None:
+            trainer.next_step = min(trainer.next_step, step)
+        try:
+            self.task(trainer).settle(trainer.consumer, id, outcome)
+        except LeaseExpired:
+            trainer.next_step = min(trainer.next_step, step or 0)
+            return
+        if outcome == "ack":
+            self.acks.update((trainer.options.task, life.serial) for life in lives)
+            if step is None:
+                assert all(self.acks[trainer.options.task, life.serial] <= trainer.options.max_uses for life in lives)
+
+    def reject(self, trainer):
+        if trainer.held and trainer.options.group_by:
+            id, _, lives = trainer.held[0]
+            keys = [key for key, life in self.model.lives.items() if lives and life.tags == lives[0].tags]
+            try:
+                self.task(trainer).reject(trainer.consumer, id, keys)
+            except LeaseExpired:
+                self.settle(trainer, "retry")
+
+    def restart(self):
+        self.model.restart(compact=self.random.random() < 0.5)
+        for trainer in self.trainers:
+            if trainer.consumer is not None:
+                trainer.held = [(id, step, lives) for id, (_, step, lives) in enumerate(trainer.held, 1)]
+                self.join(trainer, p.Resumed([step for _, step, _ in trainer.held], trainer.next_step))
+                self.model.settle()
+
+    # What producers do.
+
+    def produce(self):
+        random, model = self.random, self.model
+        if random.random() < 0.45 or not model.lives:
+            keys = [f"k{next(self.keys)}" for _ in range(random.randint(1, 4))]
+        else:
+            keys = random.sample(list(model.lives), min(len(model.lives), random.randint(1, 5)))
+        names = random.choice([["x"], ["y"], ["x", "y"], ["x", "y"], ["z"], []])
+        lengths = [random.choice([1, 3, 8, 15, 60]) for _ in keys]
+        tags = [{"g": int(key[1:]) // 3, "priority": int(key[1:]) // 3 % 4} for key in keys]
+        common = {"version": self.version - random.choice([0, 0, 0, 1, 3]), "tags": tags}
+        kind = random.choices(["put", "shared", "append", "seal", "fail", "untagged"], [20, 2, 6, 4, 1, 2])[0]
+        if kind in ("put", "shared", "untagged"):
+            common |= {"tags": None} if kind == "untagged" else {}
+            model.write(keys, names, lengths, shared=kind == "shared", **common)
+            return
+        edit = p.Edit(seal_all=True) if kind == "seal" else p.Edit(failure="boom")
+        if kind == "append":
+            names, offset = names or ["x"], random.choice([None, None, 0, lengths[0]])
+            edit = p.Edit({name: p.Chunk(offset, lengths[0], "t") for name in names}, random.choice([None, names]))
+        model.write(keys[:1], names if kind == "append" else [], lengths, edit=edit, **common | {"tags": tags[:1]})
+
+    def act(self):
+        random, model, trainer = self.random, self.model, self.random.choice(self.trainers)
+        weights = {"produce": 25, "take": 45, "ack": 30, "retry": 2, "reject": 1, "crash": 1, "delete": 1}
+        weights |= {"advance": 2, "tick": 5, "restart": 1, "get": 1}
+        action = random.choices(list(weights), list(weights.values()))[0]
+        if action == "produce":
+            self.produce()
+        elif action == "delete":
+            model.stream.delete(random.sample(list(model.lives), min(len(model.lives), 2)))
+        elif action == "get" and model.lives:
+            model.check_plan(model.stream.get(0, random.choices(list(model.lives), k=2), None))
+        elif action == "advance":
+            self.version += 1
+            model.stream.advance(self.version)
+        elif action == "tick":
+            model.catalog.tick(model.catalog.clock.now + random.choice([1, 1, 1, 12]))
+        elif action == "restart":
+            self.restart()
+        elif trainer.consumer is None:
+            self.join(trainer)
+        elif action in ("ack", "retry"):
+            self.settle(trainer, action)
+        elif action != "get":
+            getattr(self, action)(trainer)
+
+    def drain(self):
+        model = self.model
+        model.stream.finish(None)
+        for _ in range(2000):
+            model.settle()
+            if all(trainer.ended and not trainer.held for trainer in self.trainers):
+                break
+            for trainer in self.trainers:
+                if trainer.consumer is None:
+                    self.join(trainer)
+                elif trainer.held:
+                    self.settle(trainer, "ack")
+                elif not trainer.ended:
+                    self.take(trainer)
+                model.settle()
+            model.catalog.tick(model.catalog.clock.now + 1)
+        model.check()
+        assert all(trainer.ended for trainer in self.trainers)
+        assert not model.lives and not model.units
+        assert not model.stream.tasks["train"].ledger.steps
+        for task, serial, reason in model.concluded:
+            assert reason is not None or self.acks[task, serial]
+        if has_ranks(self.options):
+            steps = {step for step, _ in self.pinned}
+            assert set(self.pinned) == {(step, rank) for step in steps for rank in range(self.options.world_size)}
+            assert steps == set(range(len(steps)))
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_the_catalog_agrees_with_the_model(options, request):
+    acked = 0
+    for seed in range(request.config.getoption("--seeds")):
+        print("seed", seed)
+        run = Run(seed, options)
+        for _ in range(400):
+            run.act()
+            run.model.settle()
+            run.model.check()
+        run.drain()
+        acked += run.model.stream.tasks["train"].ledger.acked
+    assert acked
