@@ -37,7 +37,7 @@ async def spill(open_spool: Open, settings: Settings) -> Measured:
     async with open_spool(BUDGET_BYTES) as spool:
         await _warm_up(spool)
         once = partial(_write_and_read_rates, spool, (1 if settings.quick else 4) << 30)
-        writes, reads = zip(*await repeat(once, settings.quick, warmups=0, least=1, fill_s=6), strict=True)
+        writes, reads = zip(*await repeat(once, settings.quick, warmups=0, least=3, fill_s=0), strict=True)
         yield "write", "MB/s", list(writes)
         yield "read", "MB/s", list(reads)
         if pids := spool.pids():
@@ -52,7 +52,7 @@ async def prefetch(open_spool: Open, settings: Settings) -> Measured:
     async with open_spool(BUDGET_BYTES) as spool:
         await _warm_up(spool)
         once = partial(_waiting_percent, spool, nbytes, step_s)
-        shares = await repeat(once, settings.quick, warmups=0, least=1, fill_s=8)
+        shares = await repeat(once, settings.quick, warmups=0, least=3, fill_s=0)
     yield "plain O_DIRECT read that set the pace", "MB/s", [disk_rate]
     yield "waiting", "%", shares
 
