@@ -133,9 +133,13 @@ class Tiering:
                 return
             # Half of the headroom lets prefetch go on while writers take every byte that they may.
             ceiling = (self._store.budget_bytes + self._admission.new_key_bytes_max) // 2
-            self._transfers.load(self._window(), ceiling, _PREFETCH_LOADS_MAX)
+            # Looking ahead gets an eighth of the loop's time. Waits for a core or for fresh pages are not its cost.
+            spent = -time.thread_time()
+            window = self._window()
+            spent += time.thread_time()
+            self._transfers.load(window, ceiling, _PREFETCH_LOADS_MAX)
             self._prefetched = self._progress()
-            self._prefetch_after = started + 8 * (time.monotonic() - started)
+            self._prefetch_after = started + 8 * spent
 
     def _prefetch_late(self) -> None:
         self._prefetch_timer = None

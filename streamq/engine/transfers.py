@@ -15,7 +15,7 @@ from streamq.engine.hbm import Hbm
 from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
 from streamq.errors import CapacityError, DeviceError
-from streamq.sizes import MiB, round_up
+from streamq.sizes import MiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop
 from streamq.tiers.turns import Turns
@@ -136,9 +136,9 @@ class Transfers:
         return intact
 
     def _start_load(self, group: list[Unit], ceiling: int) -> bool:
-        nbytes = diskio.cover(places_of(group))[1] + diskio.BLOCK  # the slack lets the read begin on a page
+        nbytes = diskio.cover(places_of(group))[1]
         try:
-            offset = self._store.allocate(nbytes) if self._store.used_bytes + nbytes <= ceiling else None
+            offset = self._store.allocate(nbytes, diskio.BLOCK) if self._store.used_bytes + nbytes <= ceiling else None
         except CapacityError:
             offset = None
         if offset is None:
@@ -153,7 +153,7 @@ class Transfers:
     async def _load(
         self, group: list[Unit], places: list[Place], start: int, end: int, done: asyncio.Future[None]
     ) -> None:
-        store, base = self._store, round_up(start, diskio.BLOCK)
+        store, base = self._store, start
         first, nbytes = diskio.cover(places)
         verdicts: Sequence[bool | None] = [None] * len(group)
         try:

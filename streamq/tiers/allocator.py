@@ -10,7 +10,11 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Protocol
 
-from streamq.sizes import MiB, round_up
+from streamq.sizes import KiB, MiB, round_up
+
+_BLOCK = 4 * KiB
+_ON_BLOCK_BYTES_MIN = 256 * KiB
+_HUGE_PAGE_BYTES = 2 * MiB
 
 
 class Pages(Protocol):
@@ -47,14 +51,15 @@ class Extents:
         self.nbytes -= end - start
         return end
 
-    def take(self, nbytes: int) -> int | None:
-        """Cut `nbytes` from the front of the smallest range that has them."""
-        index = bisect_left(self._by_size, (nbytes, 0))
-        if index == len(self._by_size):
-            return None
-        start = self._by_size[index][1]
-        self.add(start + nbytes, self.remove(start))
-        return start
+    def take(self, nbytes: int, align: int = 1) -> int | None:
+        """Cut `nbytes` from the front of the smallest range that has them at a multiple of `align`."""
+        for index in range(bisect_left(self._by_size, (nbytes, 0)), len(self._by_size)):
+            size, start = self._by_size[index]
+            if (skip := -start % align) + nbytes <= size:
+                self.add(start + skip + nbytes, self.remove(start))
+                self.add(start, start + skip)
+                return start + skip
+        return None
 
     def largest_first(self) -> Iterator[tuple[int, int]]:
         return ((start, start + size) for size, start in reversed(self._by_size))
@@ -77,11 +82,11 @@ class Allocator:
     def resident_bytes(self) -> int:
         return self.used_bytes + self._warm.nbytes
 
-    def allocate(self, nbytes: int) -> int | None:
-        """An offset, or None if the budget has no room."""
-        start = self._warm.take(nbytes)
+    def allocate(self, nbytes: int, align: int = 1) -> int | None:
+        """An offset, or None if the budget has no room. `align` is at most a page."""
+        start = self._take(nbytes, align)
         if start is None and self.used_bytes + nbytes <= self.budget_bytes and self._grow(nbytes):
-            start = self._warm.take(nbytes)
+            start = self._take(nbytes, align)
         if start is not None:
             self.used_bytes += nbytes
         return start
@@ -90,13 +95,23 @@ class Allocator:
         self.used_bytes -= nbytes
         self._warm.add(start, start + nbytes)
 
+    def _take(self, nbytes: int, align: int) -> int | None:
+        """A large unit starts on a block if it can, so that the hole it leaves will take its like back from disk."""
+        start = self._warm.take(nbytes, max(align, _BLOCK)) if nbytes >= _ON_BLOCK_BYTES_MIN else None
+        return self._warm.take(nbytes, align) if start is None else start
+
     def _grow(self, nbytes: int) -> bool:
-        needed = round_up(nbytes, self._page_bytes)
-        if not self._shrink(self.resident_bytes + needed - self.budget_bytes):
+        needed, spare = round_up(nbytes, self._page_bytes), self.budget_bytes - self.resident_bytes
+        huge = max(_HUGE_PAGE_BYTES, self._page_bytes)
+        # Trading whole huge pages keeps them whole. Each that is split slows copies and disk I/O from then on.
+        if needed > spare and not (
+            self._shrink(round_up(round_up(needed, huge) - spare, huge), huge)
+            or self._shrink(needed - spare, self._page_bytes)
+        ):
             return False
         step = min(round_up(needed, self._growth_bytes), self.budget_bytes - self.resident_bytes)
-        start = self._cold.take(step)
-        if start is None:
+        start = self._cold.take(step, huge if step >= huge else 1)
+        if start is None and (start := self._cold.take(step)) is None:
             return False
         try:
             self._pages.back(start, step)
@@ -106,9 +121,8 @@ class Allocator:
         self._warm.add(start, start + step)
         return True
 
-    def _shrink(self, excess: int) -> bool:
+    def _shrink(self, excess: int, page: int) -> bool:
         """Release `excess` bytes of whole warm pages, or nothing if there are not that many."""
-        page = self._page_bytes
         chosen = []
         for start, end in self._warm.largest_first():
             if excess <= 0 or end - start < page:

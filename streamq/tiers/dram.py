@@ -97,9 +97,9 @@ class Arena:
         whole = all(self._backed[chunk] == step for chunk in range(start // step, (start + nbytes - 1) // step + 1))
         return self._epoch if whole else 0
 
-    def allocate(self, nbytes: int) -> int | None:
+    def allocate(self, nbytes: int, align: int = 1) -> int | None:
         try:
-            return self.space.allocate(nbytes)
+            return self.space.allocate(nbytes, align)
         except OSError as error:
             raise CapacityError(
                 f"the host has no shared memory beyond {format_size(self.space.resident_bytes)} ({error.strerror}), "

@@ -1,6 +1,7 @@
 """The allocator, against a model that keeps every byte in a set."""
 
 import errno
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -45,11 +46,15 @@ class Machine(RuleBasedStateMachine):
     def touched(self):
         return {at // PAGE for at in self.used}
 
-    @rule(nbytes=st.integers(1, 40) | st.integers(1, BUDGET + 1), host_is_full=st.sampled_from([False] * 5 + [True]))
-    def allocate(self, nbytes, host_is_full):
+    @rule(
+        nbytes=st.integers(1, 40) | st.integers(1, BUDGET + 1),
+        align=st.sampled_from([1, PAGE]),
+        host_is_full=st.sampled_from([False] * 5 + [True]),
+    )
+    def allocate(self, nbytes, align, host_is_full):
         self.pages.full = host_is_full
         try:
-            start = self.allocator.allocate(nbytes)
+            start = self.allocator.allocate(nbytes, align)
         except OSError:
             assert host_is_full
             return
@@ -57,7 +62,7 @@ class Machine(RuleBasedStateMachine):
             assert nbytes > BUDGET - PAGE * len(self.touched()), "there were whole pages to spare"
             return
         block = range(start, start + nbytes)
-        assert start >= 0 and block.stop <= SPAN and self.used.isdisjoint(block)
+        assert start >= 0 and start % align == 0 and block.stop <= SPAN and self.used.isdisjoint(block)
         self.blocks.append(block)
         self.used.update(block)
 
@@ -108,3 +113,22 @@ def test_survivors_do_not_block_a_large_request(pages):
         allocator.free(start + 64, MiB - 64)
     assert allocator.allocate(15 * MiB) is not None
     assert allocator.resident_bytes <= 16 * MiB
+
+
+def test_the_hole_of_a_large_unit_takes_it_back_from_disk(pages):
+    allocator, nbytes = Allocator(pages, 16 * MiB, 128 * MiB, pages.page), MiB + 192
+    starts = list(iter(lambda: allocator.allocate(nbytes), None))
+    calls = pages.calls
+    for start in starts:
+        allocator.free(start, nbytes)
+        assert allocator.allocate(MiB + 4 * KiB, 4 * KiB) == start
+    assert len(starts) == 15 and pages.calls == calls
+
+
+def test_room_is_made_without_splitting_huge_pages_where_it_can_be(pages):
+    allocator, nbytes = Allocator(pages, 64 * MiB, 512 * MiB, pages.page, 16 * MiB), 7 * MiB + 192
+    for start in [allocator.allocate(nbytes) for _ in range(9)][::2]:
+        allocator.free(start, nbytes)
+    before = set(pages.backed)
+    assert allocator.allocate(9 * MiB) is not None and pages.backed != before
+    assert set(Counter(number // 512 for number in pages.backed).values()) == {512}
