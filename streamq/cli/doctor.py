@@ -55,7 +55,9 @@ def _host_memory() -> Iterator[Finding]:
         yield Finding("huge pages", f"{format_size(huge_bytes)} free: an engine whose memory= fits will use them")
     else:
         remedy = "`sysctl vm.nr_hugepages=N`, with one page for every 2 MiB of memory=, and 32 more for staging"
-        yield Finding("huge pages", "none free, so ordinary pages are used, which take longer to pin", remedy)
+        yield Finding(
+            "huge pages", "none reserved: the arena asks for transparent ones instead (Linux 6.1 and later)", remedy
+        )
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY:
         yield Finding("locked memory", "unlimited")

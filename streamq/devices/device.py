@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-import anyio.to_thread
 import torch
 
 from streamq.devices.vendors import VENDORS, Vendor
@@ -85,16 +84,6 @@ class Device:
     def wait(self, event: Event) -> None:
         """Block this thread, without the GIL, until `event`."""
         event.synchronize()
-
-    async def finished(self, event: Event) -> None:
-        """Wait for `event` in a worker thread."""
-
-        def wait() -> None:
-            self.bind()
-            self.wait(event)
-
-        if not self.is_done(event):
-            await anyio.to_thread.run_sync(wait)
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> torch.Tensor:
         """Uninitialised bytes that belong to `stream`, by default the current one.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from streamq.devices import Device, Event, Staging
+from streamq.devices import Device, Event, Staging, Stream
 from streamq.errors import DeviceError
 from streamq.paths import pins
 from streamq.paths.driver import Target
@@ -57,9 +57,16 @@ class Lane:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.stream = device.stream()
+        self._stream = device.stream()
+        self._drained = True
         self._scratch: torch.Tensor | None = None
         self._staging: deque[tuple[Staging, Event | None]] = deque()
+
+    @property
+    def stream(self) -> Stream:
+        """Ask again for each piece of work, so that `drain` knows of it."""
+        self._drained = False
+        return self._stream
 
     def scratch(self, nbytes: int) -> torch.Tensor:
         if self._scratch is None or len(self._scratch) < nbytes:
@@ -112,7 +119,11 @@ class Lane:
             self.scatter(tensor, scratch, pending)
 
     def drain(self) -> None:
-        self.device.wait(self.device.record(self.stream, brief=True))
+        if self._drained:
+            return
+        self.device.wait(self.device.record(self._stream, brief=True))
+        self._drained = True
+        self._staging = deque((block, None) for block, _ in self._staging)
         if self._scratch is not None and len(self._scratch) > 2 * _WINDOW_BYTES_MAX:
             self._scratch = None
 

@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from streamq.errors import PathError
@@ -52,7 +51,8 @@ def owner_is_alive(pool: str) -> bool | None:
             if os.stat(f"/proc/{pid}/fd/{fd}").st_ino != inode:
                 return False
         # A dying process gives up its address space before its cards.
-        return not Path(f"/proc/{pid}/statm").read_bytes().startswith(b"0 ")
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as sizes:
+            return sizes.read(2) != b"0 "
     except (FileNotFoundError, ProcessLookupError):
         return False
 

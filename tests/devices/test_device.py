@@ -1,4 +1,3 @@
-import asyncio
 import subprocess
 import sys
 
@@ -63,7 +62,7 @@ def test_bytes_go_up_and_come_down(device):
     device.copy(block, up.tensor, stream)
     device.copy(down.tensor, block, stream)
     event = device.record(stream)
-    asyncio.run(device.finished(event))
+    device.wait(event)
     assert device.is_done(event)
     assert torch.equal(down.tensor, pattern(100_001))
     up.close()

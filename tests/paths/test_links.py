@@ -67,7 +67,7 @@ async def test_a_connection_is_made_on_first_use_kept_and_dropped_with_its_peer(
 
 @pytest.mark.parametrize("path", BY)
 async def test_idle_connections_are_bounded(rig, card, client, kept, path, monkeypatch):
-    target = target_for(rig, path)
+    target, environment = target_for(rig, path), dict(os.environ)
     monkeypatch.setattr(peers, "IDLE_MAX", 2)
     async with contextlib.AsyncExitStack() as stack:
         for key in names(4):
@@ -76,6 +76,7 @@ async def test_idle_connections_are_bounded(rig, card, client, kept, path, monke
         async with streamq.connect(client.address, paths=BY[path]) as sq:
             assert path in await read(await sq.stream(kept.name), target, names(4), rounds=2)
             assert connections(sq, path) == 2
+    assert dict(os.environ) == environment
 
 
 async def pose_as(stream, device, host):

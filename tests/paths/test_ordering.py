@@ -17,11 +17,11 @@ from tests.support import eventually_sync, payload
 MiB = 1 << 20
 
 
-def keep_busy(card):
+def keep_busy(card, kernels=4):
     """Queue a long kernel. A stand-in is always as late as it may be, and needs none."""
     if open_device(card).name != "Stand-in":
         square = torch.ones(8192, 8192, device=card)
-        for _ in range(4):
+        for _ in range(kernels):
             square @ square
 
 
@@ -134,6 +134,19 @@ async def test_the_next_batches_reach_the_card_while_the_loop_is_blocked(card, k
             first = await anext(batches)
             eventually_sync(lambda: counts["h2d"] == 1 + prefetch)
             assert intact({"k0": first["x"][0]}) and intact({"k1": (await anext(batches))["x"][0]})
+
+
+@pytest.mark.parametrize("nbytes", [4096, 4 * MiB])
+async def test_a_batch_lands_while_the_users_kernels_are_still_running(card, kept, client, nbytes):
+    device, into = open_device(card), client.register_buffers([slot_on(card)])
+    async with kept.consume(["x"], batch_size=1, into=into, timeout=30) as batches:
+        torch.ones(1, device=card).add_(1)
+        keep_busy(card, kernels=200)
+        training = device.record()
+        await fill(kept, "cpu", ["k"], nbytes)
+        batch = await anext(batches)
+        assert not device.is_done(training)
+        assert intact({"k": batch["x"][0]})
 
 
 async def test_a_cancelled_put_returns_only_once_its_tensors_have_been_read(card, kept):
