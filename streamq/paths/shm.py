@@ -7,13 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from streamq.paths.driver import Copy, Offer, Route, Target
-from streamq.sizes import KiB
-from streamq.units.copying import Join, join_all
+from streamq.sizes import KiB, MiB
+from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all
 
 _BYTES_PER_S = 10e9
-# Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
-_UNLOCKED_RUN_BYTES = 512 * KiB
-_UNLOCKED_COPY_BYTES = 32 * KiB
+_ALONE_BYTES = 2 * MiB  # a copy this long is a run by itself
+_UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more to hand to torch than to copy
 
 
 class SharedMemoryPath:
@@ -28,20 +27,23 @@ class SharedMemoryPath:
 
 def gather(copies: Sequence[Copy], memory: memoryview) -> None:
     """Carry out host copies. Each long run of them that is contiguous in `memory` lets go of the GIL once."""
-    if not copies or copies[-1][2] + copies[-1][3] - copies[0][2] < _UNLOCKED_RUN_BYTES:
+    if not copies or copies[-1][2] + copies[-1][3] - copies[0][2] < UNLOCKED_BYTES_MIN:
         _copy_locked(copies, memory)
         return
-    first, joins = 0, []
+    first, moves, joins = 0, list[Move](), list[Join]()
     for index, (_, _, at, nbytes) in enumerate(copies, 1):
-        if index == len(copies) or copies[index][2] != at + nbytes:
+        if index == len(copies) or copies[index][2] != at + nbytes or max(nbytes, copies[index][3]) >= _ALONE_BYTES:
             run, start, end, first = copies[first:index], copies[first][2], at + nbytes, index
-            if end - start < max(_UNLOCKED_RUN_BYTES, _UNLOCKED_COPY_BYTES * len(run)):
+            if end - start < max(UNLOCKED_BYTES_MIN, _UNLOCKED_COPY_BYTES * len(run)):
                 _copy_locked(run, memory)
+            elif len(run) == 1 and not run[0][0].memory.readonly:
+                source, offset = run[0][:2]
+                moves.append((address_at(memory, at, nbytes), address_at(source.memory, offset, nbytes), nbytes))
             else:
                 joins.append(
                     Join([_bytes(s.memory, offset, n) for s, offset, _, n in run], _bytes(memory, start, end - start))
                 )
-    join_all(joins, sum(join.out.nbytes for join in joins))
+    copy_all(moves, joins)
 
 
 def _bytes(memory: memoryview, offset: int, nbytes: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Joins host tensors end to end without the GIL, on several cores if there is enough to copy.
+"""Copies host memory without the GIL, on several cores if there is enough of it.
 
 torch's own worker threads are kept out of it. They meet at a barrier after each tensor, so on a busy host a copy of
 1 MB can take 10 ms; they spin afterwards; and once they have run, a forked child hangs at its first use of them.
@@ -6,25 +6,34 @@ torch's own worker threads are kept out of it. They meet at a barrier after each
 
 from __future__ import annotations
 
-import _thread
-import contextlib
 import ctypes
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from streamq.sizes import KiB, MiB
+from streamq.sizes import KiB, MiB, round_up
+from streamq.units.helpers import Helpers
 
 _THREADS_MAX = 8  # more gain little, as the memory bus is full
 _BYTES_PER_THREAD_MIN = 2 * MiB
 _PIECE_BYTES_MIN = MiB
-_PIECES_PER_THREAD = 8  # so that a thread which starts late, or loses its core, delays the others little
-_LOCKED_BYTES_MAX = 512 * KiB
+_PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others little
+# Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
+UNLOCKED_BYTES_MIN = 512 * KiB
 
-_memmove = ctypes.PyDLL(None).memmove
-_memmove.argtypes, _memmove.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t], None
+Move = tuple[int, int, int]
+"""A target address, a source address and a length. It costs a fraction of a call into torch."""
+
+T = TypeVar("T")
+
+_helpers = Helpers(_THREADS_MAX - 1)
+_move_locked, _move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
+_move_locked.argtypes = _move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+_move_locked.restype = _move_unlocked.restype = None
 
 
 def _find_thread_setter() -> Callable[[int], object]:
@@ -63,42 +72,52 @@ class JoinError(RuntimeError):
         self.name = join.name
 
 
-def copy_small(tensor: torch.Tensor, memory: memoryview) -> bool:
-    """Fill `memory` from a small, plain tensor, at a fifth of the cost of a call into torch. False if it is not one."""
-    if len(memory) > _LOCKED_BYTES_MAX or type(tensor) is not torch.Tensor or tensor.is_nested:
-        return False
+def address_at(memory: memoryview, offset: int, nbytes: int) -> int:
+    if not 0 <= offset <= len(memory) - nbytes:
+        raise ValueError(f"{nbytes} bytes from {offset} on are not within a block of {len(memory)}")
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
+
+
+def plain_address(tensor: torch.Tensor, nbytes: int) -> int:
+    """Where a host tensor's `nbytes` are, if they are its values in order. Otherwise 0."""
+    if type(tensor) is not torch.Tensor or tensor.is_nested:
+        return 0
     try:
-        plain = tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj() and tensor.nbytes == len(memory)
-        if not (plain and (source := tensor.data_ptr())):
-            return False
+        plain = tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj() and tensor.nbytes == nbytes
+        return tensor.data_ptr() if plain else 0
     except RuntimeError:  # it has no memory of its own
-        return False
-    _memmove(ctypes.addressof(ctypes.c_char.from_buffer(memory)), source, len(memory))
-    return True
+        return 0
 
 
-def join_all(joins: Sequence[Join], nbytes: int) -> None:
-    """`nbytes` is about their total. However this ends, no thread touches the tensors afterwards."""
-    if not joins:
+def copy_all(moves: Sequence[Move], joins: Sequence[Join]) -> None:
+    """However this ends, no thread touches the memory afterwards."""
+    nbytes = sum([move[2] for move in moves] + [join.out.nbytes for join in joins])
+    joins = [join if join.parts[0].ndim < 2 else _flat(join) for join in joins]
+    if nbytes < 2 * _BYTES_PER_THREAD_MIN or torch.get_num_threads() < 2:
+        _work(deque(moves), deque(joins))
         return
     threads = min(torch.get_num_threads(), _THREADS_MAX, nbytes // _BYTES_PER_THREAD_MIN)
-    joins = [join if join.parts[0].ndim < 2 else _flat(join) for join in joins]
-    if threads < 2:
-        _work(deque(joins))
-        return
     piece_bytes = max(_PIECE_BYTES_MIN, nbytes // (threads * _PIECES_PER_THREAD))
-    queue = deque(piece for join in joins for piece in _pieces(join, piece_bytes))
-    locks, errors = [_thread.allocate_lock() for _ in range(threads - 1)], list[Exception]()
+    move_queue = deque(piece for move in moves for piece in _move_pieces(move, piece_bytes))
+    join_queue = deque(piece for join in joins for piece in _join_pieces(join, piece_bytes))
+    work = partial(_work, move_queue, join_queue)
+    locks, errors = [threading.Lock() for _ in range(threads - 1)], list[Exception]()
     try:
-        with contextlib.suppress(RuntimeError):  # no more threads can be started
-            for lock in locks:  # `threading` would wait for each to get a core
-                _thread.start_new_thread(_help, (queue, lock, errors))
-        _work(queue)
+        for lock in locks:
+            _helpers.start(partial(_help, work, lock, errors))
+        work()
     finally:
-        queue.clear()
+        move_queue.clear()
+        join_queue.clear()
         _outlast(locks)
     if errors:
         raise errors[0]
+
+
+def _move_pieces(move: Move, piece_bytes: int) -> list[Move]:
+    target, source, nbytes = move
+    step = round_up(-(-nbytes // max(1, nbytes // piece_bytes)), 4 * KiB)
+    return [(target + at, source + at, min(step, nbytes - at)) for at in range(0, nbytes, step)]
 
 
 def _flat(join: Join) -> Join:
@@ -106,7 +125,7 @@ def _flat(join: Join) -> Join:
         return Join([join.parts[0].reshape(-1)], join.out, join.name)
 
 
-def _pieces(join: Join, piece_bytes: int) -> Iterator[Join]:
+def _join_pieces(join: Join, piece_bytes: int) -> Iterator[Join]:
     parts, out, name = join
     if out.nbytes < 2 * piece_bytes or not parts[0].ndim or any(part.layout != torch.strided for part in parts):
         yield join
@@ -123,29 +142,35 @@ def _pieces(join: Join, piece_bytes: int) -> Iterator[Join]:
         yield Join(group, out[start:end], name)
 
 
-def _work(queue: deque[Join]) -> None:
+def _take(queue: deque[T]) -> T | None:
+    try:
+        return queue.popleft() if queue else None
+    except IndexError:  # another thread was first
+        return None
+
+
+def _work(moves: deque[Move], joins: deque[Join]) -> None:
+    while move := _take(moves):
+        (_move_locked if move[2] < UNLOCKED_BYTES_MIN else _move_unlocked)(*move)
+    if not joins:
+        return
     with OneThread(), torch.inference_mode():  # the one mode that takes any tensor, whatever mode it was made in
-        while queue:
+        while join := _take(joins):
             try:
-                parts, out, _ = join = queue.popleft()
-            except IndexError:  # another thread was first
-                break
-            try:
-                (torch.cat if parts[0].ndim else torch.stack)(tuple(parts), out=out)
+                (torch.cat if join.parts[0].ndim else torch.stack)(tuple(join.parts), out=join.out)
             except (RuntimeError, TypeError) as error:
                 raise JoinError(join, error) from error
 
 
-def _help(queue: deque[Join], lock: _thread.LockType, errors: list[Exception]) -> None:
+def _help(work: Callable[[], None], lock: threading.Lock, errors: list[Exception]) -> None:
     with lock:
         try:
-            if queue:
-                _work(queue)
+            work()
         except Exception as error:  # noqa: BLE001 - it is raised in the caller's thread
             errors.append(error)
 
 
-def _outlast(locks: list[_thread.LockType]) -> None:
+def _outlast(locks: list[threading.Lock]) -> None:
     """Wait for the helpers that are at work, even through Ctrl-C. One that has yet to start will find nothing to do."""
     try:
         for lock in locks:

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from streamq.errors import SchemaError
-from streamq.units.copying import Join, JoinError, copy_small, join_all
+from streamq.units.copying import Join, JoinError, address_at, copy_all, plain_address
 from streamq.units.dtypes import dtype_name, dtype_named
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.values import PLAIN, ValueCodec, check_dense
@@ -151,16 +151,17 @@ class Draft:
     def write(self, memory: memoryview) -> None:
         """Write everything but the tail."""
         self.blueprint.write_head(memory)
-        joins = []
+        moves, joins, base = [], [], address_at(memory, 0, self.head_bytes)
         for (column, _, data, tensors, card, _), (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
             if data:
                 memory[start:end] = data
             elif tensors and end > start and card is None:
-                if len(tensors) == 1 and copy_small(tensors[0], memory[start:end]):
+                if len(tensors) == 1 and (source := plain_address(tensors[0], end - start)):
+                    moves.append((base + start, source, end - start))
                     continue
                 out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
                 joins.append(Join(tensors, out, column.name))
         try:
-            join_all(joins, self.head_bytes)
+            copy_all(moves, joins)
         except JoinError as error:
             raise _refusal(error.name, error) from error

@@ -205,7 +205,7 @@ _FORK_AFTER_LARGE_COPIES = """
 import asyncio, multiprocessing, numpy, streamq, torch
 
 torch.set_num_threads(2)
-x = torch.from_numpy(numpy.arange(1 << 20))
+x = torch.from_numpy(numpy.arange(1 << 21))
 
 async def copy(sq, key):
     stream = await sq.stream("s", keep=True)
@@ -218,7 +218,7 @@ async def child(address):
         await copy(sq, "child")
 
 async def main():
-    async with streamq.start(memory="64MiB") as sq:
+    async with streamq.start(memory="128MiB") as sq:
         await copy(sq, "parent")
         process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(child(sq.address)))
         process.start()

@@ -22,9 +22,13 @@ def check_accounts(stats):
     assert 0 <= memory["used_bytes"] <= memory["resident_bytes"] <= memory["budget_bytes"]
 
 
+def _pooled(thread):
+    return "AnyIO" in thread.name or thread.name == "streamq-copy"
+
+
 def resources():
-    """This process's threads, sockets and engines. anyio's pooled threads are not a test's to end."""
-    found = {("thread", thread.name, thread.ident) for thread in threading.enumerate() if "AnyIO" not in thread.name}
+    """This process's threads, sockets and engines. Pooled threads are not a test's to end."""
+    found = {("thread", thread.name, thread.ident) for thread in threading.enumerate() if not _pooled(thread)}
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):

@@ -1,6 +1,5 @@
-"""Joining tensors, on one thread and on several."""
+"""Host copies, on one thread and on several."""
 
-import _thread
 import random
 import threading
 
@@ -8,13 +7,17 @@ import numpy as np
 import pytest
 import torch
 
+from streamq.paths.driver import Source
+from streamq.paths.shm import gather
 from streamq.sizes import MiB
 from streamq.units import copying
-from streamq.units.copying import Join, JoinError, copy_small, join_all
+from streamq.units.copying import Join, JoinError, address_at, copy_all, plain_address
+from streamq.units.helpers import Helpers
 
 
 @pytest.fixture(autouse=True)
-def four_threads():
+def four_threads(monkeypatch):
+    monkeypatch.setattr(copying, "_BYTES_PER_THREAD_MIN", MiB)
     before = torch.get_num_threads()
     torch.set_num_threads(4)
     yield
@@ -27,7 +30,7 @@ def joined(*columns):
         Join(parts, torch.zeros(sum(map(torch.numel, parts)), dtype=parts[0].dtype), f"f{i}")
         for i, parts in enumerate(columns)
     ]
-    join_all(joins, sum(join.out.nbytes for join in joins))
+    copy_all([], joins)
     return [join.out for join in joins]
 
 
@@ -63,7 +66,8 @@ def test_the_caller_does_it_all_if_no_thread_can_start(monkeypatch):
     def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+    monkeypatch.setattr(copying, "_helpers", Helpers(3))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
     whole = torch.rand(4 * MiB)
     assert torch.equal(*joined([whole]), whole)
 
@@ -103,8 +107,27 @@ def test_an_interrupted_caller_waits_for_its_helpers(monkeypatch):
     ids=range(6),
 )
 def test_only_a_tensor_whose_bytes_are_its_values_is_copied_directly(tensor):
-    memory = memoryview(bytearray(tensor.numel() * tensor.element_size()))
-    assert not copy_small(tensor, memory) and not any(memory)
-    plain = torch.arange(1, len(memory) + 2, dtype=torch.uint8)
-    assert not copy_small(plain, memory)
-    assert copy_small(plain[1:], memory) and memory.tolist() == plain[1:].tolist()
+    assert not plain_address(tensor, tensor.numel() * tensor.element_size())
+    plain = torch.ones(9)[1:]
+    assert (plain_address(plain, 32), plain_address(plain, 36)) == (plain.data_ptr(), 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gathered_ranges_land_exactly_and_leave_the_gaps_alone(seed):
+    rng = random.Random(seed)
+    source = np.random.default_rng(seed).integers(1, 256, 6 * MiB, dtype=np.uint8)
+    copies, at = [], 0
+    for nbytes in rng.choices([1, 40_000, 600_001, MiB - 1, 2 * MiB, 5 * MiB + 3], k=rng.randint(1, 10)):
+        copies.append((Source("dram", source.data), rng.randint(0, len(source) - nbytes), at, nbytes))
+        at += nbytes + rng.choice([0, 0, 64])
+    target, expected = np.zeros((2, at + 64), np.uint8)
+    for _, offset, at, nbytes in copies:
+        expected[at : at + nbytes] = source[offset : offset + nbytes]
+    gather(copies, target.data)
+    assert np.array_equal(target, expected)
+
+
+@pytest.mark.parametrize(("offset", "nbytes"), [(-1, 4), (5, 4), (0, 9)])
+def test_a_range_outside_its_block_has_no_address(offset, nbytes):
+    with pytest.raises(ValueError, match="not within"):
+        address_at(memoryview(bytearray(8)), offset, nbytes)
