@@ -91,7 +91,8 @@ def is_utf8(text: str) -> bool:
 
 def check_dense(tensor: torch.Tensor) -> None:
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_meta or (wrapper and tensor.is_cpu):
+    composite = wrapper and (tensor.is_cpu or hasattr(tensor, "__tensor_flatten__"))  # as a DTensor is
+    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_meta or composite:
         raise SchemaError("only dense tensors are supported, not sparse, nested, meta or distributed ones")
 
 

@@ -75,3 +75,23 @@ async def test_nothing_is_cast(card, kept):
     await kept.put("a", {"x": torch.ones(1, device=card)})
     with pytest.raises(streamq.SchemaError, match="float32"):
         await kept.put("b", {"x": torch.ones(1, dtype=torch.float16, device=card)})
+
+
+class Sharded(torch.Tensor):
+    """Like a DTensor on a card, for which a mere reshape may be a collective call."""
+
+    is_cpu = False
+
+    def __tensor_flatten__(self):
+        return [], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise AssertionError(f"{function} was called")
+
+
+async def test_a_distributed_tensor_is_refused_untouched(card, kept):
+    weight = torch.Tensor._make_wrapper_subclass(Sharded, (4, 4))
+    Sharded.device = torch.device(card)
+    with pytest.raises(streamq.SchemaError, match=r"field 'w'.*distributed"):
+        await kept.put("k", {"w": weight})
