@@ -8,8 +8,9 @@ import torch
 
 from streamq.devices import open_device
 from streamq.paths import pins
-from streamq.paths.driver import Pages
+from streamq.paths.driver import Pages, Source
 from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes
+from streamq.paths.shm import gather
 from streamq.sizes import KiB
 
 _DIRECT_BYTES_MIN = 256 * KiB
@@ -45,14 +46,14 @@ def pack(lane: Lane, block: torch.Tensor, columns: Iterable[tuple[int, int, Sequ
 
 def download(lanes: Lanes, lane: Lane, block: torch.Tensor, memory: memoryview, pages: Pages | None) -> None:
     """Copy `block` into `memory`, which is the arena at `pages`, and wait for it."""
-    host, nbytes = torch.frombuffer(memory, dtype=torch.uint8), len(block)
+    nbytes = len(block)
     if pages is not None and nbytes >= _DIRECT_BYTES_MIN:
         cuts = range(pages.chunk_bytes - pages.offset % pages.chunk_bytes, nbytes, pages.chunk_bytes)
         if not cuts or nbytes > STAGING_BYTES:
             with pins.pinned(lanes, lane.device, [(pages, nbytes)]) as is_pinned:
                 if is_pinned:
                     try:
-                        lane.copy(host, block, cuts)
+                        lane.copy(torch.frombuffer(memory, dtype=torch.uint8), block, cuts)
                     finally:
                         lane.drain()
                     return
@@ -64,6 +65,6 @@ def download(lanes: Lanes, lane: Lane, block: torch.Tensor, memory: memoryview, 
                 staged = start, staging[: nbytes - start]
                 lane.copy(staged[1], block[start : start + STAGING_BYTES])
         if arrived is not None:  # while the next block is in flight
-            torch.cat([arrived[1]], out=host[arrived[0] : arrived[0] + len(arrived[1])])
+            gather([(Source("dram", arrived[1].numpy().data), 0, arrived[0], len(arrived[1]))], memory)
         lane.drain()
         arrived = staged

@@ -161,3 +161,11 @@ async def test_a_cancelled_put_returns_only_once_its_tensors_have_been_read(card
     value.zero_()
     await kept.put("k", {"later": 1})
     assert put.cancelled() and intact({"k": (await kept.get(["k"]))["x"][0]})
+
+
+async def test_a_large_put_leaves_the_card_through_recycled_staging(card, kept, monkeypatch):
+    monkeypatch.setattr(pins, "register_host", lambda *_: False)
+    with counting() as counts:
+        await fill(kept, card, [key := kept.name], 14 * MiB)
+    assert counts["d2h"] == 4 and intact({key: (await kept.get([key]))["x"][0]})
+    await kept.delete([key])
