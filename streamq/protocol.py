@@ -30,6 +30,8 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS_MAX)]
 Keys = Annotated[list[Name], msgspec.Meta(min_length=1)]
 Tags = dict[str, Any]
+# What may differ between a field's rows in a stream that stands for a key-value table: the kind, or the dtype too.
+Loose = Literal["kinds", "dtypes"]
 
 
 class Message(msgspec.Struct, array_like=True, tag=True):
@@ -50,6 +52,7 @@ class Attach(Call):
     tasks: Keys | None = None
     keep: bool | None = None
     durable: bool | None = None
+    loose: Loose | None = None
 
 
 class Reserve(Call):
@@ -111,6 +114,7 @@ class Commit(Call):
     lengths: bytes = b""  # int64: the first dimension of each row, for one ragged column after another
     edits: list[Edit | None] | None = None
     shared: bool = False  # the unit has one row, for all the keys
+    describe: bool = False  # answer with the keys' `Description`, unless the stream is durable
 
     @property
     def rows(self) -> int:
@@ -128,6 +132,24 @@ class Get(Call):
     keys: list[Name]
     fields: list[Name] | None
     vendor: str | None = None  # whose cards' HBM the reader can copy from
+    if_common: bool = False  # leave out the fields that some sample lacks
+
+
+class Describe(Call):
+    """Answered with a `Description`."""
+
+    stream: Name
+    keys: list[Name]
+
+
+class Description(msgspec.Struct, array_like=True):
+    fieldsets: list[list[str]]
+    fields: list[int | None]  # for each key, an index into `fieldsets`, or None if it is absent
+    tags: list[Tags | None]
+
+
+class ListLoose(Call):
+    """Answered with the names of the loose streams that have been written to."""
 
 
 class Release(Message):
@@ -216,6 +238,7 @@ class Checkpoint(Call):
 
 class Restore(Call):
     path: bytes
+    wipe_loose: bool = False  # also empty the loose streams that the checkpoint lacks
 
 
 class Resume(Call):
@@ -495,6 +518,7 @@ Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Reject
+    | Describe | ListLoose
     | Suspect | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip

@@ -65,7 +65,7 @@ class Client:
         if tasks is not None and not (tasks := check_names(tasks, "task name")):
             raise SchemaError(f"stream {name!r} needs at least one task: leave tasks= out to declare none yet")
         flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
-        await self._channel.call(p.Attach(0, name, tasks, *flags))
+        await self._channel.call(p.Attach(0, name, tasks, flags[0], flags[1]))
         self._channel.streams[name] = False
         if name not in self._streams:
             self._streams[name] = Stream(name, self._context)

@@ -86,6 +86,7 @@ def _field_names(names: tuple[str, ...]) -> list[str]:
 
 class Coalescer:
     def __init__(self, stream: str, context: Context) -> None:
+        self.describing = False  # a write then gives its unit's `Description` and its first row there, or None
         self._stream = stream
         self._channel = channel = context.channel
         self._slab = context.slab
@@ -231,13 +232,14 @@ class Coalescer:
             lengths=draft.lengths,
             edits=edits if any(edits) else None,
             shared=writes[0].shared,
+            describe=self.describing,
         )
         if writes[0].in_place:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
             return
         if draft.card is None:
-            self._slab.commit(commit, lambda _, error: self._committed(writes, error))
+            self._slab.commit(commit, lambda value, error: self._committed(writes, error, value))
         else:
             self._pack(writes, draft, grant, commit)
         self._committing += 1
@@ -268,9 +270,12 @@ class Coalescer:
         for write in writes:
             write.packing = packing
 
-    def _committed(self, writes: list[Write], error: Exception | None) -> None:
+    def _committed(self, writes: list[Write], error: Exception | None, description: Any = None) -> None:
         self._committing -= 1
         if error is None:
+            for row, write in enumerate(writes if description else ()):
+                if not write.future.done():
+                    write.future.set_result((description, row))
             self._finish(writes, None)
         else:
             self._failed(writes, error, again=isinstance(error, NotApplied))

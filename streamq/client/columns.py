@@ -12,10 +12,11 @@ import msgspec
 import torch
 
 from streamq.client.ragged import Ragged, Rows
+from streamq.errors import SchemaError
 from streamq.paths.driver import Source
 from streamq.protocol import Piece
 from streamq.units.dtypes import dtype_named
-from streamq.units.format import Kind, UnitView
+from streamq.units.format import Column, Kind, UnitView
 from streamq.units.values import NIL, ValueCodec, tensor_bytes
 
 Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
@@ -135,6 +136,26 @@ def _filler(dtype: torch.dtype) -> Span:
     """What stands for None among 0-d tensors."""
     value = torch.tensor([float("nan") if dtype.is_floating_point else 0], device="cpu").to(dtype)
     return literal(tensor_bytes(value).numpy().tobytes())
+
+
+class MixedField(SchemaError):
+    """A field of a loose stream whose rows differ in type. Each of `groups` is rows that can be read together."""
+
+    def __init__(self, name: str, groups: list[list[int]]) -> None:
+        super().__init__(f"the rows of field {name!r} differ in kind or dtype: get them separately")
+        self.name, self.groups = name, groups
+
+
+def written_type(name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> tuple[int, str]:
+    """The kind and dtype that the rows have. In a loose stream, the plan's may be those of other rows."""
+    rows: dict[Column, list[int]] = {}
+    for piece in pieces:
+        layout = units[piece.unit][0].layout
+        rows.setdefault(layout.columns[layout.values[name]], []).extend(range(piece.at, piece.at + piece.count))
+    typed = [column[1:] for column in rows if column.kind != Kind.NONE]
+    if len(typed) > 1:
+        raise MixedField(name, list(rows.values()))
+    return typed[0] if typed else (Kind.NONE, "")
 
 
 def read_column(name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> Values | Tensors:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamq.client.columns import Cutter, Opened, Span, Tensors, Values, read_column
+from streamq.client.columns import Cutter, Opened, Span, Tensors, Values, read_column, written_type
 from streamq.client.ragged import Ragged, SharedRagged
 from streamq.errors import SchemaError
 from streamq.protocol import Piece, Plan
@@ -149,7 +149,11 @@ def read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values 
         chunked.setdefault(entry.column, set()).add(entry.at)
     columns: dict[str, Values | Tensors] = {}
     indexes: dict[str, list[int]] = {}
+    types = {column for layout in {view.layout for view, _ in units} for column in layout.columns}
+    unexpected = {name for name, kind, _ in types.difference(plan.columns) if kind not in (Kind.NONE, Kind.SHAPES)}
     for (name, kind, dtype), pieces in zip(plan.columns, pieces_of, strict=True):
+        if name in unexpected:
+            kind, dtype = written_type(name, pieces, units)
         if name not in chunked and not (shared and any(piece.unit in shared for piece in pieces)):
             columns[name] = read_column(name, kind, dtype, pieces, units)
             continue

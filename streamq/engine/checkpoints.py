@@ -21,6 +21,7 @@ from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.stream import Stream
 from streamq.engine.transfers import groups, places_of
 from streamq.errors import CapacityError, StorageError, UsageError
+from streamq.protocol import Attach
 from streamq.sizes import GiB, format_size
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
@@ -129,10 +130,13 @@ async def _save(engine: Engine, units: list[Unit], disk: Segments) -> dict[Unit,
     return places
 
 
-async def restore(engine: Engine, path: str) -> None:
+async def restore(engine: Engine, path: str, wipe_loose: bool = False) -> None:
     """Replace the streams that the checkpoint has, all or none. Their bytes are copied in, so it may go afterwards."""
     async with _using(engine, path, "restore", shared=True):
         replay = await off_loop(Replay, file.read_records(path), path, time.monotonic())
+        for name, old in engine.catalog.streams.items():
+            if wipe_loose and old.table.schema.loose and name not in replay.catalog.streams:
+                replay.catalog.attach(Attach(0, name, keep=old.keep, loose=old.table.schema.loose))
         streams = list(replay.catalog.streams.values())
         _settle_options(engine, streams)
         units = [unit for stream in streams for unit in stream.table.units if not unit.lost]

@@ -170,7 +170,7 @@ class Session:
             engine.store.drop(unit)
             raise
         engine.store.adopt(unit)
-        return None
+        return stream.describe(request.keys) if request.describe else None
 
     def _delete(self, request: p.Delete) -> None:
         self._catalog.stream(request.stream).delete(request.keys)
@@ -186,12 +186,18 @@ class Session:
     def _get(self, request: p.Get) -> object:
         if self._seat is not None or request.id in self._outbox.reads:
             raise ProtocolError(f"plan {request.id} may be in use on this connection")
-        read = self._catalog.stream(request.stream).get(request.id, request.keys, request.fields)
+        read = self._catalog.stream(request.stream).get(request.id, request.keys, request.fields, request.if_common)
         self._engine.store.heat.touch(read.units)
         self._outbox.vendor = request.vendor
         self.deliver(read)
         self._outbox.vendor = None
         return _LATER
+
+    def _describe(self, request: p.Describe) -> p.Description:
+        return self._catalog.stream(request.stream).describe(request.keys)
+
+    def _list_loose(self, _: p.ListLoose) -> list[str]:
+        return [name for name, s in self._catalog.streams.items() if s.table.schema.loose and s.table.seq]
 
     def _watch(self, request: p.Watch) -> object:
         if self._seat is not None or not request.id or request.id in self._outbox.reads:
@@ -242,7 +248,7 @@ class Session:
     # The engine as a whole.
 
     def _checkpoint(self, request: p.Checkpoint | p.Restore) -> object:
-        work = checkpoint if isinstance(request, p.Checkpoint) else restore
+        work = checkpoint if isinstance(request, p.Checkpoint) else partial(restore, wipe_loose=request.wipe_loose)
         return self._answer_later(request.id, partial(work, self._engine, os.path.abspath(os.fsdecode(request.path))))
 
     def _resume(self, request: p.Resume) -> tuple[list[int], list[str]]:
@@ -320,6 +326,8 @@ _HANDLERS: dict[type, Callable[[Session, Any], object]] = {
     p.Finish: Session._finish,
     p.Advance: Session._advance,
     p.Get: Session._get,
+    p.Describe: Session._describe,
+    p.ListLoose: Session._list_loose,
     p.Follow: Session._watch,
     p.ListTags: Session._watch,
     p.ListDrops: Session._watch,

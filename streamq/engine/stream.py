@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import Any
 
@@ -19,7 +19,7 @@ from streamq.engine.table import FREED_WINDOW_S, Clock, Table
 from streamq.engine.task import Task
 from streamq.engine.waits import Waits
 from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaError, StreamClosed, name_some
-from streamq.protocol import Attach, Commit
+from streamq.protocol import Attach, Commit, Description
 from streamq.units.format import parse_layout
 
 TASKS_MAX = 1024
@@ -44,6 +44,7 @@ class Stream:
             ("tasks", self.declared, tasks),
             ("keep", self.keep, request.keep),
             ("durable", self.durable, request.durable),
+            ("loose", self.table.schema.loose, request.loose),
         ):
             if old is not None and new is not None and old != new:
                 raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
@@ -52,6 +53,7 @@ class Stream:
         self.keep = self.keep if request.keep is None else request.keep
         self.durable = self.durable if request.durable is None else request.durable
         self.declared = tasks or self.declared
+        self.table.schema.loose = request.loose or self.table.schema.loose
         for name in tasks or ():
             self.add_task(name)
         self.table.free_when = (1 << len(self.tasks)) - 1 if self.declared and not self.keep else -1
@@ -105,7 +107,8 @@ class Stream:
 
     def apply(self, request: Commit, unit: Unit) -> None:
         table = self.table
-        unit.mask, unit.shared = table.schema.admit(request.layout), request.shared
+        unit.mask = table.schema.admit(request.layout, partial(self._is_held_beside, request.keys))
+        unit.shared = request.shared
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
@@ -118,13 +121,15 @@ class Stream:
             task.backlog.written(written)
         self.dispatch()
 
-    def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None) -> Read:
+    def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None, if_common: bool = False) -> Read:
         """Fields that are still growing are read as far as they have got."""
         schema, samples = self.table.schema, self.table.lookup(keys)
         masks = [s.mask if s.chunked is None else s.mask | schema.mask_of(s.chunked) for s in samples]
         common = reduce(and_, set(masks), -1)
         if fields is None:
             fields = schema.names(common)
+        elif if_common:
+            fields = [name for name in fields if schema.bits.get(name, 0) & common]
         for name in fields:
             bit = schema.bits.get(name, 0)
             if not common & bit:
@@ -132,6 +137,12 @@ class Stream:
                 whose = f"key {name_some(lacking)} of stream" if lacking else "stream"
                 raise SampleNotFound(f"{whose} {self.name!r} has no field {name!r}", lacking)
         return plan_read(id, samples, list(dict.fromkeys(fields)), schema)
+
+    def describe(self, keys: Sequence[str]) -> Description:
+        samples, masks = list(map(self.table.samples.get, keys)), dict[int, int]()
+        fields = [None if sample is None else masks.setdefault(sample.mask, len(masks)) for sample in samples]
+        tags = [None if sample is None else sample.tags for sample in samples]
+        return Description(list(map(self.table.schema.names, masks)), fields, tags)
 
     def delete(self, keys: Sequence[str]) -> None:
         table = self.table
@@ -194,7 +205,11 @@ class Stream:
         }
 
     def _options(self) -> Configured:
-        return Configured(self.name, list(self.tasks), self.declared, self.keep)
+        return Configured(self.name, list(self.tasks), self.declared, self.keep, self.table.schema.loose)
+
+    def _is_held_beside(self, keys: Sequence[str], bit: int) -> bool:
+        overwritten = set(keys)
+        return any(sample.mask & bit and key not in overwritten for key, sample in self.table.samples.items())
 
     def add_task(self, name: str) -> Task:
         if name not in self.tasks:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from streamq.protocol import Commit, Drop, Edit, Tags
+from streamq.protocol import Commit, Drop, Edit, Loose, Tags
 from streamq.units.format import Column
 from streamq.units.place import Place
 
@@ -48,6 +48,7 @@ class StreamImage(Record):
     newest_version: int | None
     drops: list[Drop]  # the latest
     drop_count: int
+    loose: Loose | None = None
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -104,6 +105,7 @@ class Configured(Record):
     tasks: list[str]  # all of them, in the order of their bits
     declared: list[str] | None
     keep: bool | None
+    loose: Loose | None = None
 
 
 class Put(Record):

@@ -35,6 +35,7 @@ class Snapshot:
             table.newest_version,
             list(table.drops.recent),
             table.drops.count,
+            table.schema.loose,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
