@@ -259,7 +259,7 @@ class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
     used: list[int] | None = None  # if given, the other leases cost no attempt, though they were taken
-    clean: bool = False  # the consumer's loop ended without an error
+    clean: bool = False  # the consumer's loop ended without an error, and gives back no batch that it took
 
 
 # Client to engine: one consumer, on a connection of its own.

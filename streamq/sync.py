@@ -78,7 +78,7 @@ class BatchStream:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        _drive(self._cursor.close(acknowledge=kind is None))
+        _drive(self._cursor.close(acknowledge=kind is None, failed=kind is not None))
 
     def close(self) -> None:
         _drive(self._cursor.close(acknowledge=False))

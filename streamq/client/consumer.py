@@ -95,7 +95,7 @@ class BatchStream:
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with anyio.CancelScope(shield=True):
-            await drive(self._cursor.close(acknowledge=kind is None))
+            await drive(self._cursor.close(acknowledge=kind is None, failed=kind is not None))
 
     async def aclose(self) -> None:
         """Give back every batch that is not acknowledged, and stop."""

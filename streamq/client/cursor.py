@@ -93,12 +93,12 @@ class Cursor:
         finally:
             self._busy.append(None)
 
-    def close(self, acknowledge: bool) -> Steps[None]:
+    def close(self, acknowledge: bool, failed: bool = False) -> Steps[None]:
         self._closed = True
         if (lander := self._lander) is not None and not lander.forked:
             if acknowledge:
                 self._acknowledge(lander)
-            lander.close(clean=acknowledge)
+            lander.close(clean=not (failed or lander.held))
             yield lander.closed, None
 
     def abandon(self, why: StreamqError | None = None) -> None:
@@ -108,7 +108,7 @@ class Cursor:
         if (lander := self._lander) is None or lander.closing or lander.forked:
             return
         unacknowledged = len(lander.held) if lander.failure is None else 0
-        lander.close()
+        lander.close(clean=not unacknowledged)
         if unacknowledged:
             warnings.warn(
                 f"a consumer of stream {self._request.stream!r} was abandoned, so its unacknowledged batch will be "
@@ -133,6 +133,7 @@ class Cursor:
         slots = self._request.options.slots
         if self.manual and slots is not None and len(lander.held) >= slots:
             raise CapacityError(f"all {slots} slots hold unacknowledged batches: ack() one, or register more buffers")
+        revocations = lander.revocations
         self._acknowledge(lander, p.Want(True))
         item, patience = None, _COMPLAIN_AFTER_S if self._timeout is None else self._timeout
         deadline = time.monotonic() + patience
@@ -141,10 +142,10 @@ class Cursor:
                 lander.arrival = arrival = promise()
                 if (item := self._pop(lander)) is not None or lander.closing or lander.may_resume:
                     return item
+                if revocations != (revocations := lander.revocations):  # a batch came, and was taken back
+                    lander.send(p.Want(True))
                 if (left := deadline - time.monotonic()) > 0:
                     yield arrival, left
-                    if arrival.done() and not lander.inbox:  # a batch came, and was taken back
-                        lander.send(p.Want(True))
                     continue
                 # The answer follows any plan that was sent before it, so a paused process sees no false timeout.
                 why = lander.call(p.WhyWaiting(0))

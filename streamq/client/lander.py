@@ -95,6 +95,7 @@ class Lander:
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
         self.next_step = next_step  # of a rank: the first that its user has not had
+        self.revocations = 0  # each has ended any wait, as the engine sees it
         self.may_resume = False
         self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
         self.failure: Exception | None = None
@@ -269,6 +270,7 @@ class Lander:
                 with contextlib.suppress(ValueError, IndexError):  # the user took it first
                     self.inbox.remove(item)
                     item.settle("retry")
+                    self.revocations += 1
                     self._wake()
 
     def _arrive(self, item: Lease | p.End) -> None:

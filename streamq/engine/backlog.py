@@ -33,10 +33,12 @@ class Backlog:
         self.incomplete: dict[Sample, None] = {}
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
         self.leased = 0
-        self.losses: list[Loss] = []
+        self.losses: list[Loss] = []  # the ledger's alarms that are on no lease
 
     def bind(self, need: int, options: ConsumeOptions, chooser: Chooser | None) -> None:
         """Set what the task reads, and how. This is the one scan of the backlog."""
+        if self.need is None:
+            self.losses = list(self.ledger.alarms.values())
         self.need, self._tag = need, options.group_by
         self.lineup = None if chooser is None else Lineup(options, need, self._table, self.ledger, chooser)
         self.ready = Queue(self._position) if self.lineup is None else self.lineup
@@ -162,6 +164,18 @@ class Backlog:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
 
+    def places(self, samples: Sequence[Sample]) -> int:
+        """How much of a batch these leased samples would fill."""
+        return len(samples) if self.lineup is None else self.lineup.places(samples)
+
+    def completable(self, promised: int = 0) -> int:
+        """Samples that cannot be picked yet, but need no more than `promised` new keys to get there."""
+        groups = None if self.lineup is None else self.lineup.groups
+        if groups is None:
+            return len(self.incomplete)
+        untagged = len(self.incomplete) - (groups.members - groups.ready)
+        return untagged + groups.completable(untagged + promised)
+
     def lacking(self) -> dict[str, int]:
         """For each field that is holding samples up, how many."""
         lacking: Counter[str] = Counter()
@@ -222,6 +236,8 @@ class Backlog:
         return queued
 
     def _alarm(self, keys: list[str], why: str) -> None:
-        if not self.losses or self.losses[-1].why != why:
-            self.losses.append(Loss(why, []))
-        self.losses[-1].keys += keys
+        alarms, joins = self.ledger.alarms, self.losses and self.losses[-1].why == why
+        id = self.losses[-1].id if joins else next(reversed(alarms), 0) + 1
+        self.ledger.set_alarm(id, why, keys)
+        if not joins:
+            self.losses.append(alarms[id])

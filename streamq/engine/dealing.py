@@ -25,7 +25,7 @@ class Dealer(Protocol):
 
     @property
     def in_use(self) -> int:
-        """Samples that trainers have taken, and that are not yet acknowledged."""
+        """Samples that trainers have taken, and that are not yet acknowledged or dropped."""
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None: ...
 
@@ -61,7 +61,8 @@ class Competition:
     @property
     def in_use(self) -> int:
         leases = (lease for consumer in self._consumers for lease in consumer.leases.values())
-        return sum(len(lease.samples) for lease in leases if lease.state is State.TAKEN)
+        taken = (sample for lease in leases if lease.state is State.TAKEN for sample in lease.samples)
+        return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
         shares = self._backlog.pick(consumer.options, flush)

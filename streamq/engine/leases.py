@@ -32,6 +32,7 @@ _TRANSITIONS = {
 class Loss:
     """Samples that a task will never get, and that one of its consumers must be told of."""
 
+    id: int
     why: str
     keys: list[str]
 

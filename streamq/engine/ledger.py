@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamq.engine.journal import records as r
+from streamq.engine.leases import Loss
 from streamq.engine.records import Sample
 from streamq.engine.table import Table
 from streamq.protocol import Drop
@@ -36,6 +37,8 @@ class Ledger:
         self.gaps: dict[str, Gap] = {}  # by group, the least recently changed first
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
+        self.rejected: dict[Sample, None] = {}  # in steps that are not over
+        self.alarms: dict[int, Loss] = {}  # that no consumer has raised yet, oldest first
         self.trained = 0  # samples that had been taken when the version last advanced
 
     @property
@@ -70,7 +73,7 @@ class Ledger:
             self.redelivered -= len(samples) * (dropped == "max_attempts")
             if dropped != "deleted":
                 table.drops.add(Drop(self.task, dropped, _keys(samples), [s.tags or {} for s in samples], group))
-        for counts in (self.attempts, self.uses):
+        for counts in (self.attempts, self.uses, self.rejected):
             for sample in samples if counts else ():
                 counts.pop(sample, None)
         if table.journalled:
@@ -92,6 +95,18 @@ class Ledger:
             del self.steps[step]
         if self._table.journalled:
             self._table.log(r.Dealt(self._table.name, self.task, step, self.keys_of(shares)))
+
+    def mark_rejected(self, samples: Sequence[Sample]) -> None:
+        self.rejected.update(dict.fromkeys(samples))
+        self._table.log(r.Rejected(self._table.name, self.task, _keys(samples)))
+
+    def set_alarm(self, id: int, why: str | None, keys: list[str]) -> None:
+        """Start an alarm, or add keys to it. With no `why`, a consumer has raised it."""
+        if why is None:
+            del self.alarms[id]
+        else:
+            self.alarms.setdefault(id, Loss(id, why, [])).keys += keys
+        self._table.log(r.Alarmed(self._table.name, self.task, id, why, keys))
 
     def keys_of(self, shares: list[list[Sample]]) -> list[list[str]]:
         return [[sample.key for sample in share if not sample.done & self.bit] for share in shares]

@@ -26,10 +26,9 @@ def _too_far_ahead(task: Task, version: int, permitted: int, wanted: int) -> str
     ahead = permitted + ledger.admitted - ledger.dropped.total() - ledger.trained
     if ahead <= 0 or ahead + wanted <= (options.max_staleness + 1) * batch:
         return None
-    coming = permitted + len(backlog.incomplete) + len(backlog.ready) - backlog.lineup.count
-    if task.starved() and coming < max(batch - backlog.lineup.count, 1):
+    starved, lacking = task.starved(), max(batch - backlog.lineup.count, 1)
+    if starved and permitted < lacking and permitted + backlog.completable(permitted) < lacking:
         return None
-    starved = task.starved()
     return (
         f"{ahead} samples are made or being made ahead of version {version}, and max_staleness={options.max_staleness} "
         f"allows {(options.max_staleness + 1) * batch}; "

@@ -31,7 +31,6 @@ class Step:
     shares: list[list[Sample]]
     acked: set[Seat] = field(default_factory=set)
     tries: Counter[Seat] = field(default_factory=Counter)
-    rejected: dict[Sample, None] = field(default_factory=dict)
 
     @property
     def samples(self) -> list[Sample]:
@@ -61,10 +60,13 @@ class Ranks:
                 share[:] = [sample for sample in share if not (sample.done | sample.leased) & ledger.bit]
                 backlog.lease(share)
             self._steps[id] = Step(id, shares)
+        if self._steps:  # whoever does not come back went down with the engine
+            self._crashed.update(self._all_seats())
 
     @property
     def in_use(self) -> int:
-        return sum(len(share) for shares in self._ledger.steps.values() for share in shares)
+        ledger = self._ledger
+        return sum(not s.done & ledger.bit for shares in ledger.steps.values() for share in shares for s in share)
 
     def check(self, options: ConsumeOptions, label: str) -> None:
         """Raise if a consumer with these options cannot sit down."""
@@ -103,6 +105,7 @@ class Ranks:
             self._crashed.add(seat)
         if len(self._crashed) == self._ranks * self._replicas:
             self._final = False
+            self._crashed.clear()
             for step in self._steps.values():
                 step.acked.clear()
         if not self._seats:
@@ -114,7 +117,7 @@ class Ranks:
             self._ledger.set_step(step.id, [])
             for rank, share in enumerate(step.shares):
                 if all((rank, index) in step.acked for index in range(self._replicas)):
-                    self._backlog.ack(share)
+                    self._conclude(share)
                 else:
                     self._backlog.give_back(share)
         self._steps.clear()
@@ -144,8 +147,11 @@ class Ranks:
         self._conclude_if_acked(step)
 
     def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
-        """It counts when the step is over, since the replica's other ranks may not have their batch yet."""
-        self._step(lease).rejected.update(dict.fromkeys(samples))
+        """With replicas it counts when the step is over, since their other ranks must get the same samples."""
+        if self._replicas == 1:
+            self._backlog.reject(samples)
+        else:
+            self._ledger.mark_rejected([sample for sample in samples if not sample.done & self._ledger.bit])
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
         step, seat = self._step(lease), seat_of(consumer.options)
@@ -210,9 +216,11 @@ class Ranks:
         if len(step.acked) == self._ranks * self._replicas:
             del self._steps[step.id]
             self._ledger.set_step(step.id, [])
-            samples = step.samples
-            self._backlog.reject([sample for sample in samples if sample in step.rejected])
-            self._backlog.ack(samples)
+            self._conclude(step.samples)
+
+    def _conclude(self, samples: list[Sample]) -> None:
+        self._backlog.reject([sample for sample in samples if sample in self._ledger.rejected])
+        self._backlog.ack(samples)
 
     def _dissolve(self, first: int) -> None:
         """Undo the steps from `first` on, which nobody has taken."""

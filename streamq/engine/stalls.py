@@ -53,8 +53,8 @@ def _is_stuck(task: Task, completions_blocked: bool) -> bool:
     if sizes and (lineup := task.backlog.lineup) is not None:  # it has what is ready, and cannot make a batch of it
         if lineup.groups is not None and lineup.groups.forming and lineup.options.group_deadline is not None:
             return False
-        if completions_blocked or not task.backlog.incomplete:
-            return True
+        coming = 0 if completions_blocked else task.backlog.completable()
+        return not coming or lineup.count + coming < min(sizes)
     return bool(sizes) and _reachable(task, completions_blocked) < min(sizes)
 
 

@@ -109,6 +109,8 @@ class Task:
         consumer.start_clock(lease, self._table.now)
         if lease.loss is not None:
             del consumer.leases[id]
+            if lease.state is State.TAKEN:
+                self.ledger.set_alarm(lease.loss.id, None, [])
         self.want(consumer, False)
 
     def settle(self, consumer: Consumer, id: int, outcome: str) -> None:
@@ -276,8 +278,8 @@ class Task:
         last = table.closed and (table.failure is not None or not backlog.incomplete)
         if last and table.failure is None:
             self._close_groups()
-        if options.on_lost == "skip":
-            backlog.losses.clear()
+        while backlog.losses and options.on_lost == "skip":
+            self.ledger.set_alarm(backlog.losses.pop().id, None, [])
         if backlog.losses:
             loss = backlog.losses.pop(0)
             error = SampleLost(f"{self.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
@@ -319,13 +321,14 @@ class Task:
             if lease.untaken
         ]
         ready = len(self.backlog.ready) if self.backlog.lineup is None else self.backlog.lineup.count
-        coming = ready + sum(len(lease.samples) for _, lease in spare if lease.state is State.REVOKED)
+        places = {lease: self.backlog.places(lease.samples) for _, lease in spare}
+        coming = ready + sum(count for lease, count in places.items() if lease.state is State.REVOKED)
         size = starved.options.batch_size or ready + 1
-        if ready + sum(len(lease.samples) for _, lease in spare) < size and not self._table.closed:
+        if ready + sum(places.values()) < size and not self._table.closed:
             return
         for other, lease in reversed(spare):
             if coming < size and lease.state is State.PREFETCHED:
-                coming += len(lease.samples)
+                coming += places[lease]
                 lease.apply("revoke")
                 other.start_clock(lease, self._table.now)
                 self._notify(other, Revoke(lease.id))

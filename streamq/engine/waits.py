@@ -101,8 +101,13 @@ class Waits:
             elif isinstance(request, p.ListTags):
                 if not request.wait or request.since != table.tag_log.cursor:
                     answer = table.tag_log.since(request.since, table.samples)
-            elif isinstance(request, p.ListDrops) and (not request.wait or request.since != table.drops.count):
-                answer = table.drops.since(request.since)
+                elif table.failure is not None or not table.samples:
+                    self._check_open("there are no more changes to wait for")
+            elif isinstance(request, p.ListDrops):
+                if not request.wait or request.since != table.drops.count:
+                    answer = table.drops.since(request.since)
+                else:
+                    self._check_open("no drop can be refilled: list_drops() still lists them")
         except StreamqError as error:
             self._answer(wait, p.Failure.of(request.id, error))
             return True
@@ -123,10 +128,14 @@ class Waits:
             del self._feeds[wait]
         table.effects.append(Deliver(wait.peer, answer) if isinstance(answer, Read) else Notify(wait.peer, answer))
 
+    def _check_open(self, consequence: str) -> None:
+        if (table := self._stream.table).closed:
+            state = "is finished" if table.failure is None else f"has failed ({table.failure})"
+            raise StreamClosed(f"stream {table.name!r} {state}, so {consequence}")
+
     def _pace(self, wait: _Wait, request: p.Pace) -> int | None:
         stream = self._stream
-        if stream.table.closed:
-            raise StreamClosed(f"stream {stream.name!r} is closed, and takes no new samples")
+        self._check_open("it takes no new samples")
         if self._paced[0] is not wait or pacing.holding_back(stream, self.permitted, request.samples):
             return None
         self._permits[wait.peer, request.id] = request.samples

@@ -32,7 +32,7 @@ class Chooser:
         try:
             factory = _BUILT_IN.get(name) or plugins[name].load()
             self._selector: Any = factory(random, **options.selector_options)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UsageError(f"cannot make selector {name!r}: {error!r}") from error
 
     def add(self, item: Item) -> None:
@@ -52,12 +52,12 @@ class Chooser:
         try:
             if self.fault is None and hasattr(self._selector, "upcoming"):
                 yield from (item for item in self._selector.upcoming() if type(item) is Item)
-        except Exception as error:  # noqa: BLE001 - as in `_guarded`
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - as in `_guarded`
             self.fault = f"selector {self._name!r} failed: {error!r}"
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
             return None if self.fault else call()
-        except Exception as error:  # noqa: BLE001 - a plug-in's fault is reported to its consumers alone
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - a plug-in's fault is reported to its consumers alone
             self.fault = f"selector {self._name!r} failed: {error!r}"
             return None

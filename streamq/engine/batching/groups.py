@@ -57,6 +57,15 @@ class Groups:
         self._of: dict[Sample, Group] = {}
         self._unclaimed = {name for name, gap in ledger.gaps.items() if gap.vacant}  # from before this lineup
 
+    @property
+    def members(self) -> int:
+        return len(self._of)
+
+    def completable(self, spare: int) -> int:
+        """The members of the groups that have all theirs, or could get them from `spare` samples of no known group."""
+        sizes = ((len(group.members), group.vacant) for group in self.forming.values())
+        return sum(members for members, vacant in sizes if members + vacant + spare >= self.size)
+
     def see(self, sample: Sample, now: float) -> Group | None:
         group = self._of.get(sample)
         if group is not None or not sample.tags or (value := sample.tags.get(self.tag)) is None:
@@ -140,11 +149,15 @@ class Groups:
             self._close(group, "group_unfinished", now)
 
     def explain(self) -> list[str]:
+        facts = []
+        if late := self._ledger.dropped["group_late"]:
+            facts.append(f"{late} were dropped as late for a group that was given up (a refill needs a new name)")
         if not self.forming:
-            return []
+            return facts
         oldest = islice(self.forming.values(), _GROUPS_NAMED)
         named = ", ".join(f"{group.value!r:.80} has {len(group.ready)} of {self.size}" for group in oldest)
-        return [f"{len(self.forming)} groups are incomplete ({named}{', ...' * (len(self.forming) > _GROUPS_NAMED)})"]
+        more = ", ..." * (len(self.forming) > _GROUPS_NAMED)
+        return [f"{len(self.forming)} groups are incomplete ({named}{more})", *facts]
 
     def _complete(self, group: Group, now: float) -> None:
         """Members beyond the group's size begin the next group of its name."""

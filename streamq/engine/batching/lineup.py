@@ -29,7 +29,8 @@ class Lineup:
         self.options = options
         self.verdicts: list[Verdict] = []
         self.groups = Groups(options, ledger, self.verdicts, self._admit) if options.group_by is not None else None
-        self.count = self._tokens = self._items = 0  # that wait to be picked
+        self._samples = self._tokens = self._items = 0  # that wait to be picked
+        self._width = options.group_size or 1
         self._table = table
         self._ledger = ledger
         self._chooser = chooser
@@ -43,10 +44,15 @@ class Lineup:
         self._measured = [(name, table.schema.bits[name]) for name in names]
 
     def __len__(self) -> int:
-        return self.count + (self.groups.ready if self.groups else 0)
+        return self._samples + (self.groups.ready if self.groups else 0)
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for item in self._chooser.upcoming() for sample in item.samples)
+
+    @property
+    def count(self) -> int:
+        """Places in a batch that it can fill. A partial group takes a whole one's, so no batch waits for its rest."""
+        return self._items * self._width
 
     @property
     def fault(self) -> str | None:
@@ -140,6 +146,9 @@ class Lineup:
         """Those of these leased samples whose groups have lost a member."""
         return [sample for item in self._items_of(samples) if item.short for sample in item.samples]
 
+    def places(self, samples: Sequence[Sample]) -> int:
+        return len(self._items_of(samples)) * self._width
+
     def is_stale(self, samples: Iterable[Sample]) -> bool:
         least = self.version_min
         return least > -math.inf and any(s.version is not None and s.version < least for s in samples)
@@ -177,7 +186,7 @@ class Lineup:
             facts.append(f"{self.count} of the {options.batch_size} samples of a batch are ready{whole}")
         if options.max_tokens is not None:
             facts.append(
-                f"{self.count} samples with {self._tokens} of max_tokens={options.max_tokens} are ready{whole}"
+                f"{self._samples} samples with {self._tokens} of max_tokens={options.max_tokens} are ready{whole}"
             )
         if self.groups is not None:
             facts += self.groups.explain()
@@ -196,10 +205,10 @@ class Lineup:
         loads = [(0, 0, rank) for rank in range(len(shares))]
         while most and self._items and (item := self._chooser.pick(self._is_waiting)) is not None:
             tokens, items, rank = loads[0]
-            if len(item.samples) > most or (budget and items and tokens + item.tokens > budget // ranks):
+            if budget and items and tokens + item.tokens > budget // ranks:
                 break
             self._withdraw(item)
-            most -= len(item.samples)
+            most -= self._width
             shares[rank].append((item.tokens, item))
             heapq.heapreplace(loads, (tokens + item.tokens, items + 1, rank))
         return shares
@@ -233,12 +242,8 @@ class Lineup:
         self._chooser.add(item)
         if self._by_age is not None:
             self._by_age.add(item)
-            while self.count > (self.options.capacity or 0) + self._slack():
+            while self.count > (self.options.capacity or 0):
                 self._give_up([cast(Item, self._by_age.pick())], "evicted")
-
-    def _slack(self) -> int:
-        """Partial groups may not add up to the capacity exactly, and must still be able to fill a batch."""
-        return self.groups.size - 1 if self.groups is not None and self.options.group_policy == "partial" else 0
 
     def _withdraw(self, item: Item) -> None:
         self._tally(item, -1)
@@ -252,7 +257,7 @@ class Lineup:
 
     def _tally(self, item: Item, sign: int) -> None:
         item.waiting = sign > 0
-        self.count += sign * len(item.samples)
+        self._samples += sign * len(item.samples)
         self._tokens += sign * item.tokens
         self._items += sign
 

@@ -29,6 +29,8 @@ class TaskImage(msgspec.Struct):
     steps: dict[int, list[list[str]]]
     next_step: int
     trained: int
+    rejected: list[str]
+    alarms: dict[int, tuple[str, list[str]]]  # why, keys
 
 
 class StreamImage(Record):
@@ -166,6 +168,24 @@ class Dealt(Record):
     shares: list[list[str]]  # none once the step is over
 
 
+class Rejected(Record):
+    """They will count as rejected, once their step is over."""
+
+    stream: str
+    task: str
+    keys: list[str]
+
+
+class Alarmed(Record):
+    """Starts, or adds keys to, a loss that a consumer must be told of."""
+
+    stream: str
+    task: str
+    alarm: int
+    why: str | None  # None once one has been told
+    keys: list[str]
+
+
 class Advanced(Record):
     stream: str
     version: int
@@ -189,5 +209,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-    | Used | Gapped | Dealt | Advanced
+    | Used | Gapped | Dealt | Rejected | Alarmed | Advanced
 )  # fmt: skip

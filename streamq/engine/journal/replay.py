@@ -26,7 +26,7 @@ class Replay:
         self._now = now
         self._image: list[Unit] = []
         self._tasks: list[tuple[Ledger, r.TaskImage]] = []
-        self._steps: list[tuple[Ledger, str, dict[int, list[list[str]]]]] = []  # until their samples are there
+        self._steps: list[tuple[str, r.TaskImage]] = []  # until their samples are there
         self._at: dict[tuple[int, int], Unit] = {}
         for record in records:
             try:
@@ -70,8 +70,10 @@ class Replay:
             ledger.groups.update(task.groups)
             for group, (vacant, owed) in task.gaps.items():
                 ledger.set_gap(group, vacant, owed, self._now)
+            for id, (why, keys) in task.alarms.items():
+                ledger.set_alarm(id, why, keys)
             self._tasks.append((ledger, task))
-        self._steps += [(ledger, image.stream, task.steps) for ledger, task in self._tasks]
+        self._steps += [(image.stream, task) for task in image.tasks]
 
     def _units(self, record: r.Units) -> None:
         for image in record.units:
@@ -106,9 +108,10 @@ class Replay:
                         counts[sample] = stored[sample.key]
 
     def _deal_steps(self) -> None:
-        for ledger, stream, steps in self._steps:
-            for step, shares in steps.items():
-                self._dealt(r.Dealt(stream, ledger.task, step, shares))
+        for stream, task in self._steps:
+            for step, shares in task.steps.items():
+                self._dealt(r.Dealt(stream, task.name, step, shares))
+            self._rejected(r.Rejected(stream, task.name, task.rejected))
         self._steps.clear()
 
     def _receipts(self, record: r.Receipts) -> None:
@@ -128,10 +131,10 @@ class Replay:
         stream.table.freed.forget(put.keys)
         stream.apply(commit, self._unit(commit.rows, put.place))
 
-    def _ledger(self, record: r.Done | r.Tried | r.Used | r.Gapped | r.Dealt) -> Ledger:
+    def _ledger(self, record: r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Rejected | r.Alarmed) -> Ledger:
         return self.catalog.stream(record.stream).tasks[record.task].ledger
 
-    def _lookup(self, record: r.Done | r.Tried | r.Used) -> list[Sample]:
+    def _lookup(self, record: r.Done | r.Tried | r.Used | r.Rejected) -> list[Sample]:
         return self.catalog.stream(record.stream).table.lookup(record.keys)
 
     def _done(self, record: r.Done) -> None:
@@ -149,6 +152,12 @@ class Replay:
     def _dealt(self, record: r.Dealt) -> None:
         table = self.catalog.stream(record.stream).table
         self._ledger(record).set_step(record.step, list(map(table.lookup, record.shares)))
+
+    def _rejected(self, record: r.Rejected) -> None:
+        self._ledger(record).mark_rejected(self._lookup(record))
+
+    def _alarmed(self, record: r.Alarmed) -> None:
+        self._ledger(record).set_alarm(record.alarm, record.why, record.keys)
 
     def _advanced(self, record: r.Advanced) -> None:
         stream = self.catalog.stream(record.stream)
@@ -192,6 +201,8 @@ _APPLY: dict[type, Callable[[Replay, Any], None]] = {
     r.Used: Replay._used,
     r.Gapped: Replay._gapped,
     r.Dealt: Replay._dealt,
+    r.Rejected: Replay._rejected,
+    r.Alarmed: Replay._alarmed,
     r.Advanced: Replay._advanced,
     r.Deleted: Replay._deleted,
     r.Finished: Replay._finished,

@@ -70,6 +70,8 @@ def _task_image(task: Task) -> r.TaskImage:
         {step: ledger.keys_of(shares) for step, shares in ledger.steps.items()},
         ledger.next_step,
         ledger.trained,
+        [sample.key for sample in ledger.rejected],
+        {id: (loss.why, list(loss.keys)) for id, loss in ledger.alarms.items()},
     )
 
 
