@@ -1,7 +1,7 @@
 """streamq: an asyncio streaming data engine for RL post-training.
 
-The public API is the names in `__all__`, `streamq.sync`, `streamq.paths`, `streamq.selectors` and
-`streamq.integrations`. The other modules are private.
+The public API is the names in `__all__`, `streamq.sync`, `streamq.paths`, `streamq.selectors`,
+`streamq.integrations` and `streamq.compat.transfer_queue`. The other modules are private.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import click
 
 import streamq
 from streamq.address import default_address
+from streamq.cli.run import run as run_switched
 from streamq.sizes import format_size
 
 
@@ -27,6 +28,9 @@ class _Commands(click.Group):
 def main() -> None:
     """A streaming data engine for RL post-training."""
     logging.basicConfig(format="streamq: %(message)s")
+
+
+main.add_command(run_switched)
 
 
 @main.command()

@@ -1,0 +1,54 @@
+"""A process's hold on its job's engine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from streamq import protocol as p
+from streamq.compat.bridge import Bridge
+from streamq.compat.engines import reach_engine
+from streamq.compat.settings import Settings
+from streamq.compat.tables import Tables
+
+_NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
+
+
+class Attachment:
+    def __init__(self, settings: Settings, loose: p.Loose, may_start: bool) -> None:
+        self.pid = os.getpid()
+        self.bridge = Bridge()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.bridge.close)
+            self.client = stack.enter_context(self.bridge.enter(reach_engine(settings, may_start)))
+            if settings.durable:
+                self.note({"durable": True})
+            self.tables = Tables(self.client, loose, bool(self.notes().get("durable")))
+            self.stack = stack.pop_all()
+
+    @property
+    def failed(self) -> bool:
+        return self.client._channel.failure is not None
+
+    def notes(self) -> dict[str, Any]:
+        async def read() -> dict[str, Any]:
+            return (await (await self.client.stream(_NOTES, keep=True)).list_tags()).tags.get("notes", {})
+
+        return self.bridge.call(read())
+
+    def note(self, notes: dict[str, Any]) -> None:
+        async def write() -> None:
+            await (await self.client.stream(_NOTES, keep=True)).put("notes", {}, tags=notes)
+
+        self.bridge.call(write())
+
+    def restore(self, path: str) -> None:
+        """The notes are of this run, and not of the one that saved the checkpoint."""
+        notes = self.notes()
+        self.bridge.call(self.tables.restore(path))
+        self.note(dict.fromkeys(self.notes()) | notes)
+
+    def close(self) -> None:
+        if self.pid == os.getpid():
+            self.stack.close()

@@ -1,0 +1,106 @@
+"""One client for every thread and event loop of a process. It runs on a loop of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from streamq.client.portal import Portal
+from streamq.errors import EngineUnavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Bridge(Portal):
+    """A portal that other event loops can await. Calls and results that come together cross together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Coroutine[Any, Any, Any], asyncio.Future[Any]]] = []
+        self._results: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any, Exception | None]]] = {}
+        self._tasks: dict[asyncio.Future[Any], asyncio.Task[None]] = {}
+
+    async def acall(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if not self._open:
+                coroutine.close()
+                raise EngineUnavailable("this client is closed")
+            self._calls.append((coroutine, future))
+            if len(self._calls) == 1:
+                self._loop.call_soon_threadsafe(self._start_calls)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._loop.call_soon, self._cancel, future)
+            raise
+
+    def _start_calls(self) -> None:
+        with self._lock:
+            calls, self._calls = self._calls, []
+        for coroutine, future in calls:
+            self._tasks[future] = self._loop.create_task(self._run(coroutine, future))
+
+    def _cancel(self, future: asyncio.Future[Any]) -> None:
+        if (task := self._tasks.get(future)) is not None:
+            task.cancel()
+
+    async def _run(self, coroutine: Coroutine[Any, Any, Any], future: asyncio.Future[Any]) -> None:
+        value = error = None
+        try:
+            value = await coroutine
+        except Exception as caught:  # noqa: BLE001 - it is the caller's
+            error = caught
+        finally:
+            del self._tasks[future]
+        if not self._results:
+            self._loop.call_soon(self._send_results)
+        self._results.setdefault(future.get_loop(), []).append((future, value, error))
+
+    def _send_results(self) -> None:
+        results, self._results = self._results, {}
+        for loop, some in results.items():
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(_settle, some)
+
+
+def _settle(results: list[tuple[asyncio.Future[Any], Any, Exception | None]]) -> None:
+    for future, value, error in results:
+        if not future.done():
+            future.set_result(value) if error is None else future.set_exception(error)
+
+
+class Job(Generic[T]):
+    """Work for a bridge's loop, and what its caller's own thread then makes of the result."""
+
+    __slots__ = ("_bridge", "_finish", "_work")
+
+    def __init__(self, bridge: Bridge, work: Coroutine[Any, Any, Any], finish: Callable[[Any], T]) -> None:
+        self._bridge, self._work, self._finish = bridge, work, finish
+
+    def wait(self) -> T:
+        return self._finish(self._bridge.call(self._work))
+
+    async def result(self) -> T:
+        return self._finish(await self._bridge.acall(self._work))
+
+
+def twins(make_job: Callable[P, Job[T]]) -> tuple[Callable[P, T], Callable[P, Coroutine[Any, Any, T]]]:
+    """From `_name`, the blocking function `name` and the coroutine function `async_name`."""
+
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
+        return make_job(*args, **kwargs).wait()
+
+    async def awaitable(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await make_job(*args, **kwargs).result()
+
+    for function, prefix in ((blocking, ""), (awaitable, "async_")):
+        functools.update_wrapper(function, make_job)
+        function.__name__ = prefix + make_job.__name__[1:]
+        function.__qualname__ = make_job.__qualname__.removesuffix(make_job.__name__) + function.__name__
+    return blocking, awaitable

@@ -1,0 +1,60 @@
+"""streamq's options, from a TransferQueue config's `backend.StreamQ` or else from the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from streamq.errors import UsageError
+
+BACKEND = "StreamQ"
+_ENGINE_OPTIONS = ("memory", "spill_dir", "spill_limit", "data_dir")
+_OPTIONS = (*_ENGINE_OPTIONS, "address", "durable")
+EMBEDDED = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find its embedded engine
+VARIABLES = (*(f"STREAMQ_{name.upper()}" for name in _OPTIONS), EMBEDDED)
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+class Settings(NamedTuple):
+    engine: dict[str, Any]  # for `streamq.start`
+    address: str | None  # of an engine that is running already
+    durable: bool
+    metrics_port: int | None
+
+
+def read_settings(conf: Mapping[str, Any] | None) -> Settings:
+    """TransferQueue's own options are accepted, and only those for SSD offload and metrics have an effect."""
+    if conf is not None and not isinstance(conf, Mapping):
+        raise UsageError(f"the config must be a mapping or a DictConfig, not a {type(conf).__qualname__}")
+    own = _section(conf, "backend", BACKEND)
+    if unknown := sorted(map(str, own.keys() - set(_OPTIONS))):
+        raise UsageError(f"backend.{BACKEND} has no option {unknown[0]!r}: it takes {', '.join(_OPTIONS)}")
+    options = {name: value for name in _OPTIONS if (value := os.environ.get(f"STREAMQ_{name.upper()}"))}
+    options.update({name: value for name, value in own.items() if value is not None})
+    offload = _section(conf, "backend", "SimpleStorage", "ssd_offload")
+    if offload.get("enabled") and offload.get("path"):
+        options.setdefault("spill_dir", offload["path"])
+    address = options.pop("address", None)
+    durable = _FLAGS.get(str(options.pop("durable", "data_dir" in options)).lower())
+    if durable is None:
+        raise UsageError(f"backend.{BACKEND}.durable and STREAMQ_DURABLE take true or false")
+    if durable and not address and "data_dir" not in options:
+        raise UsageError(f"backend.{BACKEND}.durable needs a data_dir")
+    metrics = _section(conf, "metrics")
+    return Settings(options, address, durable, _port(metrics.get("port") or 0) if metrics.get("enabled") else None)
+
+
+def _section(conf: Any, *path: str) -> Mapping[str, Any]:
+    for depth, name in enumerate(path, 1):
+        conf = (conf or {}).get(name) or {}
+        if not isinstance(conf, Mapping):
+            raise UsageError(f"{'.'.join(path[:depth])} must be a mapping, not {conf!r:.80}")
+    section: Mapping[str, Any] = conf
+    return section
+
+
+def _port(port: Any) -> int:
+    if not (str(port).isdecimal() and int(port) < 1 << 16):
+        raise UsageError(f"metrics.port must be a port number, or 0 for a free one, not {port!r:.80}")
+    return int(port)

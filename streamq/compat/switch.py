@@ -1,0 +1,130 @@
+"""Makes `import transfer_queue` give the drop-in, in a command and in its Ray workers. It imports no torch.
+
+The command's own processes get a folder on `PYTHONPATH`. That would not reach the workers of a running cluster, whose
+streamq may also be at another path, so a hook adds a worker set-up function to the job's runtime environment. A worker
+that cannot run that function fails, rather than going on with TransferQueue.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from streamq.compat.settings import VARIABLES
+from streamq.compat.unoffered import missing_name
+from streamq.errors import UsageError
+
+DROP_IN = "streamq.compat.transfer_queue"
+_SWITCH = "STREAMQ_SWITCH"  # the modules to replace, with commas between
+_REPLACEMENTS = {
+    "transfer_queue": DROP_IN,
+    "verl.experimental.fully_async_policy.message_queue": "streamq.integrations.verl.message_queue",
+}
+_SUBMODULES = ("client", "interface", "metadata")  # whose names the drop-in has at its top
+_SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
+_RAY_HOOK, _RAY_UV = "RAY_RUNTIME_ENV_HOOK", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+_NEXT_RAY_HOOK, _NEXT_SETUP = "_STREAMQ_NEXT_RUNTIME_ENV_HOOK", "_STREAMQ_NEXT_SETUP_HOOK"
+_SETUP = "worker_process_setup_hook"
+
+
+def environment(command: Sequence[str], inherited: Mapping[str, str], message_queue: bool) -> dict[str, str]:
+    """The variables that switch a command. Raises if Ray would not pass the switch on to its workers."""
+    words = [os.path.basename(word) for word in command]
+    remote = any("ray://" in text for text in (*command, inherited.get("RAY_ADDRESS", "")))
+    if remote or words[:3] == ["ray", "job", "submit"]:
+        raise UsageError("the switch must be set where the driver runs: use `ray job submit -- streamq run -- ...`")
+    if inherited.get(_RAY_UV, "0").lower() in ("1", "true"):
+        raise UsageError(f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it")
+    changes = {
+        _SWITCH: ",".join(_REPLACEMENTS) if message_queue else "transfer_queue",
+        "PYTHONPATH": _with_shim(inherited.get("PYTHONPATH")),
+        _RAY_HOOK: f"{__name__}.add_to_runtime_env",
+        _RAY_UV: "0",
+    }
+    if inherited.get(_RAY_HOOK, changes[_RAY_HOOK]) != changes[_RAY_HOOK]:
+        changes[_NEXT_RAY_HOOK] = inherited[_RAY_HOOK]
+    return changes
+
+
+def activate() -> None:
+    """Switch this process, and those that it starts."""
+    loaded = sys.modules.get("transfer_queue")
+    if loaded is not None and loaded.__name__ != DROP_IN:
+        raise UsageError(
+            f"this process has imported TransferQueue itself, from {loaded.__file__}, so the job would be half on "
+            "each: the command must keep the start of the PYTHONPATH that `streamq run` gives it"
+        )
+    if not any(isinstance(finder, _Replacer) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Replacer(os.environ.get(_SWITCH, "transfer_queue").split(",")))
+    os.environ["PYTHONPATH"] = _with_shim(os.environ.get("PYTHONPATH"))
+
+
+def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Ray calls this in `ray.init`. The job's own hooks still run."""
+    activate()
+    if name := os.environ.get(_NEXT_RAY_HOOK):
+        runtime_env = pkgutil.resolve_name(name)(runtime_env)
+    changed = dict(runtime_env or {})
+    variables = {name: os.environ[name] for name in (_SWITCH, *VARIABLES) if name in os.environ}
+    variables = changed["env_vars"] = {**variables, **(changed.get("env_vars") or {})}
+    theirs, changed[_SETUP] = changed.get(_SETUP), f"{__name__}.set_up_worker"
+    if callable(theirs):
+
+        def set_up_both() -> None:
+            set_up_worker()
+            theirs()
+
+        changed[_SETUP] = set_up_both
+    elif theirs and theirs != changed[_SETUP]:
+        variables[_NEXT_SETUP] = theirs
+        variables.pop("__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR", None)  # where `ray job submit` has copied theirs
+    return changed
+
+
+def set_up_worker() -> None:
+    activate()
+    if name := os.environ.get(_NEXT_SETUP):
+        pkgutil.resolve_name(name)()
+
+
+def check_job() -> None:
+    """Raise if this process is switched and its Ray job's workers are not."""
+    if not any(isinstance(finder, _Replacer) for finder in sys.meta_path):
+        return
+    if _SWITCH not in sys.modules["ray"].get_runtime_context().runtime_env.get("env_vars", {}):
+        raise UsageError(
+            "this process is on streamq, but its Ray job was started without the switch, so its workers would be on "
+            f"TransferQueue: start the driver with `streamq run`, and leave {_RAY_HOOK} as that sets it"
+        )
+
+
+def _with_shim(path: str | None) -> str:
+    return os.pathsep.join([_SHIM, *(entry for entry in (path or "").split(os.pathsep) if path and entry != _SHIM)])
+
+
+class _Replacer(MetaPathFinder, Loader):
+    def __init__(self, names: Sequence[str]) -> None:
+        self._targets = {name: target for name, target in _REPLACEMENTS.items() if name in names}
+        self._targets.update({f"transfer_queue.{name}": DROP_IN for name in _SUBMODULES})
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname in self._targets:
+            return ModuleSpec(fullname, self)
+        if fullname.startswith("transfer_queue."):
+            error = missing_name(fullname.partition(".")[2])
+            raise error if isinstance(error, ImportError) else ModuleNotFoundError(f"No module named {fullname!r}")
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__.startswith("transfer_queue."):
+            drop_in = importlib.import_module(DROP_IN)
+            vars(module).update({name: getattr(drop_in, name) for name in drop_in.__all__})
+        else:
+            sys.modules[module.__name__] = importlib.import_module(self._targets[module.__name__])

@@ -1,0 +1,114 @@
+"""Key-value tables on loose streams. Everything here runs on the client's event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from streamq import protocol as p
+from streamq.client.arguments import check_name, check_names
+from streamq.client.client import Client
+from streamq.client.columns import MixedField
+from streamq.client.landing import Contents
+from streamq.client.stream import Stream
+from streamq.compat.tensordicts import rows_in
+from streamq.engine.options import Directory, absolute_path
+
+
+class Described(NamedTuple):
+    """Some keys: the fields that all the present ones have, sorted, and each one's stored tags."""
+
+    fields: list[str]
+    tags: list[p.Tags]
+    absent: list[str]
+
+
+class Tables:
+    def __init__(self, client: Client, loose: p.Loose, durable: bool) -> None:
+        self.client = client
+        self._channel = client._channel
+        self._loose: p.Loose = loose
+        self._durable = durable or None
+        self._streams: dict[str, Stream] = {}
+
+    async def open(self, table: str) -> Stream:
+        if (stream := self._streams.get(check_name(table, "partition id"))) is None:
+            await self._channel.call(p.Attach(0, table, None, True, self._durable, self._loose))
+            stream = self._streams[table] = await self.client.stream(table)
+            stream._coalescer.describing = self._loose == "kinds"
+        return stream
+
+    async def names(self) -> list[str]:
+        """The tables that have been written to."""
+        names: list[str] = await self._channel.call(p.ListLoose(0))
+        return names
+
+    async def write(
+        self,
+        table: str,
+        keys: list[str],
+        values: dict[str, Any],
+        tags: Sequence[p.Tags | None] | None = None,
+        create: bool = True,
+    ) -> Any:
+        """`values` are the fields of a lone key, which may share a unit with others, or else columns."""
+        stream = await self.open(table)
+        if len(keys) == 1:
+            write = stream._single(keys[0], values, None, None, create)
+        else:
+            write = stream._many(check_names(keys, "key", unique=True), values, None, None, create)
+        write.tags = tags or write.tags
+        return await stream._coalescer.write(write, None)
+
+    async def put(
+        self, table: str, keys: list[str], values: dict[str, Any], tags: Sequence[p.Tags | None] | None, create: bool
+    ) -> Described:
+        """`write`, and say what the keys then have."""
+        if answer := await self.write(table, keys, values, tags, create):
+            return _described(keys, *answer)
+        described = await self.describe(table, keys)
+        if not described.absent:
+            return described
+        # A reader has cleared them already.
+        return Described(sorted(values), [row or {} for row in tags or [None] * len(keys)], [])
+
+    async def describe(self, table: str, keys: list[str]) -> Described:
+        await self.open(table)
+        return _described(keys, await self._channel.call(p.Describe(0, table, check_names(keys, "key"))), 0)
+
+    async def get(
+        self, table: str, keys: list[str], fields: list[str] | None, if_common: bool
+    ) -> tuple[Contents, dict[str, list[Any]]]:
+        """The batch, and apart from it the rows of each field whose rows differ in type."""
+        stream, keys, mixed = await self.open(table), check_names(keys, "key"), dict[str, list[Any]]()
+        fields = None if fields is None else check_names(fields, "field name")
+        while True:
+            try:
+                contents = await stream._read(p.Get(0, table, keys, fields, if_common=if_common))
+            except MixedField as error:
+                mixed[error.name] = rows = [None] * len(keys)
+                for group in error.groups:
+                    part, rest = await self.get(table, [keys[row] for row in group], [error.name], False)
+                    for row, value in zip(group, rest.get(error.name) or rows_in(part, error.name), strict=True):
+                        rows[row] = value
+                asked = (await self.describe(table, keys)).fields if fields is None else fields
+                fields = [name for name in asked if name != error.name]
+            else:
+                assert contents is not None
+                return contents, mixed
+
+    async def delete(self, table: str, keys: list[str]) -> None:
+        await (await self.open(table)).delete(keys)
+
+    async def restore(self, path: Directory) -> None:
+        """Tables that the checkpoint lacks are emptied in the same step."""
+        await self._channel.call(p.Restore(0, absolute_path(path, "path"), wipe_loose=True))
+
+
+def _described(keys: list[str], description: Any, first: int) -> Described:
+    fieldsets, indexes, tags = description
+    indexes, tags = indexes[first : first + len(keys)], tags[first : first + len(keys)]
+    distinct = set(indexes)
+    absent = [key for key, index in zip(keys, indexes, strict=True) if index is None] if None in distinct else []
+    one, *others = [fieldsets[index] for index in distinct if index is not None] or [[]]
+    return Described(sorted(set(one).intersection(*others) if others else one), [row or {} for row in tags], absent)

@@ -1,0 +1,54 @@
+"""TransferQueue's key-value interface, as veRL uses it, on streamq's engine. docs/verl.md has the differences."""
+
+from typing import TYPE_CHECKING, Any
+
+from streamq.compat.transfer_queue.checkpoints import load_checkpoint, save_checkpoint
+from streamq.compat.transfer_queue.client import StorageKeyNotFoundError, TransferQueueClient, get_client
+from streamq.compat.transfer_queue.kv import (
+    async_kv_batch_get,
+    async_kv_batch_get_by_meta,
+    async_kv_batch_put,
+    async_kv_clear,
+    async_kv_list,
+    async_kv_put,
+    kv_batch_get,
+    kv_batch_get_by_meta,
+    kv_batch_put,
+    kv_clear,
+    kv_list,
+    kv_put,
+)
+from streamq.compat.transfer_queue.lifecycle import close, get_metrics_endpoint, init
+from streamq.compat.transfer_queue.metadata import BatchMeta, KVBatchMeta
+from streamq.compat.unoffered import missing_name
+
+__version__ = "0.1.11"  # of the TransferQueue whose behaviour this has
+__all__ = [
+    "BatchMeta",
+    "KVBatchMeta",
+    "StorageKeyNotFoundError",
+    "TransferQueueClient",
+    "async_kv_batch_get",
+    "async_kv_batch_get_by_meta",
+    "async_kv_batch_put",
+    "async_kv_clear",
+    "async_kv_list",
+    "async_kv_put",
+    "close",
+    "get_client",
+    "get_metrics_endpoint",
+    "init",
+    "kv_batch_get",
+    "kv_batch_get_by_meta",
+    "kv_batch_put",
+    "kv_clear",
+    "kv_list",
+    "kv_put",
+    "load_checkpoint",
+    "save_checkpoint",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise missing_name(name)

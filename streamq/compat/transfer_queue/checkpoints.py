@@ -1,0 +1,44 @@
+"""Checkpoints: the engine's own, in a folder beside the caller's metadata."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from streamq.compat.transfer_queue.lifecycle import attached
+from streamq.errors import StorageError
+
+_ENGINE = "streamq"
+_METADATA = "metadata.json"
+_FOREIGN = "controller_state.pkl"
+
+
+def save_checkpoint(
+    checkpoint_dir: str | Path, *, include_storage: bool = True, metadata: dict[str, Any] | None = None
+) -> None:
+    """Save every partition as of one moment, while producers go on. The data is always included."""
+    attachment, directory = attached(), Path(checkpoint_dir)
+    text = json.dumps({"storage_saved": True, "user_metadata": metadata or {}}, indent=2)
+    directory.mkdir(parents=True, exist_ok=True)
+    attachment.bridge.call(attachment.client.checkpoint(directory / _ENGINE))
+    with open(draft := directory / f"{_METADATA}.new", "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(directory / _METADATA)
+    (directory / _FOREIGN).unlink(missing_ok=True)  # or TransferQueue would resume from the state that this replaces
+
+
+def load_checkpoint(checkpoint_dir: str | Path) -> None:
+    """Replace every partition with what the checkpoint has, all or none."""
+    attachment, directory = attached(), Path(checkpoint_dir)
+    if (directory / _FOREIGN).exists():
+        raise StorageError(
+            f"{str(directory)!r} was saved by TransferQueue, whose files streamq does not read: resume on "
+            "TransferQueue, or move that folder away to resume without the samples that were in flight"
+        )
+    if not (directory / _ENGINE).is_dir():
+        raise FileNotFoundError(f"there is no checkpoint in {str(directory)!r}")
+    attachment.restore(str(directory / _ENGINE))

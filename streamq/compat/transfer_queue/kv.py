@@ -1,0 +1,139 @@
+"""The `kv_*` functions, each with an `async_kv_*` twin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from streamq.compat import tags as tagging
+from streamq.compat.bridge import Job, twins
+from streamq.compat.tables import Described, Tables
+from streamq.compat.tags import Tags
+from streamq.compat.tensordicts import Parser, from_mapping, from_tensordict, to_tensordict
+from streamq.compat.transfer_queue.lifecycle import attached
+from streamq.compat.transfer_queue.metadata import KVBatchMeta
+from streamq.errors import SampleNotFound, UsageError, name_some
+
+UNNAMED = "\0"  # begins the keys that are made up for rows that were put without one
+Listing = dict[str, dict[str, Tags]]
+
+
+class MissingKeys(SampleNotFound, ValueError):
+    """TransferQueue's callers expect a ValueError."""
+
+
+def key_list(keys: Sequence[str] | str) -> list[str]:
+    if isinstance(keys, str):
+        return [keys]
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"keys must be a string or a list of strings, not {keys!r:.80}")
+    if not keys:
+        raise UsageError("the list of keys is empty")
+    return list(keys)
+
+
+def _kv_put(
+    key: str,
+    partition_id: str,
+    fields: TensorDict | dict[str, Any] | None = None,
+    tag: Tags | None = None,
+    data_parser: Parser | None = None,
+) -> Job[KVBatchMeta]:
+    """Write one key's fields, its tags, or both, atomically. Returns all that the key then has."""
+    if fields is None and tag is None:
+        raise UsageError("give fields, a tag, or both")
+    keys = key_list([key])
+    if isinstance(fields, dict):
+        return _put(keys, partition_id, from_mapping(fields, data_parser), [tag])
+    return _put(keys, partition_id, {} if fields is None else from_tensordict(fields, 1, data_parser), [tag])
+
+
+def _kv_batch_put(
+    keys: list[str],
+    partition_id: str,
+    fields: TensorDictBase | None = None,
+    tags: list[Tags] | None = None,
+    data_parser: Parser | None = None,
+) -> Job[KVBatchMeta]:
+    """Write many keys, all or none. Returns their merged tags, and the fields that they then all have."""
+    if fields is None and tags is None:
+        raise UsageError("give fields, tags, or both")
+    keys = key_list(keys)
+    if tags is not None and len(tags) != len(keys):
+        raise UsageError(f"there are {len(keys)} keys but {len(tags)} tags")
+    return _put(keys, partition_id, {} if fields is None else from_tensordict(fields, len(keys), data_parser), tags)
+
+
+def _put(
+    keys: list[str], partition: str, values: dict[str, Any], tags: Sequence[Tags | None] | None
+) -> Job[KVBatchMeta]:
+    stored, attachment = None if tags is None else list(map(tagging.stored, tags)), attached()
+
+    def finish(described: Described) -> KVBatchMeta:
+        tagging.restore(described.tags)
+        return KVBatchMeta._of(keys, described.tags, partition, described.fields)
+
+    return Job(attachment.bridge, attachment.tables.put(partition, keys, values, stored, True), finish)
+
+
+def _kv_batch_get(
+    keys: list[str] | str, partition_id: str, select_fields: list[str] | str | None = None
+) -> Job[TensorDict]:
+    """The rows, in the order asked, with those of `select_fields` that every one of them has."""
+    keys, fields = key_list(keys), [select_fields] if isinstance(select_fields, str) else select_fields
+    attachment = attached()
+
+    async def get(tables: Tables) -> Any:
+        try:
+            contents, mixed = await tables.get(partition_id, keys, fields, if_common=True)
+        except SampleNotFound as error:
+            raise MissingKeys(f"partition {partition_id!r} has no key {name_some(error.keys)}", error.keys) from None
+        if not (contents.columns or mixed or (await tables.describe(partition_id, keys)).fields):
+            raise MissingKeys(f"there is no field that all of {name_some(keys)} in {partition_id!r} have", keys)
+        return contents, mixed
+
+    return Job(attachment.bridge, get(attachment.tables), lambda found: to_tensordict(*found))
+
+
+def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | None = None) -> Job[TensorDict]:
+    """`kv_batch_get` of a batch's keys and fields, or of some of its fields."""
+    if meta.partition_id is None:
+        raise UsageError("this KVBatchMeta has no partition_id")
+    fields = [select_fields] if isinstance(select_fields, str) else select_fields
+    if fields is not None and (meta.fields is None or not set(fields) <= set(meta.fields)):
+        raise UsageError(f"this KVBatchMeta has the fields {meta.fields}, not all of {fields}")
+    return _kv_batch_get(meta.keys, meta.partition_id, meta.fields if fields is None else fields)
+
+
+def _kv_list(partition_id: str | None = None) -> Job[Listing]:
+    """`{partition: {key: tags}}`, with keys in the order of their creation. Each partition is as of one moment."""
+    attachment = attached()
+
+    async def listing(tables: Tables) -> Listing:
+        names = [name for name in await tables.names() if partition_id in (None, name)]
+        return {name: (await (await tables.open(name)).list_tags()).tags for name in names}
+
+    return Job(attachment.bridge, listing(attachment.tables), lambda found: {p: shown(found[p]) for p in found})
+
+
+def shown(stored: dict[str, Tags]) -> dict[str, Tags]:
+    tagging.restore(stored.values())
+    if stored and min(stored).startswith(UNNAMED):
+        return {key: tags for key, tags in stored.items() if not key.startswith(UNNAMED)}
+    return stored
+
+
+def _kv_clear(keys: list[str] | str, partition_id: str) -> Job[None]:
+    """Remove keys. Unknown ones are ignored."""
+    keys, attachment = key_list(keys), attached()
+    return Job(attachment.bridge, attachment.tables.delete(partition_id, keys), lambda _: None)
+
+
+kv_put, async_kv_put = twins(_kv_put)
+kv_batch_put, async_kv_batch_put = twins(_kv_batch_put)
+kv_batch_get, async_kv_batch_get = twins(_kv_batch_get)
+kv_batch_get_by_meta, async_kv_batch_get_by_meta = twins(_kv_batch_get_by_meta)
+kv_list, async_kv_list = twins(_kv_list)
+kv_clear, async_kv_clear = twins(_kv_clear)

@@ -1,0 +1,83 @@
+"""Starting, attaching and closing."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from typing import Any
+
+from streamq.compat import switch
+from streamq.compat.attachment import Attachment
+from streamq.compat.engines import on_ray
+from streamq.compat.settings import read_settings
+from streamq.compat.transfer_queue.metrics import serve_metrics
+from streamq.errors import UsageError
+
+_lock = threading.RLock()
+_current: Attachment | None = None
+_inherited: list[Attachment] = []  # a parent's, which a forked child must neither use nor finalise
+
+
+def init(conf: Any = None) -> Any:
+    """The job's first call starts the engine: on Ray if that is initialised, and embedded otherwise. Others attach."""
+    with _lock:
+        if _current is not None and _current.failed:
+            close()
+        if _current is None:
+            _attach(conf, may_start=True)
+    return conf
+
+
+def close() -> None:
+    """Detach. In the process that started the engine, stop it too."""
+    global _current
+    with _lock:
+        attachment, _current = _current, None
+        if attachment is not None:
+            atexit.unregister(close)
+            attachment.close()
+
+
+def get_metrics_endpoint() -> str | None:
+    """`host:port` of the Prometheus endpoint, if the config enabled it."""
+    try:
+        endpoint: str | None = attached().notes().get("metrics")
+    except UsageError:
+        return None
+    return endpoint
+
+
+def attached() -> Attachment:
+    if (attachment := _current) is not None:
+        return attachment
+    with _lock:
+        return _current or _attach(None, may_start=False)
+
+
+def _attach(conf: Any, may_start: bool) -> Attachment:
+    global _current
+    settings = read_settings(conf)
+    if on_ray():
+        switch.check_job()
+    with contextlib.ExitStack() as stack:
+        attachment = Attachment(settings, "kinds", may_start)
+        stack.callback(attachment.close)
+        if settings.metrics_port is not None and not attachment.notes().get("metrics"):
+            attachment.note(
+                {"metrics": attachment.stack.enter_context(serve_metrics(attachment, settings.metrics_port))}
+            )
+        stack.pop_all()
+    _current = attachment
+    atexit.register(close)
+    return attachment
+
+
+def _after_fork() -> None:
+    global _lock, _current
+    _inherited.extend(filter(None, [_current]))
+    _lock, _current = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_after_fork)

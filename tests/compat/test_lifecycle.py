@@ -1,0 +1,133 @@
+"""Starting, finding and stopping the engine; its options; checkpoints and metrics."""
+
+import json
+import multiprocessing
+import os
+import threading
+import urllib.request
+
+import pytest
+import torch
+
+import streamq
+from streamq.compat import transfer_queue as tq
+from tests.support import eventually_sync, python
+
+
+@pytest.fixture(autouse=True)
+def closed(no_leaks):
+    yield
+    tq.close()
+
+
+def init(metrics=None, **options):
+    verl_passes = {"storage_backend": "SimpleStorage", "SimpleStorage": {"total_storage_size": 1}, "MooncakeStore": {}}
+    tq.init({"enable": True, "metrics": metrics, "backend": {**verl_passes, "StreamQ": {"memory": "16MiB", **options}}})
+
+
+def test_children_attach_lazily_and_only_the_owner_stops_the_engine():
+    with pytest.raises(ValueError, match=r"init\(\) first"):
+        tq.kv_list()
+    init()
+    program = "from streamq.compat import transfer_queue as tq; tq.kv_put('spawned', 'p', tag={}); tq.close()"
+    assert python("-c", program).returncode == 0
+    forked = multiprocessing.get_context("fork").Process(target=tq.kv_put, args=("forked", "p", None, {}))
+    forked.start()
+    forked.join()
+    forked.close()
+    assert list(tq.kv_list()["p"]) == ["spawned", "forked"]
+    tq.close()
+    tq.close()
+    init()
+    assert tq.kv_list() == {}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memroy": 1}, "no option 'memroy'"),
+        ({"durable": True}, "data_dir"),
+        ({"metrics": {"enabled": 1, "port": -1}}, "port"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(streamq.UsageError, match=message):
+        init(**options)
+
+
+def test_options_come_from_the_environment_and_a_get_may_exceed_memory(monkeypatch, tmp_path):
+    monkeypatch.setenv("STREAMQ_MEMORY", "4MiB")
+    monkeypatch.setenv("STREAMQ_SPILL_DIR", str(tmp_path))
+    tq.init()
+    for row in range(40):
+        tq.kv_put(str(row), "p", {"x": torch.full((65536,), row, dtype=torch.int32)})
+    assert any(path.is_file() and path.stat().st_size for path in tmp_path.rglob("*"))
+    got = tq.kv_batch_get(list(map(str, range(40))), "p")["x"]
+    assert torch.equal(got.values(), torch.arange(40, dtype=torch.int32).repeat_interleave(65536))
+
+
+def test_a_data_directory_makes_partitions_durable(tmp_path):
+    init(data_dir=str(tmp_path))
+    tq.kv_put("a", "p", {"x": torch.ones(1), "y": 1}, {"n": 1})
+    assert tq.kv_put("a", "p", {"x": torch.tensor([7])}).fields == ["x", "y"]
+    tq.close()
+    init(data_dir=str(tmp_path))
+    assert tq.kv_list() == {"p": {"a": {"n": 1}}} and tq.kv_batch_get("a", "p")["x"].values().tolist() == [7]
+
+
+def test_a_load_replaces_all_state_with_that_of_one_moment(tmp_path):
+    init()
+    tq.kv_put("a", "emptied", tag={})
+    tq.kv_clear("a", "emptied")
+    stop = threading.Event()
+
+    def produce():
+        for row in range(10**6):
+            tq.kv_put(str(row), "train", {"x": torch.tensor(row)}, {"row": row})
+            if stop.is_set():
+                break
+
+    (producer := threading.Thread(target=produce)).start()
+    try:
+        eventually_sync(lambda: tq.kv_list("train"))
+        for _ in range(2):
+            tq.save_checkpoint(tmp_path / "deep" / "saved", metadata={"global_steps": 3})
+    finally:
+        stop.set()
+        producer.join()
+    assert json.loads((tmp_path / "deep/saved/metadata.json").read_text())["user_metadata"] == {"global_steps": 3}
+    tq.kv_put("late", "train", tag={})
+    tq.kv_put("late", "val", tag={})
+    tq.load_checkpoint(tmp_path / "deep" / "saved")
+    listing = tq.kv_list()
+    rows = list(range(len(listing["train"])))
+    assert listing == {"emptied": {}, "train": {str(row): {"row": row} for row in rows}}
+    assert tq.kv_batch_get(list(listing["train"]), "train")["x"].tolist() == rows
+    assert tq.kv_put("new", "val", {"x": 1}).fields == ["x"]
+
+
+def test_a_checkpoint_that_cannot_be_loaded_changes_nothing(tmp_path):
+    init()
+    tq.kv_put("a", "p", tag={})
+    with pytest.raises(FileNotFoundError):
+        tq.load_checkpoint(tmp_path)
+    (tmp_path / "controller_state.pkl").touch()
+    with pytest.raises(streamq.StorageError, match="saved by TransferQueue"):
+        tq.load_checkpoint(tmp_path)
+    assert tq.kv_list() == {"p": {"a": {}}}
+
+
+def test_the_metrics_endpoint_is_that_of_this_run(tmp_path):
+    pytest.importorskip("prometheus_client")
+    assert tq.get_metrics_endpoint() is None
+    init({"enabled": True, "port": 0})
+    tq.kv_put("a", "train", tag={})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://{tq.get_metrics_endpoint()}/metrics"
+    ) as page:
+        assert 'streamq_samples{stream="train"} 1.0' in page.read().decode()
+    tq.save_checkpoint(os.fspath(tmp_path))
+    tq.close()
+    init()
+    tq.load_checkpoint(tmp_path)
+    assert tq.get_metrics_endpoint() is None

@@ -1,0 +1,75 @@
+"""`streamq run`, as far as it goes without Ray. tests/verl has the rest."""
+
+import os
+import sys
+
+import pytest
+
+from streamq.compat import switch
+from tests.support import ROOT, python
+
+PROGRAM = """
+import sys, pytest, transfer_queue as tq
+from transfer_queue.metadata import BatchMeta
+from streamq.compat import transfer_queue
+assert tq is transfer_queue and BatchMeta is tq.BatchMeta
+with pytest.raises(ImportError, match="streamq.selectors"):
+    import transfer_queue.sampler.base
+print(sys.argv[1:])
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """An environment that has another `transfer_queue`."""
+    (tmp_path / "transfer_queue.py").write_text("")
+    return {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+
+
+def test_the_command_gets_the_drop_in_its_arguments_and_its_exit_code(installed):
+    done = python("-m", "streamq", "run", "--", sys.executable, "-c", PROGRAM, "--help", "a b", env=installed)
+    assert (done.returncode, done.stdout) == (7, "['--help', 'a b']\n"), done.stderr
+    assert [line for line in done.stderr.splitlines() if "streamq" in line] == [done.stderr.splitlines()[0]]
+
+
+def test_a_process_that_has_transfer_queue_itself_cannot_be_switched(installed):
+    program = "import transfer_queue; from streamq.compat import switch; switch.add_to_runtime_env(None)"
+    assert "half on each" in python("-c", program, env=installed).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "message"),
+    [
+        (["no-such-program"], 127, "cannot run"),
+        (["ray", "job", "submit"], 1, "where the driver runs"),
+        ([], 2, "COMMAND"),
+    ],
+)
+def test_a_command_that_cannot_be_switched_is_refused(command, code, message):
+    done = python("-m", "streamq", "run", *command)
+    assert done.returncode == code and message in done.stderr
+
+
+def test_a_jobs_own_hooks_and_variables_are_kept(monkeypatch):
+    monkeypatch.setattr(switch, "activate", lambda: None)
+    inherited = {"RAY_RUNTIME_ENV_HOOK": f"{__name__}.their_hook"}
+    for name, value in {**switch.environment(["python"], inherited, False), "STREAMQ_TOKEN": "secret"}.items():
+        monkeypatch.setenv(name, value)
+    changed = switch.add_to_runtime_env(
+        {"env_vars": {"A": "1"}, "worker_process_setup_hook": f"{__name__}.their_setup"}
+    )
+    assert changed["pip"] == [] and changed["env_vars"]["A"] == "1" and "secret" not in str(changed)
+    for name, value in changed["env_vars"].items():
+        monkeypatch.setenv(name, value)
+    for set_up in (switch.set_up_worker, switch.add_to_runtime_env({switch._SETUP: their_setup})[switch._SETUP]):
+        with pytest.raises(InterruptedError):
+            set_up()
+
+
+def their_hook(runtime_env):
+    return {**runtime_env, "pip": []}
+
+
+def their_setup():
+    raise InterruptedError
