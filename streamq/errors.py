@@ -94,6 +94,12 @@ class PathError(StreamqError):
     code = "path"
 
 
+class Replan(PathError):
+    """Private: the units are not where a plan said, so the reader asks again."""
+
+    code = "replan"
+
+
 class DeviceError(StreamqError):
     """An accelerator is missing, full, or cannot use the tensor that it was given."""
 

@@ -53,6 +53,7 @@ class Attach(Call):
     keep: bool | None = None
     durable: bool | None = None
     loose: Loose | None = None
+    replicas: Annotated[int, msgspec.Meta(ge=1, le=2)] | None = None
 
 
 class Reserve(Call):
@@ -115,6 +116,7 @@ class Commit(Call):
     edits: list[Edit | None] | None = None
     shared: bool = False  # the unit has one row, for all the keys
     describe: bool = False  # answer with the keys' `Description`, unless the stream is durable
+    home: int = 0  # set by the store that relays it: the unit's number there
 
     @property
     def rows(self) -> int:
@@ -242,9 +244,16 @@ class Restore(Call):
 
 
 class Resume(Call):
-    """After a restart. Answered with the writer's commits that were applied, and the streams that survived."""
+    """After a broken connection. Answered with the writer's commits that were applied, and the surviving streams."""
 
     writer: str
+    catalog: str  # that it last spoke to
+
+
+class Unreachable(Call):
+    """The reader could not read from a node. Answered with whether that node is still in the cluster."""
+
+    node: int
 
 
 class Stats(Call):
@@ -301,6 +310,7 @@ class Resumed(msgspec.Struct, array_like=True):
 
     held: Annotated[list[int | None], msgspec.Meta(max_length=65536)]  # the steps of what become leases 1 and up
     next_step: int  # it has acknowledged the other steps before this
+    catalog: str = ""  # that it last spoke to
 
 
 class Consume(Call):
@@ -394,14 +404,29 @@ class SendRanges(Message):
 # Engine to client.
 
 
+class Network(msgspec.Struct):
+    """What a client or a store needs to move bytes in a cluster."""
+
+    address: str  # the catalog's
+    local: str  # where the node on this host takes clients, if there is one
+    node: str  # the name of the node that says this
+    catalog_host: str
+    bulk_port: int  # the catalog's
+    key: bytes  # for bulk connections
+    timeout_s: float
+    writer: bytes = b""  # the secret by which a remote client pushes
+
+
 class Welcome(Message):
-    """Sent with the arena's file descriptor."""
+    """On a Unix socket, it comes with the arena's file descriptor."""
 
     engine: str
     arena_bytes: int
     chunk_bytes: int
     budget_bytes: int
     may_restart: bool  # if it goes, wait for it to come back
+    catalog: str  # changes when the catalog restarts
+    network: Network | None = None
 
 
 class Reply(Message):
@@ -443,7 +468,31 @@ class OnDisk(Message):
     place: Place
 
 
-Location = InArena | OnDisk
+class AtNode(Message):
+    holder: int
+    excerpt: int  # of that holder's grant
+
+
+Location = InArena | OnDisk | AtNode
+
+
+class Fabric(msgspec.Struct, array_like=True):
+    """How a node's arena is known to the transfer engine."""
+
+    peer: str
+    address: int
+
+
+class Holder(msgspec.Struct, array_like=True):
+    """A node, and leave to read some excerpts there. No `host` means the catalog's."""
+
+    node: int
+    name: str
+    host: str
+    port: int
+    grant: bytes
+    seal: bytes
+    fabric: Fabric | None = None
 
 
 class Piece(msgspec.Struct, array_like=True, gc=False):
@@ -482,6 +531,9 @@ class Plan(Message):
     shared: list[int] = []  # indexes of units whose rows each serve many samples, with a piece of count 1 for each
     step: int | None = None
     group_by: str | None = None
+    holders: list[Holder] = []  # of the units that are `AtNode`, which come last
+    stored: list[int] = []  # for the reader's store: the numbers of its own units, which come first
+    readers: int = 1  # on the reader's node, that get these same samples
 
 
 class Lost(Message):
@@ -519,7 +571,7 @@ Request = (
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Reject
     | Describe | ListLoose
-    | Suspect | Checkpoint | Restore | Resume
+    | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip
 Notice = (

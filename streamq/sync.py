@@ -212,9 +212,17 @@ class Client:
         self._portal = portal
 
     def stream(
-        self, name: str, *, tasks: Iterable[str] | None = None, keep: bool | None = None, durable: bool | None = None
+        self,
+        name: str,
+        *,
+        tasks: Iterable[str] | None = None,
+        keep: bool | None = None,
+        durable: bool | None = None,
+        replicas: int | None = None,
     ) -> Stream:
-        stream = self._portal.call(self._client.stream(name, tasks=tasks, keep=keep, durable=durable))
+        stream = self._portal.call(
+            self._client.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas)
+        )
         return Stream(stream, self._portal)
 
     def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -38,15 +38,25 @@ main.add_command(run_switched)
 @click.option("--spill-dir", metavar="DIR", help="Where to put what does not fit in memory.")
 @click.option("--spill-limit", metavar="SIZE", help="The most to spill.  [default: 90% of the free space]")
 @click.option("--data-dir", metavar="DIR", help="Where durable streams are kept.")
-@click.option("--listen", metavar="ADDRESS", default=default_address, help="ipc://@name or ipc:///path/to/socket.")
-def serve(**options: Any) -> None:
-    """Run an engine until it is interrupted."""
+@click.option("--listen", metavar="ADDRESS", help="ipc://@name, ipc:///path/to/socket or tcp://host:port.")
+@click.option("--join", metavar="ADDRESS", help="Be a store of the engine at this tcp:// address.")
+@click.option("--token", help="For TCP. Other users can see a command line, so prefer --token-file or STREAMQ_TOKEN.")
+@click.option("--token-file", type=click.File(encoding="utf-8-sig"), help="A file that holds the token.")
+@click.option("--node-name", metavar="NAME", help="In stats and errors.  [default: host:port]")
+@click.option("--bulk-port", type=int, metavar="PORT", help="For payload.  [default: any free one]")
+@click.option("--node-timeout", type=float, metavar="SECONDS", help="Until a silent peer is lost.  [default: 10]")
+def serve(token_file: TextIO | None, **options: Any) -> None:
+    """Run an engine, or a store that joins one, until it is interrupted."""
     from streamq.engine import server
     from streamq.engine.options import EngineOptions
 
+    if token_file is not None:
+        options["token"] = token_file.read().strip()
+    if options["join"] is None:
+        options["listen"] = options["listen"] or default_address()
     engine = EngineOptions.parse(**options)
-    ready = f"streamq is serving at {engine.address} with {format_size(engine.memory_bytes)} of memory"
-    asyncio.run(server.serve(engine, lambda: click.echo(ready)))
+    verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
+    asyncio.run(server.serve(engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory")))
 
 
 @main.command()

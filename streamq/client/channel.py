@@ -29,6 +29,7 @@ class Channel:
         self.failure: StreamqError | None = None
         self.connected = True
         self.streams: dict[str, bool] = {}  # that this client has opened, and whether a restart has wiped each since
+        self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._ids = itertools.count(1)
         self._pending: dict[int, tuple[p.Call, Answer]] = {}
@@ -168,7 +169,7 @@ class Channel:
             return
         self.link = link
         self.loop.add_reader(link.socket, self._read)
-        resume = p.Resume(0, self._writer)
+        resume = p.Resume(0, self._writer, self._catalog)
         self.request((resume, self._resumed))
         link.send(resume)
 
@@ -178,14 +179,14 @@ class Channel:
             return
         applied, survivors = value
         self.streams = {name: wiped or name not in survivors for name, wiped in self.streams.items()}
-        self.connected = True
+        self.connected, self._catalog = True, self.link.welcome.catalog
         for id, (call, answer) in list(self._pending.items()):
             stream = None if type(call) is p.Attach else getattr(call, "stream", None)
             if stream is not None and self.streams[stream]:
                 outcome: StreamqError | None = _wiped(stream)
             elif type(call) is p.Commit:
                 outcome = None if id in applied else NotApplied("the engine restarted, and this write was not applied")
-            elif type(call) is p.Bye:
+            elif isinstance(call, p.Bye | p.Unreachable):
                 outcome = None
             elif isinstance(call, p.Checkpoint | p.Restore | p.Resume):
                 outcome = EngineUnavailable("the engine restarted before this call had finished: call it again")

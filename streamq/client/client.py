@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import anyio
@@ -12,7 +13,7 @@ import torch
 from typing_extensions import Unpack
 
 from streamq import protocol as p
-from streamq.address import default_address
+from streamq.address import default_address, is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
 from streamq.client.channel import Channel
@@ -22,7 +23,8 @@ from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
 from streamq.engine.options import Directory, EngineOptions, absolute_path
-from streamq.errors import EngineUnavailable, SchemaError, StreamqError, UsageError
+from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
+from streamq.net.access import key_of
 from streamq.paths.router import Router
 from streamq.sizes import parse_size
 
@@ -43,6 +45,10 @@ class StartOptions(ConnectOptions, total=False):
     spill_limit: int | str | None
     data_dir: Directory | None
     listen: str | None
+    join: str | None
+    node_name: str | None
+    bulk_port: int | None
+    node_timeout: float | None
 
 
 class Client:
@@ -58,14 +64,22 @@ class Client:
         return f"Client({self.address!r})"
 
     async def stream(
-        self, name: str, *, tasks: Iterable[str] | None = None, keep: bool | None = None, durable: bool | None = None
+        self,
+        name: str,
+        *,
+        tasks: Iterable[str] | None = None,
+        keep: bool | None = None,
+        durable: bool | None = None,
+        replicas: int | None = None,
     ) -> Stream:
         """Create a stream, or attach to it. An option left out fixes nothing; one that contradicts is an error."""
         name = check_name(name, "stream name")
         if tasks is not None and not (tasks := check_names(tasks, "task name")):
             raise SchemaError(f"stream {name!r} needs at least one task: leave tasks= out to declare none yet")
         flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
-        await self._channel.call(p.Attach(0, name, tasks, flags[0], flags[1]))
+        if replicas is not None and (type(replicas) is not int or replicas not in (1, 2)):
+            raise UsageError(f"replicas={replicas!r} must be 1 or 2")
+        await self._channel.call(p.Attach(0, name, tasks, flags[0], flags[1], replicas=replicas))
         self._channel.streams[name] = False
         if name not in self._streams:
             self._streams[name] = Stream(name, self._context)
@@ -87,6 +101,7 @@ class Client:
 
     async def restore(self, path: Directory) -> None:
         """Replace the streams that a checkpoint has, all or none. What was unacknowledged is delivered again."""
+        await self._flush()
         await self._channel.call(p.Restore(0, absolute_path(path, "path")))
 
     async def _flush(self) -> None:
@@ -117,8 +132,7 @@ class Client:
                     await in_thread(thread, self._context.release)
 
 
-@contextlib.asynccontextmanager
-async def connect(
+def connect(
     address: str | None = None,
     *,
     paths: Sequence[str] | None = None,
@@ -126,22 +140,17 @@ async def connect(
     allow_pickle: bool = False,
     hbm: int | str | None = None,
     engine_timeout: float = 30.0,
-) -> AsyncIterator[Client]:
+) -> contextlib.AbstractAsyncContextManager[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, then to that of `streamq serve`.
 
     With an `hbm` budget, the device tensors that this client puts stay on their card while there is room.
-    A local engine admits its own user and no other, so it does not look at `token`.
+    A TCP address needs the `token`, or `STREAMQ_TOKEN`, and leads to the store on this host if there is one.
+    An `ipc://` address admits the engine's own user and no other, so it does not look at `token`.
     """
-    if not check_timeout(engine_timeout):
-        raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {engine_timeout!r}")
-    router, hbm_bytes = Router(paths), 0 if hbm is None else parse_size(hbm, "hbm")
-    link = await anyio.to_thread.run_sync(Link, Endpoint(address or default_address(), float(engine_timeout)))
-    client = Client(Context(Channel(link), router, allow_pickle, hbm_bytes))
-    try:
-        yield client
-        await client._flush()
-    finally:
-        await client._close()
+    options = ConnectOptions(
+        paths=paths, token=token, allow_pickle=allow_pickle, hbm=hbm, engine_timeout=engine_timeout
+    )
+    return _connected(_Settings(**options), address or default_address(), None)
 
 
 @contextlib.asynccontextmanager
@@ -152,12 +161,72 @@ async def start(
     spill_limit: int | str | None = None,
     data_dir: Directory | None = None,
     listen: str | None = None,
+    join: str | None = None,
+    node_name: str | None = None,
+    bulk_port: int | None = None,
+    node_timeout: float | None = None,
     **options: Unpack[ConnectOptions],
 ) -> AsyncIterator[Client]:
-    """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`."""
+    """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`.
+
+    With `join`, it is a store of the engine at that TCP address, and holds what clients on this host put.
+    """
+    settings = _Settings(**options)
     engine = EngineOptions.parse(
-        listen=listen, memory=memory, spill_dir=spill_dir, spill_limit=spill_limit, data_dir=data_dir
+        listen=listen,
+        memory=memory,
+        spill_dir=spill_dir,
+        spill_limit=spill_limit,
+        data_dir=data_dir,
+        join=join,
+        token=settings.token,
+        node_name=node_name,
+        bulk_port=bulk_port,
+        node_timeout=node_timeout,
     )
-    connection = connect(engine.address, **options)
-    async with embedded_engine(engine), connection as client:
+    async with embedded_engine(engine) as started, _connected(settings, *started) as client:
         yield client
+
+
+@dataclass(frozen=True)
+class _Settings:
+    paths: Sequence[str] | None = None
+    token: str | None = field(default=None, repr=False)
+    allow_pickle: bool = False
+    hbm: int | str | None = None
+    engine_timeout: float = 30.0
+
+
+@contextlib.asynccontextmanager
+async def _connected(settings: _Settings, address: str, local: str | None) -> AsyncIterator[Client]:
+    if not check_timeout(timeout_s := settings.engine_timeout):
+        raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {timeout_s!r}")
+    router, hbm_bytes = Router(settings.paths), 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
+    shares_memory = not router.drivers.keys() <= {"tcp", "fabric"}
+    link = await anyio.to_thread.run_sync(_link, address, local, settings.token, float(timeout_s), shares_memory)
+    client = Client(Context(Channel(link), router, settings.allow_pickle, hbm_bytes))
+    try:
+        yield client
+        await client._flush()
+    finally:
+        await client._close()
+
+
+def _link(address: str, local: str | None, token: str | None, timeout_s: float, shares_memory: bool) -> Link:
+    """Blocking. The catalog says by what name to look for its store on this host."""
+    if not is_tcp(address):
+        if not shares_memory:
+            raise UsageError(f"paths= allows only the network, but {address} is not a tcp:// address")
+        return Link(Endpoint(address, timeout_s))
+    endpoint = Endpoint(address, timeout_s, key_of(token))
+    if local is not None and shares_memory:
+        return Link(endpoint._replace(local=local))
+    remote = Link(endpoint)
+    if not shares_memory or remote.welcome.network is None:
+        return remote
+    try:
+        attached = Link(endpoint._replace(local=remote.welcome.network.local))
+    except (EngineUnavailable, AuthError):
+        return remote
+    remote.close()
+    return attached

@@ -10,7 +10,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from streamq import protocol as p
@@ -21,6 +21,7 @@ from streamq.client.consumer import outlast
 from streamq.client.context import Context
 from streamq.client.link import Hold
 from streamq.errors import SchemaError, StreamqError, Timeout, name_some
+from streamq.net.bulk import Unreachable
 from streamq.sizes import MiB
 from streamq.units.pack import Draft
 
@@ -92,6 +93,7 @@ class Coalescer:
         self._slab = context.slab
         self._codec = context.codec
         self._packer = context.packer
+        self._pool = context.reader.pool
         self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
         self._queue: list[Write] = []
         self._latest: dict[str, Write] = {}
@@ -214,7 +216,9 @@ class Coalescer:
 
     def _commit(self, writes: list[Write], draft: Draft, grant: p.InArena) -> None:
         offset = grant.offset
-        draft.write(self._channel.link.arena.writable[offset : offset + draft.nbytes])
+        link = self._channel.link
+        memory = link.arena.writable[offset : offset + draft.nbytes] if link.attached else self._pool.take(draft.nbytes)
+        draft.write(memory)
         keys = [key for write in writes for key in write.keys]
         tags = [tag for write in writes for tag in write.tags]
         versions = [version for write in writes for version in write.versions]
@@ -238,34 +242,46 @@ class Coalescer:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
             return
-        if draft.card is None:
+        if draft.card is None and link.attached:
             self._slab.commit(commit, lambda value, error: self._committed(writes, error, value))
         else:
-            self._pack(writes, draft, grant, commit)
+            self._pack(writes, draft, memory, grant, commit)
         self._committing += 1
         for write in writes:
             write.sent = True
 
-    def _pack(self, writes: list[Write], draft: Draft, grant: p.InArena, commit: p.Commit) -> None:
-        """Have the device columns written, and then send the commit."""
+    def _pack(self, writes: list[Write], draft: Draft, memory: memoryview, grant: p.InArena, commit: p.Commit) -> None:
+        """Have the device columns written or the unit pushed, and then send the commit."""
         channel, hold = self._channel, Hold(self._channel.link, p.GiveBack(grant.offset))
         fences = [write.fences[draft.card] for write in writes if write.fences and draft.card in write.fences]
 
         def packed(future: asyncio.Future[p.InPool | None]) -> None:
             try:
-                commit.tail = future.result()
+                commit.tail = None if future.exception() else future.result()
                 commit.nbytes = draft.nbytes if commit.tail is None else draft.head_bytes
                 if channel.link is not hold.link or not channel.connected:
                     raise channel.failure or NotApplied("the engine restarted")
-                channel.request((commit, lambda _, error: self._committed(writes, error)))
+                future.result()
+                channel.request((commit, lambda value, error: self._committed(writes, error, value)))
                 hold.farewell = None
             except Exception as error:  # noqa: BLE001 - as in `_start`
                 if commit.tail is not None:
                     self._packer.give_back(commit.tail)
-                self._committed(writes, error)
+                if isinstance(error, Unreachable):  # if the engine itself has gone, a ping outlasts that
+                    channel.request((p.Ping(0), partial(pinged, error)))
+                else:
+                    self._committed(writes, error)
             hold.end()
 
-        packing = self._packer.pack(hold.link, draft, grant, fences)
+        def pinged(error: Exception, _: object, failure: StreamqError | None) -> None:
+            restarted = NotApplied("the engine restarted") if channel.link is not hold.link else None
+            self._committed(writes, failure or restarted or error)
+
+        packing: Future[Any] = (
+            self._packer.pack(hold.link, draft, grant, fences)
+            if hold.link.attached
+            else self._packer.push(hold.link, draft, memory, grant.offset, fences)
+        )
         asyncio.wrap_future(packing).add_done_callback(packed)
         for write in writes:
             write.packing = packing

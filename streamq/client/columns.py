@@ -13,6 +13,7 @@ import torch
 
 from streamq.client.ragged import Ragged, Rows
 from streamq.errors import SchemaError
+from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import Source
 from streamq.protocol import Piece
 from streamq.units.dtypes import dtype_named
@@ -20,7 +21,7 @@ from streamq.units.format import Column, Kind, UnitView
 from streamq.units.values import NIL, ValueCodec, tensor_bytes
 
 Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
-Opened = tuple[UnitView, Source]
+Opened = tuple[UnitView | ExcerptView, Source]
 TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]  # of the target, from an offset and a length in bytes
 
 

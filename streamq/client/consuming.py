@@ -90,10 +90,10 @@ def open_cursor(
     except (msgspec.ValidationError, OverflowError, UnicodeError, UsageError) as error:
         raise UsageError(f"bad option for consume() on stream {stream!r}: {error}") from None
 
-    def start(held: list[Lease] | None, next_step: int) -> Lander:
+    def start(held: list[Lease] | None, before: Lander | None) -> Lander:
         context.channel.check_open(stream)
         claim = into._claim() if into else Claim([], card) if card else None
-        return Lander(context.channel.link.endpoint, context.reader, request, claim, copy, held, layouts, next_step)
+        return Lander(context.channel.link.endpoint, context.reader, request, claim, copy, held, layouts, before)
 
     cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
     context.cursors.add(cursor)

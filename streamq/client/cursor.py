@@ -19,6 +19,7 @@ from streamq.client.landing import Contents
 from streamq.client.link import forked_error
 from streamq.engine.batching.options import bounds_staleness, has_ranks
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
+from streamq.net.bulk import Unreachable
 
 _log = logging.getLogger(__name__)
 _ANSWER_PATIENCE_S = 2.0
@@ -32,7 +33,7 @@ class Cursor:
     def __init__(
         self,
         request: p.Consume,
-        start: Callable[[list[Lease] | None, int], Lander],
+        start: Callable[[list[Lease] | None, Lander | None], Lander],
         manual: bool,
         timeout: float | None,
     ) -> None:
@@ -48,7 +49,7 @@ class Cursor:
 
     def open(self) -> Steps[Lander]:
         if self._lander is None:
-            self._lander = self._start(None, 0)
+            self._lander = self._start(None, None)
         lander = self._lander
         if not lander.opened.done():
             yield lander.opened, None if lander.inherited is None else self._timeout
@@ -126,7 +127,7 @@ class Cursor:
         self._acknowledge(old)
         held, old.held = [*old.held.values(), *(old.inherited or ())], {}
         old.close()
-        self._lander = self._start(held, old.next_step)
+        self._lander = self._start(held, old)
         return (yield from self.open())
 
     def _wait(self, lander: Lander) -> Steps[Lease | p.End | None]:
@@ -188,6 +189,10 @@ class Cursor:
             return None
 
     def _hand_over(self, lander: Lander, lease: Lease) -> tuple[Contents, Lease]:
+        if isinstance(lease.error, Unreachable):  # the network may have healed by the next try
+            self._acknowledge(lander, p.Want(False))
+            lease.settle("retry")
+            raise lease.error
         if lease.error is not None and not lease.is_loss:
             # It could not land. It stays untaken, so it costs no attempt, and another consumer can claim it.
             lander.inbox.appendleft(lease)

@@ -12,7 +12,7 @@ from typing import IO
 import anyio
 import msgspec
 
-from streamq.engine.options import EngineOptions
+from streamq.engine.options import EngineOptions, Started
 from streamq.errors import EngineUnavailable
 from streamq.protocol import Failure
 
@@ -25,7 +25,7 @@ _EXIT_PATIENCE_S = 5.0
 
 
 @contextlib.asynccontextmanager
-async def embedded_engine(options: EngineOptions) -> AsyncIterator[None]:
+async def embedded_engine(options: EngineOptions) -> AsyncIterator[Started]:
     # In a session of its own, Ctrl-C does not reach it before its clients have had their say.
     command = [sys.executable, "-c", _BOOT, "streamq-engine", *map(os.path.abspath, sys.path)]
     pipe, owner = subprocess.PIPE, os.getpid()
@@ -37,9 +37,11 @@ async def embedded_engine(options: EngineOptions) -> AsyncIterator[None]:
         line = await anyio.to_thread.run_sync(_read_answer, process.stdout, abandon_on_cancel=True)
         if not line:
             raise EngineUnavailable("the engine exited while starting: its error is on standard error")
-        if failure := msgspec.json.decode(line, type=Failure | None):
+        started, failure = msgspec.json.decode(line, type=tuple[Started | None, Failure | None])
+        if failure is not None:
             raise failure.error()
-        yield
+        assert started is not None
+        yield started
     finally:
         if os.getpid() == owner:
             process.terminate()

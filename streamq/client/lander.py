@@ -15,11 +15,12 @@ import msgspec
 
 from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
-from streamq.client.landing import Contents, HbmOutOfReach, Reader
+from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
 from streamq.client.layouts import Layout
 from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
 from streamq.client.spilled import Unreadable, read_spilled
-from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
+from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError
+from streamq.net.bulk import Unreachable
 
 _CLOSING_PATIENCE_S = 2.0
 
@@ -86,7 +87,7 @@ class Lander:
         copy: bool,
         inherited: list[Lease] | None,
         layouts: dict[str, Layout],
-        next_step: int,
+        before: Lander | None,
     ) -> None:
         """`inherited` is None at first; after an engine's restart, it is the leases that the user still holds."""
         self.inbox: deque[Lease | p.End] = deque()
@@ -94,8 +95,12 @@ class Lander:
         occupied = [lease.slot for lease in inherited or ()]
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
+<<<<<<< HEAD
         self.next_step = next_step  # of a rank: the first that its user has not had
         self.revocations = 0  # each has ended any wait, as the engine sees it
+=======
+        self.next_step: int = before.next_step if before else 0  # of a rank: the first that its user has not had
+>>>>>>> f0d50cd (Serve many hosts: stores that join a catalog, bulk TCP, replicas and overflow)
         self.may_resume = False
         self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
         self.failure: Exception | None = None
@@ -105,12 +110,15 @@ class Lander:
         self.closed = promise()
         self._endpoint = endpoint
         self._reader = reader
-        resumed = None if inherited is None else p.Resumed([lease.step for lease in inherited], next_step)
+        self.catalog: str = before.catalog if before else ""  # that it last consumed from
+        steps = [lease.step for lease in inherited or ()]
+        resumed = None if inherited is None else p.Resumed(steps, self.next_step, self.catalog)
         self._request = msgspec.structs.replace(request, resumed=resumed)
         self._claim = claim
         self._copy = copy
         self._layouts = layouts
         self._detour: str | None = None
+        self._misses = 0
         self._bye = p.Bye(0)
         self._pid = os.getpid()
         self._link: Link | None = None
@@ -132,6 +140,8 @@ class Lander:
             if outcome is not None:
                 lease.settle("ack" if outcome == "ack" and lease.step is not None else "retry")
         self.inherited = []
+        if self._link is not None:
+            self.catalog = self._link.welcome.catalog
 
     def send(self, *messages: p.Message) -> None:
         if self._link is not None and not self.closing:
@@ -192,7 +202,7 @@ class Lander:
         self._request.id = next(self._ids)
         self._pending[self._request.id] = self.opened
         link.send(self._request)
-        self._link = link
+        self._link, self.catalog = link, self.catalog or link.welcome.catalog
         poller = select.poll()
         poller.register(link.socket, select.POLLIN)
         patience_s = _CLOSING_PATIENCE_S
@@ -225,7 +235,10 @@ class Lander:
         elif isinstance(notice, p.Lost | p.Undeliverable):
             lease = Lease(self, notice.lease)
             lease.error, lease.is_loss = notice.failure.error(), isinstance(notice, p.Lost)
-            self._arrive(lease)
+            if isinstance(lease.error, Replan):
+                self._again(lease)
+            else:
+                self._arrive(lease)
         elif isinstance(notice, p.End):
             self._arrive(notice)
         elif isinstance(notice, p.Revoke):
@@ -249,7 +262,10 @@ class Lander:
                 lease.settle("retry")
         elif isinstance(lease.error, Unreadable):
             self.call(p.Suspect(0, lease.error.location)).add_done_callback(lambda answer: self._judged(lease, answer))
+        elif isinstance(lease.error, Unreachable):
+            self.call(p.Unreachable(0, lease.error.node)).add_done_callback(lambda alive: self._rerouted(lease, alive))
         else:
+            self._misses = 0
             self._arrive(lease)
 
     def _slot(self) -> Slot | None:
@@ -261,7 +277,20 @@ class Lander:
         """If the unit is damaged, the engine plans the batch again without it."""
         if readable.exception() or readable.result():
             self._arrive(lease)
-        elif not self.closing:
+        else:
+            self._again(lease)
+
+    def _rerouted(self, lease: Lease, alive: Future[Any]) -> None:
+        """A lost node's units are planned from their replicas, or declared lost. A live one gets a second chance."""
+        self._misses += alive.exception() is None and bool(alive.result())
+        if self._misses < TRIES_PER_READ:
+            self._again(lease)
+        else:
+            self._misses = 0
+            self._arrive(lease)
+
+    def _again(self, lease: Lease) -> None:
+        if not self.closing:
             lease.settle("retry")
 
     def _revoke(self, id: int) -> None:

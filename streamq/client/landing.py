@@ -17,8 +17,10 @@ from streamq.client.link import Hold, Link
 from streamq.client.mapping import ArenaMapping
 from streamq.client.pool import Pool as HostPool
 from streamq.client.ragged import Ragged, Rows
+from streamq.client.visiting import visiting
 from streamq.devices import Device
 from streamq.errors import PathError, SchemaError
+from streamq.net.bulk import Wires
 from streamq.paths.driver import NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
@@ -27,6 +29,7 @@ from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
 from streamq.units.values import ValueCodec
 
+TRIES_PER_READ = 2  # of a node that is alive, but that this process cannot reach
 _CPU = torch.device("cpu")
 _ELEMENT_BYTES_MAX = 16
 _VIEWS = (Choice("view", "copy=False", 0),)
@@ -130,6 +133,7 @@ class Reader:
         self.router = router
         self.codec = codec
         self.pool = HostPool()
+        self.wires = Wires()
 
     def land(
         self,
@@ -141,45 +145,63 @@ class Reader:
         layouts: Mapping[str, Layout] | None = None,
     ) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
-        arena = hold.link.arena
-        if not copy:
-            units = _open(plan, arena.protected, spilled)
+        link = hold.link
+        if not copy and not plan.holders and link.attached:
+            units = _open(plan, link.arena.protected, spilled)
             for _, source in units:
                 hold.until_collected(source.memory)
             return Contents(plan, *read_columns(plan, units), self.codec, None, _VIEWS)
         try:
-            card = None if slot is None else slot.card
-            units = _open(plan, arena.writable, spilled, arena if card else None)
-            columns, indexes = read_columns(plan, units)
-            if layouts:
-                lay_out(plan, columns, layouts)
-            copies, nbytes = _arrange(columns)
-            lanes = self.router.lanes
-            target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
-            repeats: list[Range] = []
-            if plan.shared:
-                copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
-            if repeats:  # or a path may fill the gaps between the copies too, and so move as much as before
-                target, nbytes = target._replace(exclusive=False), nbytes - sum(item[2] for item in repeats)
-            if plan.pools and card:
-                paths = self._move_mixed(_split_tails(plan, units, copies, hold.link), target, card.identity)
-            else:
-                paths = (self.router.move(Route("dram", target.device, nbytes), copies, target),) if copies else ()
-            if repeats:
-                _repeat(repeats, target, card, lanes)
+            pinnable = link.arena if link.attached and slot is not None and slot.card else None
+            near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
+            if not plan.holders:
+                return self._copy(link, plan, near, [], slot, layouts)
+            with visiting(self.wires, link.welcome.network, plan) as far:
+                return self._copy(link, plan, near, far, slot, layouts)
         finally:
             hold.end()
+
+    def _copy(
+        self,
+        link: Link,
+        plan: p.Plan,
+        near: list[Opened],
+        far: list[Opened],
+        slot: Slot | None,
+        layouts: Mapping[str, Layout] | None,
+    ) -> Contents:
+        card, units, lanes = None if slot is None else slot.card, near + far, self.router.lanes
+        columns, indexes = read_columns(plan, units)
+        if layouts:
+            lay_out(plan, columns, layouts)
+        copies, nbytes = _arrange(columns)
+        target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
+        repeats: list[Range] = []
+        if plan.shared:
+            copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
+        if repeats:  # or a path may fill the gaps between the copies too, and so move as much as before
+            target, nbytes = target._replace(exclusive=False), nbytes - sum(item[2] for item in repeats)
+        if plan.pools and card:
+            copies = _split_tails(plan, near, copies, link)
+        if (plan.pools and card) or (near and far):
+            paths = self._move_mixed(copies, target, card and card.identity, {id(source) for _, source in far})
+        else:
+            route = Route("dram", target.device, nbytes, "host" if link.attached and not far else "network")
+            paths = (self.router.move(route, copies, target),) if copies else ()
+        if repeats:
+            _repeat(repeats, target, card, lanes)
         for column in columns.values():
             if isinstance(column, Tensors):
                 column.spans.clear()
         tensor_at = partial(tensor_in, target.memory) if target.tensor is None else partial(_tensor_on, target.tensor)
         return Contents(plan, columns, indexes, self.codec, tensor_at, paths)
 
-    def _move_mixed(self, copies: list[Copy], target: Target, card: str) -> tuple[Choice, ...]:
+    def _move_mixed(self, copies: list[Copy], target: Target, card: object, far: set[int]) -> tuple[Choice, ...]:
         routes: dict[tuple[str, str], list[Copy]] = {}
         for copy in copies:
             pool = copy[0].pool
-            routes.setdefault((copy[0].tier, "card" if pool and pool.card == card else "host"), []).append(copy)
+            distance = "network" if id(copy[0]) in far else "card" if pool and pool.card == card else "host"
+            routes.setdefault((copy[0].tier, distance), []).append(copy)
         choices = []
         for (tier, distance), some in sorted(routes.items(), reverse=True):
             route = Route(tier, target.device, sum(copy[3] for copy in some), distance)
@@ -200,6 +222,7 @@ def _open(
         if isinstance(unit, p.InArena)
         else Source("dram", spilled[index])
         for index, unit in enumerate(plan.units)
+        if not isinstance(unit, p.AtNode)
     ]
     return [(UnitView(source.memory), source) for source in sources]
 
@@ -213,7 +236,7 @@ def _split_tails(plan: p.Plan, units: list[Opened], copies: list[Copy], link: Li
     pools = {o.pool: Pool(o.pool, o.card, o.nbytes, o.handle, partial(ask, o.pool)) for o in plan.pools}
     tails = {
         id(head): (Source("hbm", NO_MEMORY, pool=pools[unit.tail.pool]), unit.tail.offset - unit.nbytes)
-        for unit, (_, head) in zip(plan.units, units, strict=True)
+        for unit, (_, head) in zip(plan.units, units, strict=False)
         if isinstance(unit, p.InArena) and unit.tail is not None
     }
     return [

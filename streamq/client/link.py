@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import select
 import socket
@@ -15,12 +14,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from streamq import protocol as p
-from streamq.address import peer_uid, socket_name
+from streamq.address import is_tcp, peer_uid, socket_name, split_tcp
 from streamq.client.mapping import ArenaMapping, mapping_of
 from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageError
 
 TICK_S = 0.5
 _RECONNECT_S = 0.05
+_ATTEMPT_S_MAX = 2.0
 _PING = p.Ping(1 << 62)
 _READ_BYTES = 1 << 16
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
@@ -33,19 +33,26 @@ def forked_error() -> UsageError:
 class Endpoint(NamedTuple):
     address: str
     timeout_s: float  # of silence from an engine that has been asked something
+    key: bytes | None = None
+    local: str | None = None  # the node on this host, to go through in place of a TCP address
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.address!r})"  # the key stays out of logs
 
 
 class Disconnected(EngineUnavailable):
-    """The engine closed the connection, which it does only by exiting."""
+    """The engine closed the connection, by exiting; or, in a cluster, the way to the catalog is cut."""
 
 
 class Link:
     """It stays open until its owner has closed it and every `Hold` has ended."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, patience_s: float | None = None) -> None:
         """Connects, blocking."""
+        patience_s = patience_s or endpoint.timeout_s
         self.endpoint = endpoint
-        self.socket = socket.socket(socket.AF_UNIX)
+        self.attached = endpoint.local is not None or not is_tcp(endpoint.address)  # to a node's memory
+        self.socket = socket.socket(socket.AF_UNIX) if self.attached else _dial(endpoint, patience_s)
         self.forked = False
         self._deframer = p.notice_deframer()
         self._outbox: deque[bytes | None] = deque()  # None closes the socket
@@ -55,7 +62,7 @@ class Link:
         self._arena: ArenaMapping | None = None
         _links.add(self)
         try:
-            self._handshake()
+            self._handshake(patience_s)
         except BaseException:
             self.socket.close()
             raise
@@ -73,7 +80,7 @@ class Link:
         except OSError:
             data = b""
         if not data:
-            raise Disconnected(f"the engine at {self.endpoint.address} has stopped")
+            raise Disconnected(f"the engine at {self.endpoint.address} has stopped, or cannot be reached")
         self._silent_s = 0.0
         notices = list(self._deframer.feed(data))
         for notice in notices:
@@ -147,12 +154,13 @@ class Link:
         self._sending.release()
         self._flush()
 
-    def _handshake(self) -> None:
+    def _handshake(self, patience_s: float) -> None:
         address, sock = self.endpoint.address, self.socket
-        sock.settimeout(self.endpoint.timeout_s)
+        sock.settimeout(patience_s)
         with contextlib.ExitStack() as descriptors:
             try:
-                sock.connect(socket_name(address))
+                if self.attached:
+                    sock.connect(socket_name(self.endpoint.local or address))
                 if peer_uid(sock) != os.geteuid():
                     raise AuthError(f"the engine at {address} belongs to user {peer_uid(sock)}: connect as that user")
                 sock.sendall(p.greeting())
@@ -174,26 +182,38 @@ class Link:
             welcome = next(self._deframer.feed(data), None)
             if isinstance(welcome, p.Failure):
                 raise welcome.error()
-            if not isinstance(welcome, p.Welcome) or not fds:
+            if not isinstance(welcome, p.Welcome) or (self.attached and not fds):
                 raise ProtocolError(f"the engine at {address} sent no shared memory: is this process out of files?")
             self.welcome = welcome
-            self._arena = mapping_of(welcome, fds[0])
+            if self.attached:
+                self._arena = mapping_of(welcome, fds[0])
+            elif welcome.network is not None:
+                welcome.network.catalog_host = split_tcp(address)[0]
         sock.setblocking(False)
 
 
+def _dial(endpoint: Endpoint, patience_s: float) -> socket.socket:
+    from streamq.net.tunnel import dial  # ZeroMQ loads only for those who use it
+
+    split_tcp(endpoint.address)
+    if endpoint.key is None:
+        raise AuthError(f"the engine at {endpoint.address} needs its token: give token=, or set STREAMQ_TOKEN")
+    return dial(endpoint.address, endpoint.key, endpoint.timeout_s, patience_s)
+
+
 def reconnect(endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
-    """Blocking. Wait for a restarted engine."""
-    for _ in range(math.ceil(endpoint.timeout_s / _RECONNECT_S)):
-        if give_up():
-            break
+    """Blocking. Wait for a restarted engine, or for a cut to heal. A pause of this process is not counted."""
+    left_s = endpoint.timeout_s
+    while left_s > 0 and not give_up():
+        started = time.monotonic()
         try:
-            return Link(endpoint)
-        except EngineUnavailable as error:
-            if isinstance(error.__cause__, TimeoutError):
-                break
-        time.sleep(_RECONNECT_S)
+            return Link(endpoint, min(left_s, _ATTEMPT_S_MAX))
+        except (EngineUnavailable, AuthError):  # a catalog that dies in the handshake looks like one that refuses it
+            time.sleep(_RECONNECT_S)
+            left_s -= min(time.monotonic() - started, _ATTEMPT_S_MAX)
     raise EngineUnavailable(
-        f"the engine at {endpoint.address} has stopped, and was not back within engine_timeout={endpoint.timeout_s:g} s"
+        f"the engine at {endpoint.address} has stopped or is cut off, and was not back within "
+        f"engine_timeout={endpoint.timeout_s:g} s"
     )
 
 

@@ -1,4 +1,4 @@
-"""Writes the device columns of units, off the event loop: into the HBM pool if it has room, else into the arena."""
+"""Finishes units off the event loop: device columns go to the HBM pool or the arena, and remote units over TCP."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from streamq import protocol as p
 from streamq.client.hbm import HbmPool
 from streamq.client.link import Link
 from streamq.devices import Event, open_device
+from streamq.net.bulk import Wires
 from streamq.paths import d2h
 from streamq.paths.lanes import Lane, Lanes
 from streamq.units.pack import Draft
 
 
 class Packer:
-    def __init__(self, lanes: Lanes, hbm_bytes: int) -> None:
+    def __init__(self, lanes: Lanes, wires: Wires, hbm_bytes: int) -> None:
+        self._wires = wires
         self._lanes = lanes
         self._hbm_bytes = hbm_bytes
         self._pool: HbmPool | None = None
@@ -26,6 +28,10 @@ class Packer:
         """When the future is done, the caller's tensors have been read."""
         self.used = True
         return self._thread.submit(self._pack, link, draft, grant, fences)
+
+    def push(self, link: Link, draft: Draft, memory: memoryview, offset: int, fences: Sequence[Event]) -> Future[None]:
+        """For a client with no store beside it. `memory` has the unit, but for its device columns."""
+        return self._thread.submit(self._push, link, draft, memory, offset, fences)
 
     def give_back(self, spot: p.InPool) -> None:
         """For a unit that was never committed. Once it is, the engine says when its space is free."""
@@ -58,6 +64,16 @@ class Packer:
             pages = link.arena.pages(p.InArena(at, nbytes, grant.epoch))
             d2h.download(self._lanes, lane, block, link.arena.writable[at : at + nbytes], pages)
         return None
+
+    def _push(self, link: Link, draft: Draft, memory: memoryview, offset: int, fences: Sequence[Event]) -> None:
+        if draft.card is not None:
+            with self._lanes.use(device := open_device(draft.card)) as lane:
+                for fence in fences:
+                    device.order_after(fence, lane.stream)
+                d2h.pack(lane, block := lane.scratch(draft.nbytes - draft.head_bytes), draft.tail())
+                d2h.download(self._lanes, lane, block, memory[draft.head_bytes :], None)
+        assert link.welcome.network is not None
+        self._wires.push(link.welcome.network, offset, [memory])
 
     def _pool_for(self, link: Link, lane: Lane) -> HbmPool | None:
         """The pool is on the card of the first device tensors that are put."""

@@ -10,10 +10,11 @@ from streamq import protocol as p
 from streamq.client.buffers import Slot, UserSlot
 from streamq.client.consumer import in_thread
 from streamq.client.context import Context
-from streamq.client.landing import Contents, HbmOutOfReach
+from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach
 from streamq.client.link import Hold
 from streamq.client.spilled import Unreadable, read_spilled
-from streamq.errors import UsageError
+from streamq.errors import Replan, UsageError
+from streamq.net.bulk import Unreachable
 
 
 def check_destination(into: object, copy: bool) -> None:
@@ -29,7 +30,7 @@ def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
 async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool) -> Contents | None:
     """None if the engine answers with no plan."""
     channel, reader = context.channel, context.reader
-    card, detour = slot and slot.card, None
+    card, detour, misses = slot and slot.card, None, 0
 
     def land(hold: Hold, plan: p.Plan) -> Contents:
         return reader.land(hold, plan, read_spilled(plan, reader.pool), slot, copy)
@@ -37,11 +38,14 @@ async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool)
     while True:
         if isinstance(request, p.Get):
             request.vendor = card.vendor.kind if card and not detour else None
-        if not isinstance(plan := await channel.call(request), p.Plan):
-            return None
+        try:
+            if not isinstance(plan := await channel.call(request), p.Plan):
+                return None
+        except Replan:
+            continue
         hold = Hold(channel.link, p.Release(plan.id))
         try:
-            if card is None and p.OnDisk not in map(type, plan.units):
+            if card is None and not plan.holders and p.OnDisk not in map(type, plan.units):
                 return reader.land(hold, plan, {}, slot, copy)
             contents = await in_thread(context.threads, partial(land, hold, plan))
         except HbmOutOfReach as error:
@@ -49,6 +53,11 @@ async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool)
         except Unreadable as error:
             hold.end()
             if await channel.call(p.Suspect(0, error.location)):
+                raise
+        except Unreachable as error:
+            hold.end()
+            misses += bool(await channel.call(p.Unreachable(0, error.node)))
+            if misses >= TRIES_PER_READ:
                 raise
         except BaseException:
             hold.end()

@@ -50,10 +50,35 @@ def _tensors(write: Write, draft: Draft, memory: memoryview, squeeze: bool) -> d
     return tensors
 
 
+def _check_filled(tensors: dict[str, torch.Tensor], handed: dict[str, torch.Tensor]) -> None:
+    if replaced := [name for name, tensor in tensors.items() if handed.get(name) is not tensor]:
+        raise SchemaError(f"{name_some(replaced)} was replaced, not filled: write with out[name].copy_(value)")
+
+
+@contextlib.asynccontextmanager
+async def _in_private(
+    coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
+) -> AsyncIterator[dict[str, torch.Tensor]]:
+    """With no store on this host there is no shared memory to write in, so it is an ordinary put."""
+    blanks = write.values
+    write.values = tuple(
+        torch.empty(value.shape, dtype=value.dtype, device="cpu") if type(value) is Blank else value for value in blanks
+    )
+    columns = zip(write.names, blanks, write.values, strict=True)
+    tensors = {name: value[0] if squeeze else value for name, blank, value in columns if type(blank) is Blank}
+    yield (handed := dict(tensors))
+    _check_filled(tensors, handed)
+    await coalescer.write(write, timeout)
+
+
 @contextlib.asynccontextmanager
 async def reservation(
     channel: Channel, coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
 ) -> AsyncIterator[dict[str, torch.Tensor]]:
+    if not channel.link.attached:
+        async with _in_private(coalescer, write, timeout, squeeze) as private:
+            yield private
+        return
     write.in_place = True
     try:
         commit, draft = await coalescer.write(write, timeout)
@@ -71,8 +96,7 @@ async def reservation(
     try:
         handed = dict(tensors)
         yield handed
-        if replaced := [name for name, tensor in tensors.items() if handed.get(name) is not tensor]:
-            raise SchemaError(f"{name_some(replaced)} was replaced, not filled: write with out[name].copy_(value)")
+        _check_filled(tensors, handed)
     finally:
         with torch.no_grad():
             for tensor in tensors.values():

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from streamq.engine import stalls
-from streamq.engine.catalog import Catalog
+from streamq.engine.demand import Demand
 from streamq.engine.effects import Notify
 from streamq.engine.store import Store
-from streamq.errors import CapacityError, ProtocolError, StreamqError, name_some
+from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError, name_some
 from streamq.protocol import Failure, Message, Recall, Reply, Reserve
 from streamq.sizes import format_size
 from streamq.units.format import ALIGN
@@ -28,14 +28,15 @@ class Grant(NamedTuple):
 
 
 class Admission:
-    def __init__(self, catalog: Catalog, store: Store, explain_disk: Callable[[], str]) -> None:
+    def __init__(self, demand: Demand, store: Store, explain_disk: Callable[[], str]) -> None:
         self._explain_disk = explain_disk
-        self._catalog = catalog
+        self._demand = demand
         self._store = store
         self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
         self._slab_holders: set[int] = set()
+        self._abandoned: set[tuple[int, int]] = set()
         self.slab_bytes = self.reserved_bytes = 0
         self.completions_blocked = self._found_only_holes = False
         self._stuck_since: float | None = None
@@ -53,7 +54,6 @@ class Admission:
 
     def reserve(self, peer: int, request: Reserve) -> None:
         """Join the queue; `pump` answers."""
-        self._catalog.stream(request.stream)
         _check_aligned(request.nbytes)
         if request.nbytes > self._store.budget_bytes:
             raise CapacityError(
@@ -110,8 +110,26 @@ class Admission:
         elif grant.nbytes > nbytes:
             self._store.free(offset + nbytes, grant.nbytes - nbytes)
 
+    @contextlib.contextmanager
+    def filling(self, peer: int, offset: int, nbytes: int) -> Iterator[None]:
+        """A remote writer's bytes are arriving in its grant, which must not be freed meanwhile, even if it goes."""
+        if (grant := self._grants.get(peer, {}).get(offset)) is None or grant.nbytes < nbytes:
+            raise AuthError("that space was not granted to this writer")
+        self._add_grant(_ENGINE, offset, self._pop_grant(peer, offset))
+        try:
+            yield
+        finally:
+            if peer in self._grants and (peer, offset) not in self._abandoned:
+                self._add_grant(peer, offset, self._pop_grant(_ENGINE, offset))
+            else:
+                self.give_back(_ENGINE, offset)
+            self._abandoned.discard((peer, offset))
+
     def give_back(self, peer: int, offset: int) -> None:
-        self._store.free(offset, self._pop_grant(peer, offset).nbytes)
+        if peer != _ENGINE and offset in self._grants.get(_ENGINE, ()):  # its push has failed, but is not yet over
+            self._abandoned.add((peer, offset))
+        else:
+            self._store.free(offset, self._pop_grant(peer, offset).nbytes)
 
     def leave(self, peer: int, *, gone: bool) -> None:
         """Until a peer is `gone` it may still be writing into its grants."""
@@ -128,7 +146,7 @@ class Admission:
         new_keys = []
         for ticket, request in list(self.waiting.items()):
             try:
-                known = self._known(request) if request.keys else 0
+                known = self._demand.known(request) if request.keys else 0
             except StreamqError as error:
                 self._refuse(ticket, error)
                 continue
@@ -152,14 +170,14 @@ class Admission:
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
             f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{HEADROOM_SHARE} free; "
-            f"{self._explain_disk()}; {stalls.holders(self._catalog)}"
+            f"{self._explain_disk()}; {self._demand.holders()}"
         )
 
     def tick(self, now: float, disk_busy: bool) -> None:
         """Fail the waiting puts of an engine that has been deadlocked for a moment."""
         self.completions_blocked &= bool(self.waiting)
         idle = self.waiting and not self.reserved_bytes and not disk_busy
-        stuck = stalls.deadlock(self._catalog, self.completions_blocked) if idle else None
+        stuck = self._demand.deadlock(self.completions_blocked) if idle else None
         if stuck is None:
             self._stuck_since = None
         elif self._stuck_since is None:
@@ -168,11 +186,6 @@ class Admission:
             why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
             for ticket, request in list(self.waiting.items()):
                 self._refuse(ticket, CapacityError(why, request.keys))
-
-    def _known(self, request: Reserve) -> int:
-        stream = self._catalog.stream(request.stream)
-        stream.check_keys(request.keys, request.create)
-        return sum(map(stream.table.samples.__contains__, request.keys))
 
     def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
         """Whether the request was answered."""
@@ -219,7 +232,7 @@ class Admission:
         if peer == _ENGINE and isinstance(message, Reply | Failure):
             self._own[message.id].set_result(message)
         else:
-            self._catalog.effects.append(Notify(peer, message))
+            self._demand.effects.append(Notify(peer, message))
 
 
 def _check_aligned(nbytes: int) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import chain, zip_longest
 
+from streamq.engine import stalls
 from streamq.engine.effects import Effect, Free
 from streamq.engine.records import Unit
 from streamq.engine.stream import Stream
 from streamq.engine.table import Clock
 from streamq.errors import UsageError
-from streamq.protocol import Attach
+from streamq.protocol import Attach, Reserve
 
 
 class Catalog:
@@ -18,6 +20,7 @@ class Catalog:
         self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
         self.frayed: set[Unit] = set()  # beside those that the streams know of
+        self.frayed_away: set[Unit] = set()  # whose copies on other nodes have yet to be told
 
     def attach(self, request: Attach) -> None:
         stream = self.streams.get(request.stream) or Stream(request.stream, self.effects, self.clock)
@@ -39,13 +42,28 @@ class Catalog:
         stream.table.effects, stream.table.clock = self.effects, self.clock
         self.streams[stream.name] = stream
 
-    def upcoming(self, nbytes: int, *, open_only: bool) -> list[Unit]:
-        """About `nbytes` of the units that tasks will read, the soonest first. Tasks are taken to advance alike."""
+    def known(self, request: Reserve) -> int:
+        stream = self.stream(request.stream)
+        stream.check_keys(request.keys, request.create)
+        return sum(map(stream.table.samples.__contains__, request.keys))
+
+    def holders(self) -> str:
+        return stalls.holders(self.streams.values())
+
+    def deadlock(self, completions_blocked: bool) -> str | None:
+        return stalls.deadlock(self.streams.values(), completions_blocked)
+
+    def progress(self) -> object:
+        tasks = (task for stream in self.streams.values() for task in stream.tasks.values() if task.consumers)
+        return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
+
+    def upcoming(self, nbytes: int, *, open_only: bool, where: Callable[[Unit], bool] | None = None) -> list[Unit]:
+        """Tasks are taken to advance alike. `where` chooses units other than this node's."""
         tasks = [task for stream in self.streams.values() for task in stream.tasks.values()]
         queues = [task.backlog.upcoming() for task in tasks if task.consumers or not open_only]
         found: dict[Unit, None] = {}
         for unit in chain.from_iterable(zip_longest(*queues)):
-            if unit is not None and unit not in found:
+            if unit is not None and unit not in found and (where(unit) if where else not unit.away or unit.is_here):
                 found[unit] = None
                 if (nbytes := nbytes - unit.nbytes) <= 0:
                     break
@@ -56,6 +74,7 @@ class Catalog:
         for stream in self.streams.values():
             frayed |= stream.table.frayed
             stream.table.frayed.clear()
+        self.frayed_away.update(unit for unit in frayed if unit.away is not None)
         return {unit for unit in frayed if unit.tail is None}
 
     def tick(self, now: float) -> None:
@@ -68,8 +87,3 @@ class Catalog:
         for stream in self.streams.values():
             if stream.waits:
                 stream.waits.wake()
-
-    def drain(self) -> list[Effect]:
-        effects = self.effects.copy()
-        self.effects.clear()
-        return effects

@@ -8,16 +8,18 @@ import errno
 import os
 import secrets
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
 
-from streamq.engine.core import Engine
 from streamq.engine.journal import file
 from streamq.engine.journal.replay import Replay
 from streamq.engine.journal.snapshot import Snapshot
-from streamq.engine.records import NOWHERE, Unit
+from streamq.engine.records import HERE, NOWHERE, Unit
 from streamq.engine.stream import Stream
 from streamq.engine.transfers import groups, places_of
 from streamq.errors import CapacityError, StorageError, UsageError
@@ -27,8 +29,12 @@ from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
 from streamq.units.place import Place
 
+if TYPE_CHECKING:
+    from streamq.engine.core import Engine
+
 _LOCK_PATIENCE_S = 2.0
 _WRITERS = 3
+_EXPORT_UNITS = 256
 
 
 @contextlib.asynccontextmanager
@@ -105,17 +111,22 @@ async def _write(engine: Engine, disk: Segments, journal: file.JournalFile) -> N
 
 async def _save(engine: Engine, units: list[Unit], disk: Segments) -> dict[Unit, Place | None]:
     """Units are held from the moment of the snapshot, each only until it is written, the oldest first."""
-    store, work = engine.store, groups(units)
+    store, hub = engine.store, engine.hub
+    away = [unit for unit in units if unit.away is not None and not unit.is_here]
+    exports = [away[first : first + _EXPORT_UNITS] for first in range(0, len(away), _EXPORT_UNITS)]
+    work = chain(groups([unit for unit in units if unit.away is None or unit.is_here]), exports)
     places: dict[Unit, Place | None] = {}
-    errors: list[OSError] = []
+    errors: list[OSError | StorageError] = []
 
     async def write() -> None:
         try:
             while not errors and (group := next(work, None)):
-                places.update(zip(group, await engine.transfers.save(group, disk), strict=True))
+                export = hub is not None and any(unit.away is not None and not unit.is_here for unit in group)
+                save = hub.mover.export if export and hub is not None else engine.transfers.save
+                places.update(zip(group, await save(group, disk), strict=True))
                 store.unhold(group)
                 engine.settle()
-        except OSError as error:
+        except (OSError, StorageError) as error:
             errors.append(error)
 
     store.hold(units)
@@ -158,6 +169,8 @@ async def restore(engine: Engine, path: str, wipe_loose: bool = False) -> None:
             engine.store.disk_only_bytes.pop(source, None)
         for stream in streams:
             engine.catalog.install(stream)
+        if engine.hub is not None:
+            engine.hub.roster.changed = True
         if engine.durability is not None:
             engine.tiering.admit_recovered()
             engine.durability.journal_images(durable)
@@ -191,7 +204,7 @@ def _borrow(engine: Engine, path: str, units: Sequence[Unit]) -> Segments:
 
 
 async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
-    store, tiering = engine.store, engine.tiering
+    store, tiering, loaded = engine.store, engine.tiering, deque[Unit]()
     for stream in streams:
         units = [unit for unit in stream.table.units if not unit.lost]
         if stream.durable and engine.durability is not None:
@@ -200,15 +213,28 @@ async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
         for group in groups(units, engine.transfers.group_bytes):
             nbytes = diskio.cover(places_of(group))[1]
             spill = tiering.spill if tiering.disk_bytes + nbytes <= tiering.limit_bytes else None
-            if not await _load(engine, group, store.budget_bytes // 2 if spill else store.budget_bytes):
+            while not await _load(engine, group, store.budget_bytes // 2 if spill else store.budget_bytes):
+                if await _spread(engine, loaded):
+                    continue
                 if spill is None:
                     await _check_reach(engine, group)
+                    others = "" if engine.hub is None else ", and no other node has room"
                     raise CapacityError(
                         f"the checkpoint does not fit in memory={format_size(store.budget_bytes)}, and "
-                        f"{tiering.explain()}: raise memory=, or give it room to spill"
+                        f"{tiering.explain()}{others}: raise memory=, or give it room to spill"
                     )
                 for unit, place in zip(group, await engine.transfers.save(group, spill), strict=True):
                     store.set_place(unit, place)
+                break
+            else:
+                loaded += group
+
+
+async def _spread(engine: Engine, loaded: deque[Unit]) -> bool:
+    """Make room by moving what has been restored so far to other nodes."""
+    while loaded and loaded[0].offset == NOWHERE:
+        loaded.popleft()
+    return engine.hub is not None and await engine.hub.mover.relieve(HERE, list(loaded))
 
 
 async def _load(engine: Engine, group: list[Unit], ceiling: int) -> bool:

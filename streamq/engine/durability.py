@@ -7,37 +7,31 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import os
+import secrets
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, takewhile
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
-from streamq.engine.catalog import Catalog
-from streamq.engine.hbm import whole_bytes
 from streamq.engine.journal import file
 from streamq.engine.journal import records as r
 from streamq.engine.journal.replay import Replay
 from streamq.engine.journal.snapshot import Snapshot
 from streamq.engine.journal.writer import Journal
+from streamq.engine.keeping import Keeper
 from streamq.engine.records import Unit
-from streamq.engine.store import Store
 from streamq.engine.stream import Stream
-from streamq.engine.transfers import Transfers, groups, places_of
-from streamq.errors import StorageError, StreamqError
+from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError
 from streamq.protocol import Commit
-from streamq.sizes import MiB
-from streamq.tiers import diskio
-from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
+from streamq.tiers.ssd import Segments
 from streamq.units.format import parse_layout
 
-_LOCK_PATIENCE_S = 2.0
-_WRITERS_REMEMBERED = 16384
-_SPARE_BYTES = MiB // 2  # left free for the journal, so that acknowledgements can still drain a full disk
+if TYPE_CHECKING:
+    from streamq.engine.core import Engine
 
 Answer = Callable[[StreamqError | None], None]
 
@@ -52,52 +46,33 @@ def _options(stream: Stream) -> object:
     return stream.declared, stream.keep
 
 
-@contextlib.contextmanager
-def data_directory(path: str) -> Iterator[None]:
-    try:
-        diskio.make_directory(path)
-        lock = diskio.lock_directory(path, _LOCK_PATIENCE_S)
-    except OSError as error:
-        raise StorageError(f"cannot use data_dir={path!r}: {error}") from error
-    if lock is None:
-        raise StorageError(f"data_dir={path!r} is in use by another engine: stop that one, or give another directory")
-    try:
-        yield
-    finally:
-        os.close(lock)
-
-
-class Durability:
-    def __init__(
-        self, disk: Segments, catalog: Catalog, store: Store, transfers: Transfers, settle: Callable[[], None]
-    ) -> None:
-        self.disk = disk
+class Durability(Keeper):
+    def __init__(self, disk: Segments, engine: Engine) -> None:
         self.journal = Journal(disk.directory, self._capture, self._live_samples)
-        self.receipts: dict[str, list[int]] = {}
-        self._catalog = catalog
-        self._store = store
-        self._transfers = transfers
-        self._settle = settle
+        super().__init__(disk, engine.store, engine.transfers, self.journal)
+        self.identity: str | None = None  # which the stores' data directories are marked with
+        self._engine = engine
+        self._catalog = engine.catalog
+        self._settle = engine.settle
         self._queue: deque[_Arrival | Callable[[], Awaitable[None]]] = deque()
         self._wake = asyncio.Event()
-        self._room_bytes = 0
         self._stored_options: WeakKeyDictionary[Stream, object] = WeakKeyDictionary()
 
     @property
     def busy(self) -> bool:
         return bool(self._queue)
 
+    @property
+    def spare_bytes(self) -> int:
+        return super().spare_bytes + self.journal.file.nbytes
+
     async def recover(self) -> None:
         """Only the journal is read. Units stay on disk until they are needed, and are checked then."""
         directory = self.disk.directory
-        try:
-            for id in segments_in(directory):
-                self.disk.add(id, os.path.getsize(segment_path(directory, id)))
-        except OSError as error:
-            raise StorageError(f"cannot read data_dir={directory!r}: {error}") from error
+        self.scan()
         if os.path.exists(os.path.join(directory, file.NAME)):
             replay = Replay(file.read_records(directory), directory, time.monotonic())
-            self.receipts = dict(list(replay.receipts.items())[-_WRITERS_REMEMBERED:])
+            self._engine.receipts.load(replay.receipts)
             for stream in replay.catalog.streams.values():
                 self._adopt(stream)
         elif self.disk.all:
@@ -107,8 +82,12 @@ class Durability:
         await self.journal.compact()
         if self.journal.error is not None and not self._catalog.streams:
             raise self.journal.error
+        if self._engine.hub is not None:
+            self.identity = self.read_identity() or secrets.token_hex(16)
+            self.write_identity(self.identity)
 
     def commit(self, commit: Commit, unit: Unit, answer: Answer) -> None:
+        self._store.hold([unit])
         self._queue.append(_Arrival(commit, unit, answer))
         self._wake.set()
 
@@ -141,36 +120,33 @@ class Durability:
         self._settle()
         for stream in streams:
             with contextlib.closing(Snapshot(stream)) as snapshot:
-                for record in snapshot.records([unit.disk for unit in snapshot.units]):
+                for record in snapshot.records([unit.stored for unit in snapshot.units]):
                     self.journal.append(record)
             stream.table.journalled = True
 
     async def save(self, units: list[Unit]) -> None:
-        """Make the data directory the disk copy of these units."""
+        """Give each of these units a copy in a data directory: that of a node which has it, where there is one."""
         self._store.hold(units)
         try:
-            for group in groups(units):
-                await self._check_room(sum(map(whole_bytes, group)))
-                for part in groups(group):  # they may have moved during the wait
-                    for unit, place in zip(part, await self._transfers.save(part, self.disk), strict=True):
-                        self._store.set_place(unit, place)
-        except OSError as error:
-            raise StorageError(f"cannot write to data_dir={self.disk.directory!r}: {error.strerror}") from error
+            if self._engine.hub is not None:
+                await self._engine.hub.mover.save(units)
+            await self.save_here([unit for unit in units if not (unit.away and unit.away.place) and not self.has(unit)])
+        except (CapacityError, EngineUnavailable, PathError) as error:
+            raise StorageError(f"a unit on another node cannot be saved: {error}") from error
         finally:
             self._store.unhold(units)
 
-    async def rewrite(self, units: list[Unit]) -> None:
-        """Give resident units a new place, so that the segment that they were in can go."""
-        self._store.hold(units)
-        try:
-            with contextlib.suppress(OSError):
-                places = await self._transfers.save(units, self.disk) if units else []
-                for unit, place in zip(units, places, strict=True):
-                    if unit.disk is not None and place is not None and not unit.pins and unit.holds == 1:
-                        self.journal.append(r.Moved(unit.disk, place))
-                        self._store.set_place(unit, place)
-        finally:
-            self._store.unhold(units)
+    async def drained(self) -> None:
+        """Return when every commit that has arrived so far is applied and journalled, or refused."""
+        reached = asyncio.Event()
+
+        async def mark() -> None:
+            reached.set()
+
+        self._queue.append(mark)
+        self._wake.set()
+        await reached.wait()
+        await self.journal.synced()
 
     async def run(self) -> None:
         while True:
@@ -199,7 +175,6 @@ class Durability:
     async def _commit_group(self, arrivals: list[_Arrival]) -> None:
         store, units = self._store, [arrival.unit for arrival in arrivals]
         failure: StorageError | None = self.journal.error
-        store.hold(units)
         if failure is None:
             try:
                 await self.save([a.unit for a in arrivals if parse_layout(a.commit.layout).columns])
@@ -210,44 +185,30 @@ class Durability:
                 if failure is not None:
                     raise failure
                 if unit.lost:
-                    raise StorageError("the put was not applied: its HBM pool closed before it was saved")
+                    raise StorageError("the put was not applied: its HBM pool or its node was lost before it was saved")
                 self._catalog.stream(commit.stream).commit(commit, unit)
             except StreamqError as error:
                 answer(error)
                 continue
             store.adopt(unit)
-            self._receipt(commit)
+            if receipt := self._engine.receipts.note(commit):  # in the put's frame, so a restart has both or neither
+                self.journal.append(r.Receipts(receipt))
             self._settle()
             self.journal.then(answer)
         store.unhold(units)
         self._settle()
 
-    def _receipt(self, commit: Commit) -> None:
-        """It shares a frame with the put, so after a restart a writer learns exactly which of its commits applied."""
-        if commit.writer is not None:
-            writer, oldest_unanswered = commit.writer
-            ids = [id for id in self.receipts.pop(writer, ()) if id >= oldest_unanswered]
-            self.receipts[writer] = [*ids, commit.id]
-            if len(self.receipts) > _WRITERS_REMEMBERED:
-                del self.receipts[next(iter(self.receipts))]
-            self.journal.append(r.Receipts({writer: self.receipts[writer]}))
-
-    async def _check_room(self, nbytes: int) -> None:
-        needed = nbytes + _SPARE_BYTES + self.journal.file.nbytes
-        self._room_bytes -= nbytes
-        if self._room_bytes < needed:
-            free = await off_loop(diskio.free_bytes, self.disk.directory)
-            self._room_bytes = free // 2  # others use the disk too, so look again well before it is spent
-            if free < needed:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     def _adopt(self, stream: Stream) -> None:
-        for place in places_of(stream.table.units):
-            if place.segment not in self.disk.all:  # its units will be found lost when they are read
-                self.disk.add(place.segment)
+        hub = self._engine.hub
         for unit in stream.table.units:
-            stored, unit.disk = unit.disk, None
-            self._store.set_place(unit, stored)
+            place, unit.disk = unit.disk, None
+            if place is not None and place.segment not in self.disk.all and hub is not None:
+                hub.roster.set_place(unit, place, None)
+                hub.roster.await_keeper(unit)
+                continue
+            if place is not None and place.segment not in self.disk.all:  # it will be found lost when it is read
+                self.disk.add(place.segment)
+            self._store.set_place(unit, place)
         stream.durable = stream.table.journalled = True
         self._stored_options[stream] = _options(stream)
         self._catalog.install(stream)
@@ -262,5 +223,5 @@ class Durability:
     def _capture(self) -> Iterator[Iterable[r.Record]]:
         with contextlib.ExitStack() as undo:
             snapshots = [undo.enter_context(contextlib.closing(Snapshot(stream))) for stream in self._journalled()]
-            images = [snapshot.records([unit.disk for unit in snapshot.units]) for snapshot in snapshots]
-            yield chain([r.Receipts(dict(self.receipts))], *images)
+            images = [snapshot.records([unit.stored for unit in snapshot.units]) for snapshot in snapshots]
+            yield chain([r.Receipts(dict(self._engine.receipts.of))], *images)

@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from streamq import protocol as p
 from streamq.engine.admission import Admission
-from streamq.engine.catalog import Catalog
+from streamq.engine.demand import Demand
 from streamq.engine.records import Tail, Unit
 from streamq.engine.store import Store
 from streamq.errors import CapacityError, DeviceError, ProtocolError, StreamqError
@@ -46,9 +46,9 @@ def whole_bytes(unit: Unit) -> int:
 
 class Hbm:
     def __init__(
-        self, catalog: Catalog, store: Store, admission: Admission, tasks: TaskGroup, settle: Callable[[], None]
+        self, demand: Demand, store: Store, admission: Admission, tasks: TaskGroup, settle: Callable[[], None]
     ) -> None:
-        self._catalog = catalog
+        self._demand = demand
         self._store = store
         self._admission = admission
         self._tasks = tasks
@@ -161,7 +161,7 @@ class Hbm:
         with contextlib.suppress(StreamqError):
             while pool.used_bytes > policy.high_bytes and pool.units:
                 started = time.monotonic()
-                upcoming = self._catalog.upcoming(pool.offer.nbytes, open_only=False)
+                upcoming = self._demand.upcoming(pool.offer.nbytes, open_only=False)
                 victims = policy.victims(pool.units, upcoming, spare_window=True)
                 rest_s = _REST_S + 10 * (time.monotonic() - started)
                 # Units that arrive meanwhile are not ranked, and must not push out those that are needed sooner.
@@ -211,7 +211,7 @@ class Hbm:
         unit.nbytes = copy.nbytes
         self._store.set_offset(unit, copy.offset)
         if unit.dead is not None:
-            self._catalog.frayed.add(unit)
+            self._demand.frayed.add(unit)
 
     def _retire(self, unit: Unit) -> None:
         """Take a unit's head and tail from it. They are freed when their readers are done."""

@@ -61,6 +61,7 @@ class Lease:
 class Consumer:
     peer: int
     options: ConsumeOptions
+    node: int | None = None
     leases: dict[int, Lease] = field(default_factory=dict)
     issued: int = 0
     ended: bool = False

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
+from typing import NamedTuple
 
 import msgspec
 
-from streamq.address import socket_name, unique_address
+from streamq.address import is_tcp, socket_name, split_tcp, unique_address
 from streamq.errors import UsageError
+from streamq.net.access import key_of
 from streamq.sizes import MiB, format_size, parse_size
 from streamq.tiers.dram import default_budget_bytes, free_huge_bytes, host_memory_bytes
 
 _MEMORY_BYTES_MIN = MiB // 4
 
 Directory = str | os.PathLike[str]
+
+
+class Started(NamedTuple):
+    address: str  # for anybody
+    local: str  # of this very process, for clients on its host
 
 
 class EngineOptions(msgspec.Struct, frozen=True):
@@ -23,6 +31,14 @@ class EngineOptions(msgspec.Struct, frozen=True):
     spill_bytes: int | None = None
     data_dir: bytes | None = None
     may_restart: bool = False
+    join: str | None = None  # the catalog, if this is only a store
+    key: bytes | None = None
+    name: str | None = None
+    bulk_port: int = 0
+    node_timeout_s: float = 10.0
+
+    def __repr__(self) -> str:
+        return f"EngineOptions({self.address!r})"  # the key stays out of logs
 
     @classmethod
     def parse(
@@ -33,10 +49,19 @@ class EngineOptions(msgspec.Struct, frozen=True):
         spill_dir: Directory | None = None,
         spill_limit: int | str | None = None,
         data_dir: Directory | None = None,
+        join: str | None = None,
+        token: str | None = None,
+        node_name: str | None = None,
+        bulk_port: int | None = None,
+        node_timeout: float | None = None,
     ) -> EngineOptions:
         """With no address to `listen` at, the engine gets one that no other will ever have."""
         address = listen or unique_address()
-        socket_name(address)
+        (split_tcp if is_tcp(address) else socket_name)(address)
+        networked = is_tcp(address) or (join is not None and bool(split_tcp(join)))
+        if networked and (key := key_of(token)) is None:
+            raise UsageError("TCP needs a token: give the same token= or STREAMQ_TOKEN to the engine and its clients")
+        _check_node(networked, node_name, bulk_port, node_timeout)
         if spill_limit is not None and spill_dir is None:
             raise UsageError("spill_limit= bounds the files in spill_dir=: give that too")
         return cls(
@@ -45,8 +70,24 @@ class EngineOptions(msgspec.Struct, frozen=True):
             None if spill_dir is None else absolute_path(spill_dir, "spill_dir"),
             None if spill_limit is None else parse_size(spill_limit, "spill_limit"),
             None if data_dir is None else absolute_path(data_dir, "data_dir"),
-            may_restart=bool(listen) and data_dir is not None,
+            networked or (bool(listen) and data_dir is not None),
+            join,
+            key if networked else None,
+            node_name,
+            bulk_port or 0,
+            10.0 if node_timeout is None else float(node_timeout),
         )
+
+
+def _check_node(networked: bool, name: object, bulk_port: object, timeout: object) -> None:
+    if not networked and (name, bulk_port, timeout) != (None, None, None):
+        raise UsageError("node_name=, bulk_port= and node_timeout= are for a cluster: give listen='tcp://...' or join=")
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= 256 and name.isprintable()):
+        raise UsageError(f"node_name={name!r} must be 1 to 256 printable characters")
+    if bulk_port is not None and not (isinstance(bulk_port, int) and 0 <= bulk_port < 65536):
+        raise UsageError(f"bulk_port={bulk_port!r} must be a port number")
+    if timeout is not None and not (isinstance(timeout, int | float) and 0.1 <= timeout < math.inf):
+        raise UsageError(f"node_timeout={timeout!r} must be a finite number of seconds, 0.1 or more")
 
 
 def absolute_path(path: Directory, option: str) -> bytes:

@@ -18,6 +18,7 @@ class Read(NamedTuple):
 
     plan: Plan
     units: list[Unit]
+    mirrored: tuple[str, ...] = ()  # if its node has several readers of these samples: all the fields that they read
 
 
 def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema) -> Read:

@@ -94,6 +94,12 @@ class Ranks:
             if step.id < resumed.next_step and step.id not in resumed.held:
                 step.acked.add(seat)
 
+    def beside(self, consumer: Consumer) -> list[Consumer]:
+        """The consumers on its node that get the same samples as it does, itself included."""
+        rank = consumer.options.rank or 0
+        replica = (self._seats.get((rank, index)) for index in range(self._replicas))
+        return [other for other in replica if other and consumer.node is not None and other.node == consumer.node]
+
     def settle(self) -> None:
         for step in list(self._steps.values()):
             self._conclude_if_acked(step)

@@ -13,6 +13,7 @@ from streamq.protocol import Tags
 from streamq.units.place import Place
 
 NOWHERE = -1
+HERE = 0  # the number of the catalog's own node
 
 
 class Tail(msgspec.Struct, gc=False, eq=False):
@@ -25,6 +26,15 @@ class Tail(msgspec.Struct, gc=False, eq=False):
     head_bytes: int
     readers: int = 0
     retired: bool = False
+
+
+class Away(msgspec.Struct, gc=False, eq=False):
+    """A unit's copies on other nodes, as the catalog knows them."""
+
+    homes: dict[int, int]  # its number on each node
+    place: Place | None = None  # of its durable copy, if that is in another node's data directory
+    keeper: int | None = None  # that node, while it is joined
+    awaited: bool = False  # it has no home, but its keeper may yet come back
 
 
 class Unit(msgspec.Struct, gc=False, eq=False):
@@ -45,10 +55,21 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     shared: bool = False  # its one row serves many samples, and `live` counts those
     measured: tuple[str, ...] = ()  # its fields of tensors of rank 1 and up
     lengths: array[int] | None = None  # of their first dimension: all the rows of one field, then of the next
+    number: int = 0  # by which other nodes ask this one for it
+    away: Away | None = None
+
+    @property
+    def is_here(self) -> bool:
+        return self.offset != NOWHERE or self.disk is not None
 
     @property
     def lost(self) -> bool:
-        return self.offset == NOWHERE and self.disk is None
+        return not (self.is_here or (self.away is not None and (self.away.homes or self.away.awaited)))
+
+    @property
+    def stored(self) -> Place | None:
+        """Of a durable unit: the copy that the journal names."""
+        return (self.away and self.away.place) or self.disk
 
 
 class Chunks(msgspec.Struct, gc=False, eq=False):

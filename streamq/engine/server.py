@@ -1,34 +1,39 @@
-"""Runs an engine until it is told to stop, or its owner goes."""
+"""Runs an engine, or a store that joins one, until it is told to stop or its owner goes."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
+import gc
 import logging
 import os
 import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 
 import anyio
 import msgspec
 
+from streamq.address import is_tcp, unique_address
 from streamq.engine.connection import Connection
-from streamq.engine.core import Engine, running_engine
+from streamq.engine.core import running_engine
+from streamq.engine.host import Host
 from streamq.engine.listener import listen
-from streamq.engine.options import EngineOptions
-from streamq.errors import StreamqError
+from streamq.engine.options import EngineOptions, Started
+from streamq.errors import AuthError, EngineUnavailable, StreamqError
 from streamq.protocol import Failure
 
 _log = logging.getLogger(__name__)
 _TICK_S = 0.05
+_JOIN_PATIENCE_S = 60.0  # a scheduler may start the stores before the catalog
+_REJOIN_S = 0.2
 
 
-async def serve(options: EngineOptions, on_ready: Callable[[], None], owner: int | None = None) -> None:
-    """With an `owner`, whose pipe is standard input, the engine lives no longer than that process."""
+async def serve(options: EngineOptions, on_ready: Callable[[Started], None], owner: int | None = None) -> None:
+    """With an `owner`, whose pipe is standard input, it lives no longer than that process."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
@@ -37,43 +42,95 @@ async def serve(options: EngineOptions, on_ready: Callable[[], None], owner: int
     if owner is not None:
         loop.add_reader(0, stop.set)
     sys.setswitchinterval(0.001)  # a disk thread that wants the GIL for a moment should not wait long for it
-    with listen(options.address) as listener:
+    with contextlib.closing(_Doors(unique_address() if is_tcp(options.address) else options.address)) as doors:
+        if options.join is not None:
+            await _stay_joined(options, doors, on_ready, owner, stop)
+            return
         async with running_engine(options) as engine:
-            engine.tasks.start_soon(_accept, engine, listener)
+            doors.open(engine)
             engine.tasks.start_soon(_tick, engine, owner, stop)
-            on_ready()
+            on_ready(Started(engine.address, doors.local))
             await stop.wait()
 
 
-async def _accept(engine: Engine, listener: socket.socket) -> None:
-    for peer in itertools.count(1):
+async def _stay_joined(
+    options: EngineOptions, doors: _Doors, on_ready: Callable[[Started], None], owner: int | None, stop: asyncio.Event
+) -> None:
+    """Once it has joined it never gives up, and comes back empty but for its data directory."""
+    from streamq.engine.cluster.member import running_member
+
+    assert options.join is not None
+    deadline: float | None = time.monotonic() + _JOIN_PATIENCE_S
+    complaint = None
+    while not stop.is_set() and (owner is None or os.getppid() == owner):
+        try:
+            async with running_member(options, stop) as member:
+                doors.open(member)
+                member.tasks.start_soon(_tick, member, owner, stop)
+                if deadline is not None:
+                    on_ready(Started(options.join, doors.local))
+                deadline = complaint = None
+                await member.ended()
+                if not stop.is_set():
+                    _log.warning("lost the catalog at %s: dropping what is in memory, and joining again", options.join)
+            del member
+            gc.collect()  # the old arena goes now, not when the new one has filled
+        except StreamqError as error:
+            if deadline is not None and (not isinstance(error, EngineUnavailable) or time.monotonic() > deadline):
+                raise
+            if complaint != (complaint := str(error)) and not stop.is_set():
+                _log.warning("cannot join yet: %s", error)
+            await anyio.sleep(_REJOIN_S * (1 if isinstance(error, EngineUnavailable | AuthError) else 10))
+
+
+class _Doors:
+    """The Unix sockets that clients on this host come in by. They stay bound while a store is between joins."""
+
+    def __init__(self, local: str) -> None:
+        self.local = local
+        self._bound = contextlib.ExitStack()
+        self._listeners = {local: self._bound.enter_context(listen(local))}
+
+    def open(self, host: Host) -> None:
+        if (network := host.welcome.network) is not None and network.local not in self._listeners:
+            with contextlib.suppress(EngineUnavailable):  # another node on this host was first, and keeps the name
+                self._listeners[network.local] = self._bound.enter_context(listen(network.local, patience_s=0))
+        for listener in self._listeners.values():
+            host.tasks.start_soon(_accept, host, listener)
+
+    def close(self) -> None:
+        self._bound.close()
+
+
+async def _accept(host: Host, listener: socket.socket) -> None:
+    while True:
         try:
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
         except OSError as error:
             _log.warning("cannot accept a client: %s", error)
             await anyio.sleep(1)
         else:
-            Connection(engine, peer, sock)
+            Connection(host, sock)
 
 
-async def _tick(engine: Engine, owner: int | None, stop: asyncio.Event) -> None:
+async def _tick(host: Host, owner: int | None, stop: asyncio.Event) -> None:
     # A child that the owner forked can hold the pipe open after the owner's death, hence the second check.
     while owner is None or os.getppid() == owner:
-        engine.tick()
+        host.tick()
         await anyio.sleep(_TICK_S)
     stop.set()
 
 
 def embedded() -> None:
-    """The process behind `streamq.start`. It reads its options, and answers with one line: null, or a failure."""
+    """The process behind `streamq.start`. It reads its options, and answers with one line: addresses, or a failure."""
     owner, options = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, EngineOptions])
     logging.basicConfig(format="streamq engine: %(message)s")
 
-    def report(failure: Failure | None = None) -> None:
-        os.write(1, msgspec.json.encode(failure) + b"\n")
+    def report(started: Started | None, failure: Failure | None = None) -> None:
+        os.write(1, msgspec.json.encode((started, failure)) + b"\n")
         os.dup2(2, 1)
 
     try:
         asyncio.run(serve(options, report, owner))
     except StreamqError as error:
-        report(Failure.of(0, error))
+        report(None, Failure.of(0, error))

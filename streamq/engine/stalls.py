@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from streamq.engine.catalog import Catalog
+from collections.abc import Iterable
+
 from streamq.engine.stream import Stream
 from streamq.engine.task import Task
 
 _HOLDERS_NAMED = 4
 
 
-def holders(catalog: Catalog) -> str:
+def holders(streams: Iterable[Stream]) -> str:
     """Who holds the samples, the largest first."""
     found: list[tuple[int, str]] = []
-    for stream in catalog.streams.values():
+    for stream in streams:
         count = len(stream.table.samples)
         if stream.keep:
             found.append((count, f"stream {stream.name!r} keeps {count} samples until they are deleted"))
@@ -31,10 +32,10 @@ def _holding(task: Task) -> str:
     return f"{task.label} holds {task.ledger.held} samples ({', '.join(facts)})"
 
 
-def deadlock(catalog: Catalog, completions_blocked: bool) -> str | None:
+def deadlock(streams: Iterable[Stream], completions_blocked: bool) -> str | None:
     """Describe a consumer that can never get its batch while the engine stays full, if nobody else can free space."""
     stuck: list[Task] = []
-    for stream in catalog.streams.values():
+    for stream in streams:
         here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked)]
         floor = max((task.ledger.held for task in here), default=0)
         if any(_can_free(stream, task, floor, completions_blocked) for task in stream.tasks.values()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from bisect import bisect_left
 from collections import Counter
@@ -31,6 +32,9 @@ class Store:
         self.thinned: set[Segment] = set()  # that have lost a unit lately
         self.lost_units = 0
         self.on_tail_dropped: Callable[[Unit], None] = self.disown
+        self.on_dropped_away: Callable[[Unit], None] = lambda _: None
+        self.numbered: dict[int, Unit] = {}
+        self._numbers = itertools.count(1)
 
     @property
     def used_bytes(self) -> int:
@@ -46,6 +50,12 @@ class Store:
         """Take in a unit that has just been committed."""
         if unit.tail is None and unit.offset != NOWHERE:
             self.resident[unit] = None
+
+    def number(self, unit: Unit) -> int:
+        if not unit.number:
+            unit.number = next(self._numbers)
+            self.numbered[unit.number] = unit
+        return unit.number
 
     def disown(self, unit: Unit) -> None:
         """Forget a unit's extent of the arena, which someone else will free."""
@@ -106,6 +116,9 @@ class Store:
                 self.set_place(unit, None)
             self.set_offset(unit, NOWHERE)
             self.heat.of.pop(unit, None)
+            self.numbered.pop(unit.number, None)
+            if unit.away is not None:
+                self.on_dropped_away(unit)
 
     def pin(self, units: Iterable[Unit]) -> None:
         for unit in units:
@@ -127,9 +140,9 @@ class Store:
 
     def locate(self, read: Read) -> None:
         """Complete a plan whose units are pinned, and none of them lost."""
-        read.plan.units = list(map(self._location, read.units))
+        read.plan.units = [*map(self._location, read.units), *read.plan.units]
         for piece in read.plan.pieces:
-            if (kept := read.units[piece.unit].kept) is not None:
+            if piece.unit < len(read.units) and (kept := read.units[piece.unit].kept) is not None:
                 piece.row = bisect_left(kept, piece.row)
 
     def in_arena(self, offset: int, nbytes: int, tail: Tail | None = None) -> InArena:

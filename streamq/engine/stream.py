@@ -34,6 +34,7 @@ class Stream:
         self.declared: list[str] | None = None
         self.keep: bool | None = None
         self.durable: bool | None = None
+        self.replicas: int | None = None
         self.units_written = self.samples_written = self.bytes_written = 0
 
     def configure(self, request: Attach) -> None:
@@ -45,6 +46,7 @@ class Stream:
             ("keep", self.keep, request.keep),
             ("durable", self.durable, request.durable),
             ("loose", self.table.schema.loose, request.loose),
+            ("replicas", self.replicas, request.replicas),
         ):
             if old is not None and new is not None and old != new:
                 raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
@@ -52,6 +54,7 @@ class Stream:
             raise CapacityError(f"stream {self.name!r} would have more than {TASKS_MAX} tasks, the limit")
         self.keep = self.keep if request.keep is None else request.keep
         self.durable = self.durable if request.durable is None else request.durable
+        self.replicas = request.replicas or self.replicas
         self.declared = tasks or self.declared
         self.table.schema.loose = request.loose or self.table.schema.loose
         for name in tasks or ():
@@ -112,7 +115,7 @@ class Stream:
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
-            table.log(Put.of(request, unit.disk))
+            table.log(Put.of(request, unit.stored))
         written = table.write(unit, request)
         self.units_written += 1
         self.samples_written += len(request.keys)
@@ -193,6 +196,7 @@ class Stream:
         return {
             "state": "open" if not table.closed else "finished" if table.failure is None else "failed",
             "durable": bool(self.durable),
+            "replicas": self.replicas or 1,
             "version": table.version,
             "samples": len(table.samples),
             "samples_being_made": self.waits.permitted,
@@ -205,7 +209,7 @@ class Stream:
         }
 
     def _options(self) -> Configured:
-        return Configured(self.name, list(self.tasks), self.declared, self.keep, self.table.schema.loose)
+        return Configured(self.name, list(self.tasks), self.declared, self.keep, self.table.schema.loose, self.replicas)
 
     def _is_held_beside(self, keys: Sequence[str], bit: int) -> bool:
         overwritten = set(keys)

@@ -45,8 +45,10 @@ class Task:
 
     # What consumers do.
 
-    def join(self, peer: int, options: ConsumeOptions, resumed: Resumed | None = None) -> Consumer:
-        consumer, backlog = Consumer(peer, options), self.backlog
+    def join(
+        self, peer: int, options: ConsumeOptions, resumed: Resumed | None = None, node: int | None = None
+    ) -> Consumer:
+        consumer, backlog = Consumer(peer, options, node), self.backlog
         self._check_terms(options)
         faulty = backlog.lineup is not None and backlog.lineup.fault is not None and not self.consumers
         same = self.options is not None and terms(options) == terms(self.options)
@@ -295,6 +297,9 @@ class Task:
             self.last_batch = len(hand.samples) * (options.world_size or 1) or 1
             read = plan_read(lease.id, hand.samples, options.fields, table.schema)
             read.plan.step, read.plan.group_by = hand.step, options.group_by
+            if isinstance(self._dealer, Ranks) and len(beside := self._dealer.beside(consumer)) > 1:
+                read.plan.readers = len(beside)
+                read = read._replace(mirrored=tuple({name for other in beside for name in other.options.fields}))
             table.effects.append(Deliver(consumer.peer, read))
         if consumer in self._waiting:
             consumer.start_clock(lease, table.now)

@@ -16,8 +16,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from streamq.engine.admission import Admission
-from streamq.engine.catalog import Catalog
-from streamq.engine.durability import Durability
+from streamq.engine.demand import Demand
+from streamq.engine.keeping import Keeper
 from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
 from streamq.engine.transfers import Transfers, groups, in_disk_order
@@ -57,18 +57,18 @@ async def _in_turns(units: Iterable[Unit]) -> AsyncIterator[Unit]:
 class Tidying:
     def __init__(
         self,
-        catalog: Catalog,
+        demand: Demand,
         store: Store,
         admission: Admission,
         transfers: Transfers,
-        durability: Durability | None,
+        keeper: Callable[[], Keeper | None],
         settle: Callable[[], None],
     ) -> None:
-        self._catalog = catalog
+        self._demand = demand
         self._store = store
         self._admission = admission
         self._transfers = transfers
-        self._durability = durability
+        self._keeper = keeper
         self._settle = settle
         self._units: set[Unit] = set()  # with dead rows in DRAM
         self._segments: set[Segment] = set()
@@ -88,7 +88,7 @@ class Tidying:
                 swept_at = time.monotonic()
 
     async def _sweep(self, tasks: TaskGroup, pressed: bool) -> None:
-        store, active = self._store, self._catalog.take_frayed()
+        store, active = self._store, self._demand.take_frayed()
         store.thinned.update(store.segment_of(unit.disk) for unit in active if unit.disk is not None)
         self._units = {unit for unit in self._units | active if unit.offset != NOWHERE}
         async for unit in _in_turns(self._units if pressed else self._units - active):
@@ -149,8 +149,8 @@ class Tidying:
             movable = [unit for unit in movable if not (unit.pins or unit.holds or unit.tail)]
             for unit in movable:
                 self._cut(unit)
-            if self._durability is not None and disk is self._durability.disk:
-                await self._durability.rewrite(movable)
+            if (keeper := self._keeper()) is not None and disk is keeper.disk:
+                await keeper.rewrite(movable)
             else:  # back in DRAM and smaller, they are spilled again if need be
                 for unit in movable:
                     store.set_place(unit, None)
@@ -176,8 +176,8 @@ class Tidying:
         async with self._removing[disk]:
             while time.monotonic() < deadline and self._removal_can_wait(disk):
                 await anyio.sleep(0.02)
-            if self._durability is not None and disk is self._durability.disk:
-                await self._durability.journal.caught_up()  # until then, a restart would still look here
+            if (keeper := self._keeper()) is not None and disk is keeper.disk:
+                await keeper.log.caught_up()  # until then, a restart would still look here
             await disk.remove(segment)
         self._settle()
 

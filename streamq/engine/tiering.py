@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from streamq.engine.admission import Admission
-from streamq.engine.catalog import Catalog
+from streamq.engine.demand import Demand
 from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
 from streamq.engine.transfers import Transfers, groups
@@ -28,9 +28,9 @@ _RETRY_S = 0.5
 
 class Tiering:
     def __init__(
-        self, catalog: Catalog, store: Store, admission: Admission, transfers: Transfers, settle: Callable[[], None]
+        self, demand: Demand, store: Store, admission: Admission, transfers: Transfers, settle: Callable[[], None]
     ) -> None:
-        self._catalog = catalog
+        self._demand = demand
         self._store = store
         self._admission = admission
         self._transfers = transfers
@@ -56,6 +56,23 @@ class Tiering:
         absent = self._store.disk_only_bytes  # a checkpoint that is being restored has no directory here
         durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.spill and disk.directory)
         return durable + (self.spill.nbytes if self.spill else 0)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether spilling is making room, or is about to."""
+        spare = self.limit_bytes - self.disk_bytes
+        return self.busy or (self.spill is not None and not self._error and spare > self._store.budget_bytes // 8)
+
+    def last_needed(self, nbytes: int) -> list[Unit]:
+        """Resident units to give up: `nbytes`, and an eighth of the budget more."""
+        store, found = self._store, []
+        nbytes += store.budget_bytes // 8
+        upcoming = self._demand.upcoming(store.budget_bytes, open_only=False)
+        for unit in self._policy.victims(store.resident, upcoming, spare_window=False):
+            if nbytes > 0 and not unit.pins:
+                found.append(unit)
+                nbytes -= unit.nbytes
+        return found
 
     def poke(self) -> None:
         """Called after every round of requests, so it only decides whether there is work."""
@@ -116,12 +133,15 @@ class Tiering:
 
     def _progress(self) -> object:
         """Changes whenever there may be something new to prefetch."""
-        tasks = (task for stream in self._catalog.streams.values() for task in stream.tasks.values() if task.consumers)
-        queues = [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
-        return queues, self._store.used_bytes, self._store.disk_only_bytes.total(), self._transfers.loads
+        return (
+            self._demand.progress(),
+            self._store.used_bytes,
+            self._store.disk_only_bytes.total(),
+            self._transfers.loads,
+        )
 
     def _window(self) -> Sequence[Unit]:
-        return self._policy.window(self._catalog.upcoming(self._policy.window_bytes, open_only=True))
+        return self._policy.window(self._demand.upcoming(self._policy.window_bytes, open_only=True))
 
     def _prefetch(self) -> None:
         started = time.monotonic()
@@ -157,7 +177,7 @@ class Tiering:
         can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []
         # What prefetch wants comes first, or the two would move the same units in and out for ever.
-        upcoming = list(dict.fromkeys([*self._window(), *self._catalog.upcoming(store.budget_bytes, open_only=False)]))
+        upcoming = list(dict.fromkeys([*self._window(), *self._demand.upcoming(store.budget_bytes, open_only=False)]))
         for unit in policy.victims(store.resident, upcoming, spare_window=not self._is_crowded()):
             if excess <= 0:
                 break

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from streamq.net.bulk import Visit
+
 
 class Route(NamedTuple):
     """A kind of move: `nbytes` from `tier` ("dram" or "hbm") to a buffer on `device`.
 
-    `distance` is "card" if the bytes are on the buffer's own card, and "host" if they are elsewhere on this host.
+    `distance` is "card" if the bytes are on the buffer's own card, "host" if they are elsewhere on this host, and
+    "network" if they are on other nodes. Such a move may also have a few small sources in this process's memory.
     """
 
     tier: str
@@ -46,13 +49,24 @@ class Pool(NamedTuple):
     ask: Callable[[str, list[tuple[int, int]]], None]
 
 
+class Remote(NamedTuple):
+    """An excerpt of a unit on another node. Offsets in it are those of that node's unit."""
+
+    visit: Visit
+    excerpt: int
+
+
 class Source(NamedTuple):
-    """A block to copy from: host `memory`, or for "hbm" a `pool`. It stays in place until `move` returns."""
+    """A block to copy from: host `memory`, a `pool` for "hbm", or one that is `remote`.
+
+    It stays in place until `move` returns.
+    """
 
     tier: str
     memory: memoryview
     pages: Pages | None = None
     pool: Pool | None = None
+    remote: Remote | None = None
 
 
 class Target(NamedTuple):

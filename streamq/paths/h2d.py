@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -26,7 +26,7 @@ class HostToDevicePath:
         self._lanes = lanes
 
     def offer(self, route: Route) -> Offer:
-        if route.tier != "dram" or route.device.type == "cpu":
+        if route.tier != "dram" or route.device.type == "cpu" or route.distance == "network":
             return Offer(None, "it moves host memory to a card")
         return Offer(route.nbytes / _BYTES_PER_S, "the units are in host memory and the buffer is on a card")
 
@@ -35,7 +35,7 @@ class HostToDevicePath:
             why_not = self._move_directly(lane, copies, target)
             if why_not is None:
                 return "straight from the pinned arena"
-            _stage(lane, copies, target)
+            stage(lane, copies, target)
             return f"through pinned staging, as {why_not}"
 
     def _move_directly(self, lane: Lane, copies: Sequence[Copy], target: Target) -> str | None:
@@ -57,7 +57,7 @@ class HostToDevicePath:
             try:
                 lane.pull(target, torch.frombuffer(pages.arena, dtype=torch.uint8), spans, pages.chunk_bytes)
                 if rest := [copy for copy in copies if copy[0].pages is None]:
-                    _stage(lane, rest, target._replace(exclusive=False))
+                    stage(lane, rest, target._replace(exclusive=False))
             except DeviceFull:
                 return "the card has no room to rearrange it"
             finally:
@@ -65,20 +65,22 @@ class HostToDevicePath:
         return None
 
 
-def _stage(lane: Lane, copies: Sequence[Copy], target: Target) -> None:
+def stage(
+    lane: Lane, copies: Sequence[Copy], target: Target, fill: Callable[[Sequence[Copy], memoryview], None] = gather
+) -> None:
     """Lay the batch out in staging blocks, each filled while the one before is in flight."""
     tensor = tensor_of(target)
     if not target.exclusive and any(one[2] + one[3] != two[2] for one, two in pairwise(copies)):
         starts = list(accumulate((copy[3] for copy in copies), initial=0))
         scratch = lane.scratch(starts.pop())
         packed = [(source, offset, at, nbytes) for (source, offset, _, nbytes), at in zip(copies, starts, strict=True)]
-        _stage(lane, packed, target._replace(tensor=scratch))
+        stage(lane, packed, target._replace(tensor=scratch), fill)
         lane.scatter(tensor, scratch, [(at, copy[2], copy[3]) for copy, at in zip(copies, starts, strict=True)])
         return
     for start, part in _blocks(copies):
         nbytes = part[-1][2] + part[-1][3]
         with lane.staging() as block:
-            gather(part, block.numpy().data)
+            fill(part, block.numpy().data)
             lane.copy(tensor[start : start + nbytes], block[:nbytes])
 
 

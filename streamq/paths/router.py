@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
 from streamq.errors import PathError, UsageError
+from streamq.net.bulk import Unreachable
 from streamq.paths.collective import CollectivePath
 from streamq.paths.driver import Copy, Offer, PathDriver, Route, Target
 from streamq.paths.h2d import HostToDevicePath
@@ -17,10 +18,12 @@ from streamq.paths.ipc import DeviceIpcPath
 from streamq.paths.lanes import Lanes
 from streamq.paths.peers import check_owners
 from streamq.paths.shm import SharedMemoryPath
+from streamq.paths.tcp import TcpPath
 
 _log = logging.getLogger(__name__)
 _BUILT_IN: dict[str, Callable[[Lanes], PathDriver]] = {
     "shm": lambda _: SharedMemoryPath(),
+    "tcp": TcpPath,
     "h2d": HostToDevicePath,
     "ipc": DeviceIpcPath,
     "collective": CollectivePath,
@@ -75,6 +78,8 @@ class Router:
             _check_source(route, copies)
             try:
                 how = self.drivers[name].move(copies, target)
+            except Unreachable:  # the holder's own connection is gone, and with it every path's right to read
+                raise
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
                 _check_source(route, copies)
                 setbacks[name] = f"{name} failed: {error}"

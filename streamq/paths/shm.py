@@ -17,7 +17,7 @@ _UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more t
 
 class SharedMemoryPath:
     def offer(self, route: Route) -> Offer:
-        if route.tier != "dram" or route.device.type != "cpu":
+        if route.tier != "dram" or route.device.type != "cpu" or route.distance == "network":
             return Offer(None, "it moves host memory to host memory")
         return Offer(route.nbytes / _BYTES_PER_S, "the units and the buffer are in this host's memory")
 

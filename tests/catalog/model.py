@@ -110,7 +110,8 @@ class Model:
 
     def settle(self):
         """Carry out the effects, checking each plan against what was written."""
-        for effect in self.catalog.drain():
+        effects, self.catalog.effects[:] = self.catalog.effects[:], []
+        for effect in effects:
             if isinstance(effect, Free):
                 self.units.remove(effect.unit.disk.segment)
             elif isinstance(effect, Log):

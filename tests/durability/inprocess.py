@@ -17,7 +17,10 @@ ROW_BYTES = 4096
 @contextlib.asynccontextmanager
 async def engine_here(**options):
     options, ready = EngineOptions.parse(listen=None, memory="1MiB", **options), asyncio.Event()
-    serving, waiting = asyncio.create_task(server.serve(options, ready.set)), asyncio.create_task(ready.wait())
+    serving, waiting = (
+        asyncio.create_task(server.serve(options, lambda _: ready.set())),
+        asyncio.create_task(ready.wait()),
+    )
     await asyncio.wait([serving, waiting], return_when=asyncio.FIRST_COMPLETED)
     try:
         if not serving.done():

@@ -51,6 +51,7 @@ class StreamImage(Record):
     drops: list[Drop]  # the latest
     drop_count: int
     loose: Loose | None = None
+    replicas: int | None = None
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -108,6 +109,7 @@ class Configured(Record):
     declared: list[str] | None
     keep: bool | None
     loose: Loose | None = None
+    replicas: int | None = None
 
 
 class Put(Record):

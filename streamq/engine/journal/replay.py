@@ -56,7 +56,7 @@ class Replay:
         stream = self.catalog.streams[image.stream] = Stream(image.stream, self.catalog.effects, self.catalog.clock)
         table, self._image = stream.table, []
         self._configured(r.Configured(image.stream, [task.name for task in image.tasks], image.declared, image.keep))
-        stream.durable, table.schema.loose = image.durable, image.loose
+        stream.durable, stream.replicas, table.schema.loose = image.durable, image.replicas, image.loose
         stream.units_written, stream.samples_written, stream.bytes_written = image.written
         table.closed, table.failure, table.seq, table.written_at = image.closed, image.failure, image.seq, self._now
         table.schema.extend(image.columns)
@@ -124,7 +124,7 @@ class Replay:
         stream = self.catalog.stream(record.stream)
         for name in record.tasks:
             stream.add_task(name)
-        stream.configure(Attach(0, record.stream, record.declared, record.keep, loose=record.loose))
+        stream.configure(Attach(0, record.stream, record.declared, record.keep, None, record.loose, record.replicas))
 
     def _put(self, put: r.Put) -> None:
         commit, stream = put.commit(), self.catalog.stream(put.stream)

@@ -36,6 +36,7 @@ class Snapshot:
             list(table.drops.recent),
             table.drops.count,
             table.schema.loose,
+            stream.replicas,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:

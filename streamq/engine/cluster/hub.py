@@ -1,0 +1,125 @@
+"""The catalog's side of a cluster: its listeners, and the stores and remote clients that come through them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from streamq import protocol as p
+from streamq.address import format_tcp, is_wildcard, split_tcp
+from streamq.engine.cluster import messages as m
+from streamq.engine.cluster.addressing import Reach
+from streamq.engine.cluster.gate import Gate
+from streamq.engine.cluster.links import Arrival, NodeLink
+from streamq.engine.cluster.moving import Mover
+from streamq.engine.cluster.roster import Roster
+from streamq.engine.listener import listen_tcp
+from streamq.engine.records import HERE, Unit
+from streamq.net.access import bulk_key
+
+if TYPE_CHECKING:
+    from streamq.engine.core import Engine
+
+_GRACE_PER_TIMEOUT = 3
+_TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's
+
+
+@contextlib.contextmanager
+def open_hub(engine: Engine) -> Iterator[Hub]:
+    options = engine.options
+    assert options.key is not None
+    with (
+        contextlib.closing(Gate(options.address, options.key, options.node_timeout_s)) as gate,
+        listen_tcp(split_tcp(options.address)[0], options.bulk_port) as listener,
+    ):
+        yield Hub(engine, gate, listener, options.key)
+
+
+class Hub:
+    def __init__(self, engine: Engine, gate: Gate, listener: socket.socket, key: bytes) -> None:
+        options, (host, _) = engine.options, split_tcp(engine.options.address)
+        address = format_tcp(socket.gethostname() if is_wildcard(host) else host, gate.port)
+        name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]
+        self.network = p.Network(
+            address,
+            f"ipc://@streamq-node-{name}",
+            options.name or f"{socket.gethostname()}:{gate.port}",
+            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound := listener.getsockname()[0], bound),
+            listener.getsockname()[1],
+            bulk_key(key),
+            options.node_timeout_s,
+        )
+        self._engine = engine
+        self._gate = gate
+        self._bulk, fetcher = engine.network_up(listener, self.network)
+        self.here = here = m.Join(
+            self.network.node, "", self._bulk.port, self._bulk.grant_key, engine.report(), None, None, None
+        )
+        self.roster = Roster(engine.catalog, engine.store, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
+        self.mover = Mover(engine, self.roster, fetcher)
+        self.links: set[NodeLink] = set()
+        self._ticked_at = 0.0
+        self._relieving = False
+        self._relieve_at = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._relieving
+
+    def start(self) -> None:
+        self._gate.open(partial(Arrival, self._engine, self), self._engine.settle)
+        self._engine.tasks.start_soon(self.mover.run)
+
+    def reach(self, node: int | None) -> Reach:
+        return Reach(self.roster, node)
+
+    def admit(self, unit: Unit, node: int, id: int) -> None:
+        self.roster.add_home(unit, self.roster.nodes[node], id)
+
+    def settle(self) -> None:
+        engine = self._engine
+        self.roster.flush()
+        due = engine.admission.waiting and self.roster.nodes and not self._relieving
+        if due and engine.catalog.clock.now >= self._relieve_at and (victims := engine.victims()):
+            self._relieving = True
+            engine.tasks.start_soon(self._relieve, victims)
+
+    def tick(self, now: float) -> None:
+        self._gate.tick()
+        elapsed, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
+        for link in list(self.links):
+            link.tick(elapsed)
+        self.roster.tick(now)
+
+    def stats(self) -> dict[str, Any]:
+        nodes = {node.join.name: node.report.stats for node in self.roster.nodes.values()}
+        return {
+            "nodes": {self.network.node: self._engine.report().stats, **nodes},
+            **self.roster.stats(),
+            "units_short_of_replicas": self.mover.short_of_replicas,
+            "overflowed_bytes": self.mover.overflowed_bytes,
+        }
+
+    @contextlib.contextmanager
+    def remote_writer(self, peer: int) -> Iterator[p.Welcome]:
+        """The welcome of a client with no store beside it, which may push into the space that it is granted."""
+        self._bulk.writers[secret := secrets.token_bytes(16)] = peer
+        try:
+            network = msgspec.structs.replace(self.network, writer=secret, catalog_host="")
+            yield msgspec.structs.replace(self._engine.welcome, network=network)
+        finally:
+            del self._bulk.writers[secret]
+
+    async def _relieve(self, victims: list[Unit]) -> None:
+        if not await self.mover.relieve(HERE, victims):
+            self._relieve_at = self._engine.catalog.clock.now + _TICK_S_MAX
+        self._relieving = False
+        self._engine.settle()

@@ -1,0 +1,192 @@
+"""One node's tiers, and the clients that use them. The catalog's process is one, and so is each store that joins it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from anyio.abc import TaskGroup
+
+from streamq import protocol as p
+from streamq.engine.admission import Admission
+from streamq.engine.cluster.fetching import Fetcher
+from streamq.engine.cluster.messages import Report
+from streamq.engine.cluster.serving import BulkServer
+from streamq.engine.demand import Demand
+from streamq.engine.effects import Deliver, Free, Log
+from streamq.engine.hbm import Hbm
+from streamq.engine.keeping import Keeper, data_directory
+from streamq.engine.options import EngineOptions
+from streamq.engine.records import Unit
+from streamq.engine.store import Store
+from streamq.engine.tidying import Tidying
+from streamq.engine.tiering import Tiering
+from streamq.engine.transfers import Transfers
+from streamq.sizes import MiB
+from streamq.tiers import diskio
+from streamq.tiers.ssd import Segments, spill_directory
+
+if TYPE_CHECKING:
+    from streamq.engine.connection import Connection
+    from streamq.engine.local import LocalSession
+
+_SEGMENT_BYTES_MAX = 64 * MiB
+_IO_THREADS = 16
+
+
+@contextlib.contextmanager
+def directories(options: EngineOptions) -> Iterator[str | None]:
+    """Claim the data directory, and give the path of a spill directory of this node's own."""
+    with contextlib.ExitStack() as resources:
+        if options.data_dir is not None:
+            resources.enter_context(data_directory(os.fsdecode(options.data_dir)))
+        spill_path = options.spill_dir and resources.enter_context(spill_directory(os.fsdecode(options.spill_dir)))
+        # Leaving waits for the threads, so that none writes after the directories have been given up.
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(resources.enter_context(ThreadPoolExecutor(_IO_THREADS)))
+        yield spill_path or None
+
+
+class Host:
+    def __init__(
+        self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, store: Store, demand: Demand
+    ) -> None:
+        self.options = options
+        self.tasks = tasks
+        self.store = store
+        self._demand = demand
+        self.admission = Admission(demand, store, lambda: self.tiering.explain())
+        self.hbm = Hbm(demand, store, self.admission, tasks, self.settle)
+        self.transfers = Transfers(store, self.hbm, tasks, self.settle)
+        self.tiering: Tiering = Tiering(demand, store, self.admission, self.transfers, self.settle)
+        self.tidying = Tidying(demand, store, self.admission, self.transfers, lambda: self.keeper, self.settle)
+        # What is live in a half-empty segment must fit in the headroom, or a full engine could not empty it.
+        segment_bytes = min(_SEGMENT_BYTES_MAX, store.budget_bytes // 8)
+        if spill_path is not None:
+            limit = diskio.free_bytes(spill_path) * 9 // 10 if options.spill_bytes is None else options.spill_bytes
+            self.tiering.spill = Segments(spill_path, min(segment_bytes, limit // 8), sync=False)
+            self.tiering.limit_bytes = limit
+            store.disks.append(self.tiering.spill)
+        self.data = (
+            None if options.data_dir is None else Segments(os.fsdecode(options.data_dir), segment_bytes, sync=True)
+        )
+        store.disks += filter(None, [self.data])
+        self.keeper: Keeper | None = None
+        self.bulk: BulkServer | None = None
+        self.fetcher: Fetcher | None = None
+        self.peers: dict[int, LocalSession] = {}
+        self.peer_numbers = itertools.count(1)
+        self.connections: set[Connection] = set()
+        arena, id = store.arena, secrets.token_hex(8)
+        self.welcome = p.Welcome(id, arena.span_bytes, arena.chunk_bytes, store.budget_bytes, options.may_restart, id)
+
+    @property
+    def busy(self) -> bool:
+        """Whether something is under way that may make room."""
+        return self.tiering.busy or self.tidying.busy
+
+    @property
+    def room_bytes(self) -> int:
+        """What it could take from another node, and still have a margin for its own writers."""
+        if self.admission.waiting:
+            return 0
+        memory = self.admission.new_key_bytes_max - self.store.budget_bytes // 16 - self.store.used_bytes
+        return max(memory + (self.tiering.limit_bytes - self.tiering.disk_bytes) * bool(self.tiering.spill), 0)
+
+    def session(self, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> LocalSession:
+        """For a client on this host."""
+        raise NotImplementedError
+
+    def report_damage(self, units: Sequence[Unit]) -> None:
+        """Some of these may have lost their only copy here."""
+
+    def network_up(self, listener: socket.socket, network: p.Network) -> tuple[BulkServer, Fetcher]:
+        self.bulk, self.fetcher = BulkServer(self, listener, network.key), Fetcher(self, network)
+        self.welcome.network = network
+        return self.bulk, self.fetcher
+
+    def start(self) -> None:
+        self.tasks.start_soon(self.tiering.run)
+        self.tasks.start_soon(self.tidying.run, self.tasks)
+        if self.bulk is not None:
+            self.tasks.start_soon(self.bulk.run)
+
+    def hang_up(self) -> None:
+        for connection in list(self.connections):
+            connection.hang_up()
+
+    def close(self) -> None:
+        if self.fetcher is not None:
+            self.fetcher.close()
+        os.close(self.store.arena.fd)
+
+    def apply_effects(self) -> None:
+        while pending := self._demand.effects:
+            effects = pending.copy()
+            pending.clear()
+            for effect in effects:
+                if isinstance(effect, Free):
+                    self.store.drop(effect.unit)
+                elif isinstance(effect, Log):
+                    assert self.keeper is not None
+                    self.keeper.log.append(effect.record)
+                elif (peer := self.peers.get(effect.peer)) is None:
+                    continue
+                elif isinstance(effect, Deliver):
+                    peer.outbox.deliver(effect.read)
+                else:
+                    peer.notify(effect.message)
+
+    def settle(self) -> None:
+        """Follow up on a round of changes: space that they freed goes to the next batches, then to waiting writers."""
+        self.apply_effects()
+        if self.store.disks:
+            self.tiering.poke()
+        if self.admission.waiting:
+            self.admission.pump()
+            self.apply_effects()
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self.store.heat.cool(now)
+        if self.fetcher is not None:
+            self.fetcher.tick(now)
+        self.admission.tick(now, self.busy)
+        self.settle()
+
+    def victims(self) -> list[Unit]:
+        """Units that had best move to another node, since writes wait and spilling will not make room for them."""
+        return [] if self.tiering.has_room else self.tiering.last_needed(self.admission.demand_bytes)
+
+    def report(self) -> Report:
+        spills = bool(self.store.disks) and (
+            self.store.used_bytes > self.store.budget_bytes // 2 or self.tiering.disk_bytes
+        )
+        return Report(self.room_bytes, self.store.budget_bytes * bool(spills or self.hbm.pools), self.node_stats())
+
+    def node_stats(self) -> dict[str, Any]:
+        admission, store = self.admission, self.store
+        stats: dict[str, Any] = {
+            "memory": {
+                "budget_bytes": store.budget_bytes,
+                "used_bytes": store.used_bytes - admission.slab_bytes,
+                "slab_bytes": admission.slab_bytes,
+                "resident_bytes": store.arena.space.resident_bytes,
+                "huge_pages": store.arena.huge_pages,
+                "waiting_writes": sum(len(request.keys) for request in admission.waiting.values()),
+            },
+            "hbm": self.hbm.stats(),
+            "spill": self.tiering.stats(),
+        }
+        if self.bulk is not None and self.fetcher is not None:
+            stats["bulk"] = {**self.bulk.stats(), "fetched_bytes": self.fetcher.fetched_bytes}
+            stats |= {"pid": os.getpid(), "clients": len(self.connections)}
+        return stats

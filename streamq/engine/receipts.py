@@ -1,0 +1,25 @@
+"""Which commits were applied, so that a writer whose connection broke sends none of them twice."""
+
+from __future__ import annotations
+
+from streamq.protocol import Commit
+
+_WRITERS_REMEMBERED = 16384
+
+
+class Receipts:
+    def __init__(self) -> None:
+        self.of: dict[str, list[int]] = {}  # by writer, the least recent first
+
+    def load(self, stored: dict[str, list[int]]) -> None:
+        self.of = dict(list(stored.items())[-_WRITERS_REMEMBERED:])
+
+    def note(self, commit: Commit) -> dict[str, list[int]]:
+        """Returns what changed."""
+        if commit.writer is None:
+            return {}
+        writer, oldest_unanswered = commit.writer
+        self.of[writer] = [*(id for id in self.of.pop(writer, ()) if id >= oldest_unanswered), commit.id]
+        if len(self.of) > _WRITERS_REMEMBERED:
+            del self.of[next(iter(self.of))]
+        return {writer: self.of[writer]}

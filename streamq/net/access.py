@@ -1,0 +1,47 @@
+"""The keys that follow from a token. The token itself is used for nothing else, and goes nowhere."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import os
+from functools import lru_cache
+
+from streamq.errors import UsageError
+
+_ROUNDS = 50_000  # slows the guessing of a weak token from a recorded handshake
+SEAL_BYTES = 32
+
+
+def key_of(token: str | None) -> bytes | None:
+    """From `token`, or else from `STREAMQ_TOKEN`."""
+    if token is not None and not (isinstance(token, str) and token):
+        raise UsageError("a token must be a string that is not empty, such as secrets.token_hex(16)")
+    token = token or os.environ.get("STREAMQ_TOKEN")
+    return _stretch(token) if token else None
+
+
+@lru_cache(maxsize=8)
+def _stretch(token: str) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", token.encode(errors="surrogatepass"), b"streamq token 1", _ROUNDS)
+
+
+def seal(key: bytes, message: bytes) -> bytes:
+    return hmac.digest(key, message, "sha256")
+
+
+def is_sealed(key: bytes, message: bytes, claimed: bytes) -> bool:
+    return hmac.compare_digest(seal(key, message), claimed)
+
+
+def bulk_key(key: bytes) -> bytes:
+    return seal(key, b"bulk")
+
+
+def curve_pair(key: bytes, side: bytes) -> tuple[bytes, bytes]:
+    """The public and the secret key of one side of a control connection, as ZeroMQ writes them."""
+    import zmq
+    from zmq.utils import z85
+
+    secret = z85.encode(seal(key, b"curve " + side))
+    return zmq.curve_public(secret), secret

@@ -1,0 +1,203 @@
+"""The reader's and the writer's end of bulk connections. Everything here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import msgspec
+
+from streamq import protocol as p
+from streamq.address import format_tcp
+from streamq.errors import AuthError, PathError, ProtocolError, StreamqError
+from streamq.net import frames as f
+from streamq.net.access import SEAL_BYTES
+
+_IDLE_PER_HOLDER_MAX = 4
+_IDLE_MAX = 256
+_THREADS_MAX = 32
+_RANGES_PER_PULL_MAX = 1 << 20
+
+T = TypeVar("T")
+A = TypeVar("A", bound=p.Message)
+Address = tuple[str, int]
+
+
+class Unreachable(PathError):
+    """Only the catalog can say whether the node is lost, or merely out of this process's reach."""
+
+    node = 0
+
+    @classmethod
+    def at(cls, holder: p.Holder, address: Address, why: object) -> Unreachable:
+        error = cls(f"cannot move data over TCP with node {holder.name!r} at {format_tcp(*address)}: {why}")
+        error.node = holder.node
+        return error
+
+
+class Wire:
+    def __init__(self, address: Address, key: bytes, timeout_s: float) -> None:
+        self.address = address
+        self.socket = socket.create_connection(address, timeout_s)
+        self._timeout_s = timeout_s
+        try:
+            f.configure(self.socket, timeout_s, timeout_s)
+            self._authenticate(key)
+        except BaseException:
+            self.socket.close()
+            raise
+
+    def send(self, message: p.Message, *payload: memoryview) -> None:
+        self.move([memoryview(p.frame(message)), *payload], sending=True)
+
+    def expect(self, kind: type[A]) -> A:
+        while True:
+            try:
+                answer = f.decode_answer(self._read(f.LENGTH.unpack(self._read(f.LENGTH.size))[0]))
+            except (msgspec.DecodeError, RecursionError, ValueError) as error:
+                raise ProtocolError(f"malformed bulk frame: {error}") from None
+            if isinstance(answer, kind):
+                return answer
+            if not isinstance(answer, f.Busy):
+                raise answer.error() if isinstance(answer, p.Failure) else ProtocolError("unexpected bulk frame")
+
+    def move(self, views: Iterable[memoryview], *, sending: bool) -> None:
+        if not f.pump(self.socket, deque(views), sending):
+            raise TimeoutError(f"nothing moved for {self._timeout_s:g} s")
+
+    def _read(self, nbytes: int) -> bytearray:
+        self.move([memoryview(data := bytearray(nbytes))], sending=False)
+        return data
+
+    def _authenticate(self, key: bytes) -> None:
+        hello, ours = bytes(self._read(len(f.HELLO) + f.NONCE_BYTES)), os.urandom(f.NONCE_BYTES)
+        if not hello.startswith(f.HELLO):
+            raise ProtocolError("it does not speak this version of streamq's bulk protocol")
+        nonces = hello[len(f.HELLO) :] + ours
+        self.move([memoryview(ours + f.proof(key, b"reader", nonces))], sending=True)
+        if not hmac.compare_digest(self._read(SEAL_BYTES), f.proof(key, b"holder", nonces)):
+            raise AuthError("it has another token")
+
+
+class Visit:
+    """One grant, open at its holder. The units stay in place until it is closed."""
+
+    def __init__(self, wires: Wires, holder: p.Holder, wire: Wire, opened: f.Opened) -> None:
+        self.holder = holder
+        self.opened = opened
+        self.wires = wires
+        self._wire = wire
+        self._open = True
+
+    def pull(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
+        """Fill each view from an offset of an excerpt's unit."""
+        with self._guard():
+            for first in range(0, len(ranges), _RANGES_PER_PULL_MAX):
+                some = ranges[first : first + _RANGES_PER_PULL_MAX]
+                self._wire.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
+                self._wire.expect(f.Ready)
+                self._wire.move([view for _, _, view in some], sending=False)
+
+    def close(self, *, confirm: bool = False) -> None:
+        """With `confirm`, raise unless the units were in place until now: a read by another path relies on that."""
+        if not self._open and not confirm:
+            return
+        with contextlib.nullcontext() if confirm else contextlib.suppress(Unreachable), self._guard():
+            if not self.opened.inline:
+                self._wire.send(f.Done(confirm))
+                if confirm:
+                    self._wire.expect(f.Ready)
+            self._open = False
+            self.wires.give_back(self._wire)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        if not self._open:
+            raise Unreachable.at(self.holder, self._wire.address, "the connection is closed")
+        try:
+            yield
+        except BaseException as error:
+            self._open = False
+            self._wire.socket.close()
+            if isinstance(error, OSError | StreamqError):
+                raise Unreachable.at(self.holder, self._wire.address, error) from None
+            raise
+
+
+class Wires:
+    """A pool of connections, for any thread. It keeps a few for each holder, and drops the longest unused."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Address, list[Wire]] = {}
+        self._count = 0
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_THREADS_MAX, "streamq-bulk")
+        self._closed = False
+
+    def visit(self, network: p.Network, holder: p.Holder) -> Visit:
+        wire, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal), (), f.Opened)
+        return Visit(self, holder, wire, opened)
+
+    def push(self, network: p.Network, offset: int, views: Sequence[memoryview]) -> None:
+        """Fill space that the catalog's own store has granted."""
+        request = f.Push(network.writer, offset, sum(map(len, views)))
+        holder = p.Holder(0, network.node, "", network.bulk_port, b"", b"")
+        self.give_back(self._ask(network, holder, request, views, f.Ready)[0])
+
+    def each(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """Run calls at once, one for each holder. If one raises, the others have still ended."""
+        others = [self._threads.submit(call) for call in calls[1:]]
+        try:
+            return [*(call() for call in calls[:1]), *(future.result() for future in others)]
+        finally:
+            wait(others)
+
+    def give_back(self, wire: Wire) -> None:
+        with self._lock:
+            self._idle[wire.address] = idle = [*self._idle.pop(wire.address, ()), wire]
+            self._count += 1
+            if len(idle) > _IDLE_PER_HOLDER_MAX or self._closed:
+                self._pop(wire.address, 0).socket.close()
+            elif self._count > _IDLE_MAX:
+                self._pop(next(iter(self._idle)), 0).socket.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._pop(next(iter(self._idle)), 0).socket.close()
+        self._threads.shutdown()
+
+    def _pop(self, address: Address, index: int) -> Wire:
+        wire = self._idle[address].pop(index)
+        self._count -= 1
+        if not self._idle[address]:
+            del self._idle[address]
+        return wire
+
+    def _ask(
+        self, network: p.Network, holder: p.Holder, request: p.Message, payload: Sequence[memoryview], kind: type[A]
+    ) -> tuple[Wire, A]:
+        """A connection from the pool may have been closed while it lay there, so that failure is not the last word."""
+        address = holder.host or network.catalog_host, holder.port
+        while True:
+            with self._lock:
+                wire = pooled = self._pop(address, -1) if address in self._idle else None
+            try:
+                wire = wire or Wire(address, network.key, network.timeout_s)
+                wire.send(request, *payload)
+                return wire, wire.expect(kind)
+            except BaseException as error:
+                if wire is not None:
+                    wire.socket.close()
+                if not isinstance(error, OSError | StreamqError):
+                    raise
+                if pooled is None or not isinstance(error, ConnectionError):
+                    raise Unreachable.at(holder, address, error) from None

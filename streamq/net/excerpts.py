@@ -1,0 +1,77 @@
+"""Cuts the head of an excerpt from a unit, and reads it at the other end as if it were a unit of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from streamq.errors import ProtocolError
+from streamq.net.frames import Head, Opened
+from streamq.units.format import Kind, Layout, UnitView, layout_of, parse_layout
+
+_TENSORS = (Kind.SCALAR, Kind.RAGGED)
+
+
+@lru_cache(maxsize=1024)
+def _select(layout: bytes, fields: Collection[str]) -> tuple[Layout, list[int]]:
+    columns = parse_layout(layout).columns
+    chosen = [index for index, column in enumerate(columns) if column.name in fields]
+    return layout_of(tuple(columns[index] for index in chosen)), chosen
+
+
+class Cutting:
+    """Some rows of some columns of a unit, at its holder."""
+
+    __slots__ = ("layout", "memory", "spans", "table", "tensor_bytes")
+
+    def __init__(self, view: UnitView, fields: frozenset[str], row: int, count: int) -> None:
+        if row + count > view.rows:
+            raise ProtocolError("an excerpt is beyond its unit's rows")
+        self.layout, chosen = _select(view.layout.encoded, fields)
+        self.memory, table = view.memory, view.table
+        firsts = [column * view.stride + row for column in chosen]
+        self.table = b"".join([table[first : first + count + 1] for first in firsts])
+        self.spans = [(table[first], table[first + count]) for first in firsts]
+        pairs = zip(self.layout.columns, self.spans, strict=True)
+        self.tensor_bytes: int = sum([end - start for column, (start, end) in pairs if column.kind in _TENSORS])
+
+    def cells(self, inline: bool) -> bytes:
+        pairs = zip(self.layout.columns, self.spans, strict=True)
+        return b"".join(
+            [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in _TENSORS]
+        )
+
+
+class ExcerptView:
+    """Like a `UnitView`. Tensors' bounds are offsets in `memory` if they came inline, and else in the holder's unit."""
+
+    __slots__ = ("_inline", "_shifts", "layout", "memory", "stride", "table")
+
+    def __init__(self, opened: Opened, head: Head) -> None:
+        self.layout = parse_layout(opened.layouts[head.layout])
+        self.memory, self.table = memoryview(bytearray(head.cells)), memoryview(head.table).cast("q")
+        self.stride = len(self.table) // (len(self.layout.columns) or 1)
+        self._inline = opened.inline
+        self._shifts, at = list[int](), 0
+        for index, column in enumerate(self.layout.columns):
+            start, end = self.span(index)
+            self._shifts.append(at - start)
+            at += (end - start) * (opened.inline or column.kind not in _TENSORS)
+        if at != len(self.memory):
+            raise ProtocolError("malformed excerpt: its table and its cells disagree")
+
+    def span(self, column: int) -> tuple[int, int]:
+        """In the holder's unit."""
+        return self.table[column * self.stride], self.table[(column + 1) * self.stride - 1]
+
+    def has_cells(self, column: int) -> bool:
+        return self._inline or self.layout.columns[column].kind not in _TENSORS
+
+    def bounds(self, column: int, row: int, count: int) -> list[int]:
+        first, shift = column * self.stride + row, self._shifts[column]
+        bounds = self.table[first : first + count + 1].tolist()
+        return [bound + shift for bound in bounds] if self._inline else bounds
+
+    def cells(self, column: int, row: int, count: int) -> memoryview:
+        first, shift = column * self.stride + row, self._shifts[column]
+        return self.memory[self.table[first] + shift : self.table[first + count] + shift]

@@ -1,0 +1,132 @@
+"""What a bulk connection says. Frames are as in the control protocol; payload follows some of them, bare.
+
+holder  greeting, nonce
+reader  nonce, proof of the key
+holder  proof of the key
+reader  Open, any number of Pulls, Done; or Push
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+from collections import deque
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+
+from streamq.net.access import seal
+from streamq.protocol import GREETING, VERSION, Count, Failure, Message, Positive
+
+HELLO = GREETING.pack(b"SQBK", VERSION)
+NONCE_BYTES = 16
+LENGTH = struct.Struct("<I")
+INLINE_BYTES_MAX = 128 * 1024  # less than this comes with the heads, which saves a round trip
+_VECTORS_MAX = 1024
+
+
+class Excerpt(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Some fields of `count` rows of a unit; or with no count, its bytes as they are."""
+
+    unit: int
+    fieldset: Count = 0
+    row: Count = 0
+    count: Count = 0
+
+
+class Grant(msgspec.Struct, array_like=True):
+    """What the catalog lets a reader have from one holder. It is sealed with a key that only those two know."""
+
+    fieldsets: list[list[str]]
+    excerpts: list[Excerpt]
+
+
+class Open(Message):
+    """The holder keeps the units in place until `Done`, the next `Open`, or the connection's end."""
+
+    grant: bytes
+    seal: bytes
+
+
+class Pull(Message):
+    """Answered with `Ready`, and the bytes."""
+
+    ranges: list[tuple[Count, Count, Positive]]  # an excerpt, an offset in its unit, a length
+
+
+class Done(Message):
+    confirm: bool = False  # answer with `Ready`, as proof that the units were in place until now
+
+
+class Push(Message):
+    """The bytes follow, for space that the writer was granted. Answered with `Ready`."""
+
+    writer: Annotated[bytes, msgspec.Meta(max_length=64)]
+    offset: Count
+    nbytes: Positive
+
+
+class Head(msgspec.Struct, array_like=True, gc=False):
+    """An excerpt: its columns' part of the unit's table, and the bytes of those columns that come inline."""
+
+    layout: int
+    table: bytes
+    cells: bytes
+    nbytes: int  # of the unit
+    offset: int | None  # of the unit in the holder's arena, if it is there
+    kept: list[int] | None = None  # for a unit that is taken as it is
+
+
+class Opened(Message):
+    layouts: list[bytes]
+    heads: list[Head]
+    inline: bool  # whether tensors' bytes are among the cells
+
+
+class Busy(Message):
+    """The units are on their way from a disk or a card."""
+
+
+class Ready(Message):
+    pass
+
+
+Request = Open | Pull | Done | Push
+Answer = Opened | Busy | Ready | Failure
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_answer = msgspec.msgpack.Decoder(Answer).decode
+decode_grant = msgspec.msgpack.Decoder(Grant).decode
+
+
+def proof(key: bytes, side: bytes, nonces: bytes) -> bytes:
+    return seal(key, side + nonces)
+
+
+def configure(sock: socket.socket, patience_s: float, keepalive_s: float) -> None:
+    """The socket blocks in the kernel, for `patience_s` at most, so one call can move a whole batch without the GIL."""
+    sock.setblocking(True)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(patience_s), int(patience_s % 1 * 1e6)))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    step = min(max(int(keepalive_s / 3), 1), 3600)
+    for option, value in ((socket.TCP_KEEPIDLE, step), (socket.TCP_KEEPINTVL, step), (socket.TCP_KEEPCNT, 3)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def pump(sock: socket.socket, views: deque[memoryview], sending: bool, flags: int = 0) -> bool:
+    """Send or fill views of bytes, taking each off when it is done. Returns False if the socket ran out of patience."""
+    with contextlib.suppress(BlockingIOError):
+        while views:
+            vectors = list(islice(views, _VECTORS_MAX))
+            if sending:
+                moved = sock.sendmsg(vectors, (), flags | socket.MSG_NOSIGNAL)
+            elif not (moved := sock.recvmsg_into(vectors, 0, flags or socket.MSG_WAITALL)[0]) and any(vectors):
+                raise ConnectionResetError("the peer closed the connection")
+            while views and moved >= len(views[0]):
+                moved -= len(views.popleft())
+            if moved:
+                views[0] = views[0][moved:]
+    return not views
