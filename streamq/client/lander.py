@@ -95,12 +95,8 @@ class Lander:
         occupied = [lease.slot for lease in inherited or ()]
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
-<<<<<<< HEAD
-        self.next_step = next_step  # of a rank: the first that its user has not had
-        self.revocations = 0  # each has ended any wait, as the engine sees it
-=======
         self.next_step: int = before.next_step if before else 0  # of a rank: the first that its user has not had
->>>>>>> f0d50cd (Serve many hosts: stores that join a catalog, bulk TCP, replicas and overflow)
+        self.revocations = 0  # each has ended any wait, as the engine sees it
         self.may_resume = False
         self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
         self.failure: Exception | None = None
