@@ -73,12 +73,12 @@ class Backlog:
         if written.failed:
             self.drop([sample for sample in written.failed if not sample.leased & self._bit], "failed")
 
-    def pick(self, options: ConsumeOptions, flush: bool) -> list[list[Sample]]:
-        """Lease a batch, as a share for each rank; or nothing."""
+    def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
+        """Lease a batch, as a share for the rank on each of `nodes`; or nothing."""
         if isinstance(self.ready, Queue):
             shares = [samples] if (samples := self.ready.pick(options.batch_size or 1, flush)) else []
         else:
-            shares = self.ready.pick(options, flush)
+            shares = self.ready.pick(options, flush, nodes)
             self.enforce()
         for share in shares:
             self.lease(share)

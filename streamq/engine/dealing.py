@@ -65,7 +65,7 @@ class Competition:
         return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
-        shares = self._backlog.pick(consumer.options, flush)
+        shares = self._backlog.pick(consumer.options, flush, [consumer.node])
         return Hand(shares[0]) if shares else None
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:

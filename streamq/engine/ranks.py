@@ -135,7 +135,8 @@ class Ranks:
         if (step := next(due, None)) is None:
             if self._final or len(self.fields) < self._replicas:
                 return None
-            if not (shares := self._backlog.pick(consumer.options, flush)):
+            nodes = [first.node if (first := self._seats.get((rank, 0))) else None for rank in range(self._ranks)]
+            if not (shares := self._backlog.pick(consumer.options, flush, nodes)):
                 return None
             id = max(self._ledger.next_step, next(reversed(self._steps), -1) + 1)
             step = self._steps[id] = Step(id, shares)

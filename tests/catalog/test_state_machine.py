@@ -25,6 +25,7 @@ OPTIONS = {
     "staleness": {"batch_size": 4, "max_staleness": 1},
     "ranks": {"batch_size": 4, "world_size": 2, "replica_size": 2},
     "groups ranks staleness": GROUPS | {"world_size": 2, "max_staleness": 1, "group_deadline": 30, "length_field": "x"},
+    "local": GROUPS | {"selector": "local", "world_size": 2, "group_policy": "drop"},
     "uniform": {"batch_size": 3, "selector": "uniform", "seed": 1, "max_uses": 3, "capacity": 8},
     "priority": {"batch_size": 3, "selector": "priority", "seed": 1, "max_uses": 2, "max_staleness": 2},
     "everything": GROUPS
@@ -111,7 +112,7 @@ class Run:
 
     def join(self, trainer, resumed=None):
         trainer.peer, trainer.inbox, trainer.ended = next(self.peers), [], False
-        trainer.consumer = self.task(trainer).join(trainer.peer, trainer.options, resumed)
+        trainer.consumer = self.task(trainer).join(trainer.peer, trainer.options, resumed, trainer.options.rank)
 
     def crash(self, trainer):
         self.task(trainer).leave(trainer.consumer)

@@ -26,13 +26,13 @@ def deal(weighed: Sequence[tuple[int, T]], ranks: int) -> list[list[tuple[int, T
     return shares
 
 
-def even_out(shares: list[list[tuple[int, T]]]) -> None:
+def even_out(shares: list[list[tuple[int, T]]], good_enough: float = _GOOD_ENOUGH) -> None:
     """Swap items between ranks. No count changes, and no rank ends heavier than the heavier of a pair was."""
     loads = [sum(map(_weight, share)) for share in shares]
     for _ in range(8 * len(shares)):
         order = sorted(range(len(shares)), key=loads.__getitem__)
         light, heavy = order[0], order[-1]
-        if loads[heavy] - loads[light] <= _GOOD_ENOUGH * loads[heavy]:
+        if loads[heavy] - loads[light] <= good_enough * loads[heavy]:
             return
         pairs = [(heavy, other) for other in order[:-1][:_PARTNERS_TRIED]]
         pairs += [(other, light) for other in order[-2:0:-1][:_PARTNERS_TRIED]]

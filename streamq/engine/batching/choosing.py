@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
 from random import Random
 from typing import Any
 
 from streamq import selectors
 from streamq.engine.batching.items import Item
+from streamq.engine.batching.nearby import Local
 from streamq.errors import UsageError
 from streamq.protocol import ConsumeOptions
 
-_BUILT_IN = {"fifo": selectors.Fifo, "uniform": selectors.Uniform, "priority": selectors.Priority}
+_BUILT_IN = {"fifo": selectors.Fifo, "uniform": selectors.Uniform, "priority": selectors.Priority, "local": Local}
 
 
 class Chooser:
@@ -34,6 +35,10 @@ class Chooser:
             self._selector: Any = factory(random, **options.selector_options)
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot make selector {name!r}: {error!r}") from error
+
+    def serve(self, nodes: Sequence[int | None]) -> None:
+        if isinstance(self._selector, Local):
+            self._selector.serve(nodes)
 
     def add(self, item: Item) -> None:
         self._guarded(lambda: self._selector.add(item))

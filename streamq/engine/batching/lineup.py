@@ -13,6 +13,7 @@ from streamq.engine.batching import balance
 from streamq.engine.batching.choosing import Chooser
 from streamq.engine.batching.groups import Groups, name_of
 from streamq.engine.batching.items import Item, Verdict
+from streamq.engine.batching.nearby import localise
 from streamq.engine.batching.options import bounds_staleness
 from streamq.engine.ledger import Ledger
 from streamq.engine.records import Sample
@@ -158,12 +159,13 @@ class Lineup:
             if version < self.version_min:
                 self._give_up(list(items), "stale")
 
-    def pick(self, options: ConsumeOptions, flush: bool) -> list[list[Sample]]:
-        """A share for each rank, or nothing. With `flush`, the batch need not be full."""
+    def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
+        """A share for each rank, on its node, or nothing. With `flush`, the batch need not be full."""
         ranks, most, budget = options.world_size or 1, options.batch_size or math.inf, options.max_tokens
         full = self.count >= most or (budget is not None and self._tokens >= budget and self._items >= ranks)
         if not (full or (flush and self.count)) or self.fault:
             return []
+        self._chooser.serve(nodes)
         shares = self._fill(most, budget, ranks)
         picked = [item for share in shares for _, item in share]
         if self.fault:
@@ -176,6 +178,8 @@ class Lineup:
         if ranks > 1:
             shares = shares if budget else balance.deal(shares[0], ranks)
             balance.even_out(shares)
+            if len(set(nodes) - {None}) > 1:
+                shares = localise(shares, nodes, budget // ranks if budget else math.inf)
             shares = [sorted(share, key=lambda entry: entry[1].order) for share in shares]
         return [[sample for _, item in share for sample in item.samples] for share in shares]
 

@@ -63,8 +63,8 @@ def checked(options: ConsumeOptions) -> ConsumeOptions:
         raise UsageError(f"max_tokens={options.max_tokens} is the global budget, too small for world_size={ranks}")
     if options.capacity is not None and (size is None or options.capacity < size):
         raise UsageError(f"capacity={options.capacity} might never hold a batch: give a batch_size that is no larger")
-    if options.seed is not None and options.selector == "fifo":
-        raise UsageError("seed= does nothing for selector='fifo': choose 'uniform' or 'priority'")
+    if options.seed is not None and options.selector in ("fifo", "local"):
+        raise UsageError(f"seed= does nothing for selector={options.selector!r}: choose 'uniform' or 'priority'")
     return msgspec.structs.replace(options, batch_size=size)
 
 
