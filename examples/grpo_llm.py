@@ -7,6 +7,8 @@ Every role is a process, and they share nothing but the two streams. Needs `pip 
 """
 
 import argparse
+import contextlib
+import itertools
 import random
 import time
 from collections.abc import Callable
@@ -21,22 +23,32 @@ ROLLOUT_WORKERS = ["rollout-0", "rollout-1"]
 REWARD_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPTS = ["The movie was", "I thought the plot was", "The acting was", "The ending felt", "The script was"]
 GROUP_SIZE = 8  # responses to one prompt
+MAX_STALENESS = 1  # optimiser steps between the weights that write a response and those that learn from it
 NEW_TOKENS = 12
 CLIP = 0.2
 
 
 def rollout(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> None:
-    """Writes one group of responses with each set of weights that the trainer sends."""
+    """Writes a group of responses whenever the trainer has room for one, with the trainer's latest weights."""
     model, tokenizer = load_policy(args.model).requires_grad_(False), load_tokenizer(args.model)
     parameters = dict(model.named_parameters())
-    rollouts = sq.stream("rollouts")
-    with sq.stream("weights").consume(list(parameters), task=name, batch_size=1, copy=False) as updates:
-        for step, weights in enumerate(updates):
-            for field, parameter in parameters.items():
-                parameter.copy_(weights[field][0])
-            keys = [f"{name}/{step}/{i}" for i in range(GROUP_SIZE)]
-            group = generate(model, tokenizer, random.choice(PROMPTS))
-            rollouts.put_many(keys, group, tags=[{"group": f"{name}/{step}"}] * GROUP_SIZE)
+    rollouts, weights, loaded = sq.stream("rollouts"), sq.stream("weights"), 0
+    with contextlib.suppress(streamq.StreamClosed):  # the trainer has finished
+        for number in itertools.count():
+            with rollouts.pace(GROUP_SIZE) as version:
+                if version > loaded:
+                    loaded = load_weights(weights, parameters)
+                group = f"{name}/{number}"
+                keys = [f"{group}/{i}" for i in range(GROUP_SIZE)]
+                columns = generate(model, tokenizer, random.choice(PROMPTS))
+                rollouts.put_many(keys, columns, tags={"group": group}, version=loaded)
+
+
+def load_weights(weights: streamq.sync.Stream, parameters: dict[str, torch.Tensor]) -> int:
+    latest = weights.get(["latest"], copy=False)
+    for field, parameter in parameters.items():
+        parameter.copy_(latest[field][0])
+    return latest.tags[0]["version"]
 
 
 def reward(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> None:
@@ -51,7 +63,7 @@ def reward(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> None
 
 
 def trainer(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> None:
-    """Steps the optimiser on batches that land in its own buffers, and sends the weights back."""
+    """Steps the optimiser on whole, fresh groups that land in its own buffers, and sends the weights back."""
     model = load_policy(args.model)
     optimiser = torch.optim.Adam(model.parameters(), lr=args.lr, fused=True)
     rollouts, weights = sq.stream("rollouts"), sq.stream("weights")
@@ -59,21 +71,27 @@ def trainer(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> Non
     fields, batch_size = ["tokens", "log_probs", "text", "reward"], GROUP_SIZE * len(ROLLOUT_WORKERS)
     rewards, started_s = [], time.monotonic()
 
-    weights.put("for-step-1", dict(model.named_parameters()))
-    with rollouts.consume(fields, task=name, batch_size=batch_size, into=buffers) as batches:
-        for step, batch in enumerate(batches, 1):
-            if step < args.steps:  # sent before the update, so that generation overlaps it, one step off-policy
-                weights.put(f"for-step-{step + 1}", dict(model.named_parameters()))
-            else:
-                weights.finish()
-                rollouts.finish()
+    with rollouts.consume(
+        fields,
+        task=name,
+        batch_size=batch_size,
+        group_by="group",
+        group_size=GROUP_SIZE,
+        max_staleness=MAX_STALENESS,
+        into=buffers,
+    ) as batches:
+        for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
             grpo_loss(model, batch).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimiser.step()
             optimiser.zero_grad()
+            if step < args.steps:
+                weights.put("latest", dict(model.named_parameters()), tags={"version": step})
+                rollouts.advance(step)
             rewards.append(batch["reward"].mean().item())
             elapsed_s = time.monotonic() - started_s
             print(f"step {step:3}  {elapsed_s:4.0f} s  reward {rewards[-1]:+.2f}  {batch['text'][0]!r}", flush=True)
+    rollouts.finish()
     fifths = torch.tensor(rewards).tensor_split(min(5, len(rewards)))
     print("mean reward through the run:", " -> ".join(f"{part.mean():+.2f}" for part in fifths))
 
@@ -112,11 +130,10 @@ def token_log_probs(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
-def group_advantages(rewards: torch.Tensor, groups: list[str]) -> torch.Tensor:
+def group_advantages(rewards: torch.Tensor, groups: dict[str, list[int]]) -> torch.Tensor:
     """How much better each response is than the others to its prompt."""
     advantages = torch.empty_like(rewards)
-    for group in set(groups):
-        rows = torch.tensor([other == group for other in groups])
+    for rows in groups.values():
         advantages[rows] = (rewards[rows] - rewards[rows].mean()) / (rewards[rows].std() + 1e-2)
     return advantages
 
@@ -129,7 +146,7 @@ def grpo_loss(model: transformers.PreTrainedModel, batch: streamq.sync.Batch) ->
     is_response = (position >= ends - lengths[:, None]) & (position < ends)
     new = token_log_probs(model(tokens[:, :-1]).logits[is_response], tokens[:, 1:][is_response])
     ratio = (new - old.values).exp()
-    advantages = group_advantages(batch["reward"], [tags["group"] for tags in batch.tags]).repeat_interleave(lengths)
+    advantages = group_advantages(batch["reward"], batch.groups).repeat_interleave(lengths)
     return -torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
 
 
@@ -159,12 +176,14 @@ def main() -> None:
 
     with streamq.sync.start(memory=args.memory) as sq:
         sq.stream("rollouts", tasks=["reward", "trainer"])
-        sq.stream("weights", tasks=ROLLOUT_WORKERS)
+        sq.stream("weights", keep=True)
         try:  # when one process fails, spawn ends the others
             spawn(play_role, (sq.address, args), nprocs=len(ROLES), daemon=True)
         except (ProcessExitedException, ProcessRaisedException) as error:
             raise SystemExit(f"{list(ROLES)[error.error_index]} failed: {error}") from None
-        for name, stream in sq.stats()["streams"].items():
+        streams = sq.stats()["streams"]
+        print("dropped by the trainer:", streams["rollouts"]["tasks"]["trainer"]["dropped"] or "nothing")
+        for name, stream in streams.items():
             print(f"{name}: {stream['samples_written']} sample writes, {stream['bytes_written'] / 1e6:,.1f} MB")
 
 
