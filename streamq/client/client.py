@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypedDict
 
 import anyio
@@ -13,12 +14,13 @@ import torch
 from typing_extensions import Unpack
 
 from streamq import protocol as p
-from streamq.address import default_address, is_tcp
+from streamq.address import is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
 from streamq.client.channel import Channel
 from streamq.client.consumer import drive, in_thread
 from streamq.client.context import Context
+from streamq.client.discovery import reach
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
@@ -141,7 +143,7 @@ def connect(
     hbm: int | str | None = None,
     engine_timeout: float = 30.0,
 ) -> contextlib.AbstractAsyncContextManager[Client]:
-    """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, then to that of `streamq serve`.
+    """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, the Ray job's, or `streamq serve`'s.
 
     With an `hbm` budget, the device tensors that this client puts stay on their card while there is room.
     A TCP address needs the `token`, or `STREAMQ_TOKEN`, and leads to the store on this host if there is one.
@@ -150,7 +152,7 @@ def connect(
     options = ConnectOptions(
         paths=paths, token=token, allow_pickle=allow_pickle, hbm=hbm, engine_timeout=engine_timeout
     )
-    return _connected(_Settings(**options), address or default_address(), None)
+    return _connected(_Settings(**options), address, None)
 
 
 @contextlib.asynccontextmanager
@@ -198,12 +200,13 @@ class _Settings:
 
 
 @contextlib.asynccontextmanager
-async def _connected(settings: _Settings, address: str, local: str | None) -> AsyncIterator[Client]:
+async def _connected(settings: _Settings, address: str | None, local: str | None) -> AsyncIterator[Client]:
     if not check_timeout(timeout_s := settings.engine_timeout):
         raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {timeout_s!r}")
     router, hbm_bytes = Router(settings.paths), 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
     shares_memory = not router.drivers.keys() <= {"tcp", "fabric"}
-    link = await anyio.to_thread.run_sync(_link, address, local, settings.token, float(timeout_s), shares_memory)
+    dial = partial(_link, local=local, token=settings.token, timeout_s=float(timeout_s), shares_memory=shares_memory)
+    link = await anyio.to_thread.run_sync(reach, address, dial, float(timeout_s), shares_memory)
     client = Client(Context(Channel(link), router, settings.allow_pickle, hbm_bytes))
     try:
         yield client

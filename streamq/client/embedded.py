@@ -26,6 +26,12 @@ _EXIT_PATIENCE_S = 5.0
 
 @contextlib.asynccontextmanager
 async def embedded_engine(options: EngineOptions) -> AsyncIterator[Started]:
+    async with engine_process(options) as (_, started):
+        yield started
+
+
+@contextlib.asynccontextmanager
+async def engine_process(options: EngineOptions) -> AsyncIterator[tuple[subprocess.Popen[bytes], Started]]:
     # In a session of its own, Ctrl-C does not reach it before its clients have had their say.
     command = [sys.executable, "-c", _BOOT, "streamq-engine", *map(os.path.abspath, sys.path)]
     pipe, owner = subprocess.PIPE, os.getpid()
@@ -41,7 +47,7 @@ async def embedded_engine(options: EngineOptions) -> AsyncIterator[Started]:
         if failure is not None:
             raise failure.error()
         assert started is not None
-        yield started
+        yield process, started
     finally:
         if os.getpid() == owner:
             process.terminate()

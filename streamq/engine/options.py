@@ -36,6 +36,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     name: str | None = None
     bulk_port: int = 0
     node_timeout_s: float = 10.0
+    local: str | None = None  # where every node listens for the clients on its host, if not at a name of the catalog's
 
     def __repr__(self) -> str:
         return f"EngineOptions({self.address!r})"  # the key stays out of logs

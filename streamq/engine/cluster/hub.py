@@ -50,7 +50,7 @@ class Hub:
         name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]
         self.network = p.Network(
             address,
-            f"ipc://@streamq-node-{name}",
+            options.local or f"ipc://@streamq-node-{name}",
             options.name or f"{socket.gethostname()}:{gate.port}",
             {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound := listener.getsockname()[0], bound),
             listener.getsockname()[1],

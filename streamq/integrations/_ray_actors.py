@@ -1,0 +1,172 @@
+"""The actors behind `streamq.integrations.ray`. Each keeps one engine process, and none imports torch.
+
+The starter owns the supervisor, the supervisor owns the other nodes' keepers, and an engine goes with its actor.
+So Ray's own ownership ends all of them, however the starter ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+from typing import Any, NamedTuple
+
+import anyio
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from streamq.address import format_tcp
+from streamq.client.discovery import Directions
+from streamq.client.embedded import engine_process
+from streamq.engine.options import EngineOptions
+from streamq.errors import EngineUnavailable, StreamqError
+from streamq.protocol import Failure
+
+_log = logging.getLogger("streamq.ray")
+_WATCH_S = 0.1
+_CENSUS_S = 1.0
+_RETRY_S = (0.2, 1.0, 5.0)
+
+
+class Setup(NamedTuple):
+    catalog: EngineOptions
+    memory: int | str | None  # as it was given: each node has its own default and its own limit
+
+    def on_this_node(self, *, is_catalog: bool) -> EngineOptions:
+        ip, options = ray.util.get_node_ip_address(), self.catalog
+        directory = os.fsencode("catalog" if is_catalog else f"node-{ip}")
+        return replace(
+            options,
+            address=options.address if is_catalog else format_tcp(ip, 0),
+            join=None if is_catalog else options.address,
+            name=f"{ip}/{ray.get_runtime_context().get_node_id()[:8]}",
+            memory_bytes=EngineOptions.parse(listen=None, memory=self.memory).memory_bytes,
+            data_dir=options.data_dir and os.path.join(options.data_dir, directory),
+        )
+
+
+def create(actor: type, node: str, *arguments: Any, name: str | None = None) -> Any:
+    """On that node, with no resources, outside any placement group, and restarted for as long as the node lives."""
+    placed = NodeAffinitySchedulingStrategy(node, soft=False)
+    remote = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=1 << 16)(actor)
+    return remote.options(name=name, scheduling_strategy=placed).remote(*arguments)
+
+
+class StreamqStore:
+    """Keeps this node's engine running."""
+
+    def __init__(self, setup: Setup, is_catalog: bool = False) -> None:
+        self._settled = asyncio.Event()  # the engine is up, or `_failure` says why not
+        self._failure: Failure | None = None
+        self._keeping = asyncio.ensure_future(self._keep(setup, is_catalog))
+
+    async def failure(self) -> Failure | None:
+        """None once the engine is up."""
+        await self._settled.wait()
+        return self._failure
+
+    async def stopped(self) -> None:
+        await asyncio.wait([self._keeping])
+
+    async def stop(self) -> None:
+        self._keeping.cancel()
+        await self.stopped()
+
+    async def _keep(self, setup: Setup, is_catalog: bool) -> None:
+        where, attempts = f"on node {ray.util.get_node_ip_address()}", 0
+        while True:
+            try:
+                async with engine_process(setup.on_this_node(is_catalog=is_catalog)) as (process, _):
+                    self._failure, attempts = None, 0
+                    self._settled.set()
+                    while process.poll() is None:
+                        await anyio.sleep(_WATCH_S)
+                    self._settled.clear()
+                _log.warning("streamq's engine %s ended with status %s: restarting it", where, process.returncode)
+            except (StreamqError, OSError) as error:
+                cause = error if isinstance(error, StreamqError) else StreamqError(str(error))
+                failure = Failure.of(0, type(cause)(f"{where}: {cause}"))
+                if failure != self._failure:
+                    _log.warning("streamq's engine cannot start %s: %s", where, error)
+                self._failure = failure
+                self._settled.set()
+                await anyio.sleep(_RETRY_S[min(attempts, len(_RETRY_S) - 1)])
+                attempts += 1
+
+
+class StreamqSupervisor:
+    """Keeps the catalog, which is also its own node's store, and a `StreamqStore` on every other node."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._node = ray.get_runtime_context().get_node_id()
+        self._catalog = StreamqStore(setup, is_catalog=True)
+        self._stores: dict[str, Any] = {}
+        self._mourners: set[asyncio.Future[None]] = set()
+        self._watching = asyncio.ensure_future(self._watch())
+
+    async def ready(self, timeout_s: float) -> Directions | Failure:
+        """When every node that is alive has its store."""
+        nodes = [self._node, *await self._census()]
+        for failure in asyncio.as_completed([self._failure_on(node, timeout_s) for node in nodes]):
+            if found := await failure:
+                return found
+        return self._directions(None)
+
+    async def directions(self, node: str | None, address: str | None, timeout_s: float) -> Directions | None:
+        """When the store on `node` is up. None if `address` is another engine's."""
+        if address not in (None, self._setup.catalog.address, self._setup.catalog.local):
+            return None
+        return self._directions(await self._failure_on(node or self._node, timeout_s))
+
+    async def stop(self) -> None:
+        self._watching.cancel()
+        await asyncio.wait([self._watching])
+        await asyncio.gather(*(store.stop.remote() for store in self._stores.values()), return_exceptions=True)
+        await self._catalog.stop()
+
+    def _directions(self, failure: Failure | None) -> Directions:
+        options = self._setup.catalog
+        assert options.local is not None and options.key is not None
+        return Directions(options.local, options.address, options.key, failure and str(failure.error()))
+
+    async def _failure_on(self, node: str, timeout_s: float) -> Failure | None:
+        """A node that has left has none."""
+        with anyio.move_on_after(timeout_s):
+            failure = await self._catalog.failure()
+            while failure is None and node != self._node and (node in self._stores or node in await self._census()):
+                with contextlib.suppress(RayError):
+                    failure = await self._stores[node].failure.remote()
+                    break
+                await anyio.sleep(_CENSUS_S)
+            return failure
+        return Failure.of(0, EngineUnavailable(f"the store on Ray node {node} was not up within {timeout_s:g} s"))
+
+    async def _watch(self) -> None:
+        while True:
+            with contextlib.suppress(RayError):  # Ray's control store may be away for a while
+                await self._census()
+            await anyio.sleep(_CENSUS_S)
+
+    async def _census(self) -> set[str]:
+        """Ray says which other nodes there are. Those that have no store get one."""
+        nodes = await anyio.to_thread.run_sync(ray.nodes, abandon_on_cancel=True)
+        if self._watching.done():
+            return set()
+        alive = {node["NodeID"] for node in nodes if node["Alive"]} - {self._node}
+        for node in alive - self._stores.keys():
+            self._stores[node] = create(StreamqStore, node, self._setup)
+            self._mourners.add(task := asyncio.ensure_future(self._mourn(node)))
+            task.add_done_callback(self._mourners.remove)
+        return alive
+
+    async def _mourn(self, node: str) -> None:
+        """Ray restarts an actor that dies. It gives up on one whose node is lost, or that somebody has killed."""
+        try:
+            await self._stores[node].stopped.remote()
+        except RayError as error:
+            _log.warning("streamq's store on Ray node %s is gone: %s", node, error)
+            ray.kill(self._stores.pop(node))

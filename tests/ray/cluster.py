@@ -1,0 +1,80 @@
+"""A real Ray cluster whose nodes are network namespaces with no route out."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support import eventually_sync
+from tests.support.hosts import network
+from tests.support.processes import ROOT, is_alive
+
+_PORT = 6379
+# The shell is process 1 of the node: the kernel ends every daemon and worker with it.
+_CONTAINED = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit $?', "sh"]
+
+
+class RayCluster:
+    """Node `n` has the resource `node<n>`, and one CPU."""
+
+    def __init__(self, hosts, directory, env):
+        self.hosts, self.directory = hosts, Path(directory)
+        self.address = f"{hosts[0].ip}:{_PORT}"
+        self.env = {**os.environ, "PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", **env}
+        self.nodes = {}
+
+    def add(self, number):
+        """Start a node, and return when Ray has it. Node 0 is the head."""
+        host, log = self.hosts[number], self.directory / f"node{number}.log"
+        role = [f"--address={self.address}"]
+        if number == 0:
+            role = ["--head", f"--port={_PORT}", "--include-dashboard=false", f"--temp-dir={self.directory}"]
+        options = [f"--node-ip-address={host.ip}", f'--resources={{"node{number}": 100}}', "--num-cpus=1"]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--object-store-memory=80000000"]
+        with log.open("w") as output:
+            self.nodes[number] = node = subprocess.Popen(
+                host.command("setpriv", "--pdeathsig=KILL", *_CONTAINED, *command, *role, *options),
+                env={**self.env, "PYTHONUNBUFFERED": "1"},
+                stdout=output,
+                stderr=output,
+            )
+        eventually_sync(
+            lambda: "--block" in log.read_text() or node.poll() is not None, timeout=90, explain=log.read_text
+        )
+        assert node.poll() is None, log.read_text()
+
+    def remove(self, number):
+        """As a loss of power."""
+        node = self.nodes.pop(number)
+        node.kill()
+        node.wait()
+
+    def processes(self, number):
+        return psutil.Process(self.nodes[number].pid).children(recursive=True)
+
+    def driver(self, *args, number=0, **options):
+        """A fresh interpreter on a node, in which `ray.init()` finds this cluster."""
+        init = psutil.Process(self.nodes[number].pid).children()[0].pid
+        enter = ["nsenter", f"--target={init}", "--net", "--pid", "--mount", f"--wd={ROOT}"]
+        env = {**self.env, "RAY_ADDRESS": self.address, **options.pop("env", {})}
+        return subprocess.Popen([*enter, sys.executable, *map(str, args)], env=env, **options)
+
+
+@contextlib.contextmanager
+def ray_cluster(nodes=2, spare=1, env=None):
+    """`nodes` running nodes, and `spare` more hosts to `add`."""
+    with network(nodes + spare) as hosts, tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as directory:
+        cluster = RayCluster(hosts, directory, env or {})
+        try:
+            for number in range(nodes):
+                cluster.add(number)
+            yield cluster
+        finally:
+            processes = [process for number in cluster.nodes for process in cluster.processes(number)]
+            for number in list(cluster.nodes):
+                cluster.remove(number)
+            eventually_sync(lambda: not any(is_alive(process.pid) for process in processes))
