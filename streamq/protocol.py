@@ -361,12 +361,20 @@ class WhyWaiting(Call):
 # A producer's pool of HBM, on a connection of its own.
 
 
+class Fabric(msgspec.Struct, array_like=True):
+    """Where a block of memory is, for the transfer engine."""
+
+    peer: str
+    address: int
+
+
 class OfferPool(Call):
     pool: str
     vendor: str
     card: str
     nbytes: Positive
     handle: dict[str, Any] | None
+    fabric: Fabric | None = None
 
 
 class Evacuate(Call):
@@ -415,6 +423,7 @@ class Network(msgspec.Struct):
     key: bytes  # for bulk connections
     timeout_s: float
     writer: bytes = b""  # the secret by which a remote client pushes
+    fabric: tuple[str, str] | None = None  # the kind that this node is on, and its host there
 
 
 class Welcome(Message):
@@ -476,13 +485,6 @@ class AtNode(Message):
 Location = InArena | OnDisk | AtNode
 
 
-class Fabric(msgspec.Struct, array_like=True):
-    """How a node's arena is known to the transfer engine."""
-
-    peer: str
-    address: int
-
-
 class Holder(msgspec.Struct, array_like=True):
     """A node, and leave to read some excerpts there. No `host` means the catalog's."""
 
@@ -492,7 +494,6 @@ class Holder(msgspec.Struct, array_like=True):
     port: int
     grant: bytes
     seal: bytes
-    fabric: Fabric | None = None
 
 
 class Piece(msgspec.Struct, array_like=True, gc=False):

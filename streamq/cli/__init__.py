@@ -45,6 +45,7 @@ main.add_command(run_switched)
 @click.option("--node-name", metavar="NAME", help="In stats and errors.  [default: host:port]")
 @click.option("--bulk-port", type=int, metavar="PORT", help="For payload.  [default: any free one]")
 @click.option("--node-timeout", type=float, metavar="SECONDS", help="Until a silent peer is lost.  [default: 10]")
+@click.option("--fabric", metavar="KIND", help="Open memory to rdma, ascend or tcp by Mooncake, with no credentials.")
 def serve(token_file: TextIO | None, **options: Any) -> None:
     """Run an engine, or a store that joins one, until it is interrupted."""
     from streamq.engine import server

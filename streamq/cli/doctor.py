@@ -13,7 +13,8 @@ import torch
 
 from streamq.devices import PAGE_BYTES, Device, export_block, list_devices, register_host, unregister_host
 from streamq.devices.vendors import VENDORS, Vendor
-from streamq.errors import DeviceError, PathError
+from streamq.errors import DeviceError, PathError, StreamqError
+from streamq.net import fabric
 from streamq.paths.router import Router, plugins
 from streamq.sizes import MiB, format_size
 from streamq.tiers.dram import free_huge_bytes
@@ -72,12 +73,37 @@ def _paths(cards: Sequence[Device]) -> Iterator[Finding]:
         yield from (_pinning(cards[0]), _ipc(cards[0]), _collective(cards))
     else:
         yield Finding("card paths", "h2d, d2h, ipc and collective need a device")
+    yield _fabric(cards)
     for name, entry in plugins().items():
         try:
             Router([name]).close()
             yield Finding(name, f"loaded from {entry.value}")
         except PathError as error:
             yield Finding(name, str(error), f"repair or uninstall the package that has {entry.module}")
+
+
+def _fabric(cards: Sequence[Device]) -> Finding:
+    """It starts no transfer engine, since that would listen on every interface."""
+    try:
+        fabric.load()
+    except PathError as error:
+        state, _, remedy = str(error).rpartition(": ")
+        return Finding("fabric", f"not usable: {state}", remedy)
+    usable, refusals = [], []
+    for kind in ("ascend", "rdma", "tcp"):
+        try:
+            fabric.check(spec := fabric.Spec(kind))
+            usable.append(spec)
+        except StreamqError as error:
+            refusals.append(str(error))
+    if not usable:
+        return Finding("fabric", "not usable", refusals[-1])
+    state = f"usable, with fabric={' or '.join(repr(spec.kind) for spec in usable)}"
+    if usable[0].kind == "tcp":
+        return Finding("fabric", f"{state} only, which is for tests", "; or ".join(refusals))
+    if cards and not fabric.reaches(usable[0], kind := cards[0].vendor.kind):
+        return Finding("fabric", f"{state}, through pinned staging only", f"install Mooncake's wheel for {kind}")
+    return Finding("fabric", state)
 
 
 def _pinning(card: Device) -> Finding:

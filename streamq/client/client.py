@@ -27,6 +27,7 @@ from streamq.client.stream import Stream
 from streamq.engine.options import Directory, EngineOptions, absolute_path
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.net.access import key_of
+from streamq.net.fabric import parse_fabric
 from streamq.paths.router import Router
 from streamq.sizes import parse_size
 
@@ -39,6 +40,7 @@ class ConnectOptions(TypedDict, total=False):
     allow_pickle: bool
     hbm: int | str | None
     engine_timeout: float
+    fabric: str | None
 
 
 class StartOptions(ConnectOptions, total=False):
@@ -142,15 +144,17 @@ def connect(
     allow_pickle: bool = False,
     hbm: int | str | None = None,
     engine_timeout: float = 30.0,
+    fabric: str | None = None,
 ) -> contextlib.AbstractAsyncContextManager[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, the Ray job's, or `streamq serve`'s.
 
     With an `hbm` budget, the device tensors that this client puts stay on their card while there is room.
     A TCP address needs the `token`, or `STREAMQ_TOKEN`, and leads to the store on this host if there is one.
     An `ipc://` address admits the engine's own user and no other, so it does not look at `token`.
+    With `fabric`, or `STREAMQ_FABRIC`, it reads other nodes by Mooncake, which listens with no credentials.
     """
     options = ConnectOptions(
-        paths=paths, token=token, allow_pickle=allow_pickle, hbm=hbm, engine_timeout=engine_timeout
+        paths=paths, token=token, allow_pickle=allow_pickle, hbm=hbm, engine_timeout=engine_timeout, fabric=fabric
     )
     return _connected(_Settings(**options), address, None)
 
@@ -185,6 +189,7 @@ async def start(
         node_name=node_name,
         bulk_port=bulk_port,
         node_timeout=node_timeout,
+        fabric=settings.fabric,
     )
     async with embedded_engine(engine) as started, _connected(settings, *started) as client:
         yield client
@@ -197,13 +202,15 @@ class _Settings:
     allow_pickle: bool = False
     hbm: int | str | None = None
     engine_timeout: float = 30.0
+    fabric: str | None = None
 
 
 @contextlib.asynccontextmanager
 async def _connected(settings: _Settings, address: str | None, local: str | None) -> AsyncIterator[Client]:
     if not check_timeout(timeout_s := settings.engine_timeout):
         raise UsageError(f"engine_timeout must be a finite number of seconds above 0, not {timeout_s!r}")
-    router, hbm_bytes = Router(settings.paths), 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
+    router = Router(settings.paths, parse_fabric(settings.fabric))
+    hbm_bytes = 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
     shares_memory = not router.drivers.keys() <= {"tcp", "fabric"}
     dial = partial(_link, local=local, token=settings.token, timeout_s=float(timeout_s), shares_memory=shares_memory)
     link = await anyio.to_thread.run_sync(reach, address, dial, float(timeout_s), shares_memory)

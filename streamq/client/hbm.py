@@ -13,6 +13,7 @@ from streamq import protocol as p
 from streamq.client.link import TICK_S, Endpoint, Link
 from streamq.devices import export_block
 from streamq.errors import DeviceError, StreamqError
+from streamq.net.fabric import Spec, Transport, reaches
 from streamq.paths.collective import Sender
 from streamq.paths.d2h import download
 from streamq.paths.lanes import Lane, Lanes
@@ -26,7 +27,7 @@ _OFFER, _EVACUATE = 1, 2
 class HbmPool:
     """One block, so that a reader maps it once. Made in a worker thread."""
 
-    def __init__(self, endpoint: Endpoint, lanes: Lanes, lane: Lane, nbytes: int) -> None:
+    def __init__(self, endpoint: Endpoint, lanes: Lanes, lane: Lane, nbytes: int, fabric: Spec | None) -> None:
         self.device = device = lane.device
         self.block: torch.Tensor = device.allocate(nbytes, lane.stream)
         lane.drain()
@@ -46,7 +47,9 @@ class HbmPool:
         self.name = self._beacon.name
         self._offered = threading.Event()
         self._error: StreamqError | None = None
-        self._link.send(p.OfferPool(_OFFER, self.name, device.vendor.kind, device.identity, nbytes, handle))
+        self._transport = None if fabric is None else self._expose(fabric)
+        exposed = None if self._transport is None else p.Fabric(self._transport.peer, self.block.data_ptr())
+        self._link.send(p.OfferPool(_OFFER, self.name, device.vendor.kind, device.identity, nbytes, handle, exposed))
         self._thread = threading.Thread(target=self._serve, name="streamq-hbm", daemon=True)
         self._thread.start()
         self._offered.wait()
@@ -68,9 +71,29 @@ class HbmPool:
         self._link.send(p.Evacuate(_EVACUATE))
         self._thread.join()
         self._sender.close()
+        if self._transport is not None:  # so a read that succeeds was of this block, and not of its memory's next use
+            self._transport.close()
         del self.block, self._sender
         if self._error is not None:
             raise self._error
+
+    def _expose(self, spec: Spec) -> Transport | None:
+        """Put the block on the fabric that this host's node is on."""
+        network, kind = self._link.welcome.network, self.device.vendor.kind
+        if network is None or network.fabric is None or network.fabric[0] != spec.kind:
+            return None
+        why = f"this Mooncake cannot address {kind} memory"
+        try:
+            if reaches(spec, kind):
+                transport = Transport(spec, network.fabric[1], network.timeout_s)
+                if transport.register(self.block.data_ptr(), self.block.nbytes):
+                    return transport
+                transport.close()
+                why = "the block cannot be registered"
+        except StreamqError as error:
+            why = str(error)
+        _log.warning("other nodes will read this client's HBM through DRAM, as %s", why)
+        return None
 
     def _serve(self) -> None:
         link, poller = self._link, select.poll()

@@ -133,7 +133,7 @@ class Reader:
         self.router = router
         self.codec = codec
         self.pool = HostPool()
-        self.wires = Wires()
+        self.wires = Wires(router.fabric.kind if router.fabric else "")
 
     def land(
         self,

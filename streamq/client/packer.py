@@ -10,13 +10,15 @@ from streamq.client.hbm import HbmPool
 from streamq.client.link import Link
 from streamq.devices import Event, open_device
 from streamq.net.bulk import Wires
+from streamq.net.fabric import Spec
 from streamq.paths import d2h
 from streamq.paths.lanes import Lane, Lanes
 from streamq.units.pack import Draft
 
 
 class Packer:
-    def __init__(self, lanes: Lanes, wires: Wires, hbm_bytes: int) -> None:
+    def __init__(self, lanes: Lanes, wires: Wires, hbm_bytes: int, fabric: Spec | None) -> None:
+        self._fabric = fabric
         self._wires = wires
         self._lanes = lanes
         self._hbm_bytes = hbm_bytes
@@ -81,5 +83,5 @@ class Packer:
             stale, self._pool = self._pool, None
             stale.close()
         if self._pool is None and self._hbm_bytes:
-            self._pool = HbmPool(link.endpoint, self._lanes, lane, self._hbm_bytes)
+            self._pool = HbmPool(link.endpoint, self._lanes, lane, self._hbm_bytes, self._fabric)
         return self._pool if self._pool is not None and self._pool.device is lane.device else None

@@ -18,6 +18,7 @@ from anyio.abc import TaskGroup
 from streamq import protocol as p
 from streamq.engine.admission import Admission
 from streamq.engine.cluster.fetching import Fetcher
+from streamq.engine.cluster.lending import Lender
 from streamq.engine.cluster.messages import Report
 from streamq.engine.cluster.serving import BulkServer
 from streamq.engine.demand import Demand
@@ -82,6 +83,7 @@ class Host:
         self.keeper: Keeper | None = None
         self.bulk: BulkServer | None = None
         self.fetcher: Fetcher | None = None
+        self.lender: Lender | None = None
         self.peers: dict[int, LocalSession] = {}
         self.peer_numbers = itertools.count(1)
         self.connections: set[Connection] = set()
@@ -108,7 +110,11 @@ class Host:
     def report_damage(self, units: Sequence[Unit]) -> None:
         """Some of these may have lost their only copy here."""
 
-    def network_up(self, listener: socket.socket, network: p.Network) -> tuple[BulkServer, Fetcher]:
+    def network_up(self, listener: socket.socket, network: p.Network, host: str) -> tuple[BulkServer, Fetcher]:
+        """`host` is how the other nodes reach this one."""
+        if (spec := self.options.fabric) is not None:
+            self.lender = Lender.open(spec, host, self.options.node_timeout_s, self.store.arena, self.hbm)
+            network.fabric = spec.kind, host
         self.bulk, self.fetcher = BulkServer(self, listener, network.key), Fetcher(self, network)
         self.welcome.network = network
         return self.bulk, self.fetcher
@@ -126,6 +132,8 @@ class Host:
     def close(self) -> None:
         if self.fetcher is not None:
             self.fetcher.close()
+        if self.lender is not None:
+            self.lender.transport.close()
         os.close(self.store.arena.fd)
 
     def apply_effects(self) -> None:
@@ -189,4 +197,6 @@ class Host:
         if self.bulk is not None and self.fetcher is not None:
             stats["bulk"] = {**self.bulk.stats(), "fetched_bytes": self.fetcher.fetched_bytes}
             stats |= {"pid": os.getpid(), "clients": len(self.connections)}
+        if self.lender is not None:
+            stats["fabric"] = self.lender.stats()
         return stats

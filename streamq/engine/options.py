@@ -11,6 +11,7 @@ import msgspec
 from streamq.address import is_tcp, socket_name, split_tcp, unique_address
 from streamq.errors import UsageError
 from streamq.net.access import key_of
+from streamq.net.fabric import Spec, parse_fabric
 from streamq.sizes import MiB, format_size, parse_size
 from streamq.tiers.dram import default_budget_bytes, free_huge_bytes, host_memory_bytes
 
@@ -37,6 +38,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     bulk_port: int = 0
     node_timeout_s: float = 10.0
     local: str | None = None  # where every node listens for the clients on its host, if not at a name of the catalog's
+    fabric: Spec | None = None
 
     def __repr__(self) -> str:
         return f"EngineOptions({self.address!r})"  # the key stays out of logs
@@ -55,6 +57,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
         node_name: str | None = None,
         bulk_port: int | None = None,
         node_timeout: float | None = None,
+        fabric: str | None = None,
     ) -> EngineOptions:
         """With no address to `listen` at, the engine gets one that no other will ever have."""
         address = listen or unique_address()
@@ -63,6 +66,8 @@ class EngineOptions(msgspec.Struct, frozen=True):
         if networked and (key := key_of(token)) is None:
             raise UsageError("TCP needs a token: give the same token= or STREAMQ_TOKEN to the engine and its clients")
         _check_node(networked, node_name, bulk_port, node_timeout)
+        if (spec := parse_fabric(fabric)) is not None and fabric is not None and not networked:
+            raise UsageError("fabric= is for a cluster: give listen='tcp://...' or join=")
         if spill_limit is not None and spill_dir is None:
             raise UsageError("spill_limit= bounds the files in spill_dir=: give that too")
         return cls(
@@ -77,6 +82,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
             node_name,
             bulk_port or 0,
             10.0 if node_timeout is None else float(node_timeout),
+            fabric=spec if networked else None,
         )
 
 

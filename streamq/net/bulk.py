@@ -46,7 +46,7 @@ class Wire:
     def __init__(self, address: Address, key: bytes, timeout_s: float) -> None:
         self.address = address
         self.socket = socket.create_connection(address, timeout_s)
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         try:
             f.configure(self.socket, timeout_s, timeout_s)
             self._authenticate(key)
@@ -70,7 +70,7 @@ class Wire:
 
     def move(self, views: Iterable[memoryview], *, sending: bool) -> None:
         if not f.pump(self.socket, deque(views), sending):
-            raise TimeoutError(f"nothing moved for {self._timeout_s:g} s")
+            raise TimeoutError(f"nothing moved for {self.timeout_s:g} s")
 
     def _read(self, nbytes: int) -> bytearray:
         self.move([memoryview(data := bytearray(nbytes))], sending=False)
@@ -93,6 +93,7 @@ class Visit:
         self.holder = holder
         self.opened = opened
         self.wires = wires
+        self.timeout_s = wire.timeout_s
         self._wire = wire
         self._open = True
 
@@ -134,7 +135,8 @@ class Visit:
 class Wires:
     """A pool of connections, for any thread. It keeps a few for each holder, and drops the longest unused."""
 
-    def __init__(self) -> None:
+    def __init__(self, fabric: str = "") -> None:
+        self._fabric = fabric
         self._idle: dict[Address, list[Wire]] = {}
         self._count = 0
         self._lock = threading.Lock()
@@ -142,7 +144,7 @@ class Wires:
         self._closed = False
 
     def visit(self, network: p.Network, holder: p.Holder) -> Visit:
-        wire, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal), (), f.Opened)
+        wire, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
         return Visit(self, holder, wire, opened)
 
     def push(self, network: p.Network, offset: int, views: Sequence[memoryview]) -> None:

@@ -18,7 +18,7 @@ from typing import Annotated
 import msgspec
 
 from streamq.net.access import seal
-from streamq.protocol import GREETING, VERSION, Count, Failure, Message, Positive
+from streamq.protocol import GREETING, VERSION, Count, Fabric, Failure, Message, Positive
 
 HELLO = GREETING.pack(b"SQBK", VERSION)
 NONCE_BYTES = 16
@@ -48,6 +48,7 @@ class Open(Message):
 
     grant: bytes
     seal: bytes
+    fabric: str = ""  # the kind that the reader is on
 
 
 class Pull(Message):
@@ -79,10 +80,20 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     kept: list[int] | None = None  # for a unit that is taken as it is
 
 
+class Lent(msgspec.Struct, array_like=True):
+    """What of the excerpts can be read over the fabric, until `Done`."""
+
+    arena: Fabric
+    regions: list[tuple[int, int]] = []  # of the arena, in order. A transfer cannot pass from one into the next.
+    tails: dict[int, Fabric] = {}  # by excerpt: where its unit goes on in HBM, beyond the head's `nbytes`
+    refusal: str = ""  # why some are not there, in words that follow the node's name
+
+
 class Opened(Message):
     layouts: list[bytes]
     heads: list[Head]
     inline: bool  # whether tensors' bytes are among the cells
+    lent: Lent | None = None
 
 
 class Busy(Message):

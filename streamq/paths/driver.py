@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from streamq.errors import PathError
 from streamq.net.bulk import Visit
 
 
@@ -79,6 +80,10 @@ class Target(NamedTuple):
     memory: memoryview
     tensor: torch.Tensor | None = None
     exclusive: bool = True
+
+
+class Declined(PathError):
+    """From `move`: these copies are not for this driver after all. It is no failure, so it costs no penalty."""
 
 
 NO_MEMORY = memoryview(b"")

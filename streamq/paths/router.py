@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from streamq.errors import PathError, UsageError
 from streamq.net.bulk import Unreachable
+from streamq.net.fabric import Spec
 from streamq.paths.collective import CollectivePath
-from streamq.paths.driver import Copy, Offer, PathDriver, Route, Target
+from streamq.paths.driver import Copy, Declined, Offer, PathDriver, Route, Target
+from streamq.paths.fabric import FabricPath
 from streamq.paths.h2d import HostToDevicePath
 from streamq.paths.ipc import DeviceIpcPath
 from streamq.paths.lanes import Lanes
@@ -41,7 +43,8 @@ class Choice(NamedTuple):
 
 @cache
 def plugins() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="streamq.paths") if entry.name not in _BUILT_IN}
+    entries = entry_points(group="streamq.paths")
+    return {entry.name: entry for entry in entries if entry.name not in (*_BUILT_IN, "fabric")}
 
 
 def _load(name: str, lanes: Lanes, required: bool) -> PathDriver | None:
@@ -61,12 +64,18 @@ def _check_source(route: Route, copies: Sequence[Copy]) -> None:
 
 
 class Router:
-    def __init__(self, paths: Sequence[str] | None = None) -> None:
-        known = [*_BUILT_IN, *plugins()]
+    def __init__(self, paths: Sequence[str] | None = None, fabric: Spec | None = None) -> None:
+        known = [*_BUILT_IN, *plugins(), *(["fabric"] if fabric else [])]
+        if fabric is None and paths is not None and "fabric" in paths:
+            raise UsageError("the fabric path is opt-in: give fabric='rdma', 'ascend' or 'tcp' as well")
         if paths is not None and (not paths or not set(paths) <= set(known)):
             raise UsageError(f"paths={paths!r} must be a list of some of the installed drivers, {known}")
         self.lanes = Lanes()
-        loaded = {name: _load(name, self.lanes, required=paths is not None) for name in paths or known}
+        names = [name for name in paths or known if name != "fabric"]
+        loaded = {name: _load(name, self.lanes, required=paths is not None) for name in names}
+        self.fabric = fabric if "fabric" in (paths or known) else None
+        if self.fabric is not None:  # it falls back on TCP, so it brings that with it
+            loaded |= {"tcp": TcpPath(self.lanes), "fabric": FabricPath(self.lanes, self.fabric)}
         self.drivers = {name: driver for name, driver in loaded.items() if driver is not None}
         self._failures: dict[str, tuple[float, str]] = {}
 
@@ -80,6 +89,9 @@ class Router:
                 how = self.drivers[name].move(copies, target)
             except Unreachable:  # the holder's own connection is gone, and with it every path's right to read
                 raise
+            except Declined as error:
+                setbacks[name] = f"{name} declined: {error}"
+                continue
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
                 _check_source(route, copies)
                 setbacks[name] = f"{name} failed: {error}"

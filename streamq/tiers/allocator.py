@@ -76,7 +76,8 @@ class Allocator:
         self._growth_bytes = max(growth_bytes, page_bytes)
         self._warm = Extents()
         self._cold = Extents()
-        self._cold.add(0, span_bytes // page_bytes * page_bytes)
+        self._end = span_bytes // page_bytes * page_bytes
+        self._cold.add(0, self._end)
 
     @property
     def resident_bytes(self) -> int:
@@ -94,6 +95,12 @@ class Allocator:
     def free(self, start: int, nbytes: int) -> None:
         self.used_bytes -= nbytes
         self._warm.add(start, start + nbytes)
+
+    def backed_around(self, offset: int) -> tuple[int, int]:
+        """The start and the end of the run of pages that a byte in use lies in."""
+        cold = list(self._cold.largest_first())
+        first = max((end for _, end in cold if end <= offset), default=0)
+        return first, min((start for start, _ in cold if start > offset), default=self._end)
 
     def _take(self, nbytes: int, align: int) -> int | None:
         """A large unit starts on a block if it can, so that the hole it leaves will take its like back from disk."""

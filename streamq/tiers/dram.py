@@ -12,7 +12,7 @@ import mmap
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from streamq.errors import CapacityError
@@ -90,6 +90,7 @@ class Arena:
         self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
         self._backed: Counter[int] = Counter()
         self._epoch = 1
+        self.on_release: Callable[[int, int], None] = lambda start, end: None  # before the pages go
         self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
 
     def epoch_of(self, start: int, nbytes: int) -> int:
@@ -117,6 +118,7 @@ class Arena:
         self._count(start, start + nbytes, 1)
 
     def release(self, start: int, nbytes: int) -> None:
+        self.on_release(start, start + nbytes)
         advise(self.memory[start : start + nbytes], mmap.MADV_REMOVE)
         self._count(start, start + nbytes, -1)
         self._epoch += 1

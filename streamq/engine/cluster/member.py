@@ -72,10 +72,10 @@ class Member(Host):
         port, catalog_host = listener.getsockname()[1], split_tcp(options.join)[0]
         name = options.name or f"{socket.gethostname()}:{port}"
         network = p.Network(options.join, "", name, catalog_host, 0, bulk_key(options.key), options.node_timeout_s)
-        bulk, _ = self.network_up(listener, network)
+        bulk, _ = self.network_up(listener, network, host)
         segments, owner = (list(keeper.disk.all), keeper.read_identity()) if keeper else (None, None)
         self._outbox += m.GREETING
-        self.send(m.Join(name, host, port, bulk.grant_key, self.report(), segments, owner, None))
+        self.send(m.Join(name, host, port, bulk.grant_key, self.report(), segments, owner))
         joined = await self._handshake()
         network.local, network.node = joined.network.local, joined.network.node
         self.welcome = msgspec.structs.replace(self.welcome, catalog=joined.catalog, may_restart=True)

@@ -43,7 +43,6 @@ class Join(p.Message):
     report: Report
     segments: list[int] | None  # in its data directory, if it has one
     owner: str | None  # the identity of the catalog that those were written for
-    fabric: p.Fabric | None
 
 
 class Up(p.Message):

@@ -156,7 +156,7 @@ class Roster:
 
     def holder(self, number: int, grant: Grant) -> p.Holder:
         join, encoded = self.nodes[number].join if number else self._here, msgspec.msgpack.encode(grant)
-        return p.Holder(number, join.name, join.host, join.port, encoded, seal(join.grant_key, encoded), join.fabric)
+        return p.Holder(number, join.name, join.host, join.port, encoded, seal(join.grant_key, encoded))
 
     # Keeping the stores informed.
 

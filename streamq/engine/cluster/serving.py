@@ -19,6 +19,7 @@ import anyio
 import msgspec
 
 from streamq import protocol as p
+from streamq.engine.cluster.lending import Lender, Loan
 from streamq.engine.records import NOWHERE, Unit
 from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, StreamqError
 from streamq.net import frames as f
@@ -72,6 +73,7 @@ class _Caller:
         self._loop = asyncio.get_running_loop()
         self._timeout_s = server.host.options.node_timeout_s
         self._pinned: list[Unit] = []
+        self._loan: Loan | None = None
         self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
 
     async def serve(self) -> None:
@@ -136,7 +138,10 @@ class _Caller:
         units = {excerpt.unit: store.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
         if None in units.values():
             raise SampleLost("a unit is no longer here")
-        memories = await self._reach([unit for unit in units.values() if unit is not None])
+        lender = self._host.lender
+        if lender is not None and lender.transport.spec.kind != request.fabric:
+            lender = None
+        memories = await self._reach([unit for unit in units.values() if unit is not None], lender)
         fieldsets = list(map(frozenset, grant.fieldsets))
         views = {id: UnitView(memories[unit]) for id, unit in units.items() if unit is not None}
         cuttings: list[tuple[Unit, Cutting | None]] = []
@@ -145,10 +150,14 @@ class _Caller:
             row = row if unit.kept is None else bisect_left(unit.kept, row)
             cuttings.append((unit, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
             unit.was_read |= bool(count)
-        await self._send(self._describe(cuttings, memories))
+        await self._send(self._describe(cuttings, memories, lender))
 
-    def _describe(self, cuttings: list[tuple[Unit, Cutting | None]], memories: dict[Unit, memoryview]) -> f.Opened:
+    def _describe(
+        self, cuttings: list[tuple[Unit, Cutting | None]], memories: dict[Unit, memoryview], lender: Lender | None
+    ) -> f.Opened:
         inline = all(c for _, c in cuttings) and sum(c.tensor_bytes for _, c in cuttings if c) <= f.INLINE_BYTES_MAX
+        if lender is not None and not (inline := inline and all(unit.tail is None for unit, _ in cuttings)):
+            self._loan = Loan(lender, [unit for unit, _ in cuttings])
         layouts: dict[bytes, int] = {}
         heads = []
         for unit, cutting in cuttings:
@@ -162,15 +171,18 @@ class _Caller:
         self._server.sent_bytes += sum(len(head.cells) for head in heads)
         if inline:
             self._let_go()
-        return f.Opened(list(layouts), heads, inline)
+        return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
 
-    async def _reach(self, units: list[Unit]) -> dict[Unit, memoryview]:
-        """Pin units in host memory. One that the arena has no room for is read into a buffer of its own."""
+    async def _reach(self, units: list[Unit], lender: Lender | None) -> dict[Unit, memoryview]:
+        """Pin units in host memory, but for tails that are on the fabric.
+
+        One that the arena has no room for is read into a buffer of its own.
+        """
         host, store = self._host, self._host.store
-        if any(unit.tail is not None for unit in units):
+        if on_cards := [unit for unit in units if unit.tail is not None and not (lender and lender.pool_of(unit))]:
             store.hold(units)
             try:
-                await self._patiently(host.hbm.demote(units))
+                await self._patiently(host.hbm.demote(on_cards))
                 store.pin(units)
             finally:
                 store.unhold(units)
@@ -179,12 +191,13 @@ class _Caller:
         self._pinned = units
         if loads := host.transfers.load(units, store.budget_bytes):
             await self._patiently(asyncio.wait(loads))
-        memories = {}
+        memories: dict[Unit, memoryview] = {}
         for unit in units:
+            if unit.offset == NOWHERE and unit.disk is not None:
+                await self._patiently(self._read_aside(unit, memories))
+        for unit in units:  # after the last wait, in which a unit with a tail may have moved
             if unit.offset != NOWHERE:
                 memories[unit] = store.arena.memory[unit.offset : unit.offset + unit.nbytes]
-            elif unit.disk is not None:
-                await self._patiently(self._read_aside(unit, memories))
         if missing := [unit for unit in units if unit not in memories]:
             host.report_damage(missing)
             raise SampleLost("a unit here is damaged, or has moved")
@@ -228,9 +241,16 @@ class _Caller:
             memory, spans = self._granted[index] if index < len(self._granted) else (memoryview(b""), ())
             if not any(start <= offset <= end - nbytes for start, end in spans):
                 raise AuthError("that range was not granted to this reader")
+            if offset + nbytes > len(memory) and self._loan is not None:
+                await self._patiently(self._demote(self._loan))
+                memory = self._granted[index][0]
             views.append(memory[offset : offset + nbytes])
         self._server.sent_bytes += sum(map(len, views))
         await self._send(f.Ready(), views)
+
+    async def _demote(self, loan: Loan) -> None:
+        for index, memory in (await loan.demote()).items():
+            self._granted[index] = memory, self._granted[index][1]
 
     async def _push(self, request: f.Push) -> None:
         if (peer := self._server.writers.get(request.writer)) is None:
@@ -243,6 +263,9 @@ class _Caller:
 
     def _let_go(self) -> None:
         pinned, self._pinned, self._granted = self._pinned, [], []
+        if self._loan is not None:
+            self._loan.end()
+            self._loan = None
         if pinned:
             self._host.store.unpin(pinned)
             self._host.settle()
