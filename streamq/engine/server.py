@@ -125,6 +125,7 @@ def embedded() -> None:
     """The process behind `streamq.start`. It reads its options, and answers with one line: addresses, or a failure."""
     owner, options = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, EngineOptions])
     logging.basicConfig(format="streamq engine: %(message)s")
+    signal.signal(signal.SIGUSR1, lambda *_: logging.disable(logging.WARNING))  # its whole cluster is being stopped
 
     def report(started: Started | None, failure: Failure | None = None) -> None:
         os.write(1, msgspec.json.encode((started, failure)) + b"\n")

@@ -10,6 +10,8 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
+import subprocess
 from typing import Any, NamedTuple
 
 import anyio
@@ -23,6 +25,7 @@ from streamq.client.discovery import Directions
 from streamq.client.embedded import engine_process
 from streamq.engine.options import EngineOptions
 from streamq.errors import EngineUnavailable, StreamqError
+from streamq.integrations._sweeper import swept_if_killed
 from streamq.protocol import Failure
 
 _log = logging.getLogger("streamq.ray")
@@ -61,12 +64,18 @@ class StreamqStore:
     def __init__(self, setup: Setup, is_catalog: bool = False) -> None:
         self._settled = asyncio.Event()  # the engine is up, or `_failure` says why not
         self._failure: Failure | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._keeping = asyncio.ensure_future(self._keep(setup, is_catalog))
 
     async def failure(self) -> Failure | None:
         """None once the engine is up."""
         await self._settled.wait()
         return self._failure
+
+    async def hush(self) -> None:
+        """The stores are about to stop, which is no cause for a warning."""
+        if self._process is not None:
+            self._process.send_signal(signal.SIGUSR1)
 
     async def stopped(self) -> None:
         await asyncio.wait([self._keeping])
@@ -76,11 +85,16 @@ class StreamqStore:
         await self.stopped()
 
     async def _keep(self, setup: Setup, is_catalog: bool) -> None:
+        spill_dir = setup.catalog.spill_dir
+        with swept_if_killed(spill_dir) if spill_dir else contextlib.nullcontext():
+            await self._restart_for_ever(setup, is_catalog)
+
+    async def _restart_for_ever(self, setup: Setup, is_catalog: bool) -> None:
         where, attempts = f"on node {ray.util.get_node_ip_address()}", 0
         while True:
             try:
                 async with engine_process(setup.on_this_node(is_catalog=is_catalog)) as (process, _):
-                    self._failure, attempts = None, 0
+                    self._process, self._failure, attempts = process, None, 0
                     self._settled.set()
                     while process.poll() is None:
                         await anyio.sleep(_WATCH_S)
@@ -125,13 +139,14 @@ class StreamqSupervisor:
     async def stop(self) -> None:
         self._watching.cancel()
         await asyncio.wait([self._watching])
+        await self._catalog.hush()
         await asyncio.gather(*(store.stop.remote() for store in self._stores.values()), return_exceptions=True)
         await self._catalog.stop()
 
     def _directions(self, failure: Failure | None) -> Directions:
         options = self._setup.catalog
         assert options.local is not None and options.key is not None
-        return Directions(options.local, options.address, options.key, failure and str(failure.error()))
+        return Directions(options.local, options.address, options.key, str(failure.error()) if failure else None)
 
     async def _failure_on(self, node: str, timeout_s: float) -> Failure | None:
         """A node that has left has none."""

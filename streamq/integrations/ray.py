@@ -137,7 +137,7 @@ async def start(**options: Any) -> AsyncIterator[streamq.Client]:
     try:
         with anyio.CancelScope(shield=True):
             cluster = await anyio.to_thread.run_sync(partial(launch, **options))
-        if not cluster.started_here:
+        if cluster is None or not cluster.started_here:
             raise UsageError("this Ray job has started streamq already: attach to it with streamq.connect()")
         async with streamq.connect(cluster.address, **connecting) as client:
             yield client

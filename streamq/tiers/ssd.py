@@ -136,6 +136,15 @@ def spill_directory(parent: str) -> Iterator[str]:
         yield path
 
 
+def sweep_spill_directories(parent: str) -> None:
+    """Delete those of dead engines, unless an engine is starting there, which does the same."""
+    if (lock := diskio.lock_directory(parent, 1.0)) is not None:
+        try:
+            _sweep(parent)
+        finally:
+            os.close(lock)
+
+
 def _sweep(parent: str) -> None:
     for name in filter(_SPILL_NAME.fullmatch, os.listdir(parent)):
         with contextlib.suppress(OSError):  # it is another user's
