@@ -28,7 +28,6 @@ OPTIONS = {
     "local": GROUPS | {"selector": "local", "world_size": 2, "group_policy": "drop"},
     "uniform": {"batch_size": 3, "selector": "uniform", "seed": 1, "max_uses": 3, "capacity": 8},
     "priority": {"batch_size": 3, "selector": "priority", "seed": 1, "max_uses": 2, "max_staleness": 2},
-    "local": {"batch_size": 3, "selector": "local", "selector_options": {"window": 4}},
     "everything": GROUPS
     | TOKENS
     | {"group_policy": "partial", "group_deadline": 20, "world_size": 2, "replica_size": 2, "max_staleness": 2}
