@@ -82,6 +82,7 @@ def launch(
     token: str | None = None,
     bulk_port: int | None = None,
     node_timeout: float | None = None,
+    fabric: str | None = None,
     start_timeout: float = 120.0,
 ) -> Cluster:
     """Blocking. Start the job's catalog and stores, unless they are running, and return when every node has one.
@@ -104,6 +105,7 @@ def launch(
             token=token if token is not None else os.environ.get("STREAMQ_TOKEN") or secrets.token_hex(32),
             bulk_port=bulk_port,
             node_timeout=node_timeout,
+            fabric=fabric,
         )
         setup, node = Setup(replace(options, local=local), memory), ray.get_runtime_context().get_node_id()
         try:
@@ -136,7 +138,7 @@ async def start(**options: Any) -> AsyncIterator[streamq.Client]:
     cluster = None
     try:
         with anyio.CancelScope(shield=True):
-            cluster = await anyio.to_thread.run_sync(partial(launch, **options))
+            cluster = await anyio.to_thread.run_sync(partial(launch, fabric=connecting.get("fabric"), **options))
         if cluster is None or not cluster.started_here:
             raise UsageError("this Ray job has started streamq already: attach to it with streamq.connect()")
         async with streamq.connect(cluster.address, **connecting) as client:

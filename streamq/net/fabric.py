@@ -10,6 +10,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
@@ -52,10 +53,12 @@ def rdma_nics() -> list[str]:
     return sorted(os.listdir(_RDMA_DEVICES)) if os.path.isdir(_RDMA_DEVICES) else []
 
 
+@cache
 def load() -> ModuleType:
     """Importing it opens no socket."""
     try:
-        return importlib.import_module("mooncake.engine")
+        with _defaults(MC_LOG_LEVEL="ERROR"):
+            return importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise PathError(
             f"Mooncake Transfer Engine cannot be loaded ({error}): install 'streamq[fabric]', or Mooncake's wheel for "
@@ -128,15 +131,17 @@ class Transport:
     def __init__(self, spec: Spec, host: str, timeout_s: float) -> None:
         """`host` is how peers reach this one."""
         check(spec)
+        if ":" in host and "MC_USE_IPV6" not in os.environ:
+            raise UsageError(f"the fabric on {host} needs MC_USE_IPV6=1 in the environment, before Mooncake is loaded")
+        mooncake = load()
         timeout_ms, name = str(math.ceil(1000 * timeout_s)), format_tcp(host, 0)[len("tcp://") : -len(":0")]
         with _defaults(
-            MC_LOG_LEVEL="ERROR",
             MC_TRANSFER_TIMEOUT=str(math.ceil(timeout_s)),
             ASCEND_CONNECT_TIMEOUT=timeout_ms,
             ASCEND_TRANSFER_TIMEOUT=timeout_ms,
             **({"MC_FORCE_TCP": "1"} if spec.kind == "tcp" else {}),
         ):
-            self._engine = load().TransferEngine()
+            self._engine = mooncake.TransferEngine()
             if self._engine.initialize(name, "P2PHANDSHAKE", spec.kind, spec.nics):
                 del self._engine
                 raise PathError(f"Mooncake cannot start {spec.kind} on {host}: its reason is on standard error")
