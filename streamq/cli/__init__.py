@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
 from typing import Any, TextIO
 
+import anyio
 import click
 
 import streamq
@@ -57,7 +57,7 @@ def serve(token_file: TextIO | None, **options: Any) -> None:
         options["listen"] = options["listen"] or default_address()
     engine = EngineOptions.parse(**options)
     verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
-    asyncio.run(server.serve(engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory")))
+    anyio.run(server.serve, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))
 
 
 @main.command()

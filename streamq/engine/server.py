@@ -132,6 +132,7 @@ def embedded() -> None:
         os.dup2(2, 1)
 
     try:
-        asyncio.run(serve(options, report, owner))
+        # Under `asyncio.run`, anyio cannot start a task from a callback where sniffio is installed.
+        anyio.run(serve, options, report, owner)
     except StreamqError as error:
         report(None, Failure.of(0, error))
