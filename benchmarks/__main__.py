@@ -1,12 +1,9 @@
 """The command line."""
 
 import argparse
-import re
 import sys
 import tempfile
 from pathlib import Path
-
-import msgspec
 
 from benchmarks import accelerator, report, runner, sandbox
 from benchmarks.results import Settings
@@ -23,8 +20,12 @@ def main() -> int:
     parser.add_argument(
         "--directory", type=Path, default=Path(tempfile.gettempdir()), help="on the disk to measure; needs 5 GiB"
     )
-    parser.add_argument("--device", type=_device, help="such as npu:0 or cuda:0; by default the first that is present")
-    parser.add_argument("--source-device", type=_device, help="the producer's card in p2p; by default --device")
+    parser.add_argument(
+        "--device", type=accelerator.named, help="such as npu:0 or cuda:0; by default the first that is present"
+    )
+    parser.add_argument(
+        "--source-device", type=accelerator.named, help="the producer's card in p2p; by default --device"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, hardware and versions here")
     args = parser.parse_args()
     if args.json and not args.json.parent.is_dir():
@@ -40,17 +41,8 @@ def main() -> int:
         run = runner.run(args.systems, workloads, settings)
     except sandbox.NotIsolated as error:
         parser.error(str(error))
-    print(report.markdown(run))
-    if args.json:
-        document = {**msgspec.structs.asdict(run), "targets": report.targets(run.figures)}
-        args.json.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    report.publish(run, args.json)
     return 1 if run.failures else 0
-
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"cpu|(npu|cuda)(:\d+)?", name):
-        raise argparse.ArgumentTypeError(f"{name!r} is not cpu, npu:N or cuda:N")
-    return name
 
 
 if __name__ == "__main__":

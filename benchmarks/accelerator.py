@@ -1,10 +1,18 @@
 """The device under test, through torch alone, so that the baselines owe nothing to streamq."""
 
+import argparse
 import contextlib
 import importlib
+import re
 from typing import Any
 
 import torch
+
+
+def named(name: str) -> str:
+    if not re.fullmatch(r"cpu|(npu|cuda)(:\d+)?", name):
+        raise argparse.ArgumentTypeError(f"{name!r} is not cpu, npu:N or cuda:N")
+    return name
 
 
 def find(name: str | None) -> str | None:

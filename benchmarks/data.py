@@ -34,12 +34,12 @@ class Table:
 
     def __init__(self, samples: int, fields: int, width: int, seed: int = 0) -> None:
         whole_numbers = np.random.default_rng(seed).integers(1 << 22, size=(fields, samples, width), dtype=np.int32)
-        self._values = whole_numbers.astype(np.float32)
+        self.values = whole_numbers.astype(np.float32)
         self.keys = [f"s{i}" for i in range(samples)]
-        self.columns = {f"f{i}": torch.from_numpy(column) for i, column in enumerate(self._values)}
+        self.columns = {f"f{i}": torch.from_numpy(column) for i, column in enumerate(self.values)}
 
     def advance(self) -> None:
-        self._values += 1
+        self.values += 1
 
     def check(self, got: Rows) -> None:
         for name, column in self.columns.items():

@@ -1,24 +1,30 @@
 """The targets, and the Markdown form of a run."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from benchmarks.results import Figure, Run
-from benchmarks.systems import BASELINES, COPIES, DISK, OTHER_PEERS, PER_FIELD, PINNED_COPY, STREAMQ
+from benchmarks.systems import BASELINES, COPIES, DISK, OTHER_PEERS, PER_FIELD, PINNED_COPY, RAW_SOCKET, STREAMQ
 
+_WRITERS = ["far", "near"]
 SPEEDUP_OVER_TRANSFER_QUEUE = {
     ("rollout", "48 KB samples"): 30,
     **{("roundtrip", size): 8 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
     **{("roundtrip", size): 6 for size in ["10 MB", "40 MB"]},
     ("bulk", "288 MB"): 4,
     ("durable", "48 KB samples"): 10,
+    **{(f"{at}_roundtrip", size): 4 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
+    **{(f"{at}_roundtrip", size): 3 for at in _WRITERS for size in ["10 MB", "40 MB"]},
+    **{(f"{at}_rollout", "48 KB samples"): 20 for at in _WRITERS},
 }
 # The least speed-up over another row of the same case.
 SPEEDUP_OVER_BASELINE = {
     **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
     **{("h2d", size): (PINNED_COPY, 0.85) for size in ["10 MB", "40 MB"]},
     ("h2d", "rollout batch"): (PER_FIELD, 5),
+    **{(f"{at}_read", size): (RAW_SOCKET, 0.8) for at in _WRITERS for size in ["10 MB", "40 MB"]},
 }
 # What streamq's figure must stay under.
 CEILINGS = {
@@ -86,6 +92,13 @@ def _own_targets(ours: dict[tuple[str, str], Figure]) -> Iterator[Target]:
     for key, ceiling in CEILINGS.items():
         if figure := ours.get(key):
             yield Target(f"{', '.join(key)}, {figure.unit}", f"under {ceiling}", figure.value, figure.value < ceiling)
+
+
+def publish(run: Run, json: Path | None) -> None:
+    print(markdown(run))
+    if json:
+        document = {**msgspec.structs.asdict(run), "targets": targets(run.figures)}
+        json.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
 def markdown(run: Run) -> str:

@@ -36,7 +36,7 @@ def run(systems: list[str], workloads: list[str], settings: Settings) -> Run:
     if not prefix and any(SYSTEMS[name].needs_sandbox for name in plan):
         raise sandbox.NotIsolated
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running system is ended too
-    result = Run(datetime.now(timezone.utc).isoformat(timespec="seconds"), settings, _hardware(settings), _versions())
+    result = new_run(settings)
     result.left_out = left_out
     result.methods = {name: METHODS[name] for chosen in plan.values() for name in chosen if name in METHODS}
     start = time.monotonic()
@@ -45,6 +45,10 @@ def run(systems: list[str], workloads: list[str], settings: Settings) -> Run:
         _run_system(prefix if SYSTEMS[name].needs_sandbox else [], name, chosen, result)
     result.elapsed_s = round(time.monotonic() - start, 1)
     return result
+
+
+def new_run(settings: Settings) -> Run:
+    return Run(datetime.now(timezone.utc).isoformat(timespec="seconds"), settings, _hardware(settings), _versions())
 
 
 def _plan(systems: list[str], workloads: list[str]) -> dict[str, list[str]]:

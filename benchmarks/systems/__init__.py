@@ -21,6 +21,7 @@ PER_FIELD = "per-field copies"
 PER_COLUMN = "per-column copies"
 PINNED_COPY = "one pinned copy"
 DEVICE_COPY = "one device copy"
+RAW_SOCKET = "raw socket"
 BASELINES = [TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED]
 OTHER_PEERS = [TRANSFER_QUEUE_YUANRONG, YUANRONG, RAY]
 

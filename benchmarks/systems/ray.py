@@ -16,9 +16,16 @@ from benchmarks.systems import RAY
 
 
 @asynccontextmanager
-async def start() -> AsyncIterator[None]:
+async def start(**options: Any) -> AsyncIterator[None]:
     # The CPUs are only scheduling tokens, of which each of TransferQueue's actors takes one.
-    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=2 << 30, _temp_dir=os.getcwd())
+    ray.init(
+        address="local",
+        num_cpus=4,
+        include_dashboard=False,
+        object_store_memory=2 << 30,
+        _temp_dir=os.getcwd(),
+        **options,
+    )
     try:
         yield
     finally:

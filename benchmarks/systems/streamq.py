@@ -63,12 +63,15 @@ class InPlace(Viewing):
 
 
 class Rollouts(Queue):
-    def __init__(self, client: Any, batch_size: int, batches_held: int) -> None:
-        self._client, self._batch_size, self._name = client, batch_size, next(stream_names)
+    def __init__(self, client: Any, batch_size: int, batches_held: int, name: str | None = None) -> None:
+        self._client, self._batch_size, self._name = client, batch_size, name or next(stream_names)
         self._slots = [host_slot(batch_size * TRAJECTORY_BYTES_MAX) for _ in range(batches_held)]
 
-    async def open(self, stack: AsyncExitStack) -> None:
+    async def open_to_put(self) -> None:
         self._stream = await self._client.stream(self._name, tasks=["train"])
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        await self.open_to_put()
         buffers = self._client.register_buffers(self._slots)
         self._batches = await stack.enter_async_context(
             self._stream.consume(

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
+from uuid import uuid4
 
 import torch
 import transfer_queue as tq
@@ -22,12 +23,23 @@ ONE_UNIT = {"SimpleStorage": {"num_data_storage_units": 1}}
 
 
 @asynccontextmanager
-async def start(backend: dict[str, Any] = ONE_UNIT) -> AsyncIterator[tq.TransferQueueClient]:
+async def start(backend: dict[str, Any] = ONE_UNIT, **ray_options: Any) -> AsyncIterator[tq.TransferQueueClient]:
     """The servers end with the sandbox: `tq.close` would spend many seconds on stopping an openYuanrong worker."""
-    async with ray.start():
+    async with ray.start(**ray_options):
         # Without polling mode, a request for a batch that is not ready puts the controller to sleep for seconds.
         tq.init(OmegaConf.create({"controller": {"polling_mode": True}, "backend": backend}))
         yield tq.get_client()
+
+
+def contact() -> Any:
+    """Where the servers are: what `tq.init` fetches in a process that attaches."""
+    return ray.ray.get(ray.ray.get_actor("TransferQueueController", "transfer_queue").get_config.remote())
+
+
+def client_of(contact: Any) -> tq.TransferQueueClient:
+    client = tq.TransferQueueClient(f"reader-{uuid4().hex}", contact.controller.zmq_info)
+    client.initialize_storage_manager("SimpleStorage", contact.backend.SimpleStorage)
+    return client
 
 
 def _rows(batch: TensorDict) -> Rows:
@@ -41,10 +53,10 @@ class TransferQueueStore(Store):
         self._client = client
 
     async def put(self, keys: list[str], columns: Columns) -> None:
-        self._meta = await self._client.async_put(TensorDict(columns, batch_size=len(keys)), partition_id="table")
+        self.meta = await self._client.async_put(TensorDict(columns, batch_size=len(keys)), partition_id="table")
 
     async def get(self, keys: list[str]) -> TensorDict:
-        return await self._client.async_get_data(self._meta)
+        return await self._client.async_get_data(self.meta)
 
     async def delete(self, keys: list[str]) -> None:
         await self._client.async_clear_partition("table")

@@ -72,21 +72,33 @@ async def rollout(open_queue: Open, settings: Settings) -> Measured:
 async def rollout_rate(queue: Queue, seeds: Iterator[int], inspect: Callable[[data.Rows], None] | None = None) -> float:
     """One round. Its batches are held to the end, so the clock stops for the check while the system has no work."""
     samples = data.trajectories(BATCH_SIZE * ROLLOUT_BATCHES, next(seeds))
-    prepared = [(sample["uid"], queue.prepare(sample)) for sample in samples]
-
-    async def produce(task: int) -> None:
-        for key, sample in prepared[task::ROLLOUT_TASKS]:
-            await queue.put(key, sample)
-
-    async def consume() -> list[Any]:
-        return [await queue.take() for _ in range(ROLLOUT_BATCHES)]
-
-    (batches, *_), moving_s = await timed(asyncio.gather(consume(), *map(produce, range(ROLLOUT_TASKS))))
+    batches, moving_s = await move_rollouts(queue, samples)
     data.check_batches(samples, [queue.rows(batch) for batch in batches])
     for batch in batches if inspect else []:
         inspect(queue.rows(batch))
     _, freeing_s = await timed(queue.free(batches))
     return len(samples) / (moving_s + freeing_s)
+
+
+async def move_rollouts(queue: Queue, samples: list[data.Sample]) -> tuple[list[Any], float]:
+    (batches, _), moving_s = await timed(asyncio.gather(take_rollouts(queue), produce(queue, prepared(queue, samples))))
+    return batches, moving_s
+
+
+async def take_rollouts(queue: Queue) -> list[Any]:
+    return [await queue.take() for _ in range(ROLLOUT_BATCHES)]
+
+
+def prepared(queue: Queue, samples: list[data.Sample]) -> list[tuple[str, Any]]:
+    return [(sample["uid"], queue.prepare(sample)) for sample in samples]
+
+
+async def produce(queue: Queue, ready: list[tuple[str, Any]]) -> None:
+    async def task(number: int) -> None:
+        for key, sample in ready[number::ROLLOUT_TASKS]:
+            await queue.put(key, sample)
+
+    await asyncio.gather(*map(task, range(ROLLOUT_TASKS)))
 
 
 def backlog(open_backlog: Open, settings: Settings) -> Measured:
