@@ -132,8 +132,8 @@ async def start(**options: Any) -> AsyncIterator[streamq.Client]:
     """As `streamq.start`, on every node. It takes the options of `launch` and of `streamq.connect`."""
     from streamq.client.client import ConnectOptions
 
-    names = [name for name in options if name in ConnectOptions.__annotations__ and name != "token"]
-    connecting = {name: options.pop(name) for name in names}
+    connecting = {name: value for name, value in options.items() if name in ConnectOptions.__annotations__}
+    options = {name: value for name, value in options.items() if name not in connecting or name in ("token", "fabric")}
     _join_job()  # here, since `ray.init` wants the main thread
     cluster = None
     try:
