@@ -100,6 +100,8 @@ def _remove_leftovers(path: str) -> bool:
 
 async def _write(engine: Engine, disk: Segments, journal: file.JournalFile) -> None:
     with contextlib.ExitStack() as undo:
+        engine.store.arena.space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
+        undo.callback(setattr, engine.store.arena.space, "gentle", False)
         snapshots = [undo.enter_context(contextlib.closing(Snapshot(s))) for s in engine.catalog.streams.values()]
         places = await _save(engine, [unit for snapshot in snapshots for unit in snapshot.units], disk)
         for snapshot in snapshots:

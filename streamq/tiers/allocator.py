@@ -71,6 +71,7 @@ class Allocator:
     ) -> None:
         self.budget_bytes = budget_bytes // page_bytes * page_bytes
         self.used_bytes = 0
+        self.gentle = False  # grow by one huge page at a time, so that no single write waits long for fresh ones
         self._pages = pages
         self._page_bytes = page_bytes
         self._growth_bytes = max(growth_bytes, page_bytes)
@@ -116,7 +117,8 @@ class Allocator:
             or self._shrink(needed - spare, self._page_bytes)
         ):
             return False
-        step = min(round_up(needed, self._growth_bytes), self.budget_bytes - self.resident_bytes)
+        grain = min(huge, self._growth_bytes) if self.gentle else self._growth_bytes
+        step = min(round_up(self.resident_bytes + needed, grain), self.budget_bytes) - self.resident_bytes
         start = self._cold.take(step, huge if step >= huge else 1)
         if start is None and (start := self._cold.take(step)) is None:
             return False
