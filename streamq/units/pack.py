@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from streamq.errors import SchemaError
-from streamq.units.copying import Join, JoinError, address_at, copy_all, plain_address
+from streamq.units.copying import Join, JoinError, OneThread, address_at, copy_all, plain_address
 from streamq.units.dtypes import dtype_name, dtype_named
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.values import PLAIN, ValueCodec, check_dense
@@ -63,6 +63,9 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
     if 0 in ranks and len(ranks) > 1:
         raise SchemaError("its rows mix 0-d tensors with tensors of higher rank")
     card = _card_of(tensors)
+    if not all(map(torch.Tensor.data_ptr, tensors)):
+        for tensor in tensors:
+            check_dense(tensor)
     column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))
     whole = len(tensors) == len(rows)
     sizes = list(map(_nbytes, rows)) if whole else [0 if row is None else row.nbytes for row in rows]
@@ -73,7 +76,8 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
         return [Region(column, sizes, b"", tensors, card, [size // itemsize for size in sizes])]
     lengths = [0 if row is None else row.shape[0] for row in rows]
     shapes = [_pack(None if row is None else tuple(row.shape)) for row in rows]
-    flat = tensors if card else [tensor.reshape(-1) for tensor in tensors]
+    with OneThread():
+        flat = tensors if card else [tensor.reshape(-1) for tensor in tensors]
     return [Region(column, sizes, b"", flat, card, lengths), _encoded(name, Kind.SHAPES, shapes)]
 
 

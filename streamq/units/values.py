@@ -94,6 +94,8 @@ def check_dense(tensor: torch.Tensor) -> None:
     composite = wrapper and (tensor.is_cpu or hasattr(tensor, "__tensor_flatten__"))  # as a DTensor is
     if tensor.is_nested or tensor.layout != torch.strided or tensor.is_meta or composite:
         raise SchemaError("only dense tensors are supported, not sparse, nested, meta or distributed ones")
+    if not wrapper and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise SchemaError("its tensor's storage has been freed, as a sharded model's is between uses: gather it first")
 
 
 def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
