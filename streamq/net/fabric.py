@@ -9,6 +9,7 @@ import math
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import ModuleType
@@ -29,6 +30,7 @@ _SPEC = re.compile(r"tcp|ascend|rdma(:[\w.-]+(,[\w.-]+)*)?")
 Entry = tuple[int, int, int]  # an address here, one at the peer, a length
 
 _starting = threading.Lock()
+_open: weakref.WeakSet[Transport] = weakref.WeakSet()
 
 
 class Spec(NamedTuple):
@@ -148,9 +150,9 @@ class Transport:
         self.spec = spec
         self.peer = f"{name}:{self._engine.get_rpc_port()}"
         self.failed = False
-        self._pid = os.getpid()
         self._registered: set[int] = set()
         self._turns: dict[str, threading.Semaphore] = {}
+        _open.add(self)
 
     def register(self, address: int, nbytes: int) -> bool:
         """Pin a range, which faults its pages in, and open it to the network. It may overlap no other."""
@@ -160,7 +162,7 @@ class Transport:
         return True
 
     def unregister(self, address: int) -> None:
-        if address in self._registered and self._pid == os.getpid():  # in a fork's child it would hit the parent's
+        if address in self._registered:
             self._registered.remove(address)
             self._engine.unregister_memory(address)
 
@@ -185,5 +187,19 @@ class Transport:
         """
         for address in list(self._registered):
             self.unregister(address)
-        if self._pid == os.getpid():
-            self._engine = None
+        self._engine = None
+
+    def _disown(self) -> None:
+        """In a fork's child, unregistering would hit the parent, and the destructor would wait for absent threads."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._registered.clear()
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+    for transport in _open:
+        transport._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)
