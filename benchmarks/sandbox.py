@@ -4,7 +4,9 @@ Ray and TransferQueue probe outside addresses and listen on every interface, so 
 They also start daemons, so they get a PID namespace: the kernel ends all of it when its first process ends.
 """
 
+import os
 import subprocess
+import sys
 
 import psutil
 
@@ -36,3 +38,9 @@ def command_prefix() -> list[str]:
 def require_loopback_only() -> None:
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         raise NotIsolated
+
+
+if __name__ == "__main__":
+    if not (prefix := command_prefix()):
+        sys.exit("this host allows no namespaces")
+    os.execvp(prefix[0], [*prefix, *sys.argv[1:]])

@@ -16,12 +16,16 @@ _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every proc
 
 
 class Attachment:
+    """It need not be closed. Its `stack` holds only callbacks, since a finaliser would wait on a dead loop at exit."""
+
     def __init__(self, settings: Settings, loose: p.Loose, may_start: bool) -> None:
         self.pid = os.getpid()
         self.bridge = Bridge()
         with contextlib.ExitStack() as stack:
             stack.callback(self.bridge.close)
-            self.client = stack.enter_context(self.bridge.enter(reach_engine(settings, may_start)))
+            engine = reach_engine(settings, may_start)
+            self.client = self.bridge.call(engine.__aenter__())
+            stack.callback(lambda: self.bridge.call(engine.__aexit__(None, None, None)))
             if settings.durable:
                 self.note({"durable": True})
             self.tables = Tables(self.client, loose, bool(self.notes().get("durable")))

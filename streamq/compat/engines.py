@@ -6,7 +6,10 @@ import contextlib
 import os
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
+
+import anyio
 
 from streamq.client.client import Client, connect, start
 from streamq.compat.settings import EMBEDDED, Settings
@@ -39,22 +42,10 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
 
 
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:
-    import ray
+    from streamq.integrations import ray
 
-    class Sign:
-        def __init__(self, address: str) -> None:
-            self._address = address
-
-        def address(self) -> str:
-            return self._address
-
-    try:
-        address = await ray.get_actor("streamq-transfer-queue").address.remote()
-    except ValueError:
-        if not may_start:
-            return None
-        client = await stack.enter_async_context(start(**options, allow_pickle=True))
-        sign = ray.remote(Sign).options(name="streamq-transfer-queue", num_cpus=0).remote(client.address)
-        stack.callback(ray.kill, sign)
-        return client
-    return await stack.enter_async_context(connect(address, allow_pickle=True))
+    if not (may_start or await anyio.to_thread.run_sync(ray.is_running)):
+        return None
+    cluster = await anyio.to_thread.run_sync(partial(ray.launch, **options))
+    stack.callback(cluster.stop)
+    return await stack.enter_async_context(connect(cluster.address, allow_pickle=True))

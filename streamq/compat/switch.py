@@ -53,6 +53,10 @@ def environment(command: Sequence[str], inherited: Mapping[str, str], message_qu
     return changes
 
 
+def is_active() -> bool:
+    return any(isinstance(finder, _Replacer) for finder in sys.meta_path)
+
+
 def activate() -> None:
     """Switch this process, and those that it starts."""
     loaded = sys.modules.get("transfer_queue")
@@ -61,7 +65,7 @@ def activate() -> None:
             f"this process has imported TransferQueue itself, from {loaded.__file__}, so the job would be half on "
             "each: the command must keep the start of the PYTHONPATH that `streamq run` gives it"
         )
-    if not any(isinstance(finder, _Replacer) for finder in sys.meta_path):
+    if not is_active():
         sys.meta_path.insert(0, _Replacer(os.environ.get(_SWITCH, "transfer_queue").split(",")))
     os.environ["PYTHONPATH"] = _with_shim(os.environ.get("PYTHONPATH"))
 
@@ -96,9 +100,7 @@ def set_up_worker() -> None:
 
 def check_job() -> None:
     """Raise if this process is switched and its Ray job's workers are not."""
-    if not any(isinstance(finder, _Replacer) for finder in sys.meta_path):
-        return
-    if _SWITCH not in sys.modules["ray"].get_runtime_context().runtime_env.get("env_vars", {}):
+    if is_active() and _SWITCH not in sys.modules["ray"].get_runtime_context().runtime_env.get("env_vars", {}):
         raise UsageError(
             "this process is on streamq, but its Ray job was started without the switch, so its workers would be on "
             f"TransferQueue: start the driver with `streamq run`, and leave {_RAY_HOOK} as that sets it"

@@ -29,8 +29,9 @@ def test_children_attach_lazily_and_only_the_owner_stops_the_engine():
     with pytest.raises(ValueError, match=r"init\(\) first"):
         tq.kv_list()
     init()
-    program = "from streamq.compat import transfer_queue as tq; tq.kv_put('spawned', 'p', tag={}); tq.close()"
-    assert python("-c", program).returncode == 0
+    program = "from streamq.compat import transfer_queue as tq; tq.init(); tq.close(); "
+    done = python("-c", program + "tq.kv_put('spawned', 'p', tag={})")
+    assert (done.returncode, done.stderr) == (0, "")
     forked = multiprocessing.get_context("fork").Process(target=tq.kv_put, args=("forked", "p", None, {}))
     forked.start()
     forked.join()

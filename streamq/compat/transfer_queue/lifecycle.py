@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import threading
@@ -36,7 +35,6 @@ def close() -> None:
     with _lock:
         attachment, _current = _current, None
         if attachment is not None:
-            atexit.unregister(close)
             attachment.close()
 
 
@@ -65,12 +63,9 @@ def _attach(conf: Any, may_start: bool) -> Attachment:
         attachment = Attachment(settings, "kinds", may_start)
         stack.callback(attachment.close)
         if settings.metrics_port is not None and not attachment.notes().get("metrics"):
-            attachment.note(
-                {"metrics": attachment.stack.enter_context(serve_metrics(attachment, settings.metrics_port))}
-            )
+            attachment.note({"metrics": serve_metrics(attachment, settings.metrics_port)})
         stack.pop_all()
     _current = attachment
-    atexit.register(close)
     return attachment
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -35,9 +34,8 @@ class _Collector:
             yield family
 
 
-@contextlib.contextmanager
-def serve_metrics(attachment: Attachment, port: int) -> Iterator[str]:
-    """Gives `host:port`. On Ray that is the node's address, since the scraper may be on any node."""
+def serve_metrics(attachment: Attachment, port: int) -> str:
+    """Until the attachment closes. Returns `host:port`: on Ray the node's address, since any node may scrape it."""
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError as error:
@@ -49,9 +47,6 @@ def serve_metrics(attachment: Attachment, port: int) -> Iterator[str]:
         server, thread = start_http_server(port, host, registry)
     except OSError as error:
         raise UsageError(f"cannot serve metrics at metrics.port={port} on {host}: {error.strerror}") from error
-    try:
-        yield f"[{host}]:{server.server_port}" if ":" in host else f"{host}:{server.server_port}"
-    finally:
-        server.shutdown()
-        server.server_close()
-        thread.join()
+    for step in (thread.join, server.server_close, server.shutdown):
+        attachment.stack.callback(step)
+    return f"[{host}]:{server.server_port}" if ":" in host else f"{host}:{server.server_port}"

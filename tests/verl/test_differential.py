@@ -1,0 +1,258 @@
+"""Random sequences of key-value calls, on real TransferQueue and on the drop-in.
+
+The sequences stay clear of TransferQueue's faults. Each of those has a test below, which shows it on both.
+"""
+
+import asyncio
+import itertools
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from tensordict import NonTensorStack, TensorDict
+
+from streamq.compat import transfer_queue as ours
+from tests.support import assert_same
+
+pytestmark = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")]
+numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def theirs(ray):
+    import transfer_queue
+    from omegaconf import OmegaConf
+
+    conf = OmegaConf.create(
+        {"backend": {"SimpleStorage": {"num_data_storage_units": 1}, "StreamQ": {"memory": "64MiB"}}}
+    )
+    ours.init(conf)
+    transfer_queue.init(conf)
+    yield transfer_queue
+    transfer_queue.close()
+    ours.close()
+
+
+def tensors(dtype, *sizes):
+    def make(shape, first):
+        return (torch.arange(int(np.prod(shape))) + first).to(dtype).reshape(shape)
+
+    return st.builds(make, st.tuples(*sizes), st.integers(0, 9))
+
+
+LENGTH, PLAIN = st.integers(1, 3), st.none() | st.booleans() | st.integers(-9, 2**40) | st.text("aé\0", max_size=2)
+OBJECTS = st.recursive(
+    PLAIN | st.floats(allow_nan=False) | st.sampled_from([Fraction(1, 3), np.arange(3), np.float32(2), b"\xff"]),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("xy"), inner | tensors(torch.int16, LENGTH))
+    ),
+    max_leaves=3,
+)
+FIELDS = {
+    "tokens": tensors(torch.int64, st.integers(0, 3)),
+    "reward": tensors(torch.float32),
+    "experts": tensors(torch.bfloat16, LENGTH, st.just(2)),
+    "image": tensors(torch.uint8, LENGTH, LENGTH),
+    "any_rank": tensors(torch.bool) | tensors(torch.bool, LENGTH) | tensors(torch.bool, LENGTH, LENGTH),
+    "optional": st.none() | tensors(torch.float64, LENGTH),
+    "either": tensors(torch.int32, LENGTH) | PLAIN,
+    "object": OBJECTS,
+}
+KEYS = st.lists(st.sampled_from(["a", "b", "c", "é"]), min_size=1, unique=True)
+TAG = st.dictionaries(
+    st.sampled_from("st"), PLAIN | st.dictionaries(st.sampled_from("xy"), PLAIN) | st.just(Fraction(2))
+)
+NAMES = st.lists(st.sampled_from(list(FIELDS)), min_size=1, unique=True, max_size=5)
+SELECTION = st.none() | st.sampled_from(list(FIELDS)) | st.lists(st.sampled_from([*FIELDS, "values"]), unique=True)
+
+
+def as_column(rows):
+    """As veRL builds one."""
+    if not all(isinstance(row, torch.Tensor) for row in rows):
+        return NonTensorStack(*rows)
+    if len({row.shape for row in rows}) == 1:
+        return torch.stack(rows)
+    try:
+        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    except RuntimeError:
+        return NonTensorStack(*rows)
+
+
+def plain(value):
+    """What a caller can tell about a result."""
+    if isinstance(value, TensorDict):
+        return list(value.batch_size), {name: plain(column) for name, column in value.items()}
+    if isinstance(value, NonTensorStack):
+        return "stack", value.tolist()
+    if isinstance(value, torch.Tensor) and value.layout == torch.jagged:
+        padded = value.to_padded_tensor(0) if value._ragged_idx == 1 and value.values().numel() else None
+        return "jagged", value._ragged_idx, value.offsets(), value.values().detach(), value.lengths(), padded
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return "strided", list(value.unbind())
+    if type(value).__name__ == "KVBatchMeta":
+        return value.keys, value.tags, value.partition_id, value.fields, value.extra_info, value.size
+    if type(value).__name__ == "BatchMeta":
+        return value.size, value.partition_ids, value.field_names, value.is_ready, value.custom_meta, value.extra_info
+    return [plain(item) for item in value] if type(value) is list else value
+
+
+def outcome(call, tq):
+    try:
+        result = call(tq)
+        return plain(asyncio.run(result) if asyncio.iscoroutine(result) else result)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return next(kind.__name__ for kind in (ValueError, TypeError, RuntimeError) if isinstance(error, kind))
+
+
+def compare(call, theirs):
+    got, expected = outcome(call, ours), outcome(call, theirs)
+    try:
+        assert_same(got, expected)
+    except (AssertionError, ValueError):
+        raise AssertionError(f"streamq: {got}\nTransferQueue: {expected}") from None
+
+
+def draw_call(draw, partition, present):
+    keys, prefix = draw(KEYS), draw(st.sampled_from(["", "async_"]))
+    whole = [key for key in keys if key in present] or keys  # all present, or all missing
+    select, tags = draw(SELECTION), draw(st.none() | st.lists(TAG, min_size=len(keys), max_size=len(keys)))
+
+    def call(name, **arguments):
+        return lambda tq: getattr(tq, prefix + name)(**arguments)
+
+    def columns(rows):
+        drawn = {name: draw(st.lists(FIELDS[name], min_size=rows, max_size=rows)) for name in draw(NAMES)}
+        return TensorDict({name: as_column(values) for name, values in drawn.items()}, rows)
+
+    match draw(
+        st.sampled_from(["put", "batch_put", "batch_put", "tag", "get", "get", "by_meta", "clear", "rank", "bad"])
+    ):
+        case "put":
+            fields = {name: draw(FIELDS[name]) for name in draw(NAMES)}
+            return call("kv_put", key=keys[0], partition_id=partition, fields=fields, tag=tags and tags[0])
+        case "batch_put":
+            return call("kv_batch_put", keys=keys, partition_id=partition, fields=columns(len(keys)), tags=tags)
+        case "tag":
+            return call("kv_batch_put", keys=keys, partition_id=partition, tags=tags)
+        case "get":
+            asked = draw(st.sampled_from([whole, whole[0], whole * 2]))
+            return call("kv_batch_get", keys=asked, partition_id=partition, select_fields=select)
+        case "by_meta":
+            fields = draw(st.none() | NAMES)
+            return lambda tq: getattr(tq, prefix + "kv_batch_get_by_meta")(
+                meta=tq.KVBatchMeta(whole, [{}] * len(whole), partition, fields), select_fields=select
+            )
+        case "clear":
+            return call("kv_clear", keys=draw(st.sampled_from([keys, keys[0]])), partition_id=partition)
+        case "rank":
+            output, chunks = columns(-(-len(whole) // 2)), draw(st.integers(1, 3))
+            return lambda tq: as_a_rank(tq, whole, partition, output, chunks)
+    name = draw(st.sampled_from(["kv_batch_get", "kv_clear"]))
+    return call(name, keys=draw(st.sampled_from([[], [1], ("a",), None])), partition_id=partition)
+
+
+async def as_a_rank(tq, keys, partition, output, chunks):
+    client = tq.get_client()
+    meta = await client.async_kv_retrieve_meta(keys=keys, partition_id=partition, create=False)
+    seen = [plain(meta), plain(meta.chunk(chunks=chunks)), plain(tq.BatchMeta.concat(meta.chunk(chunks)))]
+    if meta.size:
+        half = meta.select_fields(["tokens", "either", "object"]).chunk(2)[0]
+        seen += [await client.async_get_data(half), await client.async_put(data=output, metadata=half)]
+        seen.append(await client.async_kv_retrieve_keys(global_indexes=half.global_indexes, partition_id=partition))
+    return seen
+
+
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take TransferQueue many minutes
+@given(st.data())
+def test_sequences_of_calls_have_the_same_outcomes(theirs, data):
+    partitions = [f"p{next(numbers)}" for _ in range(2)]
+    present = dict.fromkeys(partitions, ())
+    for _ in range(12):
+        partition = data.draw(st.sampled_from([partitions[0]] * 3 + partitions[1:]))
+        call = draw_call(data.draw, partition, present[partition])
+        compare(call, theirs)
+        assert_same(ours.kv_list(partition), listing := theirs.kv_list(partition))
+        present[partition] = listing.get(partition, ())
+    for key in present[partition]:
+        compare(lambda tq, key=key: tq.kv_batch_get(key, partition), theirs)
+
+
+@settings(max_examples=60)
+@given(KEYS, KEYS, st.lists(st.integers(0, 3), max_size=4), st.integers(1, 5), st.lists(TAG, min_size=2, max_size=2))
+def test_kv_batch_metas_behave_alike(theirs, keys, others, order, chunks, infos):
+    def meta(tq, keys=keys, info=infos[0]):
+        return tq.KVBatchMeta(keys, [{"key": key} for key in keys], "p", ["x"], info)
+
+    def reordered(tq):
+        (batch := meta(tq)).reorder([row % len(keys) for row in order])
+        return batch
+
+    for call in [
+        reordered,
+        lambda tq: meta(tq).select_keys(others),
+        lambda tq: meta(tq).chunk(chunks),
+        lambda tq: tq.KVBatchMeta.concat(meta(tq).chunk(chunks)).keys,
+        lambda tq: (tq.KVBatchMeta.concat([meta(tq), meta(tq, others, infos[1])]).extra_info or {}).get("s"),
+        lambda tq: tq.KVBatchMeta.concat([]),
+    ]:
+        compare(call, theirs)
+
+
+def some_keys_missing(tq, part):
+    tq.kv_put("a", part, {"x": 1})
+    return len(tq.kv_batch_get(["a", "b"], part))
+
+
+def put_through_an_old_meta(tq, part):
+    tq.kv_put("a", part, tag={"status": "old"})
+    meta = tq.get_client().kv_retrieve_meta(["a"], part)
+    tq.kv_put("a", part, tag={"status": "new"})
+    tq.get_client().put(TensorDict({"x": torch.ones(1, 1)}, 1), meta)
+    return tq.kv_list(part)[part]["a"]["status"]
+
+
+async def concurrent_tags(tq, part):
+    tq.kv_put("a", part, tag=dict.fromkeys(map(str, range(8)), 0))
+    await asyncio.gather(*(tq.async_kv_put("a", part, tag={str(name): 1}) for name in range(8)))
+    return all(tq.kv_list(part)[part]["a"].values())
+
+
+def dtype_conflict(tq, part):
+    tq.kv_put("a", part, {"x": torch.ones(1)})
+    tq.kv_put("b", part, {"x": torch.tensor([2**40 + 1])})
+    return tq.kv_batch_get(["a", "b"], part)["x"][1].item()
+
+
+def rejected_put(tq, part):
+    with pytest.raises(ValueError):
+        tq.kv_batch_put(["a", "b"], part, tags=[{}])
+    return list(tq.kv_list(part).get(part, ()))
+
+
+def equal_position_ids(tq, part):
+    tq.kv_batch_put(["a", "b"], part, TensorDict({"position_ids": torch.ones(2, 4, 6)}, 2))
+    return tq.kv_batch_get(["a", "b"], part)["position_ids"].offsets().tolist()
+
+
+def tuples_and_sets(tq, part):
+    tq.kv_put("a", part, {"x": {"y": (1,), "z": {2}}})
+    return tq.kv_batch_get("a", part)["x"][0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "on_theirs", "on_ours"),
+    [
+        (some_keys_missing, 1, "ValueError"),
+        (put_through_an_old_meta, "old", "new"),
+        (concurrent_tags, False, True),
+        (dtype_conflict, float(2**40), "ValueError"),
+        (rejected_put, ["a", "b"], []),
+        (equal_position_ids, [0, 4, 8], [0, 6, 12]),
+        (tuples_and_sets, {"y": [1], "z": [2]}, {"y": (1,), "z": {2}}),
+    ],
+)
+def test_a_fault_is_not_copied(theirs, fault, on_theirs, on_ours):
+    assert [outcome(lambda tq: fault(tq, fault.__name__), tq) for tq in (theirs, ours)] == [on_theirs, on_ours]
