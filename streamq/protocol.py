@@ -267,7 +267,6 @@ class Ping(Call):
 class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
-    used: list[int] | None = None  # if given, the other leases cost no attempt, though they were taken
     clean: bool = False  # the consumer's loop ended without an error, and gives back no batch that it took
 
 
@@ -341,6 +340,14 @@ class Take(Message):
     """The batch went to the user: from here on, giving it back costs an attempt."""
 
     lease: int
+    used: bool = True  # unless a loader's worker has taken it ahead of the trainer
+
+
+class Use(Message):
+    """Whether giving back a batch that was taken costs an attempt."""
+
+    lease: int
+    used: bool
 
 
 class Settle(Call):
@@ -570,7 +577,7 @@ class Recall(Message):
 Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
-    | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Reject
+    | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
     | Describe | ListLoose
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges

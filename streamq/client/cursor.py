@@ -198,7 +198,7 @@ class Cursor:
             lander.inbox.appendleft(lease)
             self._acknowledge(lander, p.Want(False))
             raise lease.error
-        self._acknowledge(lander, p.Take(lease.id))
+        self._acknowledge(lander, p.Take(lease.id, not lander.runs_ahead))
         if lease.contents is None:
             assert lease.error is not None
             raise lease.error

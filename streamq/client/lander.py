@@ -42,7 +42,6 @@ class Lease:
         self.contents: Contents | None = None
         self.error: Exception | None = None
         self.is_loss = self.taken = False
-        self.used = False  # counts only if the lander `runs_ahead`
         self.outcome: str | None = None
         self.lander = lander
         self._confirmation: Future[Any] | None = None
@@ -98,7 +97,7 @@ class Lander:
         self.next_step: int = before.next_step if before else 0  # of a rank: the first that its user has not had
         self.revocations = 0  # each has ended any wait, as the engine sees it
         self.may_resume = False
-        self.runs_ahead = False  # whether batches are taken before their user wants them, as by a loader's worker
+        self.runs_ahead: bool = before is not None and before.runs_ahead  # as a loader's worker does
         self.failure: Exception | None = None
         self.closing = False
         self.opened = promise()
@@ -156,8 +155,7 @@ class Lander:
         """Give back whatever is held. `closed` completes once the engine has it and the slots are left alone."""
         if self.closing:
             return
-        used = [lease.id for lease in list(self.held.values()) if lease.used] if self.runs_ahead else None
-        self._bye = p.Bye(0, used, clean)
+        self._bye = p.Bye(0, clean)
         self.closing = True
         for lease in list(self.held.values()):
             lease.outcome = "retry"

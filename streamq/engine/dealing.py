@@ -80,7 +80,7 @@ class Competition:
         self._backlog.reject(samples)
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
-        if lease.state is State.TAKEN:
+        if lease.used:
             self._backlog.charge(lease.samples, consumer.options.max_attempts)
         self._backlog.give_back(lease.samples)
 

@@ -43,6 +43,7 @@ class Lease:
     samples: list[Sample]
     loss: Loss | None = None
     step: int | None = None
+    used: bool = False  # so giving it back costs an attempt
     confirmed: bool = False  # the user is about to take it
     state: State = State.PREFETCHED
     deadline: float | None = None

@@ -162,7 +162,7 @@ class Ranks:
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
         step, seat = self._step(lease), seat_of(consumer.options)
-        if lease.state is State.TAKEN:
+        if lease.used:
             step.tries[seat] += 1
             if all(
                 step.tries[seat[0], index] < step.tries[seat] for index in range(self._replicas) if index != seat[1]

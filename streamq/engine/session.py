@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from streamq import protocol as p
 from streamq.engine.batching.options import checked
 from streamq.engine.checkpoints import checkpoint, restore
-from streamq.engine.leases import Consumer, State
+from streamq.engine.leases import Consumer
 from streamq.engine.local import LATER, LOCAL_HANDLERS, LocalSession
 from streamq.engine.outbox import LOSS
 from streamq.engine.records import HERE, NOWHERE, Unit
@@ -53,9 +53,6 @@ class Session(LocalSession):
             self._catalog.stream(name).waits.leave(self.peer)
         if self._seat is not None:
             (task, consumer), self._seat, self.consuming = self._seat, None, False
-            for lease in consumer.leases.values():
-                if bye and bye.used is not None and lease.state is State.TAKEN and lease.id not in bye.used:
-                    lease.state = State.PREFETCHED
             task.leave(consumer, clean=bool(bye and bye.clean))
 
     def close(self) -> None:
@@ -240,7 +237,11 @@ class Session(LocalSession):
 
     def _take(self, request: p.Take) -> None:
         task, consumer = self._seated()
-        task.take(consumer, request.lease)
+        task.take(consumer, request.lease, request.used)
+
+    def _use(self, request: p.Use) -> None:
+        if (lease := self._seated()[1].leases.get(request.lease)) is not None and not lease.untaken:
+            lease.used = request.used
 
     def _reject(self, request: p.Reject) -> None:
         task, consumer = self._seated()
@@ -283,6 +284,7 @@ _HANDLERS: dict[type, Callable[[Any, Any], object]] = {
     p.Want: Session._want,
     p.Confirm: Session._confirm,
     p.Take: Session._take,
+    p.Use: Session._use,
     p.Reject: Session._reject,
     p.Settle: Session._settle,
     p.WhyWaiting: Session._why_waiting,

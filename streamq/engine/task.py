@@ -103,11 +103,12 @@ class Task:
         self.dispatch()
         return lease.state is not State.EXPIRED
 
-    def take(self, consumer: Consumer, id: int) -> None:
+    def take(self, consumer: Consumer, id: int, used: bool = True) -> None:
         lease = consumer.lease(id)
         if lease.step is not None and lease.untaken:
             self._dealer.confirm(consumer, lease)
         lease.apply("take")
+        lease.used = used
         consumer.start_clock(lease, self._table.now)
         if lease.loss is not None:
             del consumer.leases[id]

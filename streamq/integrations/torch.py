@@ -29,12 +29,12 @@ from streamq.client.arguments import check_name, check_names
 from streamq.client.client import ConnectOptions
 from streamq.client.consuming import ConsumeOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
+from streamq.protocol import Use
 
 __all__ = ["StreamDataset", "StreamLoader"]
 
 _IDLE_S = 0.02  # the longest that a worker with no batch keeps the others' from the trainer
 _WORKER_PATIENCE_S = 60.0
-_LAST_ORDERS_S = 1.0
 _FIXED = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last", "in_order")
 
 _Event = tuple[Literal["batch", "idle", "error", "end"], int, int, Any]  # with a worker, a batch's number, a value
@@ -217,6 +217,8 @@ class _Crew:
         self._timeout = dataset._options.get("timeout")
         self._working = set(range(len(theirs)))
         self._events: Any = iter(DataLoader(_Worker(dataset, theirs), **options))
+        self._processes = list(getattr(self._events, "_workers", ()))
+        self._served: set[int] = set()
         for pipe in theirs:
             pipe.close()
 
@@ -225,6 +227,7 @@ class _Crew:
         while self._working:
             kind, worker, number, value = next(self._events, ("error", 0, 0, UsageError("the workers have failed")))
             if kind == "batch":
+                self._served.add(worker)
                 with contextlib.suppress(OSError):  # the DataLoader reports a dead worker
                     self._pipes[worker].send(("use", number))
                 return value, partial(self._ack, worker, number)
@@ -236,9 +239,9 @@ class _Crew:
 
     def close(self) -> None:
         events, self._events = self._events, None
-        for pipe in self._pipes:
-            with contextlib.suppress(OSError):
-                pipe.send(("stop", 0))
+        for worker in self._served:  # so that the engine hears which batches have cost an attempt
+            with contextlib.suppress(EOFError, OSError):
+                self._ask(worker, "stop", -1)
         getattr(events, "_shutdown_workers", lambda: None)()  # or a traceback that refers to it would keep the leases
         for pipe in self._pipes:
             pipe.close()
@@ -248,19 +251,25 @@ class _Crew:
         return isinstance(error, Timeout) and not error.keys and waited_s < (self._timeout or 0)
 
     def _ack(self, worker: int, number: int) -> None:
-        pipe = self._pipes[worker]
         try:
-            pipe.send(("ack", number))
-            while pipe.poll(_WORKER_PATIENCE_S):
-                answered, error = pipe.recv()
-                if answered == number:  # an earlier wait may have been interrupted
-                    break
-            else:
-                raise EOFError
+            error = self._ask(worker, "ack", number)
         except (EOFError, OSError):
             error = LeaseExpired(f"worker {worker} has died, so its batches will be delivered again")
         if error is not None:
             raise error
+
+    def _ask(self, worker: int, order: str, number: int) -> Any:
+        """Its siblings have inherited its pipe, so a worker's death does not close that."""
+        pipe, deadline = self._pipes[worker], time.monotonic() + _WORKER_PATIENCE_S
+        pipe.send((order, number))
+        while time.monotonic() < deadline:
+            if pipe.poll(_IDLE_S):
+                answered, answer = pipe.recv()
+                if answered == number:  # an earlier wait may have been interrupted
+                    return answer
+            elif self._processes and not self._processes[worker].is_alive():
+                break
+        raise EOFError
 
 
 class _Worker(IterableDataset[_Event]):
@@ -284,7 +293,6 @@ class _Worker(IterableDataset[_Event]):
             else:
                 if (lander := batches._cursor._lander) is not None:
                     lander.runs_ahead = True
-                stack.callback(orders.join, _LAST_ORDERS_S)  # they say which batches have cost an attempt
                 yield from self._events(info.id, partial(thread.submit, next, batches, None), held)
             yield "end", info.id, 0, None
             while True:
@@ -312,7 +320,7 @@ class _Worker(IterableDataset[_Event]):
 
 def _mark(batch: sync.Batch, used: bool) -> None:
     assert batch._lease is not None
-    batch._lease.used, batch._lease.lander.runs_ahead = used, True
+    batch._lease.lander.send(Use(batch._lease.id, used))
 
 
 def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:
@@ -320,6 +328,7 @@ def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:
         while True:
             order, number = pipe.recv()
             if order == "stop":
+                pipe.send((number, None))
                 return
             if order == "use":
                 _mark(held[number], used=True)
