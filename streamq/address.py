@@ -57,6 +57,13 @@ def is_wildcard(host: str) -> bool:
         return False
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 def resolve(address: str) -> tuple[socket.AddressFamily, str, int]:
     """Blocking. A name that has both kinds of address gives its IPv4 one, at both ends alike."""
     host, port = split_tcp(address)

@@ -77,7 +77,7 @@ class Cursor:
         try:
             lander = yield from self.open()
             while True:
-                item = self._pop(lander) or (yield from self._wait(lander))
+                item = self._pop_landed(lander) or (yield from self._wait(lander))
                 if item is None and not self._closed:
                     lander = yield from self._resume(lander)
                 elif not (self._confirms and isinstance(item, Lease)) or (yield from self._confirm(lander, item)):
@@ -187,6 +187,12 @@ class Cursor:
             return lander.inbox.popleft()
         except IndexError:
             return None
+
+    def _pop_landed(self, lander: Lander) -> Lease | p.End | None:
+        """A prefetch that could not reach a node is tried again, since the network may have healed meanwhile."""
+        while isinstance(item := self._pop(lander), Lease) and isinstance(item.error, Unreachable):
+            item.settle("retry")
+        return item
 
     def _hand_over(self, lander: Lander, lease: Lease) -> tuple[Contents, Lease]:
         if isinstance(lease.error, Unreachable):  # the network may have healed by the next try

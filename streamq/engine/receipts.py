@@ -10,6 +10,17 @@ _WRITERS_REMEMBERED = 16384
 class Receipts:
     def __init__(self) -> None:
         self.of: dict[str, list[int]] = {}  # by writer, the least recent first
+        self._fences: dict[str, int] = {}
+
+    def fence(self, writer: str, id: int) -> None:
+        """The writer is being told which of its commits before `id` were applied, so no other of them may be."""
+        self._fences[writer] = max(self._fences.pop(writer, 0), id)
+        if len(self._fences) > _WRITERS_REMEMBERED:
+            del self._fences[next(iter(self._fences))]
+
+    def is_late(self, commit: Commit) -> bool:
+        """Whether it was held up on a connection that its writer has since replaced."""
+        return commit.writer is not None and commit.id < self._fences.get(commit.writer[0], 0)
 
     def load(self, stored: dict[str, list[int]]) -> None:
         self.of = dict(list(stored.items())[-_WRITERS_REMEMBERED:])

@@ -97,9 +97,11 @@ class Session(LocalSession):
             engine.hub.admit(unit := Unit(request.rows, request.nbytes, NOWHERE), self._node, request.home)
         else:
             unit = self.claim(request)
-        if request.writer is not None:
-            self._writer, engine.writers[request.writer[0]] = request.writer[0], self
         try:
+            if engine.receipts.is_late(request):
+                raise EngineUnavailable("the put was not applied: its writer has connected again")
+            if request.writer is not None:
+                self._writer, engine.writers[request.writer[0]] = request.writer[0], self
             stream = self._catalog.stream(request.stream)
             needs_copies = (stream.replicas or 1) > 1 or (stream.durable and unit.away is not None)
             if needs_copies and engine.hub is not None and parse_layout(request.layout).columns:
@@ -190,6 +192,7 @@ class Session(LocalSession):
     def _resume(self, request: p.Resume) -> object:
         """The writer's old connection is ended first, so that nothing of it can be applied after the answer."""
         engine = self._engine
+        engine.receipts.fence(request.writer, request.id)
         if (old := engine.writers.get(request.writer, self)) is not self:
             old.hang_up()
 

@@ -126,7 +126,7 @@ class Visit:
             yield
         except BaseException as error:
             self._open = False
-            self._wire.socket.close()
+            f.hang_up(self._wire.socket)
             if isinstance(error, OSError | StreamqError):
                 raise Unreachable.at(self.holder, self._wire.address, error) from None
             raise
@@ -198,7 +198,7 @@ class Wires:
                 return wire, wire.expect(kind)
             except BaseException as error:
                 if wire is not None:
-                    wire.socket.close()
+                    f.hang_up(wire.socket)
                 if not isinstance(error, OSError | StreamqError):
                     raise
                 if pooled is None or not isinstance(error, ConnectionError):

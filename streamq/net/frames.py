@@ -125,6 +125,14 @@ def configure(sock: socket.socket, patience_s: float, keepalive_s: float) -> Non
     step = min(max(int(keepalive_s / 3), 1), 3600)
     for option, value in ((socket.TCP_KEEPIDLE, step), (socket.TCP_KEEPINTVL, step), (socket.TCP_KEEPCNT, 3)):
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    # No keepalive is sent while bytes are unacknowledged, and the kernel would try those for a quarter of an hour.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(2000 * keepalive_s), 1 << 30))
+
+
+def hang_up(sock: socket.socket) -> None:
+    """The peer learns of it even if a forked child has a copy of the socket."""
+    with sock, contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def pump(sock: socket.socket, views: deque[memoryview], sending: bool, flags: int = 0) -> bool:

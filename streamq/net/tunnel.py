@@ -18,6 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 from streamq.address import resolve
 from streamq.errors import AuthError, EngineUnavailable
 from streamq.net.access import curve_pair
+from streamq.net.frames import hang_up
 
 CHUNK_BYTES = 1 << 18
 _LINGER_MS = 2000
@@ -64,7 +65,8 @@ def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socke
             raise EngineUnavailable(
                 f"no engine answers at {address} ({error}): start one with `streamq serve --listen {address}`"
             ) from error
-        undo.enter_context(ours).setblocking(False)
+        undo.callback(hang_up, ours)
+        ours.setblocking(False)
         arguments = (ours, dealer, events, undo.pop_all())
     threading.Thread(target=_carry, args=arguments, name="streamq-tunnel", daemon=True).start()
     return theirs

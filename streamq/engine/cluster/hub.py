@@ -48,11 +48,12 @@ class Hub:
         options, (host, _) = engine.options, split_tcp(engine.options.address)
         address = format_tcp(socket.gethostname() if is_wildcard(host) else host, gate.port)
         name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]
+        self.bound: str = listener.getsockname()[0]
         self.network = p.Network(
             address,
             options.local or f"ipc://@streamq-node-{name}",
             options.name or f"{socket.gethostname()}:{gate.port}",
-            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound := listener.getsockname()[0], bound),
+            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bound, self.bound),
             listener.getsockname()[1],
             bulk_key(key),
             options.node_timeout_s,

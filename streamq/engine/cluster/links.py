@@ -136,14 +136,22 @@ class NodeLink(Conversation[m.FromStore]):
                 "delete: start the catalog with its own data_dir, or give the node an empty one"
             )
         for link in list(self._hub.links):
-            if link._node is not None and (link._node.join.host, link._node.join.port) == (join.host, join.port):
+            if link._node is not None and self._replaces(join, link._node):
                 link._why = "it has joined again"
                 link._line.hang_up()
         if join.name in [self._hub.network.node, *(node.join.name for node in roster.nodes.values())]:
             join.name = f"{join.name}#{join.port}"
         self._node, adopted = roster.join(join, self._line.send, self._calls)
         network = msgspec.structs.replace(self._hub.network, node=join.name)
-        self.send(m.Joined(engine.welcome.catalog, identity, network, adopted))
+        self.send(m.Joined(engine.welcome.catalog, identity, network, adopted, self._hub.bound))
+
+    def _replaces(self, new: m.Join, old: Node) -> bool:
+        """A store may be back before its old connection is missed. That must go first, to give up its durable units."""
+        if new.process == old.join.process or (new.host, new.port) == (old.join.host, old.join.port):
+            return True
+        segments = set(new.segments or ())
+        places = (unit.away.place for unit in old.units.values() if unit.away and unit.away.keeper == old.number)
+        return bool(segments) and any(place is not None and place.segment in segments for place in places)
 
     def _seat(self, node: Node, peer: int) -> Conversation[p.Request]:
         def send(notice: p.Message) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
+import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -15,7 +17,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from streamq import protocol as p
-from streamq.address import is_tcp, is_wildcard, route_to, split_tcp
+from streamq.address import is_loopback, is_tcp, is_wildcard, route_to, split_tcp
 from streamq.engine.cluster import messages as m
 from streamq.engine.cluster.calls import Calls
 from streamq.engine.cluster.holdings import Holdings
@@ -34,6 +36,8 @@ from streamq.net.tunnel import dial
 from streamq.tiers.dram import Arena
 from streamq.units.place import Place
 
+_log = logging.getLogger(__name__)
+_PROCESS = secrets.token_hex(16)
 _READ_BYTES = 1 << 18
 _REPORT_EVERY_S = 0.25
 _ASK_AGAIN_S = 0.1
@@ -57,12 +61,13 @@ class Member(Host):
         self._saving = asyncio.Lock()
         self._asking = False
         self._report_at = self._ask_at = 0.0
+        self._report_every_s = _REPORT_EVERY_S
         self._lost = asyncio.Event()
         self._stop = stop
         if self.data is not None:
             self.keeper = Keeper(self.data, store, self.transfers, self)
 
-    async def join(self, listener: socket.socket, host: str) -> None:
+    async def join(self, listener: socket.socket, host: str, beside_catalog: bool) -> m.Joined:
         options, keeper = self.options, self.keeper
         assert options.join is not None and options.key is not None
         if keeper is not None:
@@ -75,13 +80,17 @@ class Member(Host):
         bulk, _ = self.network_up(listener, network, host)
         segments, owner = (list(keeper.disk.all), keeper.read_identity()) if keeper else (None, None)
         self._outbox += m.GREETING
-        self.send(m.Join(name, host, port, bulk.grant_key, self.report(), segments, owner))
+        self.send(
+            m.Join(name, "" if beside_catalog else host, port, bulk.grant_key, self.report(), segments, owner, _PROCESS)
+        )
         joined = await self._handshake()
+        self._report_every_s = min(_REPORT_EVERY_S, joined.network.timeout_s / 4)
         network.local, network.node = joined.network.local, joined.network.node
         self.welcome = msgspec.structs.replace(self.welcome, catalog=joined.catalog, may_restart=True)
         if keeper is not None:
             keeper.write_identity(joined.identity)
             self._adopt(keeper, joined.adopted)
+        return joined
 
     def start(self) -> None:
         super().start()
@@ -109,7 +118,7 @@ class Member(Host):
     def tick(self) -> None:
         super().tick()
         if (now := time.monotonic()) >= self._report_at:
-            self._report_at = now + min(_REPORT_EVERY_S, self.options.node_timeout_s / 4)
+            self._report_at = now + self._report_every_s
             self.send(self.report())
 
     def report_damage(self, units: Sequence[Unit]) -> None:
@@ -161,7 +170,7 @@ class Member(Host):
     async def _read(self) -> None:
         messages = self._early
         with contextlib.suppress(OSError):
-            while not any(isinstance(message, p.Failure) for message in messages):
+            while True:
                 for message in messages:
                     self._handle(message)
                 self.settle()
@@ -190,6 +199,9 @@ class Member(Host):
             self._calls.serve(message, partial(self._fetch, message))
         elif isinstance(message, m.Probe):
             self.send(m.Answer(message.id))
+        elif isinstance(message, p.Failure):
+            _log.warning("the catalog has refused this store: %s", message.error())
+            self._lost.set()
 
     async def _save(self, units: list[Unit]) -> list[Place | None]:
         """Group commit: whoever gets the lock writes for all who wait."""
@@ -244,7 +256,13 @@ async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIt
         tasks = anyio.create_task_group()
         member = Member(options, tasks, resources.enter_context(directories(options)), sock, stop)
         resources.callback(member.close)
-        await member.join(listener, route_to(options.join) if is_wildcard(host) else host)
+        # Other hosts cannot use a loopback address, so a store that joins by one is reached as the catalog is.
+        chosen = is_tcp(options.address) and not is_wildcard(host)
+        host = host if chosen else route_to(options.join)
+        joined = await member.join(listener, host, beside_catalog := is_loopback(host) and not chosen)
+        if beside_catalog and member.bulk is not None:
+            listener.close()
+            member.bulk.listener = resources.enter_context(listen_tcp(joined.bound, member.bulk.port))
         async with tasks:
             member.start()
             yield member

@@ -37,12 +37,13 @@ class Report(p.Message):
 
 class Join(p.Message):
     name: str
-    host: str
+    host: str  # empty for the catalog's own
     port: int
     grant_key: bytes
     report: Report
     segments: list[int] | None  # in its data directory, if it has one
     owner: str | None  # the identity of the catalog that those were written for
+    process: str = ""  # the same each time that it joins
 
 
 class Up(p.Message):
@@ -97,6 +98,7 @@ class Joined(p.Message):
     identity: str | None
     network: p.Network
     adopted: list[Adoption]  # units 1 and up
+    bound: str  # the address that the catalog listens on, which may be a wildcard
 
 
 class Down(p.Message):

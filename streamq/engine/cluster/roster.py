@@ -40,7 +40,6 @@ class Node:
     units: dict[int, Unit] = field(default_factory=dict)
     forgotten: list[int] = field(default_factory=list)
     hints: m.Hints | None = None
-    suspected_until: float = 0.0
 
 
 class Roster:
@@ -57,6 +56,7 @@ class Roster:
         self._awaited: dict[Unit, float] = {}
         self._news = asyncio.Event()
         self._untidy: set[Node] = set()
+        self._suspected: dict[int, float] = {}  # nodes that a reader could not reach, and until when that counts
         self._thin_at = self._hint_at = 0.0
         self._lost: list[str] = []
         self.lost_nodes = self.lost_units = 0
@@ -88,8 +88,8 @@ class Roster:
 
     async def is_alive(self, number: int) -> bool:
         """A reader could not reach it. Other copies are preferred for a while."""
+        self._suspected[number] = time.monotonic() + _SUSPICION_S
         if (node := self.nodes.get(number)) is not None:
-            node.suspected_until = time.monotonic() + _SUSPICION_S
             with contextlib.suppress(EngineUnavailable):
                 await node.calls.ask(m.Probe(0))
         return number == HERE or number in self.nodes
@@ -116,8 +116,8 @@ class Roster:
             self.remove_home(unit, node)
             if away.keeper == node.number:
                 away.keeper = None
-                if may_return and unit.lost:
-                    self.await_keeper(unit)
+            if may_return and unit.lost and away.place is not None:
+                self.await_keeper(unit)
             self.lost_units += unit.lost
         self.changed = True
 
@@ -149,7 +149,7 @@ class Roster:
             homes.append(HERE)
         if len(homes) == 1 or reader in homes:
             return homes[0] if reader is None or reader not in homes else reader
-        return min(homes, key=lambda number: self.nodes[number].suspected_until if number else 0.0)
+        return min(homes, key=lambda number: self._suspected.get(number, 0.0))
 
     def number_at(self, unit: Unit, node: int) -> int:
         return self._store.number(unit) if node == HERE or unit.away is None else unit.away.homes[node]
@@ -167,6 +167,7 @@ class Roster:
             node.forgotten = []
 
     def tick(self, now: float) -> None:
+        self._suspected = {number: until for number, until in self._suspected.items() if until > now}
         if overdue := list(itertools.takewhile(lambda unit: self._awaited[unit] <= now, self._awaited)):
             for unit in overdue:
                 assert unit.away is not None

@@ -48,13 +48,13 @@ class BulkServer:
         self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
         self.threads = ThreadPoolExecutor(_THREADS, "streamq-serve")
         self.connections = self.sent_bytes = self.received_bytes = 0
-        self._listener = listener
+        self.listener = listener
 
     async def run(self) -> None:
         with self.threads:
             while True:
                 try:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    sock, _ = await asyncio.get_running_loop().sock_accept(self.listener)
                 except OSError as error:
                     _log.warning("cannot accept a bulk connection: %s", error)
                     await anyio.sleep(1)
@@ -89,9 +89,7 @@ class _Caller:
             _log.exception("a bulk request failed inside the engine")
         finally:
             self._server.connections -= 1
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-            self._socket.close()
+            f.hang_up(self._socket)
             self._let_go()
 
     async def _authenticate(self) -> bool:
@@ -147,7 +145,7 @@ class _Caller:
         cuttings: list[tuple[Unit, Cutting | None]] = []
         for id, fieldset, row, count in map(msgspec.structs.astuple, grant.excerpts):
             unit = store.numbered[id]
-            row = row if unit.kept is None else bisect_left(unit.kept, row)
+            row = row if unit.kept is None else _row_among(unit.kept, row, count)
             cuttings.append((unit, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
             unit.was_read |= bool(count)
         await self._send(self._describe(cuttings, memories, lender))
@@ -294,3 +292,11 @@ class _Caller:
             await ready
         finally:
             remove(self._socket)
+
+
+def _row_among(kept: list[int], row: int, count: int) -> int:
+    """A grant can outlive its lease, and then its rows may have been cut out."""
+    first = bisect_left(kept, row)
+    if count and kept[first + count - 1 : first + count] != [row + count - 1]:
+        raise SampleLost("those rows are no longer here")
+    return first
