@@ -21,8 +21,6 @@ class Hand(NamedTuple):
 class Dealer(Protocol):
     """No lease that it is given has expired, or is a loss."""
 
-    competing: bool  # whether one consumer's prefetch may keep another waiting
-
     @property
     def in_use(self) -> int:
         """Samples that trainers have taken, and that are not yet acknowledged or dropped."""
@@ -50,8 +48,6 @@ class Dealer(Protocol):
 
 
 class Competition:
-    competing = True
-
     def __init__(self, backlog: Backlog, table: Table, consumers: list[Consumer], void: Void) -> None:
         self._backlog = backlog
         self._table = table

@@ -38,8 +38,6 @@ class Step:
 
 
 class Ranks:
-    competing = False
-
     def __init__(self, backlog: Backlog, options: ConsumeOptions, void: Void) -> None:
         """Steps that were pinned before a restart are leased again, so bind the backlog afterwards."""
         self._backlog = backlog
@@ -49,6 +47,8 @@ class Ranks:
         self._reuses = options.max_uses > 1
         self.fields: dict[int, list[str]] = {}  # by rank within the replica
         self._seats: dict[Seat, Consumer] = {}
+        self._nodes: list[int | None] = [None] * self._ranks
+        self.formed = 0  # steps, those that were dissolved included
         self._crashed: set[Seat] = set()
         self._final = False  # a seat has been told that there are no more steps
         self._steps: dict[int, Step] = {}
@@ -84,6 +84,7 @@ class Ranks:
         """After the engine's restart, a rank says where it stands, and its batches in hand stay its own."""
         self._seats[seat := seat_of(consumer.options)] = consumer
         self._crashed.discard(seat)
+        self._nodes[seat[0]] = consumer.node
         self.fields[seat[1]] = consumer.options.fields
         if resumed is None:
             return
@@ -135,11 +136,11 @@ class Ranks:
         if (step := next(due, None)) is None:
             if self._final or len(self.fields) < self._replicas:
                 return None
-            nodes = [first.node if (first := self._seats.get((rank, 0))) else None for rank in range(self._ranks)]
-            if not (shares := self._backlog.pick(consumer.options, flush, nodes)):
+            if not (shares := self._backlog.pick(consumer.options, flush, self._nodes)):
                 return None
             id = max(self._ledger.next_step, next(reversed(self._steps), -1) + 1)
             step = self._steps[id] = Step(id, shares)
+            self.formed += 1
         return Hand(self._share(step, seat[0]), step.id)
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:

@@ -122,7 +122,8 @@ class Stream:
         self.bytes_written += unit.nbytes
         for task in self.tasks.values():
             task.backlog.written(written)
-        self.dispatch()
+            if task.consumers:
+                task.dispatch(())
 
     def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None, if_common: bool = False) -> Read:
         """Fields that are still growing are read as far as they have got."""

@@ -41,6 +41,7 @@ class Task:
         self._table = table
         self._dealer: Dealer = Competition(self.backlog, table, self.consumers, self._void)
         self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
+        self._hungry: dict[Consumer, None] = {}  # ranks with credit, that have had every step so far
         self._warned_at = float("-inf")
 
     # What consumers do.
@@ -81,6 +82,7 @@ class Task:
     def leave(self, consumer: Consumer, clean: bool = False) -> None:
         self.consumers.remove(consumer)
         self._waiting.pop(consumer, None)
+        self._hungry.pop(consumer, None)
         leases, consumer.leases = consumer.leases, {}
         for lease in leases.values():
             self._give_back(consumer, lease)
@@ -92,7 +94,7 @@ class Task:
             self._waiting[consumer] = None
         else:
             self._waiting.pop(consumer, None)
-        self.dispatch()
+        self.dispatch([consumer])
 
     def confirm(self, consumer: Consumer, id: int) -> bool:
         """Whether the user may take this batch. If so, it is no longer taken back for being stale."""
@@ -100,7 +102,7 @@ class Task:
         if lease.untaken and lease.loss is None:
             self._dealer.confirm(consumer, lease)
         lease.confirmed = True
-        self.dispatch()
+        self.dispatch([consumer])
         return lease.state is not State.EXPIRED
 
     def take(self, consumer: Consumer, id: int, used: bool = True) -> None:
@@ -123,7 +125,7 @@ class Task:
             self._dealer.ack(consumer, lease)
         else:
             self._give_back(consumer, lease)
-        self.dispatch()
+        self.dispatch([consumer])
         if outcome == "ack":
             self._check_in_force(consumer, lease)
 
@@ -132,7 +134,7 @@ class Task:
         self._check_in_force(consumer, lease)
         if lease.loss is None:
             self._dealer.reject(lease, [sample for sample in lease.samples if sample.key in chosen])
-        self.dispatch()
+        self.dispatch([consumer])
 
     # What happens to them.
 
@@ -152,27 +154,29 @@ class Task:
             self._dealer.advance()
 
     def tick(self) -> None:
-        now, lineup = self._table.now, self.backlog.lineup
+        now, lineup, expired = self._table.now, self.backlog.lineup, []
         for consumer in self.consumers:
             for lease in consumer.leases.values():
                 if lease.deadline is not None and lease.deadline <= now:
                     self._give_back(consumer, lease)
                     self._void(consumer, lease)
+                    expired.append(consumer)
         if lineup is not None and lineup.groups is not None:
             lineup.groups.tick(now)
             self.backlog.enforce()
-        self.dispatch()
+        self.dispatch(expired)
 
-    def dispatch(self) -> None:
-        """Consumers that are waiting come first. Prefetch happens only when none is left wanting."""
-        starved = [consumer for consumer in self.starved() if not self._serve(consumer)]
-        if starved and self._dealer.competing:
-            self._reclaim(starved[0])
-            return
-        for consumer in self.consumers:
-            while consumer.untaken < consumer.options.prefetch and consumer.has_slot:
-                if not self._offer(consumer):
-                    break
+    def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
+        """`changed` are the consumers whose credit or leases have changed, if that is known."""
+        lineup, dealer = self.backlog.lineup, self._dealer
+        if isinstance(dealer, Ranks):
+            ending = self._table.closed or (lineup is not None and lineup.fault is not None)
+            self._feed_ranks(dealer, self.consumers if changed is None or ending else changed)
+        elif starved := [consumer for consumer in self.starved() if not self._serve(consumer)]:
+            self._reclaim(starved[0])  # prefetch happens only when no consumer is left wanting
+        else:
+            for consumer in self.consumers:
+                self._prefetch(consumer)
 
     def starved(self) -> list[Consumer]:
         return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
@@ -231,6 +235,33 @@ class Task:
                 f"{late if lease.samples else 'the engine restarted'}",
                 [sample.key for sample in lease.samples],
             )
+
+    def _feed_ranks(self, ranks: Ranks, changed: Sequence[Consumer]) -> None:
+        """One hungry rank stands for all until a step forms, so a step costs no more than its ranks."""
+        formed = ranks.formed
+        for consumer in changed:
+            self._feed(consumer)
+        while self._hungry and not self._feed(next(iter(self._hungry))):
+            pass
+        while formed != (formed := ranks.formed):
+            for consumer in list(self._hungry):
+                self._feed(consumer)
+
+    def _feed(self, consumer: Consumer) -> bool:
+        """Returns whether it could take more."""
+        starved = consumer in self._waiting and not consumer.untaken and consumer.has_slot
+        if (starved and not self._serve(consumer)) or not self._prefetch(consumer):
+            self._hungry[consumer] = None
+        else:
+            self._hungry.pop(consumer, None)
+        return consumer in self._hungry
+
+    def _prefetch(self, consumer: Consumer) -> bool:
+        """Returns whether it has used all its credit."""
+        while consumer.untaken < consumer.options.prefetch and consumer.has_slot:
+            if not self._offer(consumer):
+                return False
+        return True
 
     def _serve(self, consumer: Consumer) -> bool:
         """End a consumer's wait, with a batch or with the reason that there will be none."""
