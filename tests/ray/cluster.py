@@ -14,6 +14,12 @@ from tests.support.hosts import network
 from tests.support.processes import ROOT, is_alive
 
 _PORT = 6379
+# A node that refuses connections is dead within a second. One that is only slow still has ten for each answer.
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_health_check_period_ms": "200",
+    "RAY_health_check_initial_delay_ms": "0",
+}
 # The shell is process 1 of the node: the kernel ends every daemon and worker with it.
 _CONTAINED = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit $?', "sh"]
 
@@ -24,7 +30,7 @@ class RayCluster:
     def __init__(self, hosts, directory, env):
         self.hosts, self.directory = hosts, Path(directory)
         self.address = f"{hosts[0].ip}:{_PORT}"
-        self.env = {**os.environ, "PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", **env}
+        self.env = {**os.environ, "PYTHONPATH": str(ROOT), **_SETTINGS, **env}
         self.nodes = {}
 
     def add(self, number):
