@@ -117,6 +117,7 @@ class Commit(Call):
     shared: bool = False  # the unit has one row, for all the keys
     describe: bool = False  # answer with the keys' `Description`, unless the stream is durable
     home: int = 0  # set by the store that relays it: the unit's number there
+    unit: bytes = b""  # from a client with no store: the unit itself, if it was too small to be worth a push
 
     @property
     def rows(self) -> int:

@@ -22,12 +22,13 @@ from streamq.client.context import Context
 from streamq.client.link import Hold
 from streamq.errors import SchemaError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
-from streamq.sizes import MiB
+from streamq.sizes import KiB, MiB
 from streamq.units.pack import Draft
 
 _log = logging.getLogger(__name__)
 UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
 UNIT_ROWS_MAX = 1024
+_CARRIED_BYTES_MAX = 320 * KiB  # with no store, such a unit goes in its commit: one round trip, not three
 _COMMITS_IN_FLIGHT_MAX = 2
 _COMPLAIN_AFTER_S = 30.0
 _RECHECK_S = 0.01
@@ -159,13 +160,19 @@ class Coalescer:
                 parts = -(-draft.nbytes // self._unit_bytes_max)
                 self._start_in_parts(writes, max(1, len(writes) // parts))
             elif (
-                self._reserving or writes[0].in_place or draft.card or (offset := self._slab.peek(draft.nbytes)) is None
+                self._reserving
+                or writes[0].in_place
+                or self._needs_thread(draft)
+                or (offset := self._slab.peek(draft.nbytes)) is None
             ):
                 self._reserve(writes, draft)
             else:
                 self._commit(writes, draft, p.InArena(offset, draft.nbytes))
         except Exception as error:  # noqa: BLE001 - whatever a value raises belongs to its caller, not to the loop
             self._failed(writes, error)
+
+    def _needs_thread(self, draft: Draft) -> bool:
+        return draft.card is not None or (draft.nbytes > _CARRIED_BYTES_MAX and not self._channel.link.attached)
 
     def _still_wanted(self, writes: list[Write]) -> list[Write]:
         """Leave out those that were cancelled or timed out: their tensors must not be read."""
@@ -242,7 +249,8 @@ class Coalescer:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
             return
-        if draft.card is None and link.attached:
+        if not self._needs_thread(draft):
+            commit.unit = b"" if link.attached else bytes(memory)
             self._slab.commit(commit, lambda value, error: self._committed(writes, error, value))
         else:
             self._pack(writes, draft, memory, grant, commit)

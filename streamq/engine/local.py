@@ -87,7 +87,12 @@ class LocalSession:
 
     def claim(self, request: p.Commit) -> Unit:
         """The unit that a commit names, which the caller must adopt or drop."""
+        if len(request.unit) not in (0, request.nbytes):
+            raise ProtocolError("a commit carries a unit of another size than it says")
         self._admission.claim(self.peer, request.offset, request.nbytes)
+        if request.unit:
+            self._host.store.arena.memory[request.offset : request.offset + request.nbytes] = request.unit
+            request.unit = b""
         unit = Unit(request.rows, request.nbytes, request.offset)
         try:
             if request.tail is not None:

@@ -89,7 +89,8 @@ class Wire:
 class Visit:
     """One grant, open at its holder. The units stay in place until it is closed."""
 
-    def __init__(self, wires: Wires, holder: p.Holder, wire: Wire, opened: f.Opened) -> None:
+    def __init__(self, wires: Wires, network: p.Network, holder: p.Holder, wire: Wire, opened: f.Opened) -> None:
+        self.network = network
         self.holder = holder
         self.opened = opened
         self.wires = wires
@@ -105,6 +106,11 @@ class Visit:
                 self._wire.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
                 self._wire.expect(f.Ready)
                 self._wire.move([view for _, _, view in some], sending=False)
+
+    def pull_beside(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
+        """`pull` on a connection of its own. This visit keeps the units in place, so its offsets hold there too."""
+        with contextlib.closing(self.wires.visit(self.network, self.holder)) as other:
+            other.pull(ranges)
 
     def close(self, *, confirm: bool = False) -> None:
         """With `confirm`, raise unless the units were in place until now: a read by another path relies on that."""
@@ -145,7 +151,7 @@ class Wires:
 
     def visit(self, network: p.Network, holder: p.Holder) -> Visit:
         wire, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
-        return Visit(self, holder, wire, opened)
+        return Visit(self, network, holder, wire, opened)
 
     def push(self, network: p.Network, offset: int, views: Sequence[memoryview]) -> None:
         """Fill space that the catalog's own store has granted."""

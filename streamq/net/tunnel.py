@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from functools import cache
+from typing import NamedTuple
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -21,7 +22,7 @@ from streamq.net.access import curve_pair
 from streamq.net.frames import hang_up
 
 CHUNK_BYTES = 1 << 18
-_LINGER_MS = 2000
+LINGER_MS = 2000
 _REFUSED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 _REJECTED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -46,8 +47,29 @@ def tune(sock: Socket, timeout_s: float) -> None:
     sock.heartbeat_ivl, sock.heartbeat_timeout = min(timeout_ms // 5, 2000), timeout_ms
 
 
+class Dealer(NamedTuple):
+    socket: Socket
+    events: Socket
+    resources: contextlib.ExitStack
+
+
 def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socket.socket:
     """Blocking. The socket reads as closed once the catalog has gone, or has been silent for `timeout_s`."""
+    dealer, events, resources = connect(address, key, timeout_s, patience_s)
+    with resources:
+        try:
+            theirs, ours = socket.socketpair()
+        except OSError as error:
+            raise EngineUnavailable(f"cannot connect to {address}: {error}") from error
+        resources.callback(hang_up, ours)
+        ours.setblocking(False)
+        arguments = (ours, dealer, events, resources.pop_all())
+    threading.Thread(target=_carry, args=arguments, name="streamq-tunnel", daemon=True).start()
+    return theirs
+
+
+def connect(address: str, key: bytes, timeout_s: float, patience_s: float) -> Dealer:
+    """Blocking."""
     with contextlib.ExitStack() as undo:
         try:
             family, host, port = resolve(address)
@@ -60,16 +82,11 @@ def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socke
             undo.callback(dealer.disable_monitor)
             dealer.connect(f"tcp://[{host}]:{port}" if family == socket.AF_INET6 else f"tcp://{host}:{port}")
             _await_handshake(events, address, patience_s)
-            theirs, ours = socket.socketpair()
         except (OSError, zmq.ZMQError) as error:
             raise EngineUnavailable(
                 f"no engine answers at {address} ({error}): start one with `streamq serve --listen {address}`"
             ) from error
-        undo.callback(hang_up, ours)
-        ours.setblocking(False)
-        arguments = (ours, dealer, events, undo.pop_all())
-    threading.Thread(target=_carry, args=arguments, name="streamq-tunnel", daemon=True).start()
-    return theirs
+        return Dealer(dealer, events, undo.pop_all())
 
 
 def _await_handshake(events: Socket, address: str, timeout_s: float) -> None:
@@ -109,5 +126,5 @@ def _carry(pipe: socket.socket, dealer: Socket, events: Socket, resources: conte
                 if connected:
                     dealer.send(data, zmq.NOBLOCK)
                 if not data:
-                    dealer.linger = _LINGER_MS
+                    dealer.linger = LINGER_MS
                     return

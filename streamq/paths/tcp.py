@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,8 +12,14 @@ from streamq.paths.driver import Copy, Offer, Route, Target
 from streamq.paths.h2d import stage
 from streamq.paths.lanes import Lanes
 from streamq.paths.shm import gather
+from streamq.sizes import KiB, MiB
 
 _BYTES_PER_S = 2e9
+_STREAMS = min(4, len(os.sched_getaffinity(0)))
+_STRIPE_BYTES_MIN = 2 * MiB
+_STRIPE_BYTES_PER_HEAD = 256 * KiB  # each connection has every excerpt described to it again
+
+Range = tuple[int, int, memoryview]
 
 
 class TcpPath:
@@ -34,9 +41,9 @@ class TcpPath:
 
 
 def receive(copies: Sequence[Copy], memory: memoryview) -> None:
-    """Carry out copies into host memory, with one request to each holder."""
+    """Carry out copies into host memory, from all the holders at once."""
     near: list[Copy] = []
-    far: dict[Visit, list[tuple[int, int, memoryview]]] = {}
+    far: dict[Visit, list[Range]] = {}
     for copy in copies:
         source, offset, at, nbytes = copy
         if (remote := source.remote) is None:
@@ -45,4 +52,27 @@ def receive(copies: Sequence[Copy], memory: memoryview) -> None:
             far.setdefault(remote.visit, []).append((remote.excerpt, offset, memory[at : at + nbytes]))
     gather(near, memory)
     if far:
-        next(iter(far)).wires.each([partial(visit.pull, ranges) for visit, ranges in far.items()])
+        next(iter(far)).wires.each(
+            [
+                partial(visit.pull_beside if index else visit.pull, stripe)
+                for visit, ranges in far.items()
+                for index, stripe in enumerate(_stripes(visit, ranges, _STREAMS // len(far)))
+            ]
+        )
+
+
+def _stripes(visit: Visit, ranges: list[Range], most: int) -> list[list[Range]]:
+    """One connection moves no more than one core can copy, so a large read is cut into equal parts for several."""
+    heads, nbytes = visit.opened.heads, sum([len(view) for _, _, view in ranges])
+    count = min(most, nbytes // max(_STRIPE_BYTES_MIN, _STRIPE_BYTES_PER_HEAD * len(heads)))
+    if count < 2 or visit.opened.lent is not None or any(head.offset is None for head in heads):
+        return [ranges]
+    stripes, share, room = list[list[Range]](), -(-nbytes // count), 0
+    for excerpt, offset, view in ranges:
+        while view:
+            if not room:
+                stripes.append([])
+                room = share
+            stripes[-1].append((excerpt, offset, part := view[:room]))
+            offset, view, room = offset + len(part), view[room:], room - len(part)
+    return stripes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import hmac
 import socket
 import time
@@ -24,6 +23,8 @@ _BIND_PATIENCE_S = 2.0  # an engine that was just killed needs a moment to go
 _READS_PER_TURN = 256
 _SUSPICION_S = 1.0
 _LINGER_MS = 500
+# As plain integers: arithmetic on pyzmq's enums costs more than the call that they are for.
+_NOBLOCK, _MORE, _POLLIN = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.POLLIN)
 
 
 class Listener(Protocol):
@@ -142,16 +143,20 @@ class Gate:
         if self._accept is None:
             return
         self._due, heard = True, False
-        with contextlib.suppress(zmq.Again):
-            for _ in range(_READS_PER_TURN):
-                self._hear(self._router.recv(zmq.NOBLOCK), self._router.recv(copy=False))
-                heard = True
+        for _ in range(_READS_PER_TURN):
+            if not self._has_mail():
+                break
+            self._hear(self._router.recv(_NOBLOCK), self._router.recv(copy=False))
+            heard = True
         if heard:
             self._settle()
         self._flush()
         self._due = False
-        if self._unflushed or cast(int, self._router.get(zmq.EVENTS)) & zmq.POLLIN:
+        if self._unflushed or self._has_mail():
             self._turn_soon()
+
+    def _has_mail(self) -> bool:
+        return bool(cast(int, self._router.get(zmq.EVENTS)) & _POLLIN)
 
     def _hear(self, identity: bytes, frame: zmq.Frame) -> None:
         data, more = frame.bytes, frame.more
@@ -177,7 +182,9 @@ class Gate:
 
     def _send(self, line: Line, *parts: bytes | bytearray) -> bool:
         try:
-            self._router.send_multipart([line.identity, *parts], zmq.NOBLOCK)
+            for part in (line.identity, *parts[:-1]):
+                self._router.send(part, _MORE)
+            self._router.send(parts[-1], _NOBLOCK)
         except zmq.ZMQError:
             if self._lines.get(line.identity) is line:
                 del self._lines[line.identity]

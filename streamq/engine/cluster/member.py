@@ -32,13 +32,14 @@ from streamq.engine.records import NOWHERE, Unit
 from streamq.engine.store import Store
 from streamq.errors import EngineUnavailable, StorageError
 from streamq.net.access import bulk_key
-from streamq.net.tunnel import dial
+from streamq.net.duct import Duct
+from streamq.net.tunnel import connect
 from streamq.tiers.dram import Arena
 from streamq.units.place import Place
 
 _log = logging.getLogger(__name__)
 _PROCESS = secrets.token_hex(16)
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 16
 _REPORT_EVERY_S = 0.25
 _ASK_AGAIN_S = 0.1
 _DIAL_PATIENCE_S = 2.0
@@ -46,12 +47,12 @@ _DIAL_PATIENCE_S = 2.0
 
 class Member(Host):
     def __init__(
-        self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, sock: socket.socket, stop: asyncio.Event
+        self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, duct: Duct, stop: asyncio.Event
     ) -> None:
         store = Store(Arena(options.memory_bytes))
         self.holdings = Holdings(store)
         super().__init__(options, tasks, spill_path, store, self.holdings)
-        self._socket = sock
+        self._duct = duct
         self._deframer = m.from_catalog()
         self._calls = Calls(self.send, tasks, self.settle)
         self._outbox = bytearray()
@@ -135,11 +136,11 @@ class Member(Host):
         await self._calls.ask(m.Sync(0))
 
     async def _handshake(self) -> m.Joined:
-        loop, greeting = asyncio.get_running_loop(), b""
-        with anyio.move_on_after(self.options.node_timeout_s), contextlib.suppress(OSError):
+        greeting = b""
+        with anyio.move_on_after(self.options.node_timeout_s):
             data, self._outbox = bytes(self._outbox), bytearray()
-            await loop.sock_sendall(self._socket, data)
-            while not self._early and (data := await loop.sock_recv(self._socket, _READ_BYTES)):
+            self._duct.send(data)
+            while not self._early and (data := await self._duct.receive()):
                 if not greeting:
                     greeting, data = data[: p.GREETING.size], data[p.GREETING.size :]
                     p.check_greeting(greeting, f"catalog at {self.options.join}")
@@ -160,24 +161,24 @@ class Member(Host):
         self.tiering.admit_recovered()
 
     async def _write(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                await self._to_send.wait()
-                self._to_send.clear()
-                data, self._outbox = self._outbox, bytearray()
-                await asyncio.get_running_loop().sock_sendall(self._socket, data)
+        while True:
+            await self._to_send.wait()
+            self._to_send.clear()
+            data, self._outbox = self._outbox, bytearray()
+            self._duct.send(data)
 
     async def _read(self) -> None:
-        messages = self._early
+        messages, unrested = self._early, 0
         with contextlib.suppress(OSError):
             while True:
                 for message in messages:
                     self._handle(message)
                 self.settle()
-                if not (data := await asyncio.get_running_loop().sock_recv(self._socket, _READ_BYTES)):
+                if not (data := await self._duct.receive()):
                     break
                 messages = list(self._deframer.feed(data))
-                if len(data) == _READ_BYTES:  # or a flood would keep the loop
+                if (unrested := unrested + len(data)) >= _READ_BYTES:  # or a flood would keep the loop
+                    unrested = 0
                     await anyio.sleep(0)
         self._lost.set()
 
@@ -247,14 +248,14 @@ async def _first(*events: asyncio.Event) -> None:
 async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIterator[Member]:
     """A store that has joined. Raises `EngineUnavailable` if the catalog cannot be reached."""
     assert options.join is not None and options.key is not None
-    dialling = partial(dial, options.join, options.key, options.node_timeout_s, _DIAL_PATIENCE_S)
+    dialling = partial(connect, options.join, options.key, options.node_timeout_s, _DIAL_PATIENCE_S)
     with contextlib.ExitStack() as resources:
-        sock = resources.enter_context(await anyio.to_thread.run_sync(dialling, abandon_on_cancel=True))
-        sock.setblocking(False)
+        duct = Duct(await anyio.to_thread.run_sync(dialling, abandon_on_cancel=True))
+        resources.callback(duct.close)
         host, port = split_tcp(options.address) if is_tcp(options.address) else (route_to(options.join), 0)
         listener = resources.enter_context(listen_tcp(host, port or options.bulk_port))
         tasks = anyio.create_task_group()
-        member = Member(options, tasks, resources.enter_context(directories(options)), sock, stop)
+        member = Member(options, tasks, resources.enter_context(directories(options)), duct, stop)
         resources.callback(member.close)
         # Other hosts cannot use a loopback address, so a store that joins by one is reached as the catalog is.
         chosen = is_tcp(options.address) and not is_wildcard(host)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from streamq.engine.host import Host
 
 _log = logging.getLogger(__name__)
-_ON_THE_LOOP_BYTES_MAX = 512 * KiB
+_ON_THE_LOOP_BYTES_MAX = 1280 * KiB
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
 _THREADS = 16
 
