@@ -9,10 +9,14 @@ from benchmarks.results import Figure, Run
 from benchmarks.systems import BASELINES, COPIES, DISK, OTHER_PEERS, PER_FIELD, PINNED_COPY, RAW_SOCKET, STREAMQ
 
 _WRITERS = ["far", "near"]
+_SIZES = ["32 KB", "100 KB", "250 KB", "1 MB", "10 MB", "40 MB"]
 SPEEDUP_OVER_TRANSFER_QUEUE = {
     ("rollout", "48 KB samples"): 30,
     **{("roundtrip", size): 8 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
     **{("roundtrip", size): 6 for size in ["10 MB", "40 MB"]},
+    **{("kv_roundtrip", size): 5 for size in _SIZES},
+    ("kv_rollout", "48 KB samples"): 10,
+    **{("backend", size): 1 for size in _SIZES},
     ("bulk", "288 MB"): 4,
     ("durable", "48 KB samples"): 10,
     **{(f"{at}_roundtrip", size): 4 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},

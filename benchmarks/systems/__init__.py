@@ -47,6 +47,8 @@ _YUANRONG = {
     "DATASYSTEM_LOG_MONITOR_ENABLE": "false",
 }
 
+_KV = ["kv_roundtrip", "kv_rollout"]
+
 SYSTEMS = {
     "streamq": System(["roundtrip", "rollout", "bulk", "backlog"], {}, needs_sandbox=False),
     "streamq_tiers": System(["spill", "prefetch", "durable", "checkpoint"], {}, needs_sandbox=False),
@@ -55,10 +57,14 @@ SYSTEMS = {
     "torch_copies": System(["h2d", "h2d_stream", "d2h", "p2p"], {}, needs_sandbox=False),
     "streamq_grouped": System(["grouped_rollout", "grouped_backlog"], {}, needs_sandbox=False),
     "copies": System(["roundtrip", "bulk"], {}, needs_sandbox=False),
-    "transferqueue": System(["roundtrip", "rollout", "bulk", "durable"], _TRANSFER_QUEUE),
+    "transferqueue": System(["roundtrip", "rollout", "bulk", "durable", *_KV, "backend"], _TRANSFER_QUEUE),
     "transferqueue_ssd": System(["spill"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
-    "transferqueue_sharded": System(["roundtrip", "bulk"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}),
-    "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk"], _TRANSFER_QUEUE | _YUANRONG),
+    "transferqueue_sharded": System(
+        ["roundtrip", "bulk", "kv_roundtrip", "backend"], _TRANSFER_QUEUE | {"TQ_NUM_THREADS": "1"}
+    ),
+    "transferqueue_yuanrong": System(["roundtrip", "rollout", "bulk", "backend"], _TRANSFER_QUEUE | _YUANRONG),
+    "transferqueue_streamq": System(["backend"], _TRANSFER_QUEUE),
+    "drop_in": System(_KV, _RAY),
     "yuanrong": System(["roundtrip", "bulk"], _YUANRONG),
     "ray": System(["roundtrip", "rollout", "bulk"], _RAY_STORE),
 }

@@ -9,14 +9,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 from uuid import uuid4
 
-import torch
 import transfer_queue as tq
 from omegaconf import OmegaConf
-from tensordict import NonTensorStack, TensorDict
+from tensordict import TensorDict
 
-from benchmarks.data import TENSOR_FIELDS, TRAJECTORY_FIELDS, VALUE_FIELDS, Columns, Rows, Sample
+from benchmarks.data import TRAJECTORY_FIELDS, Columns, Rows, Sample
 from benchmarks.drivers import Queue, Store
-from benchmarks.systems import TRANSFER_QUEUE, ray
+from benchmarks.systems import TRANSFER_QUEUE, kv, ray
 
 POLL_INTERVAL_S = 0.1  # faster polling takes time from the puts
 ONE_UNIT = {"SimpleStorage": {"num_data_storage_units": 1}}
@@ -42,10 +41,6 @@ def client_of(contact: Any) -> tq.TransferQueueClient:
     return client
 
 
-def _rows(batch: TensorDict) -> Rows:
-    return {name: col.unbind() if isinstance(col, torch.Tensor) else col.tolist() for name, col in batch.items()}
-
-
 class TransferQueueStore(Store):
     """The reader is handed the writer's metadata, which saves it a look-up."""
 
@@ -62,7 +57,7 @@ class TransferQueueStore(Store):
         await self._client.async_clear_partition("table")
 
     def rows(self, batch: TensorDict) -> Rows:
-        return _rows(batch)
+        return kv.rows_of(batch)
 
 
 class TransferQueueQueue(Queue):
@@ -70,8 +65,7 @@ class TransferQueueQueue(Queue):
         self._client, self._batch_size = client, batch_size
 
     def prepare(self, sample: Sample) -> TensorDict:
-        tensors = {name: sample[name].unsqueeze(0) for name in TENSOR_FIELDS}
-        return TensorDict(tensors | {name: NonTensorStack(sample[name]) for name in VALUE_FIELDS}, batch_size=1)
+        return kv.one_row(sample)
 
     async def put(self, key: str, prepared: TensorDict) -> None:
         await self._client.async_put(prepared, partition_id="rollouts")
@@ -87,12 +81,14 @@ class TransferQueueQueue(Queue):
         await asyncio.gather(*(self._client.async_clear_samples(meta) for meta, _ in batches))
 
     def rows(self, batch: tuple[tq.BatchMeta, TensorDict]) -> Rows:
-        return _rows(batch[1])
+        return kv.rows_of(batch[1])
 
 
 def drivers(label: str) -> dict[str, dict[str, Any]]:
     store, queue = {label: TransferQueueStore}, {label: TransferQueueQueue}
-    return {"roundtrip": store, "rollout": queue, "bulk": store, "durable": queue}
+    return {"roundtrip": store, "rollout": queue, "bulk": store, "durable": queue, "backend": store} | kv.drivers(
+        label, tq
+    )
 
 
 DRIVERS = drivers(TRANSFER_QUEUE)

@@ -17,11 +17,15 @@ WORKLOADS = {
     "p2p": device.transfer,
     "grouped_rollout": grouped.rollout,
     "grouped_backlog": grouped.backlog,
+    "kv_roundtrip": host.roundtrip,
+    "kv_rollout": host.rollout,
+    "backend": host.roundtrip,
 }
 FAMILIES = {
     "host": ["roundtrip", "rollout", "bulk", "backlog"],
     "tiers": ["spill", "prefetch", "durable", "checkpoint"],
     "device": ["h2d", "h2d_stream", "d2h", "p2p"],
     "grouped": ["grouped_rollout", "grouped_backlog"],
+    "verl": ["kv_roundtrip", "kv_rollout", "backend"],
 }
 METHODS = tiers.METHODS | device.METHODS | grouped.METHODS

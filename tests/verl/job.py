@@ -108,6 +108,7 @@ class Job:
 
             def on_sample_end(self):
                 steps[-1]["sampled"] = time.time()
+                stopwatch.take()
 
             def _compute_metrics(self, batch, metrics, *args, **kwargs):
                 super()._compute_metrics(batch, metrics, *args, **kwargs)

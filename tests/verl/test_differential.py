@@ -95,7 +95,8 @@ def plain(value):
     if type(value).__name__ == "KVBatchMeta":
         return value.keys, value.tags, value.partition_id, value.fields, value.extra_info, value.size
     if type(value).__name__ == "BatchMeta":
-        return value.size, value.partition_ids, value.field_names, value.is_ready, value.custom_meta, value.extra_info
+        names = value.size and value.field_names  # with no rows, TransferQueue's has all of the partition's fields
+        return value.size, value.partition_ids, names, value.is_ready, value.custom_meta, value.extra_info
     return [plain(item) for item in value] if type(value) is list else value
 
 

@@ -1,0 +1,69 @@
+"""Times veRL's training steps on TransferQueue and on streamq. It needs the environment that scripts/test-verl makes.
+
+The job is tests/verl/job.py: veRL's synchronous trainer, with formulas for the LLM server and the model engine.
+"""
+
+import argparse
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import sandbox
+from tests.support import ROOT
+
+
+SYSTEMS = {"streamq": [sys.executable, "-m", "streamq", "run", "--"], "TransferQueue": []}
+ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "TQ_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT |= {"TQ_SOCKET_POOL_SIZE": "64", "OMP_NUM_THREADS": "1"}
+
+
+def run_job(prefix: list[str], system: str, prompts: int, steps: int) -> list[dict[str, Any]]:
+    options = {"mode": "sync", "steps": steps, "prompts": prompts, "rollouts": 8, "mini_batch": prompts}
+    options |= {"longest": 2048, "multimodal": False, "resume": False, "no_polling": system == "streamq"}
+    with tempfile.TemporaryDirectory(prefix="sqb") as scratch:
+        report = Path(scratch, "report")
+        command = [*prefix, *SYSTEMS[system], sys.executable, "-m", "tests.verl.job", json.dumps(options), str(report)]
+        environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | ENVIRONMENT
+        done = subprocess.run(command, cwd=ROOT, env=environment | {"RAY_TMPDIR": scratch}, capture_output=True)
+        if done.returncode:
+            sys.exit(f"{system} failed:\n{done.stderr.decode(errors='replace')[-3000:]}")
+        return pickle.loads(report.read_bytes())["fresh"]
+
+
+def figures(step: dict[str, Any]) -> dict[str, float]:
+    in_calls = sum(max(seconds for seconds, _ in step["calls"][role]) for role in ("trainer", "ranks"))
+    return {
+        "rollout, until the last trajectory is put, s": step["last_put_at"] - step["began"],
+        "from then until the replay buffer returns, ms": 1e3 * (step["sampled"] - step["last_put_at"]),
+        "data-plane calls after that, s": in_calls,
+        "whole step, s": step["ended"] - step["began"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.verl.benchmark", description=__doc__)
+    parser.add_argument("--prompts", type=int, default=1024, help="in a step, with 8 rollouts each")
+    parser.add_argument("--steps", type=int, default=1, help="the figures are their means")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    args = parser.parse_args()
+    if not (prefix := sandbox.command_prefix()):
+        parser.error(str(sandbox.NotIsolated()))
+    runs = {system: run_job(prefix, system, args.prompts, args.steps) for system in args.systems}
+    print(f"| {args.prompts:,} prompts by 8 | {' | '.join(runs)} |\n|{'---|' * (len(runs) + 1)}")
+    for name in figures(next(iter(runs.values()))[0]):
+        means = [statistics.mean(figures(step)[name] for step in steps) for steps in runs.values()]
+        print(f"| {name} | {' | '.join(f'{mean:.4g}' for mean in means)} |")
+    losses = [sum(step["metrics"]["actor/pg_loss"] for step in steps) for steps in runs.values()]
+    print(f"\nThe loss, which depends on every row: {', '.join(f'{loss:.6g}' for loss in losses)}")
+    if max(losses) - min(losses) > 1e-4 * abs(losses[0]):
+        sys.exit("the systems gave different results")
+
+
+if __name__ == "__main__":
+    main()
