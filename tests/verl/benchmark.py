@@ -17,7 +17,6 @@ from typing import Any
 from benchmarks import sandbox
 from tests.support import ROOT
 
-
 SYSTEMS = {"streamq": [sys.executable, "-m", "streamq", "run", "--"], "TransferQueue": []}
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "TQ_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT |= {"TQ_SOCKET_POOL_SIZE": "64", "OMP_NUM_THREADS": "1"}
