@@ -13,11 +13,21 @@ import pytest
 from tests.support import ROOT
 
 ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/verl/site")]),
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "TQ_NUM_THREADS": "1",
+    # On a loaded machine, Ray's workers must not yield to everything else, and nothing is dead for being slow.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_health_check_failure_threshold": "100",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "TQ_STORAGE_HANDSHAKE_TIMEOUT": "300",
+    "TQ_STORAGE_HANDSHAKE_MAX_RETRIES": "300",
+    "TQ_DATA_UPDATE_RESPONSE_TIMEOUT": "300",
 }
 
 

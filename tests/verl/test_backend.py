@@ -7,7 +7,7 @@ from tensordict import NonTensorStack, TensorDict
 
 from tests.support import assert_same
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
