@@ -44,6 +44,7 @@ class Cursor:
         self._confirms = has_ranks(request.options) or bounds_staleness(request.options)
         self._lander: Lander | None = None
         self._closed = False
+        self._asked = 0.0  # when the user first asked for the batch that is due
         self._cut_off: StreamqError | None = None
         self._busy: list[None] = [None]  # a lock that needs no thread to own it
 
@@ -75,11 +76,14 @@ class Cursor:
         except IndexError:
             raise UsageError("another task is waiting on this iterator: give each task its own consume()") from None
         try:
+            self._asked = self._asked or time.monotonic()
             lander = yield from self.open()
             while True:
-                item = self._pop_landed(lander) or (yield from self._wait(lander))
+                item = self._pop(lander) or (yield from self._wait(lander))
                 if item is None and not self._closed:
                     lander = yield from self._resume(lander)
+                elif isinstance(item, Lease) and isinstance(item.error, Unreachable) and item.began < self._asked:
+                    item.settle("retry")  # a prefetch: the network may have healed since
                 elif not (self._confirms and isinstance(item, Lease)) or (yield from self._confirm(lander, item)):
                     break
             if item is not None and not isinstance(item, p.End):
@@ -188,13 +192,8 @@ class Cursor:
         except IndexError:
             return None
 
-    def _pop_landed(self, lander: Lander) -> Lease | p.End | None:
-        """A prefetch that could not reach a node is tried again, since the network may have healed meanwhile."""
-        while isinstance(item := self._pop(lander), Lease) and isinstance(item.error, Unreachable):
-            item.settle("retry")
-        return item
-
     def _hand_over(self, lander: Lander, lease: Lease) -> tuple[Contents, Lease]:
+        self._asked = 0.0
         if isinstance(lease.error, Unreachable):  # the network may have healed by the next try
             self._acknowledge(lander, p.Want(False))
             lease.settle("retry")

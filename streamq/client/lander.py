@@ -7,6 +7,7 @@ import itertools
 import os
 import select
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from typing import Any, Literal
@@ -38,6 +39,7 @@ class Lease:
     def __init__(self, lander: Lander, id: int, slot: Slot | None = None) -> None:
         self.id = id
         self.slot = slot
+        self.began = time.monotonic()
         self.step: int | None = None
         self.contents: Contents | None = None
         self.error: Exception | None = None
@@ -276,7 +278,8 @@ class Lander:
 
     def _rerouted(self, lease: Lease, alive: Future[Any]) -> None:
         """A lost node's units are planned from their replicas, or declared lost. A live one gets a second chance."""
-        self._misses += alive.exception() is None and bool(alive.result())
+        assert isinstance(lease.error, Unreachable)
+        self._misses += alive.exception() is None and bool(alive.result()) and lease.error.counts
         if self._misses < TRIES_PER_READ:
             self._again(lease)
         else:

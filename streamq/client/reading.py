@@ -56,7 +56,7 @@ async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool)
                 raise
         except Unreachable as error:
             hold.end()
-            misses += bool(await channel.call(p.Unreachable(0, error.node)))
+            misses += bool(await channel.call(p.Unreachable(0, error.node))) and error.counts
             if misses >= TRIES_PER_READ:
                 raise
         except BaseException:

@@ -16,7 +16,7 @@ import msgspec
 
 from streamq import protocol as p
 from streamq.address import format_tcp
-from streamq.errors import AuthError, PathError, ProtocolError, StreamqError
+from streamq.errors import AuthError, PathError, ProtocolError, SampleLost, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES
 
@@ -34,11 +34,12 @@ class Unreachable(PathError):
     """Only the catalog can say whether the node is lost, or merely out of this process's reach."""
 
     node = 0
+    counts = True  # not if the node answered that a unit is gone: the next plan does without it
 
     @classmethod
     def at(cls, holder: p.Holder, address: Address, why: object) -> Unreachable:
         error = cls(f"cannot move data over TCP with node {holder.name!r} at {format_tcp(*address)}: {why}")
-        error.node = holder.node
+        error.node, error.counts = holder.node, not isinstance(why, SampleLost)
         return error
 
 

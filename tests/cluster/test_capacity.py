@@ -1,0 +1,123 @@
+"""More than one node's memory holds: overflow, spill, and checkpoints that move between clusters."""
+
+import asyncio
+
+import pytest
+
+import streamq
+from tests import support
+from tests.cluster.rig import KiB, MiB, checked
+from tests.support import drain, fill, payload
+
+
+async def test_a_full_node_overflows_and_puts_wait_only_when_all_are_full(cluster):
+    await cluster.start(memory="8MiB")
+    head, a, b, bare = cluster.hosts
+    for host in (a, head, bare):
+        writer, reader = await cluster.streams(host, b, tasks=["default"])
+        keys, moved = [], await cluster.counter("overflowed_bytes")
+        for key in (f"k{i}" for i in range(32)):
+            await writer.put(key, {"x": payload(key, MiB // 2)}, timeout=30)
+            keys.append(key)
+        assert await cluster.counter("overflowed_bytes") - moved >= 8 * MiB
+        if host is a:
+            with pytest.raises(streamq.Timeout, match="is full"):
+                for key in (f"more{i}" for i in range(32)):
+                    await writer.put(key, {"x": payload(key, MiB // 2)}, timeout=0.5)
+                    keys.append(key)
+        draining = asyncio.ensure_future(drain(reader))
+        keys += await fill(writer, 8, MiB // 2, "late")
+        await writer.finish()
+        assert await draining == keys
+        await cluster.until_empty()
+
+
+async def test_replicas_flow_through_nodes_that_are_full(cluster):
+    await cluster.start(memory="4MiB")
+    *writers, reader = await cluster.streams(*cluster.hosts, tasks=["default"], replicas=2)
+    filling = asyncio.gather(*(fill(writer, 32, 256 * KiB, f"{i}-") for i, writer in enumerate(writers)))
+
+    async def some_wait():
+        return any(node["memory"]["waiting_writes"] for node in (await cluster.counter("nodes")).values())
+
+    await support.eventually(some_wait)
+    draining = asyncio.ensure_future(drain(reader))
+    keys = [key for some in await filling for key in some]
+    await reader.finish()
+    assert sorted(await draining) == sorted(keys)
+    await cluster.until_empty()
+
+
+async def test_a_batch_that_no_node_has_room_for_fails_the_put(cluster):
+    await cluster.start(1, memory="2MiB")
+    writer, reader = await cluster.streams(*cluster.hosts[1::-1])
+    async with reader.consume(["x"], batch_size=64) as batches:
+        waiting = asyncio.ensure_future(anext(batches))
+        with pytest.raises(streamq.CapacityError, match="can never get its batch"):
+            await fill(writer, 64, 256 * KiB)
+        await writer.finish()
+        assert len(checked(await waiting)) > 8
+
+
+async def test_a_store_spills_and_prefetches_for_a_reader_on_another_host(cluster):
+    _, store = await cluster.start(1, memory="8MiB", spill_dir=True)
+    writer, reader = await cluster.streams(store.host, cluster.hosts[3], tasks=["default"])
+    keys = await fill(writer, 96, 256 * KiB)
+    await writer.finish()
+    async with reader.consume(["x"], batch_size=48, prefetch=0, timeout=30) as batches:
+        batch = await anext(batches)  # more than the store's memory
+        await batch.ack()
+        assert checked(batch) == keys[:48]
+
+        async def is_loaded():
+            node = await cluster.counter("nodes", store.name)
+            print(node)
+            return node["spill"]["only_on_disk_bytes"] < 10 * MiB < node["bulk"]["sent_bytes"]
+
+        await support.eventually(is_loaded)
+        assert checked(await anext(batches)) == keys[48:]
+    assert await cluster.counter("overflowed_bytes") == 0
+    await cluster.until("nodes", store.name, "spill", "used_bytes", equals=0)
+
+
+@pytest.mark.parametrize("host", [1, 3], ids=["beside-it", "elsewhere"])
+async def test_a_damaged_spill_file_on_a_store_loses_its_samples_only(cluster, host):
+    _, store = await cluster.start(1, memory="4MiB", spill_dir=True)
+    writer, reader = await cluster.streams(store.host, cluster.hosts[host], tasks=["default"])
+    keys = await fill(writer, 64, 256 * KiB)
+    await writer.finish()
+    for segment in sorted(store.options["spill_dir"].rglob("*.seg"), key=lambda path: path.stat().st_mtime)[:12]:
+        segment.write_bytes(bytes(segment.stat().st_size))
+    seen = await drain(reader, on_lost="skip")
+    assert 0 < len(keys) - len(seen) == (await cluster.task(reader, "dropped"))["lost"] <= 48
+
+
+async def test_a_checkpoint_is_restored_on_fewer_nodes_and_on_more(cluster, tmp_path):
+    nodes = await cluster.start(memory="8MiB", spill_dir=True)
+    streams = await cluster.streams(*cluster.hosts[:3], name="s", tasks=["default"])
+    keys = [key for i, stream in enumerate(streams) for key in await fill(stream, (4, 24, 4)[i], MiB // 2, f"{i}-")]
+    await streams[1].put_many(many := list("abcdef"), {"x": [payload(key) for key in many]})
+    await streams[2].delete(many[::2])
+    await streams[0].finish()
+    async with streams[2].consume(["x"], batch_size=2) as batches:
+        assert checked(await anext(batches)) == keys[:2]
+    await (await cluster.connect(cluster.hosts[3])).checkpoint(tmp_path / "saved")
+    for stores, memory in ((0, "32MiB"), (3, "6MiB")):
+        await cluster.disconnect()
+        for node in nodes:
+            node.kill()
+        nodes = await cluster.start(stores, memory=memory)
+        sq = await cluster.connect(cluster.hosts[2])
+        await sq.restore(tmp_path / "saved")
+        assert await drain(await sq.stream("s")) == keys[2:] + many[1::2]
+        await cluster.until_empty()
+
+
+async def test_a_checkpoint_that_fits_nowhere_leaves_nothing_on_the_stores(cluster, start, tmp_path):
+    single = await start()
+    await fill(await single.stream("s"), 32, MiB // 2)
+    await single.checkpoint(tmp_path / "saved")
+    await cluster.start(1, memory="4MiB")
+    with pytest.raises(streamq.CapacityError, match="no other node has room"):
+        await (await cluster.connect(cluster.hosts[1])).restore(tmp_path / "saved")
+    await cluster.until_empty()

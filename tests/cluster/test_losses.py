@@ -1,0 +1,163 @@
+"""Nodes are killed, and some come back."""
+
+import asyncio
+
+import pytest
+
+import streamq
+from tests import support
+from tests.cluster.rig import BRIEF_S, KiB, MiB, checked, consume_all
+from tests.support import drain, fill
+
+
+async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(cluster):
+    _, a, b = await cluster.start()
+    doomed, safe, reader = await cluster.streams(a.host, b.host, cluster.hosts[3], tasks=["default"])
+    gone, kept = await fill(doomed, 6, 256 * KiB, "gone"), await fill(safe, 6, 256 * KiB, "kept")
+    await doomed.put(kept[0], {"unread": 1})
+    async with doomed.consume(["x"], batch_size=8) as batches:  # its leases go with it
+        assert checked(await anext(batches)) == gone + kept[:2]
+        a.kill()
+        with pytest.raises(streamq.SampleLost, match="node that was lost") as caught:
+            await reader.get(["gone1", "kept1"])
+        assert list(caught.value.keys) == ["gone1"]
+        kept += await fill(safe, 2, prefix="late")
+        await safe.finish()
+        assert await consume_all(reader) == (kept, gone)
+    assert await cluster.task(reader, "dropped") == {"lost": 6}
+    stats = await cluster.counter()
+    assert (stats["lost_nodes"], stats["lost_units"]) == (1, 7) and a.name in stats["last_lost"][0]
+    await cluster.until_empty()
+
+
+async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):
+    _, store = await cluster.start(1)
+    (patient,) = await cluster.streams(store.host, name="s", tasks=["default"])
+    (hasty,) = await cluster.streams(store.host, name="s", connect={"engine_timeout": 0.5})
+    async with patient.consume(["x"], batch_size=2, timeout=30) as batches:
+        store.kill()
+        putting = asyncio.ensure_future(fill(patient, 2))
+        with pytest.raises(streamq.EngineUnavailable, match="not back within engine_timeout"):
+            await fill(hasty, 1, prefix="never")
+        await store.restart()
+        assert checked(await anext(batches)) == await putting
+
+
+@pytest.mark.parametrize("writer", [0, 1, 3], ids=["catalog", "store", "bare"])
+async def test_replicas_survive_the_loss_of_one_store_after_another(cluster, writer):
+    _, *stores = await cluster.start(catalog={"memory": "32MiB"})
+    writing, reader = await cluster.streams(cluster.hosts[writer], cluster.hosts[3], replicas=2, keep=True)
+    keys = await fill(writing, 8, 256 * KiB)
+    await writing.finish()
+
+    async def copies():
+        return sum(node["memory"]["used_bytes"] for node in (await cluster.counter("nodes")).values()) // (2 * MiB)
+
+    for lost, store in enumerate(stores, 1):
+        await support.until_equal(copies, 2)
+        store.kill()
+        assert await drain(reader, task=store.name) == keys
+        await cluster.until("lost_nodes", equals=lost)
+    await cluster.until("units_short_of_replicas", equals=8)
+    await stores[0].restart()
+    await cluster.until("units_short_of_replicas", equals=0)
+    assert await cluster.counter("lost_units") == 0
+
+
+async def test_durable_samples_outlive_a_store_the_catalog_and_then_all(cluster):
+    head, a, b = await cluster.start(data_dir=True)
+    await b.restart(data_dir=None)  # its samples are kept by the catalog
+    *writers, reader = await cluster.streams(*cluster.hosts, tasks=["default"], durable=True)
+    keys, seen = [], []
+    async with reader.consume(["x"], batch_size=3, ack="manual", timeout=30) as batches:
+        for turn, victims in enumerate([[a], [b], [head], [head, a, b]]):
+            for index, writer in enumerate(writers):
+                keys += await fill(writer, 2, 64 * KiB, f"{turn}-{index}-")
+            seen += checked(batch := await anext(batches))
+            await batch.ack()
+            for node in victims:
+                node.kill()
+            await asyncio.gather(*(node.restart() for node in victims))
+        await reader.finish()
+        async for batch in batches:
+            seen += checked(batch)
+            await batch.ack()
+    assert seen == keys
+    await support.eventually(lambda: not list(a.options["data_dir"].glob("*.seg")))
+
+
+async def test_after_the_catalog_restarts_other_streams_give_a_clear_error(cluster):
+    head, store = await cluster.start(1, catalog={"data_dir": True})
+    clients = [await cluster.connect(host) for host in (store.host, cluster.hosts[3])]
+    streams = [await sq.stream("s", keep=True) for sq in clients]
+    await fill(streams[0], 2)
+    async with streams[0].consume(["x"], batch_size=4, timeout=30) as batches:
+        await head.restart()
+        with pytest.raises(streamq.EngineUnavailable, match="not durable"):
+            await anext(batches)
+    for stream in streams:
+        with pytest.raises(streamq.EngineUnavailable, match="restarted, and stream 's' was not durable"):
+            await fill(stream, 1)
+    assert checked(await (await clients[1].stream("s")).get(await fill(await clients[0].stream("s"), 1))) == ["k0"]
+    with open(f"/proc/{store.process.pid}/maps") as maps:
+        assert len({line.split()[4] for line in maps if "memfd:" in line}) == 1, "the old arena is still mapped"
+
+
+async def test_durable_samples_are_lost_if_their_store_stays_away(cluster):
+    _, store = await cluster.start(1, data_dir=True, node_timeout=BRIEF_S / 2)
+    away, here = await cluster.streams(store.host, cluster.hosts[0], tasks=["default"], durable=True)
+    keys = await fill(away, 4)
+    store.kill()
+    with pytest.raises(streamq.SampleLost):
+        await here.get(keys[:1])
+    assert await cluster.counter("awaited_units") == 0
+    await store.restart()
+    assert checked(await here.get(keys)) == keys
+
+
+async def test_durable_samples_follow_an_overflow_and_a_replica(cluster):
+    head, a, b = await cluster.start(memory="4MiB", data_dir=True, catalog={"memory": "2MiB"})
+    plain, reader = await cluster.streams(a.host, cluster.hosts[3], tasks=["default"], durable=True)
+    twice, twice_reader = await cluster.streams(a.host, cluster.hosts[3], tasks=["default"], durable=True, replicas=2)
+    copied, keys = await fill(twice, 4, 16 * KiB), await fill(plain, 20, 256 * KiB)
+    assert await cluster.counter("overflowed_bytes")
+    await asyncio.gather(plain.finish(), twice.finish())
+    for node in (head, a, b):
+        node.kill()
+    await asyncio.gather(*(node.restart() for node in (head, a, b)))
+    assert await drain(reader) == keys
+    await cluster.until("nodes", a.name, "clients", equals=2)
+    await support.eventually(lambda: both_copies(cluster, 4 * 16 * KiB))
+    a.kill()
+    assert await drain(twice_reader) == copied
+
+
+async def both_copies(cluster, nbytes):
+    nodes = (await cluster.counter("nodes")).values()
+    return sum(node["bulk"]["fetched_bytes"] for node in nodes) >= nbytes
+
+
+async def test_a_store_keeps_its_data_from_a_catalog_that_is_not_its_own(cluster):
+    head, store = await cluster.start(1, data_dir=True)
+    await fill((await cluster.streams(store.host, durable=True))[0], 2)
+    await cluster.disconnect()
+    segments = {path: path.read_bytes() for path in store.options["data_dir"].glob("*.seg")}
+    await head.restart(data_dir=None)
+    await support.eventually(lambda: "durable samples of another catalog" in store.log.read_text())
+    assert segments and {path: path.read_bytes() for path in segments} == segments
+
+
+async def test_fifty_thousand_small_requests_and_a_restart_take_few_sockets(cluster):
+    _, store = await cluster.start(1)
+    writer, reader = await cluster.streams(store.host, bare := cluster.hosts[3], keep=True)
+    keys = [f"k{i}" for i in range(8)]
+
+    async def ask(key, times):
+        for _ in range(times):
+            assert (await reader.target.get([key]))["x"] == [key]
+
+    for requests in (50_000, 80):
+        await writer.put_many(keys, {"x": keys})
+        await asyncio.gather(*(cluster.on(bare, ask).__call__(key, requests // len(keys)) for key in keys))
+        assert bare.tool("ss", "-tanH").count("\n") <= 32  # those in TIME_WAIT among them
+        await store.restart()
