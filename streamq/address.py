@@ -8,7 +8,7 @@ import secrets
 import socket
 import struct
 
-from streamq.errors import UsageError
+from streamq.errors import EngineUnavailable, UsageError
 
 _PATH_BYTES_MAX = 107
 
@@ -77,10 +77,13 @@ def resolve(address: str) -> tuple[socket.AddressFamily, str, int]:
 
 def route_to(address: str) -> str:
     """This host's own address on the route to another. Nothing is sent."""
-    family, host, port = resolve(address)
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, port))
-        return str(probe.getsockname()[0])
+    try:
+        family, host, port = resolve(address)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, port))
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise EngineUnavailable(f"this host has no route to {address}: {error}") from None
 
 
 def peer_uid(sock: socket.socket) -> int:

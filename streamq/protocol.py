@@ -1,4 +1,4 @@
-"""Control messages. They carry keys, tags, lengths and locations, never payload.
+"""Control messages. They carry keys, tags, lengths and locations; payload only in `Commit.unit`.
 
 A connection opens with a greeting each way, whose form never changes, so that any two versions can tell each other
 apart. Frames follow: a 4-byte length, then one MessagePack struct. A request with an `id` gets one answer with that id.
@@ -73,7 +73,10 @@ class TakeSlab(Call):
 
 
 class Withdraw(Message):
-    """Stop waiting on a `Reserve` or a `Watch`, which is still answered. It also ends a permit or a following."""
+    """Stop waiting on a `Reserve`, a `Watch`, or a `Commit` whose copy finds no room, which is still answered.
+
+    It also ends a permit or a following.
+    """
 
     ticket: int
 

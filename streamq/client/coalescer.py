@@ -62,7 +62,7 @@ class Write:
         self.create = create
         self.single = single
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
-        self.sent = False
+        self.sent: p.Commit | None = None
         self.edit: p.Edit | None = None  # of a single
         self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
@@ -256,7 +256,7 @@ class Coalescer:
             self._pack(writes, draft, memory, grant, commit)
         self._committing += 1
         for write in writes:
-            write.sent = True
+            write.sent = commit
 
     def _pack(self, writes: list[Write], draft: Draft, memory: memoryview, grant: p.InArena, commit: p.Commit) -> None:
         """Have the device columns written or the unit pushed, and then send the commit."""
@@ -308,7 +308,7 @@ class Coalescer:
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
         if self._channel.failure is None and (again or len(writes) > 1):
             for write in writes:
-                write.sent = False
+                write.sent = None
             self._start_in_parts(writes, -(-len(writes) // 2))
         else:
             self._finish(writes, error)
@@ -335,6 +335,8 @@ class Coalescer:
         ticket = write.ticket
         if ticket is not None and all(other.future.done() for other in ticket.writes):
             self._channel.link.send(p.Withdraw(ticket.request.id))
+        elif write.sent is not None and self._channel.connected:  # it may be waiting for room on another node
+            self._channel.link.send(p.Withdraw(write.sent.id))
 
     def _time_out(self, write: Write, timeout: float) -> None:
         """The engine is asked first. If this loop was merely blocked, the grant arrives ahead of its answer."""
@@ -354,6 +356,8 @@ class Coalescer:
             silence.cancel()
             if reason is not None:
                 expire(reason)
+            if write.sent is not None and not write.future.done():
+                self._withdraw(write)
             loop.call_later(_RECHECK_S, self._time_out, write, timeout)
 
         loop = self._channel.loop

@@ -25,7 +25,7 @@ from streamq.engine.journal.writer import Journal
 from streamq.engine.keeping import Keeper
 from streamq.engine.records import Unit
 from streamq.engine.stream import Stream
-from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError
+from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError, Timeout
 from streamq.protocol import Commit
 from streamq.tiers.ssd import Segments
 from streamq.units.format import parse_layout
@@ -131,7 +131,7 @@ class Durability(Keeper):
             if self._engine.hub is not None:
                 await self._engine.hub.mover.save(units)
             await self.save_here([unit for unit in units if not (unit.away and unit.away.place) and not self.has(unit)])
-        except (CapacityError, EngineUnavailable, PathError) as error:
+        except (CapacityError, EngineUnavailable, PathError, Timeout) as error:
             raise StorageError(f"a unit on another node cannot be saved: {error}") from error
         finally:
             self._store.unhold(units)

@@ -16,11 +16,13 @@ from streamq.engine.local import LATER, LOCAL_HANDLERS, LocalSession
 from streamq.engine.outbox import LOSS
 from streamq.engine.records import HERE, NOWHERE, Unit
 from streamq.engine.task import Task
-from streamq.errors import EngineUnavailable, ProtocolError, SampleLost, StreamqError, UsageError
+from streamq.errors import EngineUnavailable, ProtocolError, SampleLost, StreamqError, Timeout, UsageError, name_some
 from streamq.units.format import parse_layout
 
 if TYPE_CHECKING:
     from streamq.engine.core import Engine
+
+_ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they have all been found full
 
 
 class Session(LocalSession):
@@ -35,6 +37,7 @@ class Session(LocalSession):
         self._durable_seat = False
         self._watched: set[str] = set()
         self._writer: str | None = None
+        self._securing: dict[int, Timeout | None] = {}  # commits that await copies, and why if it is for room
         self._seat: tuple[Task, Consumer] | None = None
 
     def dispatch(self, request: p.Request) -> object:
@@ -106,6 +109,7 @@ class Session(LocalSession):
             needs_copies = (stream.replicas or 1) > 1 or (stream.durable and unit.away is not None)
             if needs_copies and engine.hub is not None and parse_layout(request.layout).columns:
                 engine.store.hold([unit])
+                self._securing[request.id] = None
                 return self.answer_later(request.id, partial(self._secure, request, unit))
             return self._apply(request, unit)
         except StreamqError:
@@ -117,14 +121,21 @@ class Session(LocalSession):
         engine, stream = self._engine, self._catalog.stream(request.stream)
         assert engine.hub is not None
         try:
-            if (stream.replicas or 1) > 1:
-                await engine.hub.mover.replicate([unit])
-            if stream.durable:
-                await engine.hub.mover.save([unit])
+            while request.id in self._securing and not (self.closed or unit.lost):
+                try:
+                    await engine.hub.mover.secure(unit, stream, _ROOM_PATIENCE_S[bool(self._securing[request.id])])
+                    break
+                except Timeout as error:
+                    if request.id in self._securing:
+                        what = f"{name_some(request.keys)} of stream {stream.name!r}"
+                        self._securing[request.id] = Timeout(f"{what} was not put in time: {error}", request.keys)
+            if request.id not in self._securing:  # it was withdrawn, and has had its answer
+                return LATER
             if self.closed or unit.lost:  # its writer may have been told already that it was not applied
                 raise EngineUnavailable("the put was not applied: its node or its connection was lost")
             return self._apply(request, unit)
         finally:
+            self._securing.pop(request.id, None)
             engine.store.unhold([unit])
 
     def _apply(self, request: p.Commit, unit: Unit) -> object:
@@ -175,6 +186,8 @@ class Session(LocalSession):
 
     def _withdraw(self, request: p.Withdraw) -> None:
         super()._withdraw(request)
+        if self._securing.get(request.ticket) is not None:
+            self.answer(request.ticket, self._securing.pop(request.ticket))
         for name in self._watched:
             self._catalog.stream(name).waits.withdraw(self.peer, request.ticket)
 

@@ -20,7 +20,7 @@ from streamq.errors import AuthError, PathError, ProtocolError, SampleLost, Stre
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES
 
-_IDLE_PER_HOLDER_MAX = 4
+_IDLE_PER_HOLDER_MAX = 32  # fewer than are in use at once, and the rest would each leave a port in TIME_WAIT
 _IDLE_MAX = 256
 _THREADS_MAX = 32
 _RANGES_PER_PULL_MAX = 1 << 20
@@ -109,8 +109,10 @@ class Visit:
                 self._wire.move([view for _, _, view in some], sending=False)
 
     def pull_beside(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
-        """`pull` on a connection of its own. This visit keeps the units in place, so its offsets hold there too."""
+        """`pull` on a connection of its own. This visit keeps the units in place, unless it has been cut unnoticed."""
         with contextlib.closing(self.wires.visit(self.network, self.holder)) as other:
+            if [head.table for head in other.opened.heads] != [head.table for head in self.opened.heads]:
+                raise Unreachable.at(self.holder, self._wire.address, "its units moved in the middle of a read")
             other.pull(ranges)
 
     def close(self, *, confirm: bool = False) -> None:

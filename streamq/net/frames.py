@@ -140,9 +140,11 @@ def pump(sock: socket.socket, views: deque[memoryview], sending: bool, flags: in
     with contextlib.suppress(BlockingIOError):
         while views:
             vectors = list(islice(views, _VECTORS_MAX))
-            if sending:
+            if not any(vectors):  # a read of no bytes would still wait for some
+                moved = 0
+            elif sending:
                 moved = sock.sendmsg(vectors, (), flags | socket.MSG_NOSIGNAL)
-            elif not (moved := sock.recvmsg_into(vectors, 0, flags or socket.MSG_WAITALL)[0]) and any(vectors):
+            elif not (moved := sock.recvmsg_into(vectors, 0, flags or socket.MSG_WAITALL)[0]):
                 raise ConnectionResetError("the peer closed the connection")
             while views and moved >= len(views[0]):
                 moved -= len(views.popleft())

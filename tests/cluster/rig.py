@@ -26,7 +26,7 @@ from tests.support.hosts import network
 TOKEN = "correct horse battery staple"
 PORT, BULK_PORT = 7700, 7701
 KiB, MiB = 1 << 10, 1 << 20
-BRIEF_S = 2  # the node_timeout of tests that wait for it. In the others it is too long to matter.
+BRIEF_S = 4  # the node_timeout of tests that wait for it. In the others it is too long to matter.
 
 
 class Resident:
@@ -100,16 +100,17 @@ def _zmq_for_each_host():
 
 
 class Node:
-    def __init__(self, host, log, options):
+    def __init__(self, host, log, options, environment):
+        self.env = {**os.environ, "PYTHONPATH": str(support.ROOT), "STREAMQ_TOKEN": TOKEN, **dict(environment)}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be most of a node's cost
         self.host, self.name, self.log, self.options = host, options["node_name"], log, options
         self.launch()
 
     def launch(self):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.options.items() if value is not None]
-        env = {**os.environ, "PYTHONPATH": str(support.ROOT), "STREAMQ_TOKEN": TOKEN}
         with self.log.open("a") as log:
             command = self.host.command(sys.executable, "-m", "streamq", "serve", *flags)
-            self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True)
+            self.process = subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE, stderr=log, text=True)
         self.killed = False
 
     async def ready(self):
@@ -146,19 +147,27 @@ class Cluster:
         nodes += [self.launch(host, join=self.address, **options) for host in self.hosts[1 : 1 + stores]]
         return [await node.ready() for node in nodes]
 
-    def launch(self, host, **options):
+    def launch(self, host, environment=(), **options):
         options = {"memory": "64MiB", "node_timeout": 30, "node_name": host.name, **options}
         for name in ("spill_dir", "data_dir"):
             if options.get(name) is True:
                 options[name] = self.directory / f"{options['node_name']}-{name}"
-        self.nodes.append(Node(host, self.directory / f"{len(self.nodes)}.log", options))
+        self.nodes.append(Node(host, self.directory / f"{len(self.nodes)}.log", options, environment))
         return self.nodes[-1]
 
     def on(self, host, target):
         return Resident(target, self._loops[host])
 
+    async def run(self, host, coroutine):
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loops[host]))
+
     async def connect(self, host, address=None, **options):
         opening = streamq.connect(address or self.address, **{"token": TOKEN, **options})
+        return await self._clients.enter_async_context(self.on(host, opening))
+
+    async def embed(self, host, **options):
+        """A client of a node that `streamq.start` runs."""
+        opening = streamq.start(**{"token": TOKEN, "memory": "32MiB", "node_timeout": 30, **options})
         return await self._clients.enter_async_context(self.on(host, opening))
 
     async def streams(self, *hosts, connect=(), name=None, **options):

@@ -48,6 +48,27 @@ async def test_replicas_flow_through_nodes_that_are_full(cluster):
     await cluster.until_empty()
 
 
+@pytest.mark.parametrize("promise", ["replicas", "durable"])
+async def test_a_put_waits_for_room_for_its_copy_until_its_timeout(cluster, promise):
+    """The writer's own node has room, but no data_dir. The catalog's node is full, and has nowhere to overflow to."""
+    head, store = await cluster.start(1, memory="16MiB", catalog={"memory": "4MiB", "data_dir": True})
+    options = {"replicas": 2} if promise == "replicas" else {"durable": True}
+    (hog,), (writer,) = await cluster.streams(head.host, keep=True), await cluster.streams(store.host, **options)
+    pinning = await hog.get(hogged := await fill(hog, 3, MiB), copy=False)
+    patient = asyncio.ensure_future(writer.put("patient", {"x": payload("patient", MiB)}))
+    with pytest.raises(streamq.Timeout, match=f"'hasty'.*node '{head.name}' has no room"):
+        await writer.put("hasty", {"x": payload("hasty", MiB)}, timeout=0.1)
+    with pytest.raises(streamq.CapacityError, match="more than its whole memory"):
+        await fill(writer, 1, 5 * MiB)
+    assert not patient.done()
+    del pinning
+    await hog.delete(hogged)
+    await patient
+    await writer.finish()
+    assert await drain(writer) == ["patient"]
+    await cluster.until_empty()
+
+
 async def test_a_batch_that_no_node_has_room_for_fails_the_put(cluster):
     await cluster.start(1, memory="2MiB")
     writer, reader = await cluster.streams(*cluster.hosts[1::-1])
@@ -61,21 +82,16 @@ async def test_a_batch_that_no_node_has_room_for_fails_the_put(cluster):
 
 async def test_a_store_spills_and_prefetches_for_a_reader_on_another_host(cluster):
     _, store = await cluster.start(1, memory="8MiB", spill_dir=True)
-    writer, reader = await cluster.streams(store.host, cluster.hosts[3], tasks=["default"])
-    keys = await fill(writer, 96, 256 * KiB)
-    await writer.finish()
-    async with reader.consume(["x"], batch_size=48, prefetch=0, timeout=30) as batches:
-        batch = await anext(batches)  # more than the store's memory
-        await batch.ack()
-        assert checked(batch) == keys[:48]
-
-        async def is_loaded():
-            node = await cluster.counter("nodes", store.name)
-            print(node)
-            return node["spill"]["only_on_disk_bytes"] < 10 * MiB < node["bulk"]["sent_bytes"]
-
-        await support.eventually(is_loaded)
-        assert checked(await anext(batches)) == keys[48:]
+    writer, reader = await cluster.streams(store.host, cluster.hosts[3], keep=True)
+    crowd, keys = await fill(writer, 8, MiB, "crowd"), await fill(writer, 48, 256 * KiB)
+    await writer.delete(crowd)
+    assert await cluster.counter("nodes", store.name, "spill", "read_bytes") == 0
+    async with reader.consume(["x"], batch_size=64, timeout=30) as batches:
+        await support.eventually(lambda: cluster.counter("nodes", store.name, "spill", "read_bytes"))
+        assert await cluster.counter("nodes", store.name, "bulk", "sent_bytes") == 0  # no batch is ready yet
+        await writer.finish()
+        assert checked(await anext(batches)) == keys  # more than the store's memory
+    await writer.delete(keys)
     assert await cluster.counter("overflowed_bytes") == 0
     await cluster.until("nodes", store.name, "spill", "used_bytes", equals=0)
 

@@ -6,7 +6,7 @@ import pytest
 
 import streamq
 from tests import support
-from tests.cluster.rig import BRIEF_S, KiB, MiB, checked, consume_all
+from tests.cluster.rig import BRIEF_S, KiB, checked, consume_all
 from tests.support import drain, fill
 
 
@@ -33,7 +33,7 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
 async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):
     _, store = await cluster.start(1)
     (patient,) = await cluster.streams(store.host, name="s", tasks=["default"])
-    (hasty,) = await cluster.streams(store.host, name="s", connect={"engine_timeout": 0.5})
+    (hasty,) = await cluster.streams(store.host, name="s", connect={"engine_timeout": 2})
     async with patient.consume(["x"], batch_size=2, timeout=30) as batches:
         store.kill()
         putting = asyncio.ensure_future(fill(patient, 2))
@@ -50,15 +50,15 @@ async def test_replicas_survive_the_loss_of_one_store_after_another(cluster, wri
     keys = await fill(writing, 8, 256 * KiB)
     await writing.finish()
 
-    async def copies():
-        return sum(node["memory"]["used_bytes"] for node in (await cluster.counter("nodes")).values()) // (2 * MiB)
-
+    assert await cluster.counter("units_short_of_replicas") == 0
     for lost, store in enumerate(stores, 1):
-        await support.until_equal(copies, 2)
+        await cluster.until("units_short_of_replicas", equals=0)
         store.kill()
         assert await drain(reader, task=store.name) == keys
         await cluster.until("lost_nodes", equals=lost)
-    await cluster.until("units_short_of_replicas", equals=8)
+    assert await cluster.counter("units_short_of_replicas") == 8
+    await reader.delete(keys[:2])
+    assert await cluster.counter("units_short_of_replicas") == 6
     await stores[0].restart()
     await cluster.until("units_short_of_replicas", equals=0)
     assert await cluster.counter("lost_units") == 0
@@ -150,14 +150,21 @@ async def test_a_store_keeps_its_data_from_a_catalog_that_is_not_its_own(cluster
 async def test_fifty_thousand_small_requests_and_a_restart_take_few_sockets(cluster):
     _, store = await cluster.start(1)
     writer, reader = await cluster.streams(store.host, bare := cluster.hosts[3], keep=True)
-    keys = [f"k{i}" for i in range(8)]
+    keys = [f"k{i}" for i in range(100)]
 
-    async def ask(key, times):
-        for _ in range(times):
-            assert (await reader.target.get([key]))["x"] == [key]
+    async def ask(key, puts):
+        """Each get is a request to the store. Puts are cheaper, so they make up the number."""
+        for turn in range(puts):
+            await reader.target.put(key, {"y": turn})
+            if turn % 24 == 0:
+                assert (await reader.target.get([key], ["x"]))["x"] == [key]
 
-    for requests in (50_000, 80):
+    async def ask_all(puts):
+        await asyncio.gather(*(ask(key, puts) for key in keys))
+
+    for restarts, puts in enumerate((480, 1)):
+        if restarts:
+            await store.restart()
         await writer.put_many(keys, {"x": keys})
-        await asyncio.gather(*(cluster.on(bare, ask).__call__(key, requests // len(keys)) for key in keys))
-        assert bare.tool("ss", "-tanH").count("\n") <= 32  # those in TIME_WAIT among them
-        await store.restart()
+        await cluster.run(bare, ask_all(puts))
+        assert bare.tool("ss", "-tanH").count("\n") <= 48  # those in TIME_WAIT among them

@@ -1,6 +1,7 @@
 """Packets are dropped by nftables, and then flow again."""
 
 import asyncio
+import ctypes
 import signal
 
 import pytest
@@ -14,7 +15,7 @@ from tests.support import drain, fill, payload
 async def test_a_store_that_is_cut_off_is_lost_and_returns_empty(cluster):
     _, a, b = await cluster.start(node_timeout=BRIEF_S)
     patient, other = await cluster.streams(a.host, b.host, name="s", tasks=["default"])
-    hasty, bare = await cluster.streams(a.host, cluster.hosts[3], name="s", connect={"engine_timeout": 1})
+    hasty, bare = await cluster.streams(a.host, cluster.hosts[3], name="s", connect={"engine_timeout": 3})
     gone, kept = await fill(patient, 4, prefix="gone"), await fill(other, 4, prefix="kept")
     a.host.cut()
     cluster.hosts[3].cut()
@@ -44,6 +45,51 @@ async def test_a_frozen_store_is_fenced_and_its_consumers_batch_goes_to_another(
             await batch.ack()
         assert [batch async for batch in batches] == []
     assert await cluster.task(other, "acked") == 4
+
+
+async def test_a_consumer_that_holds_its_gil_is_alive_and_one_that_is_cut_off_is_not(cluster):
+    (head,) = await cluster.start(0, node_timeout=BRIEF_S / 2)
+    remote, other = await cluster.streams(bare := cluster.hosts[3], head.host, tasks=["default"])
+    keys = await fill(other, 8)
+    await other.finish()
+    async with remote.consume(["x"], batch_size=4, ack="manual", timeout=30) as batches:
+        batch = await anext(batches)
+        ctypes.PyDLL(None).sleep(BRIEF_S)
+        await batch.ack()
+        batch = await anext(batches)
+        bare.cut()
+        assert await drain(other) == keys[4:]
+        bare.heal()
+        with pytest.raises(streamq.LeaseExpired):
+            await batch.ack()
+        assert [batch async for batch in batches] == []
+    assert await cluster.task(other, "acked") == 8
+
+
+async def test_a_frozen_catalog_gives_an_error_and_its_cluster_forms_again(cluster):
+    head, store = await cluster.start(1, node_timeout=BRIEF_S)
+    hasty = await cluster.streams(store.host, cluster.hosts[3], name="s", keep=True, connect={"engine_timeout": 3})
+    (patient,) = await cluster.streams(store.host, name="s")
+    keys = await fill(hasty[1], 2)
+    head.process.send_signal(signal.SIGSTOP)
+    outcomes = await asyncio.gather(*(stream.get(keys) for stream in hasty), return_exceptions=True)
+    assert list(map(type, outcomes)) == [streamq.EngineUnavailable] * 2
+    await support.eventually(lambda: "lost the catalog" in store.log.read_text())
+    head.process.send_signal(signal.SIGCONT)
+    keys += await fill(patient, 1, prefix="after")
+    assert checked(await patient.get(keys)) == keys
+
+
+async def test_a_replica_goes_to_a_node_that_can_reach_the_writers(cluster):
+    head, a, b = await cluster.start(catalog={"memory": "16MiB"})  # so the other store is the first choice
+    writer, reader = await cluster.streams(a.host, head.host, keep=True, replicas=2)
+    a.host.filter(("input", f"ip saddr {b.host.ip} meta l4proto tcp reject with tcp reset"))
+    keys = await fill(writer, 2)
+    a.host.filter(("input", f"ip saddr {head.host.ip} tcp sport != {PORT} reject with tcp reset"))
+    with pytest.raises(streamq.PathError, match="a second replica cannot be made"):
+        await fill(writer, 1, prefix="single")
+    a.kill()
+    assert checked(await reader.get(keys)) == keys == list((await reader.list_tags()).tags)
 
 
 async def test_a_reader_that_cannot_reach_a_live_node_takes_a_replica_or_gets_a_path_error(cluster):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import streamq
+from streamq.net.bulk import Visit, Wire, Wires
+from streamq.paths import tcp
 from tests import support
 from tests.cluster.rig import TOKEN, KiB, MiB, checked
 from tests.paths.helpers import assert_rows, on, paths_of, slot_on
@@ -225,3 +227,57 @@ async def test_the_first_megabyte_on_each_of_twenty_fresh_connections(shared):
         async with shared.on(shared.hosts[2], streamq.connect(shared.address, token=TOKEN)) as sq:
             assert checked(await (await sq.stream(writer.name)).get([key])) == [key]
     await writer.delete(keys)
+
+
+async def test_a_large_read_is_striped_over_a_few_connections(shared, monkeypatch):
+    monkeypatch.setattr(tcp, "_STREAMS", 4)
+    writer, reader = await shared.streams(shared.hosts[1], bare := shared.hosts[3], keep=True)
+    sizes = {"a": 5 * MiB + 8, "b": 8, "c": 3 * MiB - 24, "d": MiB}  # stripes end in the middle of rows
+    for key, nbytes in sizes.items():
+        await writer.put(key, {"x": payload(key, nbytes)})
+    pulled, pull = [], Visit.pull
+    monkeypatch.setattr(Visit, "pull", lambda visit, ranges: (pulled.append(visit), pull(visit, ranges)))
+    for keys in itertools.islice(itertools.permutations(sizes), 0, None, 5):
+        assert checked(await reader.get(keys)) == list(keys)
+    assert len(set(pulled)) == 5 * 4
+    assert bare.tool("ss", "-tnH", "dst", shared.hosts[1].ip).count("\n") <= 4
+    await writer.delete(sizes)
+    await shared.until_empty()
+
+
+async def test_thousands_of_scattered_rows_come_in_one_request(shared, monkeypatch):
+    writer, reader = await shared.streams(*shared.hosts[1:3], keep=True)
+    keys, rows = [f"k{i}" for i in range(3000)], payload("rows", 3000 * 256).view(3000, -1)
+    await writer.put_many(keys, {"x": rows}, tags=[{"long": key * 80} for key in keys])  # more than a control frame
+    sent, send = [], Wire.send
+    monkeypatch.setattr(Wire, "send", lambda wire, message: (sent.append(type(message).__name__), send(wire, message)))
+    batch = await reader.get(keys[::-2])
+    assert_same(batch["x"].values, rows.flip(0)[::2].flatten())
+    assert batch.tags == [{"long": key * 80} for key in keys[::-2]] and sent == ["Open", "Pull", "Done"]
+    await writer.delete(keys)
+
+
+async def test_a_host_with_no_store_pushes_only_its_large_units(shared, monkeypatch):
+    writer, reader = await shared.streams(shared.hosts[3], shared.hosts[1], keep=True)
+    pushed, push, keys = [], Wires.push, []
+    monkeypatch.setattr(Wires, "push", lambda *args: (pushed.append(sum(map(len, args[3])) // KiB), push(*args)))
+    for nbytes in (8, 300 * KiB, 400 * KiB, 8, 257 * KiB):  # a control frame holds 256 KiB
+        keys += await fill(writer, 2, nbytes, f"{len(keys)}-")
+    assert pushed == [400, 400] and checked(await reader.get(keys)) == keys
+    await writer.delete(keys)
+    await shared.until_empty()
+
+
+async def test_all_of_a_batchs_holders_are_asked_at_once(shared):
+    *writers, reader = await shared.streams(*shared.hosts[1:], keep=True)
+    keys = [key for index, writer in enumerate(writers) for key in await fill(writer, 1, MiB, f"{index}-")]
+    bare, holders = shared.hosts[3], shared.hosts[1:3]
+    for slow, other in itertools.permutations(holders):
+        sent = other.traffic()[1]
+        bare.filter(("input", f"ip saddr {slow.ip} meta l4proto tcp quota over 256 kbytes drop"))
+        reading = asyncio.ensure_future(reader.get(keys))
+        await support.eventually(lambda other=other, sent=sent: other.traffic()[1] - sent > MiB)
+        assert not reading.done()
+        bare.heal()
+        assert checked(await reading) == keys
+    await reader.delete(keys)

@@ -15,8 +15,8 @@ import anyio
 
 from streamq import protocol as p
 from streamq.engine.planning import Read
-from streamq.engine.records import Unit
-from streamq.errors import CapacityError, StreamqError
+from streamq.engine.records import HERE, Unit
+from streamq.errors import CapacityError, StreamqError, Timeout
 from streamq.net.bulk import Visit, Wires
 from streamq.net.excerpts import ExcerptView
 from streamq.net.frames import decode_grant
@@ -63,6 +63,8 @@ class Fetcher:
                 for count, head in zip(rows, visit.opened.heads, strict=True):
                     units.append(Unit(count, head.nbytes, await self._acquire(head.nbytes, patience_s), kept=head.kept))
                 await self._pull(visit, [(index, 0, self._memory(unit)) for index, unit in enumerate(units)])
+                if holder.node == HERE:  # or the catalog might find them still pinned, and keep its own copies too
+                    await self._in_thread(lambda: visit.close(confirm=True))
         except StreamqError:
             for unit in units:
                 self._store.drop(unit)
@@ -160,11 +162,14 @@ class Fetcher:
         self.fetched_bytes += sum(len(view) for _, _, view in ranges)
 
     async def _acquire(self, nbytes: int, patience_s: float) -> int:
-        admission = self._host.admission
-        if nbytes <= self._store.budget_bytes:
-            with anyio.move_on_after(patience_s):
-                return await admission.acquire(nbytes, self._host.settle)
-        raise CapacityError(f"node {self._network.node!r} has no room for {format_size(nbytes)}: {admission.explain()}")
+        """Raises `Timeout` if there may be room later, and `CapacityError` if there never will."""
+        admission, budget_bytes = self._host.admission, self._store.budget_bytes
+        no_room = f"node {self._network.node!r} has no room for {format_size(nbytes)}"
+        if nbytes > budget_bytes:
+            raise CapacityError(f"{no_room}, more than its whole memory={format_size(budget_bytes)}: raise that")
+        with anyio.move_on_after(patience_s):
+            return await admission.acquire(nbytes, self._host.settle)
+        raise Timeout(f"{no_room}: {admission.explain()}")
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)

@@ -106,7 +106,7 @@ class NodeLink(Conversation[m.FromStore]):
         if node is None:
             self._join(message)
         elif isinstance(message, m.Up):
-            (self._clients.get(message.peer) or self._seat(node, message.peer)).hear(message.request)
+            self._relayed(node, message)
         elif isinstance(message, m.Left):
             if (client := self._clients.pop(message.peer, None)) is not None:
                 client.close()
@@ -152,6 +152,12 @@ class NodeLink(Conversation[m.FromStore]):
         segments = set(new.segments or ())
         places = (unit.away.place for unit in old.units.values() if unit.away and unit.away.keeper == old.number)
         return bool(segments) and any(place is not None and place.segment in segments for place in places)
+
+    def _relayed(self, node: Node, message: m.Up) -> None:
+        client = self._clients.get(message.peer) or self._seat(node, message.peer)
+        if client.failed and isinstance(message.request, p.Commit):  # it is not heard, so nothing would free its unit
+            self.send(m.Forget([message.request.home]))
+        client.hear(message.request)
 
     def _seat(self, node: Node, peer: int) -> Conversation[p.Request]:
         def send(notice: p.Message) -> None:

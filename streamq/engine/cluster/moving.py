@@ -17,7 +17,7 @@ from streamq.engine.cluster.roster import Roster
 from streamq.engine.journal.records import Moved
 from streamq.engine.records import HERE, NOWHERE, Unit
 from streamq.engine.stream import Stream
-from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError
+from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError, Timeout
 from streamq.net.frames import Excerpt, Grant
 from streamq.sizes import MiB
 from streamq.tiers.ssd import Segments
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _GROUP_BYTES_MAX = 16 * MiB
 _GROUP_UNITS_MAX = 2048
-_REPLICA_PATIENCE_S = 30.0  # for room
+_SAVE_PATIENCE_S = 30.0  # for room
 _BRIEF_PATIENCE_S = 1.0
 _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
@@ -42,24 +42,41 @@ class Mover:
         self._roster = roster
         self._fetcher = fetcher
         self._moving: set[Unit] = set()
-        self.short_of_replicas = self.overflowed_bytes = 0
+        self._all_replicated = True  # as of the last count
+        self.overflowed_bytes = 0
 
-    async def replicate(self, units: Sequence[Unit], patience_s: float = _REPLICA_PATIENCE_S) -> None:
+    @property
+    def short_of_replicas(self) -> int:
+        if self._all_replicated and not self._roster.changed:
+            return 0
+        return sum(len(self._single_copies(stream)) for stream in self._engine.catalog.streams.values())
+
+    async def secure(self, unit: Unit, stream: Stream, patience_s: float) -> None:
+        """Make the copies of a held unit that its stream promises. After a `Timeout`, another call goes on with it."""
+        if (stream.replicas or 1) > 1 and len(self._homes(unit)) == 1:
+            await self._replicate([unit], patience_s)
+        if stream.durable:
+            await self.save([unit], patience_s)
+
+    async def _replicate(self, units: Sequence[Unit], patience_s: float) -> None:
         """Give held units that are on one node a second. With no other node they go without, until one joins."""
         error: StreamqError | None = None
         for target in self._targets(self._homes(units[0]))[:_TARGETS_TRIED]:
             try:
                 await self._copy(units, target, patience_s)
                 return
+            except Timeout as failure:
+                error = failure
             except (CapacityError, EngineUnavailable, PathError) as failure:
-                error = failure if await self._roster.is_alive(target) else error
+                if isinstance(failure, CapacityError) or await self._roster.is_alive(target):
+                    error = error if isinstance(error, Timeout) else failure
             if units[0].lost:
                 break
         if error is not None:
             raise type(error)(f"a second replica cannot be made: {error}")
         self._roster.changed = True
 
-    async def save(self, units: Iterable[Unit]) -> None:
+    async def save(self, units: Iterable[Unit], patience_s: float = _SAVE_PATIENCE_S) -> None:
         """Put held units that are on other nodes in a data directory: their own node's, or else the catalog's."""
         by_node: dict[int, list[Unit]] = {}
         for unit in units:
@@ -69,7 +86,7 @@ class Mover:
         for number, some in by_node.items():
             for group in self._groups(some) if number == HERE else [some]:
                 if number == HERE:
-                    await self._copy(group, HERE, _REPLICA_PATIENCE_S)
+                    await self._copy(group, HERE, patience_s)
                 await self._save_at(group, number)
 
     async def export(self, units: Sequence[Unit], disk: Segments) -> list[Place | None]:
@@ -116,30 +133,31 @@ class Mover:
         while True:
             await anyio.sleep(_REPAIR_EVERY_S)
             if self._roster.changed:
-                self._roster.changed, short = False, 0
+                was_whole = self._all_replicated
+                self._roster.changed = self._all_replicated = False
                 for stream in list(self._engine.catalog.streams.values()):
-                    short += await self._repair(stream)
-                if short and not self.short_of_replicas:
+                    await self._repair(stream)
+                if (short := self.short_of_replicas) and was_whole:
                     _log.warning("%d units of streams with replicas=2 are on one node only", short)
-                self.short_of_replicas = short
+                self._all_replicated = not short
                 self._engine.settle()
 
-    async def _repair(self, stream: Stream) -> int:
-        """Returns how many of its units are left with one copy."""
-        if (stream.replicas or 1) == 1:
-            return 0
-        for group in self._groups([unit for unit in stream.table.units if len(self._homes(unit)) == 1]):
+    def _single_copies(self, stream: Stream) -> list[Unit]:
+        units = stream.table.units if (stream.replicas or 1) > 1 else ()
+        return [unit for unit in units if len(self._homes(unit)) == 1]
+
+    async def _repair(self, stream: Stream) -> None:
+        for group in self._groups(self._single_copies(stream)):
             group = [unit for unit in group if unit.live and len(self._homes(unit)) == 1 and unit not in self._moving]
             with self._busy(group):
                 try:
                     if orphans := [u for u in group if u.away and u.away.place and u.away.keeper is None]:
                         await self._save_again(orphans)
                     if group and self._targets(self._homes(group[0])):
-                        await self.replicate(group, _BRIEF_PATIENCE_S)
+                        await self._replicate(group, _BRIEF_PATIENCE_S)
                 except StreamqError:
                     self._roster.changed = True
                     break
-        return sum(len(self._homes(unit)) == 1 for unit in stream.table.units)
 
     async def _save_again(self, units: list[Unit]) -> None:
         """The node that kept their durable copy is lost."""
@@ -154,10 +172,12 @@ class Mover:
                 await self._copy(group, target, _BRIEF_PATIENCE_S)
                 if durable := [unit for unit in group if self._is_durable(unit)]:
                     await self._save_at(durable, target)
-                for unit in group:  # a reader that has a plan with the old copy keeps it there
-                    if not unit.pins and {source, target} <= set(self._homes(unit)):
+                for unit in [unit for unit in group if {source, target} <= set(self._homes(unit))]:
+                    if not unit.pins:
                         self._evict(unit, source)
                         self.overflowed_bytes, moved = self.overflowed_bytes + unit.nbytes, True
+                    elif not durable:  # a reader has a plan with the old copy, and none can have the new one yet
+                        self._evict(unit, target)
                 self._engine.settle()
         return moved
 
