@@ -1,0 +1,53 @@
+"""What a run is made of: its settings, streams, tasks and sample numbers."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+
+STREAMS: dict[str, dict[str, Any]] = {"plain": {}, "replicated": {"replicas": 2}, "durable": {"durable": True}}
+# A producer writes "payload". Whoever consumes as "score" writes "score", so "train" reads two processes' writes.
+TASKS = {"score": ["payload"], "train": ["payload", "score"], "audit": ["payload"]}
+NODES = 3
+NODE_TIMEOUT_S = 2.0
+DURABLE_GRACE_S = 3 * NODE_TIMEOUT_S
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    minutes: float
+    rate: int
+    faults_per_minute: float
+    patience: float
+    only: tuple[str, ...] = ()
+    plant: tuple[str, ...] = ()
+
+    @property
+    def batch_size(self) -> int:
+        return min(512, max(16, self.rate // 40))
+
+
+def scores(ids: Ids) -> Ids:
+    """Never zero, and different for every sample."""
+    return (2 * ids + 1) * 0x9E3779B1
+
+
+class Numbering:
+    """Numbers a stream's samples across forked processes, by a file's offset: there is no lock to die holding."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the run
+
+    def take(self, count: int) -> int:
+        """The first of `count` new numbers."""
+        return os.lseek(self._file.fileno(), count, os.SEEK_CUR) - count
+
+    @property
+    def next(self) -> int:
+        return self.take(0)

@@ -1,0 +1,122 @@
+"""The cluster under test: four hosts, of which the last has no node, and the processes on them."""
+
+import contextlib
+import os
+import random
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from soak.checker import Checker
+from soak.disks import Disk, mounted, unshare_mounts
+from soak.events import Line
+from soak.plan import NODE_TIMEOUT_S, NODES, STREAMS, Numbering, Settings
+from soak.processes import Process
+from soak.workers import PRODUCERS, Worker
+from tests.support.hosts import Host, network
+
+PORT, BULK_PORT = 7700, 7701
+_MEMORY, _SPILL_LIMIT = "12MiB", "64MiB"
+_DISK_BYTES = {"spill": 96 << 20, "data": 256 << 20}
+_LEASED = {"ack": "manual", "lease_timeout": 2 * NODE_TIMEOUT_S}
+# The task, the host, whether it is spared, and how it consumes. "audit" has one consumer, so its faults build a backlog.
+_CONSUMERS: list[tuple[str, int, bool, dict[str, Any]]] = [
+    ("score", 1, True, {"ack": "manual"}),
+    ("score", 2, False, _LEASED),
+    ("train", 0, False, {"ack": "manual", "copy": False}),
+    ("train", 2, True, {**_LEASED, "slots": True}),
+    ("train", 3, False, {"ack": "manual", "prefetch": 2}),
+    ("audit", 1, False, {}),
+]
+
+
+class Rig:
+    def __init__(self, settings: Settings, hosts: list[Host], disks: dict[str, Disk], logs: Path) -> None:
+        self.settings, self.hosts, self.disks = settings, hosts, disks
+        self.line, self.checker = Line(), Checker()
+        self.processes: list[Process] = []
+        self.started_at = time.monotonic()
+        self._logs = logs
+        self._address = f"tcp://{hosts[0].ip}:{PORT}"
+        self._numbering = {stream: Numbering() for stream in STREAMS}
+        self._seeds = random.Random(settings.seed)
+
+    def having(self, *roles: str) -> list[Process]:
+        return [process for process in self.processes if process.role in roles]
+
+    def hear(self) -> None:
+        for event in self.line.received():
+            self.checker.apply(event)
+
+    def start(self, process: Process) -> None:
+        self.hear()  # a scorer takes over from what its predecessor has said
+        self._seeds.random()
+        process.start()
+
+    def start_nodes(self) -> None:
+        for index, host in enumerate(self.hosts[:NODES]):
+            role = "store" if index else "catalog"
+            self._add(f"{role}-{host.name}", role, host, partial(self._serve, host, role), spared=index == 1)
+        self._add_worker("observer", "observer", self.hosts[0], Worker.observe)
+
+    def start_workers(self) -> None:
+        self.started_at = time.monotonic()
+        for index, host in enumerate(self.hosts[:PRODUCERS]):
+            self._add_worker(f"producer-{host.name}", "producer", host, Worker.produce, spared=index == 2)
+        for task, index, spared, options in _CONSUMERS:
+            host = self.hosts[index]
+            self._add_worker(f"{task}-{host.name}", "consumer", host, partial(self._consume, task, options), spared)
+
+    def finish_streams(self) -> None:
+        self._add_worker("finisher", "finisher", self.hosts[0], Worker.finish)
+
+    def _consume(self, task: str, options: dict[str, Any], worker: Worker) -> None:
+        worker.consume(task, {stream: self.checker.unscored(stream) for stream in STREAMS}, **options)
+
+    def _serve(self, host: Host, role: str) -> None:
+        options = {
+            "listen" if role == "catalog" else "join": self._address,
+            "node-name": host.name,
+            "node-timeout": NODE_TIMEOUT_S,
+            "bulk-port": BULK_PORT,
+            "memory": _MEMORY,
+            "spill-limit": _SPILL_LIMIT,
+            **{f"{kind}-dir": self.disks[f"{kind}-{host.name}"].directory for kind in _DISK_BYTES},
+        }
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        os.execv(sys.executable, [sys.executable, "-m", "streamq", "serve", *flags])
+
+    def _add_worker(self, name: str, role: str, host: Host, job: Callable[[Worker], None], spared: bool = True) -> None:
+        def main() -> None:
+            seed = self._seeds.getrandbits(63)
+            job(Worker(name, seed, self.settings, self._address, self.line, self._numbering, self.started_at))
+
+        self._add(name, role, host, main, spared)
+
+    def _add(self, name: str, role: str, host: Host, main: Callable[[], None], spared: bool) -> None:
+        (log := self._logs / f"{name}.log").write_bytes(b"")
+        self.processes.append(Process(name, role, host, log, main, spared))
+        self.start(self.processes[-1])
+
+
+@contextlib.contextmanager
+def rigged(settings: Settings, directory: Path) -> Iterator[Rig]:
+    for name in [name for name in os.environ if name.startswith("STREAMQ_")]:
+        del os.environ[name]
+    os.environ["STREAMQ_TOKEN"] = secrets.token_hex(16)
+    with network(NODES + 1) as hosts, contextlib.ExitStack() as stack:
+        unshare_mounts()
+        sizes = {f"{kind}-{host.name}": nbytes for host in hosts[:NODES] for kind, nbytes in _DISK_BYTES.items()}
+        disks = {name: stack.enter_context(mounted(directory / name, nbytes)) for name, nbytes in sizes.items()}
+        rig = Rig(settings, hosts, disks, directory)
+        try:
+            yield rig
+        finally:
+            for process in rig.processes:
+                process.kill()

@@ -1,0 +1,218 @@
+"""Producers and consumers, written as a careful user would: they go on after the documented errors, and no others."""
+
+import asyncio
+import logging
+import signal
+import time
+import zlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import streamq
+from soak import events as e
+from soak.plan import NODE_TIMEOUT_S, STREAMS, TASKS, Numbering, Settings, scores
+
+_log = logging.getLogger(__name__)
+PRODUCERS = 4
+_ENGINE_TIMEOUT_S = 4 * NODE_TIMEOUT_S
+_RETRY_S = 0.1
+_CATCH_UP = 3  # times the rate, after a fault has held the producers up
+_LARGE_EVERY_S = 3.0  # for each producer and stream
+_LARGE_BYTES = 64 << 10, 1536 << 10
+_SMALL_BYTES = 1, 512
+_SLOT_BYTES = 32 << 20
+
+
+@dataclass
+class Worker:
+    name: str
+    seed: int
+    settings: Settings
+    address: str
+    line: e.Line
+    numbering: dict[str, Numbering]
+    started_at: float
+
+    def produce(self) -> None:
+        """Until SIGTERM."""
+        stop = asyncio.Event()
+        self._run(lambda name: _Producer(self, name, stop).run, stop)
+
+    def consume(self, task: str, unscored: dict[str, list[int]], **options: Any) -> None:
+        """Until the streams end."""
+        self._run(lambda name: _Consumer(self, name, task, unscored[name], options).run)
+
+    def finish(self) -> None:
+        self._run(lambda _: lambda _, stream: stream.finish())
+
+    def observe(self) -> None:
+        async def watch(client: streamq.Client, _: streamq.Stream) -> None:
+            while True:
+                self.line.send(e.Observed(self.name, "", time.monotonic(), await client.stats()))
+                await asyncio.sleep(0.25)
+
+        asyncio.run(self._persist("plain", watch))
+
+    def tolerate(self, stream: str, error: streamq.StreamqError) -> None:
+        if isinstance(error, streamq.StorageError) and not STREAMS[stream].get("durable"):
+            raise error
+        _log.info("%s: %r", stream, error)
+        self.line.send(e.Raised(self.name, stream, error.code))
+
+    def _run(self, job_for: Callable[[str], "_Job"], stop: asyncio.Event | None = None) -> None:
+        async def main() -> None:
+            if stop is not None:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            await asyncio.gather(*[self._persist(name, job_for(name)) for name in STREAMS])
+
+        torch.set_num_threads(1)
+        asyncio.run(main())
+
+    async def _persist(self, name: str, job: "_Job") -> None:
+        """A client is kept for as long as it can open its stream, so that whatever it leaks shows."""
+        while True:
+            try:
+                async with streamq.connect(self.address, engine_timeout=_ENGINE_TIMEOUT_S) as client:
+                    while True:
+                        stream = await client.stream(name, tasks=TASKS, **STREAMS[name])
+                        try:
+                            return await job(client, stream)
+                        except (streamq.EngineUnavailable, streamq.StorageError) as error:
+                            self.tolerate(name, error)
+                        await asyncio.sleep(_RETRY_S)
+            except (streamq.EngineUnavailable, streamq.AuthError, streamq.StorageError) as error:
+                self.tolerate(name, error)
+            await asyncio.sleep(_RETRY_S)
+
+
+_Job = Callable[[streamq.Client, streamq.Stream], Awaitable[None]]
+
+
+class _Producer:
+    def __init__(self, worker: Worker, stream: str, stop: asyncio.Event) -> None:
+        self._worker, self._stream, self._stop = worker, stream, stop
+        self._random = np.random.default_rng([worker.seed, list(STREAMS).index(stream)])
+        self._plants = set(worker.settings.plant if stream == "plain" else ())
+        self._large_at = 0.0
+
+    async def run(self, _: streamq.Client, stream: streamq.Stream) -> None:
+        worker, random = self._worker, self._random
+        rate = worker.settings.rate / len(STREAMS)
+        while not self._stop.is_set():
+            began = time.monotonic()
+            count = int(random.integers(2, 2 * worker.settings.batch_size))
+            puts = [self._put(stream, random.integers(*_SMALL_BYTES, count).tolist())]
+            if random.random() < 0.25:  # concurrent single puts, which share a unit
+                puts += [self._put(stream, [size]) for size in random.integers(*_SMALL_BYTES, 3).tolist()]
+            if began > self._large_at:
+                self._large_at = began + _LARGE_EVERY_S * random.uniform(0.5, 1.5)
+                puts.append(self._put(stream, [int(random.integers(*_LARGE_BYTES))]))
+            for error in await asyncio.gather(*puts, return_exceptions=True):
+                if error is not None:
+                    raise error
+            behind = worker.numbering[self._stream].next < rate * (began - worker.started_at)
+            await asyncio.sleep(began + PRODUCERS * count / rate / (_CATCH_UP if behind else 1) - time.monotonic())
+
+    async def _put(self, stream: streamq.Stream, sizes: list[int]) -> None:
+        worker, data = self._worker, bytearray(self._random.bytes(sum(sizes)))
+        first = worker.numbering[self._stream].take(len(sizes))
+        worker.line.send(e.Putting(worker.name, self._stream, first, _checksums(memoryview(data), sizes), len(data)))
+        keys = list(map(str, range(first, first + len(sizes))))
+        rows = list(torch.frombuffer(data, dtype=torch.uint8).split(sizes))
+        if self._plants and len(keys) > 1:
+            self._plant(keys, rows)
+        timeout = NODE_TIMEOUT_S if self._random.random() < 0.2 else None
+        outcome: e.Outcome = "unknown"
+        try:
+            if len(sizes) > 1:
+                await stream.put_many(keys, {"payload": rows}, timeout=timeout)
+            elif self._random.random() < 0.7:
+                await stream.put(keys[0], {"payload": rows[0]}, timeout=timeout)
+            else:
+                async with stream.reserve(keys[0], {"payload": (sizes, torch.uint8)}, timeout=timeout) as blank:
+                    blank["payload"].copy_(rows[0])
+            outcome = "applied"
+        except (streamq.Timeout, streamq.StorageError, streamq.CapacityError, streamq.PathError) as error:
+            if isinstance(error, streamq.Timeout) or "not applied" in str(error):
+                outcome = "refused"
+            worker.tolerate(self._stream, error)
+        finally:
+            worker.line.send(e.Put(worker.name, self._stream, first, outcome))
+
+    def _plant(self, keys: list[str], rows: list[torch.Tensor]) -> None:
+        """Do what a faulty engine would, behind the checker's back."""
+        if "loss" in self._plants:
+            del keys[0], rows[0]
+        if "byte" in self._plants:
+            rows[-1][-1] ^= 1
+        self._plants.clear()
+
+
+class _Consumer:
+    def __init__(self, worker: Worker, stream: str, task: str, unscored: list[int], options: dict[str, Any]) -> None:
+        self._worker, self._stream, self._task, self._options = worker, stream, task, options
+        self._unscored = unscored if task == "score" else []
+        self._send = worker.line.send
+
+    async def run(self, client: streamq.Client, stream: streamq.Stream) -> None:
+        options = dict(self._options, task=self._task, batch_size=self._worker.settings.batch_size, max_attempts=1000)
+        if options.pop("slots", False):
+            slots = [torch.zeros(_SLOT_BYTES, dtype=torch.uint8) for _ in range(2)]
+            options |= {"into": client.register_buffers(slots), "batch_size": 16}
+        async with stream.consume(TASKS[self._task], **options) as batches:
+            while True:
+                try:
+                    while self._unscored:
+                        await self._score(stream, self._unscored[:512])
+                        del self._unscored[:512]
+                    await self._use(stream, await anext(batches))
+                except StopAsyncIteration:
+                    return
+                except streamq.SampleLost as error:
+                    self._lost(list(map(int, error.keys)))
+                    self._worker.tolerate(self._stream, error)
+                except (streamq.PathError, streamq.LeaseExpired, streamq.StorageError) as error:
+                    self._worker.tolerate(self._stream, error)
+                    await asyncio.sleep(_RETRY_S)
+
+    async def _use(self, stream: streamq.Stream, batch: streamq.Batch) -> None:
+        ids, payload = list(map(int, batch.keys)), batch["payload"]
+        checksums = _checksums(payload.values.numpy().data, payload.offsets.diff().tolist())
+        marks = batch["score"].tolist() if "score" in batch else None
+        self._send(e.Delivered(self._worker.name, self._stream, self._task, ids, checksums, marks))
+        if self._task == "score":
+            await self._score(stream, ids)
+        if self._options.get("ack") == "manual":
+            await batch.ack()
+            self._send(e.Acked(self._worker.name, self._stream, self._task, ids))
+
+    def _lost(self, ids: list[int]) -> None:
+        for first in range(0, len(ids), e.LOST_IDS_MAX):
+            self._send(e.Lost(self._worker.name, self._stream, self._task, ids[first : first + e.LOST_IDS_MAX]))
+        if self._task == "score":  # so that the trainers meet the loss too, and do not wait for ever for a score
+            self._unscored += ids
+
+    async def _score(self, stream: streamq.Stream, ids: list[int]) -> None:
+        left = ids
+        while left:
+            try:
+                column = torch.from_numpy(scores(np.array(left)))
+                await stream.put_many(list(map(str, left)), {"score": column}, create=False)
+                break
+            except streamq.SampleNotFound as error:  # another scorer was given them too, and they are done with
+                left = sorted(set(left) - set(map(int, error.keys)))
+                self._worker.tolerate(self._stream, error)
+            except (streamq.StorageError, streamq.CapacityError, streamq.PathError) as error:
+                self._worker.tolerate(self._stream, error)
+                await asyncio.sleep(_RETRY_S)
+        self._send(e.Scored(self._worker.name, self._stream, ids))
+
+
+def _checksums(data: memoryview, sizes: list[int]) -> list[int]:
+    end = 0
+    return [zlib.crc32(data[end : (end := end + size)]) for size in sizes]
