@@ -64,7 +64,7 @@ class Checker:
         self.observed: e.Observed | None = None
         self.whole_at = 0.0  # when every node and every copy was last seen to be there
         self.lost_nodes = self.nbytes = self.redelivered = 0
-        self._nodes_lost_since_whole = 0
+        self._nodes_lost_since_audit = 0
 
     def apply(self, event: e.Event) -> None:
         match event:
@@ -105,7 +105,8 @@ class Checker:
         return {whose: ids for whose, ids in owed.items() if len(ids)}
 
     def audit(self, since: dict[str, int], until: dict[str, int]) -> None:
-        """Everything between two marks has had its time."""
+        """Everything between two marks has had its time, and the cluster is whole."""
+        self._nodes_lost_since_audit = 0
         for (stream, task), ids in self.owed(since, until).items():
             self._forbid("unreported loss", stream, task, ids)
         for stream, account in self.accounts.items():
@@ -161,14 +162,14 @@ class Checker:
             restarted = before.stats["engine"]["pid"] != event.stats["engine"]["pid"]
             lost = cluster["lost_nodes"] - (0 if restarted else before.stats["cluster"]["lost_nodes"])
             self.lost_nodes += lost
-            self._nodes_lost_since_whole += lost + restarted
+            self._nodes_lost_since_audit += lost + restarted
         for stream, account in self.accounts.items():
             options = STREAMS[stream]
             outlasted = not options.get("durable") or event.asked_at - self.whole_at > DURABLE_GRACE_S - 1
-            if outlasted and self._nodes_lost_since_whole >= options.get("replicas", 1):
+            if outlasted and self._nodes_lost_since_audit >= options.get("replicas", 1):
                 account.at_risk_below = account.count
         if _is_whole(cluster):
-            self.whole_at, self._nodes_lost_since_whole = event.asked_at, 0
+            self.whole_at = event.asked_at
 
     def _forbid(self, kind: str, stream: str, task: str | None, ids: Ids) -> None:
         if len(ids):

@@ -1,5 +1,6 @@
 """What a run is made of: its settings, streams, tasks and sample numbers."""
 
+import mmap
 import os
 import tempfile
 from dataclasses import dataclass
@@ -29,8 +30,18 @@ class Settings:
     plant: tuple[str, ...] = ()
 
     @property
+    def put_size(self) -> int:
+        """On average."""
+        return min(512, max(16, self.rate // 25))
+
+    @property
     def batch_size(self) -> int:
-        return min(512, max(16, self.rate // 40))
+        return 2 * self.put_size
+
+    @property
+    def backlog_max(self) -> int:
+        """Of a stream. Beyond it producers pause, or on a busy machine they would outrun the consumers for ever."""
+        return max(3 * self.rate, 20 * self.batch_size)
 
 
 def scores(ids: Ids) -> Ids:
@@ -38,11 +49,12 @@ def scores(ids: Ids) -> Ids:
     return (2 * ids + 1) * 0x9E3779B1
 
 
-class Numbering:
-    """Numbers a stream's samples across forked processes, by a file's offset: there is no lock to die holding."""
+class Counters:
+    """One stream's, shared by forked processes. Numbers come from a file's offset: there is no lock to die holding."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the run
+        self.backlog = memoryview(mmap.mmap(-1, 8)).cast("q")
 
     def take(self, count: int) -> int:
         """The first of `count` new numbers."""

@@ -15,23 +15,23 @@ from typing import Any
 from soak.checker import Checker
 from soak.disks import Disk, mounted, unshare_mounts
 from soak.events import Line
-from soak.plan import NODE_TIMEOUT_S, NODES, STREAMS, Numbering, Settings
+from soak.plan import NODE_TIMEOUT_S, NODES, STREAMS, Counters, Settings
 from soak.processes import Process
 from soak.workers import PRODUCERS, Worker
 from tests.support.hosts import Host, network
 
 PORT, BULK_PORT = 7700, 7701
-_MEMORY, _SPILL_LIMIT = "12MiB", "64MiB"
-_DISK_BYTES = {"spill": 96 << 20, "data": 256 << 20}
+_MEMORY, _SPILL_LIMIT = "6MiB", "32MiB"
+_DISK_BYTES = {"spill": 64 << 20, "data": 256 << 20}
 _LEASED = {"ack": "manual", "lease_timeout": 2 * NODE_TIMEOUT_S}
-# The task, the host, whether it is spared, and how it consumes. "audit" has one consumer, so its faults build a backlog.
+# The task, the host, whether it is spared, and how it consumes. "audit" has only one, to build backlogs.
 _CONSUMERS: list[tuple[str, int, bool, dict[str, Any]]] = [
     ("score", 1, True, {"ack": "manual"}),
     ("score", 2, False, _LEASED),
     ("train", 0, False, {"ack": "manual", "copy": False}),
     ("train", 2, True, {**_LEASED, "slots": True}),
     ("train", 3, False, {"ack": "manual", "prefetch": 2}),
-    ("audit", 1, False, {}),
+    ("audit", 1, False, {"stalls": True}),
 ]
 
 
@@ -43,7 +43,7 @@ class Rig:
         self.started_at = time.monotonic()
         self._logs = logs
         self._address = f"tcp://{hosts[0].ip}:{PORT}"
-        self._numbering = {stream: Numbering() for stream in STREAMS}
+        self._counters = {stream: Counters() for stream in STREAMS}
         self._seeds = random.Random(settings.seed)
 
     def having(self, *roles: str) -> list[Process]:
@@ -95,7 +95,7 @@ class Rig:
     def _add_worker(self, name: str, role: str, host: Host, job: Callable[[Worker], None], spared: bool = True) -> None:
         def main() -> None:
             seed = self._seeds.getrandbits(63)
-            job(Worker(name, seed, self.settings, self._address, self.line, self._numbering, self.started_at))
+            job(Worker(name, seed, self.settings, self._address, self.line, self._counters, self.started_at))
 
         self._add(name, role, host, main, spared)
 
@@ -118,5 +118,5 @@ def rigged(settings: Settings, directory: Path) -> Iterator[Rig]:
         try:
             yield rig
         finally:
-            for process in rig.processes:
+            for process in reversed(rig.processes):
                 process.kill()

@@ -81,7 +81,7 @@ class Run:
         checker.progressed.clear()
         self._require(self._idlers)
         mark = checker.mark()
-        self._wait(lambda: checker.owed(self._settled, mark))
+        self._wait(lambda: sum(map(len, checker.owed(self._settled, mark).values())))
         self._slowest_recovery_s = max(self._slowest_recovery_s, time.monotonic() - healed_at)
         self._audit(self._settled, mark)
         self._settled = mark
@@ -139,8 +139,15 @@ class Run:
             raise _Violated
 
     def _wait(self, complaints: Callable[[], Any]) -> Any:
-        deadline = time.monotonic() + self._settings.patience
-        while (unmet := complaints()) and time.monotonic() < deadline:
+        """Until there are none, or they have stayed the same for too long."""
+        seen: set[str] = set()
+        deadline = 0.0
+        while unmet := complaints():
+            if repr(unmet) not in seen:
+                seen.add(repr(unmet))
+                deadline = time.monotonic() + self._settings.patience
+            if time.monotonic() > deadline:
+                break
             self._step()
         return unmet
 

@@ -14,7 +14,7 @@ import torch
 
 import streamq
 from soak import events as e
-from soak.plan import NODE_TIMEOUT_S, STREAMS, TASKS, Numbering, Settings, scores
+from soak.plan import NODE_TIMEOUT_S, STREAMS, TASKS, Counters, Settings, scores
 
 _log = logging.getLogger(__name__)
 PRODUCERS = 4
@@ -23,8 +23,9 @@ _RETRY_S = 0.1
 _CATCH_UP = 3  # times the rate, after a fault has held the producers up
 _LARGE_EVERY_S = 3.0  # for each producer and stream
 _LARGE_BYTES = 64 << 10, 1536 << 10
+_STALL_EVERY_S, _STALL_S = 7.0, 3.0
 _SMALL_BYTES = 1, 512
-_SLOT_BYTES = 32 << 20
+_SLOT_BYTES = 16 << 20
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Worker:
     settings: Settings
     address: str
     line: e.Line
-    numbering: dict[str, Numbering]
+    counters: dict[str, Counters]
     started_at: float
 
     def produce(self) -> None:
@@ -52,7 +53,9 @@ class Worker:
     def observe(self) -> None:
         async def watch(client: streamq.Client, _: streamq.Stream) -> None:
             while True:
-                self.line.send(e.Observed(self.name, "", time.monotonic(), await client.stats()))
+                self.line.send(seen := e.Observed(self.name, "", time.monotonic(), await client.stats()))
+                for name, stream in seen.stats["streams"].items():
+                    self.counters[name].backlog[0] = stream["samples"]
                 await asyncio.sleep(0.25)
 
         asyncio.run(self._persist("plain", watch))
@@ -104,8 +107,11 @@ class _Producer:
         worker, random = self._worker, self._random
         rate = worker.settings.rate / len(STREAMS)
         while not self._stop.is_set():
+            if worker.counters[self._stream].backlog[0] > worker.settings.backlog_max:
+                await asyncio.sleep(_RETRY_S)
+                continue
             began = time.monotonic()
-            count = int(random.integers(2, 2 * worker.settings.batch_size))
+            count = int(random.integers(2, 2 * worker.settings.put_size))
             puts = [self._put(stream, random.integers(*_SMALL_BYTES, count).tolist())]
             if random.random() < 0.25:  # concurrent single puts, which share a unit
                 puts += [self._put(stream, [size]) for size in random.integers(*_SMALL_BYTES, 3).tolist()]
@@ -115,12 +121,12 @@ class _Producer:
             for error in await asyncio.gather(*puts, return_exceptions=True):
                 if error is not None:
                     raise error
-            behind = worker.numbering[self._stream].next < rate * (began - worker.started_at)
+            behind = worker.counters[self._stream].next < rate * (began - worker.started_at)
             await asyncio.sleep(began + PRODUCERS * count / rate / (_CATCH_UP if behind else 1) - time.monotonic())
 
     async def _put(self, stream: streamq.Stream, sizes: list[int]) -> None:
         worker, data = self._worker, bytearray(self._random.bytes(sum(sizes)))
-        first = worker.numbering[self._stream].take(len(sizes))
+        first = worker.counters[self._stream].take(len(sizes))
         worker.line.send(e.Putting(worker.name, self._stream, first, _checksums(memoryview(data), sizes), len(data)))
         keys = list(map(str, range(first, first + len(sizes))))
         rows = list(torch.frombuffer(data, dtype=torch.uint8).split(sizes))
@@ -163,9 +169,12 @@ class _Consumer:
         options = dict(self._options, task=self._task, batch_size=self._worker.settings.batch_size, max_attempts=1000)
         if options.pop("slots", False):
             slots = [torch.zeros(_SLOT_BYTES, dtype=torch.uint8) for _ in range(2)]
-            options |= {"into": client.register_buffers(slots), "batch_size": 16}
+            options["into"] = client.register_buffers(slots)
+        stalls = options.pop("stalls", False)
         async with stream.consume(TASKS[self._task], **options) as batches:
             while True:
+                if stalls and time.monotonic() % _STALL_EVERY_S < _STALL_S:  # as a trainer does, so that nodes spill
+                    await asyncio.sleep(_STALL_S - time.monotonic() % _STALL_EVERY_S)
                 try:
                     while self._unscored:
                         await self._score(stream, self._unscored[:512])
