@@ -29,7 +29,7 @@ _CONSUMERS: list[tuple[str, int, bool, dict[str, Any]]] = [
     ("score", 1, True, {"ack": "manual"}),
     ("score", 2, False, _LEASED),
     ("train", 0, False, {"ack": "manual", "copy": False}),
-    ("train", 2, True, {**_LEASED, "slots": True}),
+    ("train", 2, True, {**_LEASED, "slots": 2}),
     ("train", 3, False, {"ack": "manual", "prefetch": 2}),
     ("audit", 1, False, {"stalls": True}),
 ]

@@ -161,19 +161,18 @@ class _Producer:
 
 class _Consumer:
     def __init__(self, worker: Worker, stream: str, task: str, unscored: list[int], options: dict[str, Any]) -> None:
-        self._worker, self._stream, self._task, self._options = worker, stream, task, options
+        self._worker, self._stream, self._task = worker, stream, task
+        self._options: dict[str, Any] = {"task": task, "batch_size": worker.settings.batch_size, **options}
+        self._stalls = self._options.pop("stalls", False)
+        self._slots = [torch.zeros(_SLOT_BYTES, dtype=torch.uint8) for _ in range(self._options.pop("slots", 0))]
         self._unscored = unscored if task == "score" else []
         self._send = worker.line.send
 
     async def run(self, client: streamq.Client, stream: streamq.Stream) -> None:
-        options = dict(self._options, task=self._task, batch_size=self._worker.settings.batch_size, max_attempts=1000)
-        if options.pop("slots", False):
-            slots = [torch.zeros(_SLOT_BYTES, dtype=torch.uint8) for _ in range(2)]
-            options["into"] = client.register_buffers(slots)
-        stalls = options.pop("stalls", False)
-        async with stream.consume(TASKS[self._task], **options) as batches:
+        into = client.register_buffers(self._slots) if self._slots else None
+        async with stream.consume(TASKS[self._task], into=into, max_attempts=1000, **self._options) as batches:
             while True:
-                if stalls and time.monotonic() % _STALL_EVERY_S < _STALL_S:  # as a trainer does, so that nodes spill
+                if self._stalls and time.monotonic() % _STALL_EVERY_S < _STALL_S:  # so that nodes spill
                     await asyncio.sleep(_STALL_S - time.monotonic() % _STALL_EVERY_S)
                 try:
                     while self._unscored:
