@@ -58,7 +58,7 @@ def main() -> None:
     for name in figures(next(iter(runs.values()))[0]):
         means = [statistics.mean(figures(step)[name] for step in steps) for steps in runs.values()]
         print(f"| {name} | {' | '.join(f'{mean:.4g}' for mean in means)} |")
-    losses = [sum(step["metrics"]["actor/pg_loss"] for step in steps) for steps in runs.values()]
+    losses = [sum(step["loss"] for step in steps) for steps in runs.values()]
     print(f"\nThe loss, which depends on every row: {', '.join(f'{loss:.6g}' for loss in losses)}")
     if max(losses) - min(losses) > 1e-4 * abs(losses[0]):
         sys.exit("the systems gave different results")

@@ -130,8 +130,9 @@ class Job:
                 "ranks": self.on_ranks(stopwatch.take),
             },
             "metrics": {name: float(value) for name, value in metrics.items() if np.isscalar(value)},
-            "rows": [row for rows, _ in reports for row in rows],
-            "position_faults": sum(faults for _, faults in reports),
+            "rows": [row for rows, _, _ in reports for row in rows],
+            "position_faults": sum(faults for _, faults, _ in reports),
+            "loss": sum(loss for _, _, loss in reports),
             "spill": self.spill(),
         }
 

@@ -15,7 +15,7 @@ class Rank(Worker):
     def __init__(self, record):
         super().__init__()
         self._register_dispatch_collect_info("actor", dp_rank=self.rank, is_collect=True)
-        self._record, self.trained_on, self.faults = record, [], 0
+        self._record, self.trained_on, self.faults, self.loss = record, [], 0, 0.0
         stopwatch.install()
 
     @register(dispatch_mode=ON_EACH_RANK)
@@ -30,8 +30,9 @@ class Rank(Worker):
     def update_actor(self, data):
         if self._record:
             self.trained_on += self._rows(data)
-        loss = (data["advantages"].values() * data["old_log_probs"].values()).double().sum().item()
-        return tu.get_tensordict({}, {"metrics": {"mfu": [0.0], "pg_loss": [loss]}})
+        # The job adds the ranks' up. Among the metrics, veRL would keep only the first rank's.
+        self.loss = (data["advantages"].values() * data["old_log_probs"].values()).double().sum().item()
+        return tu.get_tensordict({}, {"metrics": {"mfu": [0.0]}})
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, *args, **options):
@@ -43,7 +44,7 @@ class Rank(Worker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def take_report(self):
-        report, self.trained_on, self.faults = (self.trained_on, self.faults), [], 0
+        report, self.trained_on, self.faults = (self.trained_on, self.faults, self.loss), [], 0
         return report
 
     def _rows(self, data):

@@ -2,9 +2,12 @@
 
 import inspect
 import random
+import sys
+from unittest import mock
 
 import pytest
 
+from streamq.compat import switch
 from streamq.compat import transfer_queue as tq
 from streamq.integrations.verl import message_queue as ours
 
@@ -36,3 +39,16 @@ async def test_random_calls_have_the_same_results(cluster, shared_address):
             assert result == await getattr(queue, name.removesuffix("_sync"))(*arguments), name
     finally:
         tq.close()
+
+
+def test_the_switch_puts_it_in_the_place_of_verls(cluster, monkeypatch):
+    import verl.experimental.fully_async_policy as package
+
+    name = f"{package.__name__}.message_queue"
+    replaced = switch.environment(["python"], {}, message_queue=True)["STREAMQ_SWITCH"].split(",")
+    monkeypatch.setattr(sys, "meta_path", [switch._Replacer(replaced), *sys.meta_path])
+    with mock.patch.dict(sys.modules), mock.patch.dict(vars(package)):
+        sys.modules.pop(name, None)
+        from verl.experimental.fully_async_policy.message_queue import MessageQueue, MessageQueueClient
+
+    assert (MessageQueue, MessageQueueClient) == (ours.MessageQueue, ours.MessageQueueClient)

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from streamq.compat import switch, transfer_queue
+from streamq.errors import UsageError
 from tests.support import ROOT, assert_same
 
 pytestmark = pytest.mark.timeout(600)
@@ -61,6 +63,7 @@ def test_every_step_trains_on_the_same_tensors(runs, run, numbers):
         assert len(rows(our)) == 24 and any(row["advantages"].any() for row in our["rows"])
         assert {"pixel_values" in row["multi_modal_inputs"] for row in our["rows"]} == {True, False}
         assert_same(rows(our), rows(their))
+        assert our["loss"] == pytest.approx(their["loss"])
         assert metrics(our) == pytest.approx(metrics(their), rel=1e-3, abs=1e-4) and len(metrics(our)) > 30
 
 
@@ -87,3 +90,9 @@ def test_a_job_is_wholly_on_one_system(runs, name, module, buffer):
     step = runs[name]["fresh"][0]
     assert [served_by for calls in step["calls"].values() for _, served_by in calls] == [module] * 4
     assert step["buffer"].startswith(buffer)
+
+
+def test_a_switched_driver_of_a_job_that_is_not_switched_cannot_start(ray, monkeypatch):
+    monkeypatch.setattr(switch, "is_active", lambda: True)
+    with pytest.raises(UsageError, match="started without the switch"):
+        transfer_queue.init()
