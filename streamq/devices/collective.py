@@ -58,7 +58,7 @@ class Link:
         self._cards: Any = None
         self._unused = torch.empty(1, device="cpu")
         with self._failing("the peer to join", timeout_s):
-            store = rendezvous if isinstance(rendezvous, Store) else FileStore(os.fspath(rendezvous), 2)
+            store = rendezvous if isinstance(rendezvous, Store) else _file_store(rendezvous, timeout_s)
             name = self._meet(store, rank, timeout_s)
             self._gloo = _gloo(PrefixStore("gloo", store), rank, host, timeout_s)
             if device is not None:
@@ -137,7 +137,8 @@ class Link:
 
     def _agree(self, gloo: Any, direction: int, nbytes: int, deadline: float) -> None:
         mine, theirs = torch.tensor([[direction, nbytes], [0, 0]], device="cpu")
-        for work in (self._post(gloo, _SEND, mine, _HEADER), self._post(gloo, _RECV, theirs, _HEADER)):
+        # The receive is awaited first: gloo fails it when the peer closes, but may leave a send waiting.
+        for work in (self._post(gloo, _RECV, theirs, _HEADER), self._post(gloo, _SEND, mine, _HEADER)):
             work.wait(_left(deadline))
         peer_direction, peer_nbytes = theirs.tolist()
         if peer_direction == direction:
@@ -195,6 +196,12 @@ class Link:
 def _left(deadline: float) -> timedelta:
     # Gloo rounds down to milliseconds, and takes zero for no limit.
     return timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)
+
+
+def _file_store(path: str | os.PathLike[str], timeout_s: float) -> Store:
+    store = FileStore(os.fspath(path), 2)
+    store.set_timeout(timedelta(seconds=timeout_s))
+    return store
 
 
 def _gloo(store: Store, rank: int, host: str, timeout_s: float) -> Any:

@@ -10,18 +10,20 @@ import contextlib
 import logging
 import os
 import queue
+import secrets
 import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
 from streamq.devices import Device, open_device
 from streamq.devices.collective import Link
-from streamq.errors import StreamqError
+from streamq.errors import DeviceError, StreamqError
 from streamq.paths.driver import Copy, Offer, Pool, Route, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.peers import Peers, by_pool, owner_is_alive
@@ -33,6 +35,16 @@ _LATENCY_S = 0.0005
 _TRANSFER_BYTES_MAX = 64 * MiB
 _LINKS_AT_ONCE = 4
 _PROBE_S = 0.5
+_MEETING_PLACE = "streamq-links-"
+
+
+def _meeting_place() -> str:
+    """It is never removed: a `FileStore` whose directory has gone blocks, even in its destructor, and then aborts."""
+    path = os.path.join(tempfile.gettempdir(), f"{_MEETING_PLACE}{os.geteuid()}")
+    os.makedirs(path, 0o700, exist_ok=True)
+    if (status := os.lstat(path)).st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise DeviceError(f"{path} must be a directory that is private to this user: remove it, or set TMPDIR")
+    return path
 
 
 class _Inbound:
@@ -40,15 +52,14 @@ class _Inbound:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.directory = tempfile.TemporaryDirectory(prefix="streamq-link-")
-        self.name = os.path.join(self.directory.name, "store")
+        self.name = os.path.join(_meeting_place(), secrets.token_hex(16))
         self.link: Link | None = None
 
     def close(self) -> None:
         self.pool.ask(self.name, [])
         if self.link is not None:
             self.link.abort()
-        self.directory.cleanup()
+        Path(self.name).unlink(missing_ok=True)
 
 
 def _transfers(ranges: Sequence[Range]) -> list[list[Range]]:
@@ -167,5 +178,7 @@ class Sender:
                 _log.warning("dropped a link to a reader of this process's HBM: %s", str(error))
         finally:
             end.give_up()
+            if Path(name).parent.name.startswith(_MEETING_PLACE):
+                Path(name).unlink(missing_ok=True)
             with self._lock:
                 del self._links[name]
