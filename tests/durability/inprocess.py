@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 
+import sniffio
 import torch
 
 import streamq
@@ -16,6 +17,7 @@ ROW_BYTES = 4096
 
 @contextlib.asynccontextmanager
 async def engine_here(**options):
+    sniffio.current_async_library_cvar.set("asyncio")  # as `anyio.run` does in an engine's own process
     options, ready = EngineOptions.parse(listen=None, memory="1MiB", **options), asyncio.Event()
     serving, waiting = (
         asyncio.create_task(server.serve(options, lambda _: ready.set())),

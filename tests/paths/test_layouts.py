@@ -44,7 +44,8 @@ async def test_a_shared_value_crosses_to_the_card_once(card, kept, shared_addres
         placed = [value.to(card) if source == "hbm" else value for value in values]
         with counting() as counts:
             batch = await land(stream, placed, [0, 1, 2] * 8, shared=True, into=slot, layout=layout)
-    once = (3 * 128 << 10) + 4096 + (batch["x"].mask.numel() if layout == "padded" else 0)
+    gaps = 68 << 10  # a transfer spans a gap between two units in the arena, if that is under 64 KiB
+    once = (3 * 128 << 10) + gaps + (batch["x"].mask.numel() if layout == "padded" else 0)
     assert counts["h2d"] + counts["p2p"] <= 3 and counts["h2d_bytes"] + counts["p2p_bytes"] < once
     assert sum(choice.nbytes for choice in batch.paths) < once
     assert_same([row.cpu() for row in batch["x"]], values * 8)
