@@ -162,6 +162,7 @@ class Release(Message):
     """The reader no longer touches the units of this plan."""
 
     read: int
+    paths: tuple[tuple[Name, Count], ...] = ()  # the drivers that landed it, and the bytes that each moved
 
 
 class Delete(Call):

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 
 from streamq.errors import UsageError
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+_MISSPELT = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*([a-z]{1,16})\s*", re.IGNORECASE)
+_UNITS = {unit.lower(): unit for prefix in "KMGT" for unit in (f"{prefix}B", f"{prefix}iB")} | {
+    "kilobytes": "KB",
+    "megabytes": "MB",
+    "gigabytes": "GB",
+    "terabytes": "TB",
+    "bytes": "B",
+}
 
 
 def parse_size(size: int | str, option: str) -> int:
@@ -17,10 +26,18 @@ def parse_size(size: int | str, option: str) -> int:
         return size
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match is None:
-        raise UsageError(f"{option}={size!r} is not a size: give a number of bytes, or a string such as '512MiB'")
+        raise UsageError(f"{option}={size!r:.80} is not a size: {_advice(size)}")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _advice(size: object) -> str:
+    if (match := _MISSPELT.fullmatch(str(size))) and (
+        near := difflib.get_close_matches(match[2].lower(), _UNITS, 1, 0.5)
+    ):
+        return f"did you mean '{match[1]}{_UNITS[near[0]]}'?"
+    return "give a number of bytes, or a string such as '512MiB'"
 
 
 def format_size(nbytes: float) -> str:

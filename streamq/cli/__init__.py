@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-from typing import Any, TextIO
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import anyio
 import click
@@ -12,6 +15,7 @@ import click
 import streamq
 from streamq.address import default_address
 from streamq.cli.run import run as run_switched
+from streamq.configuration import OPTIONS, configure
 from streamq.sizes import format_size
 
 
@@ -33,31 +37,76 @@ def main() -> None:
 main.add_command(run_switched)
 
 
+def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Flags for some of the options, and for the file of them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for name in reversed(names):
+            form, help, kind = OPTIONS[name]
+            command = click.option(f"--{name.replace('_', '-')}", type=kind, metavar=form, help=help)(command)
+        return click.option("--config", metavar="FILE", help="A TOML file of options.")(command)
+
+    return decorate
+
+
 @main.command()
-@click.option("--memory", metavar="SIZE", help="The DRAM budget, such as 4GiB.  [default: a quarter of the host's]")
-@click.option("--spill-dir", metavar="DIR", help="Where to put what does not fit in memory.")
-@click.option("--spill-limit", metavar="SIZE", help="The most to spill.  [default: 90% of the free space]")
-@click.option("--data-dir", metavar="DIR", help="Where durable streams are kept.")
-@click.option("--listen", metavar="ADDRESS", help="ipc://@name, ipc:///path/to/socket or tcp://host:port.")
-@click.option("--join", metavar="ADDRESS", help="Be a store of the engine at this tcp:// address.")
-@click.option("--token", help="For TCP. Other users can see a command line, so prefer --token-file or STREAMQ_TOKEN.")
-@click.option("--token-file", type=click.File(encoding="utf-8-sig"), help="A file that holds the token.")
-@click.option("--node-name", metavar="NAME", help="In stats and errors.  [default: host:port]")
-@click.option("--bulk-port", type=int, metavar="PORT", help="For payload.  [default: any free one]")
-@click.option("--node-timeout", type=float, metavar="SECONDS", help="Until a silent peer is lost.  [default: 10]")
-@click.option("--fabric", metavar="KIND", help="Open memory to rdma, ascend or tcp by Mooncake, with no credentials.")
-def serve(token_file: TextIO | None, **options: Any) -> None:
-    """Run an engine, or a store that joins one, until it is interrupted."""
+@_flags(*OPTIONS)
+def serve(**flags: Any) -> None:
+    """Run an engine, or a store that joins one, until SIGINT or SIGTERM.
+
+    A flag such as --spill-dir beats the variable STREAMQ_SPILL_DIR, which beats spill_dir in the file.
+    """
     from streamq.engine import server
     from streamq.engine.options import EngineOptions
 
-    if token_file is not None:
-        options["token"] = token_file.read().strip()
-    if options["join"] is None:
-        options["listen"] = options["listen"] or default_address()
-    engine = EngineOptions.parse(**options)
+    configuration = configure(**flags)
+    if "join" not in configuration.values:
+        configuration.values.setdefault("listen", default_address())
+    with configuration.blamed():
+        engine = EngineOptions.parse(**configuration.for_engine())
+    logging.basicConfig(format="%(asctime)s %(levelname)s streamq: %(message)s", level=engine.log_level, force=True)
     verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
     anyio.run(server.serve, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))
+
+
+def _seconds(_context: click.Context, _option: click.Parameter, value: float) -> float:
+    if not 0.05 <= value <= 3600:
+        raise click.BadParameter(f"{value} is not from 0.05 to 3600 seconds")
+    return value
+
+
+_timeout = click.option(
+    "--timeout", default=5.0, callback=_seconds, metavar="SECONDS", help="For the engine's answer.  [default: 5]"
+)
+
+
+@main.command()
+@click.argument("address", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print what sq.stats() gives, as JSON.")
+@_timeout
+@_flags("token", "token_file")
+def stats(address: str | None, as_json: bool, timeout: float, **flags: Any) -> None:
+    """Print an engine's rates, backlog, waits and bottleneck."""
+    from streamq.cli.probe import ask_once, locate
+    from streamq.cli.view import describe
+
+    found = ask_once(locate(address, timeout, **flags))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 120
+    text = json.dumps(found, indent=2) if as_json else "\n".join(line.text for line in describe(found, width))
+    click.echo(text.encode(sys.stdout.encoding, "backslashreplace"))
+
+
+@main.command()
+@click.argument("address", required=False)
+@click.option("--interval", default=1.0, callback=_seconds, metavar="SECONDS", help="Between updates.  [default: 1]")
+@_timeout
+@_flags("token", "token_file")
+def top(address: str | None, interval: float, timeout: float, **flags: Any) -> None:
+    """Watch an engine's rates, backlog, waits and bottleneck. q quits."""
+    from streamq.cli.probe import locate
+    from streamq.cli.top import top
+
+    top(locate(address, timeout, **flags), interval)
 
 
 @main.command()

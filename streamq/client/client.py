@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import anyio
 import torch
-from typing_extensions import Unpack
+from typing_extensions import Never, Unpack
 
 from streamq import protocol as p
 from streamq.address import is_tcp
@@ -24,6 +24,8 @@ from streamq.client.discovery import reach
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
+from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, configure
+from streamq.configuration import check_names as check_options
 from streamq.engine.options import Directory, EngineOptions, absolute_path
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.net.access import key_of
@@ -37,6 +39,8 @@ _CLOSE_PATIENCE_S = 2.0
 class ConnectOptions(TypedDict, total=False):
     paths: Sequence[str] | None
     token: str | None
+    token_file: Directory | None
+    config: Directory | None
     allow_pickle: bool
     hbm: int | str | None
     engine_timeout: float
@@ -53,6 +57,8 @@ class StartOptions(ConnectOptions, total=False):
     node_name: str | None
     bulk_port: int | None
     node_timeout: float | None
+    metrics: int | str | None
+    log_level: str | None
 
 
 class Client:
@@ -145,6 +151,9 @@ def connect(
     hbm: int | str | None = None,
     engine_timeout: float = 30.0,
     fabric: str | None = None,
+    token_file: Directory | None = None,
+    config: Directory | None = None,
+    **unknown: Never,
 ) -> contextlib.AbstractAsyncContextManager[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, the Ray job's, or `streamq serve`'s.
 
@@ -152,11 +161,12 @@ def connect(
     A TCP address needs the `token`, or `STREAMQ_TOKEN`, and leads to the store on this host if there is one.
     An `ipc://` address admits the engine's own user and no other, so it does not look at `token`.
     With `fabric`, or `STREAMQ_FABRIC`, it reads other nodes by Mooncake, which listens with no credentials.
+    Of the TOML file that `config` or `STREAMQ_CONFIG` names, it uses the token and the fabric.
     """
-    options = ConnectOptions(
-        paths=paths, token=token, allow_pickle=allow_pickle, hbm=hbm, engine_timeout=engine_timeout, fabric=fabric
-    )
-    return _connected(_Settings(**options), address, None)
+    check_options(unknown, ["address", *ConnectOptions.__annotations__], "connect()")
+    values = configure(config, token=token, token_file=token_file, fabric=fabric).values
+    settings = _Settings(paths, values.get("token"), allow_pickle, hbm, engine_timeout, values.get("fabric"))
+    return _connected(settings, address, None)
 
 
 @contextlib.asynccontextmanager
@@ -171,26 +181,35 @@ async def start(
     node_name: str | None = None,
     bulk_port: int | None = None,
     node_timeout: float | None = None,
+    metrics: int | str | None = None,
+    log_level: str | None = None,
     **options: Unpack[ConnectOptions],
 ) -> AsyncIterator[Client]:
     """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`.
 
     With `join`, it is a store of the engine at that TCP address, and holds what clients on this host put.
+    An option that is left out comes from its `STREAMQ_*` variable, or else from the TOML file that `config` names.
     """
-    settings = _Settings(**options)
-    engine = EngineOptions.parse(
+    check_options(options, [*OPTIONS, *CLIENT_ARGUMENTS, "config"], "start()")
+    shared: dict[str, Any] = dict(options)
+    own = {name: shared.pop(name) for name in CLIENT_ARGUMENTS if name in shared}
+    configuration = configure(
         listen=listen,
         memory=memory,
         spill_dir=spill_dir,
         spill_limit=spill_limit,
         data_dir=data_dir,
         join=join,
-        token=settings.token,
         node_name=node_name,
         bulk_port=bulk_port,
         node_timeout=node_timeout,
-        fabric=settings.fabric,
+        metrics=metrics,
+        log_level=log_level,
+        **shared,
     )
+    with configuration.blamed():
+        engine = EngineOptions.parse(**configuration.for_engine())
+    settings = _Settings(token=configuration.values.get("token"), fabric=configuration.values.get("fabric"), **own)
     async with embedded_engine(engine) as started, _connected(settings, *started) as client:
         yield client
 

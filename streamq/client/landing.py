@@ -150,14 +150,14 @@ class Reader:
             units = _open(plan, link.arena.protected, spilled)
             for _, source in units:
                 hold.until_collected(source.memory)
-            return Contents(plan, *read_columns(plan, units), self.codec, None, _VIEWS)
+            return _reported(hold, Contents(plan, *read_columns(plan, units), self.codec, None, _VIEWS))
         try:
             pinnable = link.arena if link.attached and slot is not None and slot.card else None
             near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
             if not plan.holders:
-                return self._copy(link, plan, near, [], slot, layouts)
+                return _reported(hold, self._copy(link, plan, near, [], slot, layouts))
             with visiting(self.wires, link.welcome.network, plan) as far:
-                return self._copy(link, plan, near, far, slot, layouts)
+                return _reported(hold, self._copy(link, plan, near, far, slot, layouts))
         finally:
             hold.end()
 
@@ -212,6 +212,13 @@ class Reader:
             except PathError as error:
                 raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
         return tuple(choices)
+
+
+def _reported(hold: Hold, contents: Contents) -> Contents:
+    """The engine learns which paths were used from the message that ends the hold."""
+    if isinstance(hold.farewell, p.Release):
+        hold.farewell.paths = tuple([(choice.path, choice.nbytes) for choice in contents.paths])
+    return contents
 
 
 def _open(

@@ -11,12 +11,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamq import protocol as p
 from streamq.address import is_tcp, peer_uid, socket_name, split_tcp
-from streamq.client.mapping import ArenaMapping, mapping_of
 from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageError
+
+if TYPE_CHECKING:
+    from streamq.client.mapping import ArenaMapping
 
 TICK_S = 0.5
 _RECONNECT_S = 0.05
@@ -35,6 +37,7 @@ class Endpoint(NamedTuple):
     timeout_s: float  # of silence from an engine that has been asked something
     key: bytes | None = None
     local: str | None = None  # the node on this host, to go through in place of a TCP address
+    maps_arena: bool = True  # or it only asks questions, and needs no torch
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address!r})"  # the key stays out of logs
@@ -185,9 +188,11 @@ class Link:
             if not isinstance(welcome, p.Welcome) or (self.attached and not fds):
                 raise ProtocolError(f"the engine at {address} sent no shared memory: is this process out of files?")
             self.welcome = welcome
-            if self.attached:
+            if self.attached and self.endpoint.maps_arena:
+                from streamq.client.mapping import mapping_of
+
                 self._arena = mapping_of(welcome, fds[0])
-            elif welcome.network is not None:
+            elif not self.attached and welcome.network is not None:
                 welcome.network.catalog_host = split_tcp(address)[0]
         sock.setblocking(False)
 

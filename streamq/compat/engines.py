@@ -26,10 +26,10 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
     async with contextlib.AsyncExitStack() as stack:
         client = None
         if settings.address:
-            client = await stack.enter_async_context(connect(settings.address, allow_pickle=True))
+            client = await stack.enter_async_context(connect(settings.address, allow_pickle=True, **settings.client))
         elif address := os.environ.get(EMBEDDED):
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it
-                client = await stack.enter_async_context(connect(address, allow_pickle=True))
+                client = await stack.enter_async_context(connect(address, allow_pickle=True, **settings.client))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start)
         if client is None and may_start:

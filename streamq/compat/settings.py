@@ -1,4 +1,4 @@
-"""streamq's options, from a TransferQueue config's `backend.StreamQ` or else from the environment."""
+"""streamq's options, from a TransferQueue config's `backend.StreamQ`, which stands in for arguments."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from streamq.configuration import OPTIONS, check_names, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
-_ENGINE_OPTIONS = ("memory", "spill_dir", "spill_limit", "data_dir")
-_OPTIONS = (*_ENGINE_OPTIONS, "address", "durable")
+_OWN_OPTIONS = ("address", "durable")
 EMBEDDED = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find its embedded engine
-VARIABLES = (*(f"STREAMQ_{name.upper()}" for name in _OPTIONS), EMBEDDED)
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -22,24 +21,35 @@ class Settings(NamedTuple):
     durable: bool
     metrics_port: int | None
 
+    @property
+    def client(self) -> dict[str, Any]:
+        """For `streamq.connect`."""
+        return {name: self.engine[name] for name in ("token", "token_file", "fabric", "config") if name in self.engine}
+
+
+def variables() -> dict[str, str]:
+    """What a job's other processes need of this one's environment and file. It leaves out the token."""
+    names = (*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), EMBEDDED)
+    return configure().as_variables() | {name: os.environ[name] for name in names if name in os.environ}
+
 
 def read_settings(conf: Mapping[str, Any] | None) -> Settings:
     """TransferQueue's own options are accepted, and only those for SSD offload and metrics have an effect."""
     if conf is not None and not isinstance(conf, Mapping):
         raise UsageError(f"the config must be a mapping or a DictConfig, not a {type(conf).__qualname__}")
     own = _section(conf, "backend", BACKEND)
-    if unknown := sorted(map(str, own.keys() - set(_OPTIONS))):
-        raise UsageError(f"backend.{BACKEND} has no option {unknown[0]!r}: it takes {', '.join(_OPTIONS)}")
-    options = {name: value for name in _OPTIONS if (value := os.environ.get(f"STREAMQ_{name.upper()}"))}
+    check_names(own, [*OPTIONS, "config", *_OWN_OPTIONS], f"backend.{BACKEND}")
+    options = {name: value for name in _OWN_OPTIONS if (value := os.environ.get(f"STREAMQ_{name.upper()}"))}
     options.update({name: value for name, value in own.items() if value is not None})
+    configured = configure(**{name: value for name, value in options.items() if name not in _OWN_OPTIONS}).values
     offload = _section(conf, "backend", "SimpleStorage", "ssd_offload")
-    if offload.get("enabled") and offload.get("path"):
-        options.setdefault("spill_dir", offload["path"])
+    if offload.get("enabled") and offload.get("path") and "spill_dir" not in configured:
+        options["spill_dir"] = offload["path"]
     address = options.pop("address", None)
-    durable = _FLAGS.get(str(options.pop("durable", "data_dir" in options)).lower())
+    durable = _FLAGS.get(str(options.pop("durable", "data_dir" in configured)).lower())
     if durable is None:
         raise UsageError(f"backend.{BACKEND}.durable and STREAMQ_DURABLE take true or false")
-    if durable and not address and "data_dir" not in options:
+    if durable and not address and "data_dir" not in configured:
         raise UsageError(f"backend.{BACKEND}.durable needs a data_dir")
     metrics = _section(conf, "metrics")
     return Settings(options, address, durable, _port(metrics.get("port") or 0) if metrics.get("enabled") else None)

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from streamq.compat.settings import VARIABLES
+from streamq.compat import settings
 from streamq.compat.unoffered import missing_name
 from streamq.errors import UsageError
 
@@ -42,6 +42,7 @@ def environment(command: Sequence[str], inherited: Mapping[str, str], message_qu
         raise UsageError("the switch must be set where the driver runs: use `ray job submit -- streamq run -- ...`")
     if inherited.get(_RAY_UV, "0").lower() in ("1", "true"):
         raise UsageError(f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it")
+    settings.variables()  # a bad option stops the command here, and not somewhere in its workers
     changes = {
         _SWITCH: ",".join(_REPLACEMENTS) if message_queue else "transfer_queue",
         "PYTHONPATH": _with_shim(inherited.get("PYTHONPATH")),
@@ -76,7 +77,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     if name := os.environ.get(_NEXT_RAY_HOOK):
         runtime_env = pkgutil.resolve_name(name)(runtime_env)
     changed = dict(runtime_env or {})
-    variables = {name: os.environ[name] for name in (_SWITCH, *VARIABLES) if name in os.environ}
+    variables = settings.variables() | {name: os.environ[name] for name in [_SWITCH] if name in os.environ}
     variables = changed["env_vars"] = {**variables, **(changed.get("env_vars") or {})}
     theirs, changed[_SETUP] = changed.get(_SETUP), f"{__name__}.set_up_worker"
     if callable(theirs):

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from streamq.engine.demand import Demand
 from streamq.engine.effects import Notify
+from streamq.engine.stopwatch import Stopwatch
 from streamq.engine.store import Store
 from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError, name_some
 from streamq.protocol import Failure, Message, Recall, Reply, Reserve
@@ -34,6 +36,7 @@ class Admission:
         self._store = store
         self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
+        self.stopwatch = Stopwatch("room")  # runs while any write waits
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
         self._slab_holders: set[int] = set()
         self._abandoned: set[tuple[int, int]] = set()
@@ -160,6 +163,7 @@ class Admission:
             blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self.new_key_bytes_max)
             if blocked and mixed:  # its writer splits it, so that the completing writes among it can pass
                 self._refuse(ticket, CapacityError("the engine is full"))
+        self._time_wait()
         if self.waiting:
             for peer in self._slab_holders:
                 self._send(peer, Recall())
@@ -175,6 +179,7 @@ class Admission:
 
     def tick(self, now: float, disk_busy: bool) -> None:
         """Fail the waiting puts of an engine that has been deadlocked for a moment."""
+        self._time_wait()  # a writer may have given up
         self.completions_blocked &= bool(self.waiting)
         idle = self.waiting and not self.reserved_bytes and not disk_busy
         stuck = self._demand.deadlock(self.completions_blocked) if idle else None
@@ -186,6 +191,9 @@ class Admission:
             why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
             for ticket, request in list(self.waiting.items()):
                 self._refuse(ticket, CapacityError(why, request.keys))
+
+    def _time_wait(self) -> None:
+        self.stopwatch.mark(None, "room" if self.waiting else None, time.monotonic())
 
     def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
         """Whether the request was answered."""

@@ -19,6 +19,7 @@ class Catalog:
         self.clock = Clock(now)
         self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
+        self.installs = 0
         self.frayed: set[Unit] = set()  # beside those that the streams know of
         self.frayed_away: set[Unit] = set()  # whose copies on other nodes have yet to be told
 
@@ -41,6 +42,7 @@ class Catalog:
             old.waits.move_to(stream)
         stream.table.effects, stream.table.clock = self.effects, self.clock
         self.streams[stream.name] = stream
+        self.installs += 1
 
     def known(self, request: Reserve) -> int:
         stream = self.stream(request.stream)

@@ -14,6 +14,8 @@ from anyio.abc import TaskGroup
 
 from streamq import protocol as p
 from streamq.address import is_tcp
+from streamq.engine.activity import Activity, Nodes
+from streamq.engine.bottlenecks import bottlenecks
 from streamq.engine.catalog import Catalog
 from streamq.engine.durability import Durability
 from streamq.engine.host import Host, directories
@@ -34,6 +36,8 @@ class Engine(Host):
         self.catalog = Catalog(time.monotonic())
         super().__init__(options, tasks, spill_path, Store(Arena(options.memory_bytes)), self.catalog)
         self.receipts = Receipts()
+        self.activity = Activity(self.catalog)
+        self.metrics_url: str | None = None
         self.writers: dict[str, Session] = {}  # that have sent a commit, and may come back after a broken connection
         self.durability = None if self.data is None else Durability(self.data, self)
         self.keeper = self.durability
@@ -72,6 +76,8 @@ class Engine(Host):
         if self.hub is not None:
             self.hub.tick(now)
         super().tick()
+        if self.activity.is_due:
+            self.activity.note(self._nodes(), time.process_time())
 
     def hang_up(self) -> None:
         """With no data directory there is nothing to come back to, so clients are told not to wait."""
@@ -80,7 +86,9 @@ class Engine(Host):
         super().hang_up()
 
     def stats(self) -> dict[str, Any]:
-        node = self.node_stats()
+        self.catalog.clock.now = time.monotonic()
+        node, nodes = self.node_stats(), self._nodes()
+        activity = self.activity.stats(nodes, time.process_time())
         return {
             "engine": {
                 "address": self.address,
@@ -88,12 +96,19 @@ class Engine(Host):
                 "uptime_s": time.monotonic() - self._started,
                 "cpu_s": time.process_time(),
                 "connections": len(self.peers),
+                "metrics": self.metrics_url,
             },
             **{tier: node[tier] for tier in ("memory", "hbm", "spill")},
             "data": self.durability and self.durability.stats(),
             "cluster": self.hub and self.hub.stats(),
             "streams": {name: stream.stats() for name, stream in self.catalog.streams.items()},
+            "activity": activity,
+            "bottlenecks": bottlenecks(self.catalog, nodes, activity),
         }
+
+    def _nodes(self) -> Nodes:
+        nodes: Nodes = {"local": self.node_stats()} if self.hub is None else self.hub.stats()["nodes"]
+        return nodes
 
 
 @contextlib.asynccontextmanager

@@ -190,6 +190,7 @@ class Host:
                 "resident_bytes": store.arena.space.resident_bytes,
                 "huge_pages": store.arena.huge_pages,
                 "waiting_writes": sum(len(request.keys) for request in admission.waiting.values()),
+                "room_wait_s": admission.stopwatch.read(time.monotonic())["room"],
             },
             "hbm": self.hbm.stats(),
             "spill": self.tiering.stats(),

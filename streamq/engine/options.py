@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from typing import NamedTuple
@@ -10,12 +11,14 @@ import msgspec
 
 from streamq.address import is_tcp, socket_name, split_tcp, unique_address
 from streamq.errors import UsageError
+from streamq.metrics.endpoint import parse_endpoint
 from streamq.net.access import key_of
 from streamq.net.fabric import Spec, parse_fabric
 from streamq.sizes import MiB, format_size, parse_size
 from streamq.tiers.dram import default_budget_bytes, free_huge_bytes, host_memory_bytes
 
 _MEMORY_BYTES_MIN = MiB // 4
+_LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 Directory = str | os.PathLike[str]
 
@@ -39,6 +42,8 @@ class EngineOptions(msgspec.Struct, frozen=True):
     node_timeout_s: float = 10.0
     local: str | None = None  # where every node listens for the clients on its host, if not at a name of the catalog's
     fabric: Spec | None = None
+    metrics: tuple[str, int] | None = None
+    log_level: int = logging.WARNING
 
     def __repr__(self) -> str:
         return f"EngineOptions({self.address!r})"  # the key stays out of logs
@@ -47,7 +52,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     def parse(
         cls,
         *,
-        listen: str | None,
+        listen: str | None = None,
         memory: int | str | None = None,
         spill_dir: Directory | None = None,
         spill_limit: int | str | None = None,
@@ -58,9 +63,11 @@ class EngineOptions(msgspec.Struct, frozen=True):
         bulk_port: int | None = None,
         node_timeout: float | None = None,
         fabric: str | None = None,
+        metrics: int | str | None = None,
+        log_level: str = "warning",
     ) -> EngineOptions:
         """With no address to `listen` at, the engine gets one that no other will ever have."""
-        address = listen or unique_address()
+        address = unique_address() if listen in (None, "") else str(listen)
         (split_tcp if is_tcp(address) else socket_name)(address)
         networked = is_tcp(address) or (join is not None and bool(split_tcp(join)))
         if networked and (key := key_of(token)) is None:
@@ -70,6 +77,10 @@ class EngineOptions(msgspec.Struct, frozen=True):
             raise UsageError("fabric= is for a cluster: give listen='tcp://...' or join=")
         if spill_limit is not None and spill_dir is None:
             raise UsageError("spill_limit= bounds the files in spill_dir=: give that too")
+        if metrics is not None and join is not None:
+            raise UsageError("metrics= is for the catalog, which reports on every node: a store serves none")
+        if (level := _LOG_LEVELS.get(str(log_level).lower())) is None:
+            raise UsageError(f"log_level={log_level!r} must be one of {', '.join(_LOG_LEVELS)}")
         return cls(
             address,
             _budget(memory),
@@ -83,6 +94,8 @@ class EngineOptions(msgspec.Struct, frozen=True):
             bulk_port or 0,
             10.0 if node_timeout is None else float(node_timeout),
             fabric=spec if networked else None,
+            metrics=None if metrics is None else parse_endpoint(metrics),
+            log_level=level,
         )
 
 
@@ -91,9 +104,9 @@ def _check_node(networked: bool, name: object, bulk_port: object, timeout: objec
         raise UsageError("node_name=, bulk_port= and node_timeout= are for a cluster: give listen='tcp://...' or join=")
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= 256 and name.isprintable()):
         raise UsageError(f"node_name={name!r} must be 1 to 256 printable characters")
-    if bulk_port is not None and not (isinstance(bulk_port, int) and 0 <= bulk_port < 65536):
+    if bulk_port is not None and not (type(bulk_port) is int and 0 <= bulk_port < 65536):
         raise UsageError(f"bulk_port={bulk_port!r} must be a port number")
-    if timeout is not None and not (isinstance(timeout, int | float) and 0.1 <= timeout < math.inf):
+    if timeout is True or not (timeout is None or (isinstance(timeout, int | float) and 0.1 <= timeout < math.inf)):
         raise UsageError(f"node_timeout={timeout!r} must be a finite number of seconds, 0.1 or more")
 
 

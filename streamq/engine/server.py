@@ -20,6 +20,7 @@ import msgspec
 from streamq.address import is_tcp, unique_address
 from streamq.engine.connection import Connection
 from streamq.engine.core import running_engine
+from streamq.engine.exporting import exporting
 from streamq.engine.host import Host
 from streamq.engine.listener import listen
 from streamq.engine.options import EngineOptions, Started
@@ -43,14 +44,22 @@ async def serve(options: EngineOptions, on_ready: Callable[[Started], None], own
         loop.add_reader(0, stop.set)
     sys.setswitchinterval(0.001)  # a disk thread that wants the GIL for a moment should not wait long for it
     with contextlib.closing(_Doors(unique_address() if is_tcp(options.address) else options.address)) as doors:
-        if options.join is not None:
-            await _stay_joined(options, doors, on_ready, owner, stop)
-            return
+        await (_lead if options.join is None else _stay_joined)(options, doors, on_ready, owner, stop)
+    _log.info("stopped")
+
+
+async def _lead(
+    options: EngineOptions, doors: _Doors, on_ready: Callable[[Started], None], owner: int | None, stop: asyncio.Event
+) -> None:
+    with exporting(options.metrics) as export:
         async with running_engine(options) as engine:
+            export(engine)
             doors.open(engine)
             engine.tasks.start_soon(_tick, engine, owner, stop)
+            _log.info("serving at %s", engine.address)
             on_ready(Started(engine.address, doors.local))
             await stop.wait()
+            _log.info("stopping")
 
 
 async def _stay_joined(
@@ -67,6 +76,7 @@ async def _stay_joined(
             async with running_member(options, stop) as member:
                 doors.open(member)
                 member.tasks.start_soon(_tick, member, owner, stop)
+                _log.info("joined the catalog at %s", options.join)
                 if deadline is not None:
                     on_ready(Started(options.join, doors.local))
                 deadline = complaint = None
@@ -124,7 +134,7 @@ async def _tick(host: Host, owner: int | None, stop: asyncio.Event) -> None:
 def embedded() -> None:
     """The process behind `streamq.start`. It reads its options, and answers with one line: addresses, or a failure."""
     owner, options = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, EngineOptions])
-    logging.basicConfig(format="streamq engine: %(message)s")
+    logging.basicConfig(format="streamq engine: %(message)s", level=options.log_level)
     signal.signal(signal.SIGUSR1, lambda *_: logging.disable(logging.WARNING))  # its whole cluster is being stopped
 
     def report(started: Started | None, failure: Failure | None = None) -> None:

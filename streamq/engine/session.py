@@ -170,6 +170,10 @@ class Session(LocalSession):
         self.outbox.vendor = None
         return LATER
 
+    def _release(self, request: p.Release) -> None:
+        super()._release(request)
+        self._engine.activity.count_read(request.paths)
+
     def _describe(self, request: p.Describe) -> p.Description:
         return self._catalog.stream(request.stream).describe(request.keys)
 
@@ -282,6 +286,7 @@ _HANDLERS: dict[type, Callable[[Any, Any], object]] = {
     p.Finish: Session._finish,
     p.Advance: Session._advance,
     p.Get: Session._get,
+    p.Release: Session._release,
     p.Describe: Session._describe,
     p.ListLoose: Session._list_loose,
     p.Follow: Session._watch,

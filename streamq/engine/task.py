@@ -15,6 +15,7 @@ from streamq.engine.leases import Consumer, Lease, State
 from streamq.engine.ledger import Ledger
 from streamq.engine.planning import plan_read
 from streamq.engine.ranks import Ranks
+from streamq.engine.stopwatch import Stopwatch
 from streamq.engine.table import Table
 from streamq.errors import (
     LeaseExpired,
@@ -38,6 +39,7 @@ class Task:
         self.consumers: list[Consumer] = []
         self.options: ConsumeOptions | None = None  # of the latest consumer
         self.last_batch = 1  # samples
+        self.stopwatch = Stopwatch("open", "samples", "transfer")  # a peer is open, and its consumer may wait
         self._table = table
         self._dealer: Dealer = Competition(self.backlog, table, self.consumers, self._void)
         self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
@@ -70,6 +72,7 @@ class Task:
             backlog.bind(need, options, chooser)
         self.options = options
         self.consumers.append(consumer)
+        self.stopwatch.mark(peer, "open", self._table.now)
         if isinstance(self._dealer, Ranks):
             self._dealer.sit(consumer, resumed)
             self._dealer.settle()
@@ -81,7 +84,8 @@ class Task:
 
     def leave(self, consumer: Consumer, clean: bool = False) -> None:
         self.consumers.remove(consumer)
-        self._waiting.pop(consumer, None)
+        self.stopwatch.mark(consumer.peer, None, self._table.now)
+        self._end_wait(consumer)
         self._hungry.pop(consumer, None)
         leases, consumer.leases = consumer.leases, {}
         for lease in leases.values():
@@ -92,8 +96,9 @@ class Task:
     def want(self, consumer: Consumer, waiting: bool) -> None:
         if waiting:
             self._waiting[consumer] = None
+            self.stopwatch.mark(consumer, "transfer" if consumer.untaken else "samples", self._table.now)
         else:
-            self._waiting.pop(consumer, None)
+            self._end_wait(consumer)
         self.dispatch([consumer])
 
     def confirm(self, consumer: Consumer, id: int) -> bool:
@@ -302,8 +307,13 @@ class Task:
         self._end(consumer, error)
         return True
 
+    def _end_wait(self, consumer: Consumer) -> None:
+        if consumer in self._waiting:
+            del self._waiting[consumer]
+            self.stopwatch.mark(consumer, None, self._table.now)
+
     def _end(self, consumer: Consumer, error: StreamqError | None) -> None:
-        del self._waiting[consumer]
+        self._end_wait(consumer)
         consumer.ended = error is None
         self._notify(consumer, End(None if error is None else Failure.of(0, error)))
 
@@ -335,6 +345,7 @@ class Task:
             table.effects.append(Deliver(consumer.peer, read))
         if consumer in self._waiting:
             consumer.start_clock(lease, table.now)
+            self.stopwatch.mark(consumer, "transfer", table.now)
         return True
 
     def _close_groups(self) -> bool:
@@ -372,7 +383,7 @@ class Task:
 
     def _void(self, consumer: Consumer, lease: Lease) -> None:
         if lease.untaken:
-            self._waiting.pop(consumer, None)
+            self._end_wait(consumer)
             self._notify(consumer, Revoke(lease.id))
         lease.apply("expire")
         lease.deadline = None

@@ -12,6 +12,7 @@ from streamq.engine import pacing
 from streamq.engine.effects import Deliver, Notify
 from streamq.engine.planning import Read, plan_chunks
 from streamq.engine.records import Sample
+from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import ProducerFailed, SampleNotFound, StreamClosed, StreamqError, Timeout
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Waits:
         self._paced: deque[_Wait] = deque()
         self._permits: dict[Ticket, int] = {}  # the samples that each producer has leave to make
         self.permitted = 0
+        self.stopwatch = Stopwatch("pace")  # runs while any producer is held back
         self._followed: dict[Ticket, Sample] = {}
         self._seen: object = None
 
@@ -51,6 +53,7 @@ class Waits:
             table.followed[request.key] = None
         elif isinstance(request, p.Pace):
             self._paced.append(wait)
+            self.stopwatch.mark(None, "pace", table.now)
         else:
             self._feeds[wait] = None
         self._try(wait)
@@ -124,6 +127,7 @@ class Waits:
                 del self._by_key[request.key], table.followed[request.key]
         elif isinstance(request, p.Pace):
             self._paced.remove(wait)
+            self.stopwatch.mark(None, "pace" if self._paced else None, table.now)
         else:
             del self._feeds[wait]
         table.effects.append(Deliver(wait.peer, answer) if isinstance(answer, Read) else Notify(wait.peer, answer))

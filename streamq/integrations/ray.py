@@ -15,10 +15,12 @@ from typing import Any
 
 import anyio
 from msgspec.structs import replace
+from typing_extensions import Never
 
 import streamq
 from streamq.address import format_tcp, is_tcp, is_wildcard, socket_name, split_tcp
 from streamq.client.discovery import Directions, answer_of, job_name, supervisor_of
+from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_names, configure
 from streamq.engine.listener import listen_tcp
 from streamq.engine.options import Directory, EngineOptions
 from streamq.errors import EngineUnavailable, UsageError
@@ -34,6 +36,7 @@ from streamq.integrations._ray_actors import Setup, StreamqSupervisor, create
 __all__ = ["Cluster", "is_running", "launch", "start", "start_sync"]
 
 _STOP_PATIENCE_S = 15.0
+_RAYS_OWN = ("join", "node_name")  # Ray says which nodes there are
 _owned: set[Cluster] = set()  # Ray ends an actor whose handle is dropped
 
 
@@ -83,31 +86,41 @@ def launch(
     bulk_port: int | None = None,
     node_timeout: float | None = None,
     fabric: str | None = None,
+    metrics: int | str | None = None,
+    log_level: str | None = None,
+    token_file: Directory | None = None,
+    config: Directory | None = None,
     start_timeout: float = 120.0,
+    **unknown: Never,
 ) -> Cluster:
     """Blocking. Start the job's catalog and stores, unless they are running, and return when every node has one.
 
     Of several calls, from any processes of the job, the first starts them and its options count. Budgets are per node.
     """
+    check_names(unknown, [*(name for name in OPTIONS if name not in _RAYS_OWN), "config", "start_timeout"], "launch()")
     if isinstance(start_timeout, bool) or not (isinstance(start_timeout, int | float) and 0 < start_timeout < 1e9):
         raise UsageError(f"start_timeout={start_timeout!r} must be a finite number of seconds above 0")
     name = _join_job()
     supervisor, started_here = supervisor_of(name), False
     if supervisor is None:
-        local = f"ipc://@{name}" if listen is None or is_tcp(listen) else listen
-        socket_name(local)
-        options = EngineOptions.parse(
-            listen=_catalog_address(listen),
+        configuration = configure(
+            config,
+            listen=listen,
             memory=memory,
             spill_dir=spill_dir,
             spill_limit=spill_limit,
             data_dir=data_dir,
-            token=token if token is not None else os.environ.get("STREAMQ_TOKEN") or secrets.token_hex(32),
+            token=token,
+            token_file=token_file,
             bulk_port=bulk_port,
             node_timeout=node_timeout,
             fabric=fabric,
+            metrics=metrics,
+            log_level=log_level,
         )
-        setup, node = Setup(replace(options, local=local), memory), ray.get_runtime_context().get_node_id()
+        with configuration.blamed():
+            setup = _setup(name, configuration.values)
+        node = ray.get_runtime_context().get_node_id()
         try:
             supervisor, started_here = create(StreamqSupervisor, node, setup, name=name), True
         except ValueError:  # another process was quicker
@@ -133,12 +146,12 @@ async def start(**options: Any) -> AsyncIterator[streamq.Client]:
     from streamq.client.client import ConnectOptions
 
     connecting = {name: value for name, value in options.items() if name in ConnectOptions.__annotations__}
-    options = {name: value for name, value in options.items() if name not in connecting or name in ("token", "fabric")}
+    options = {name: value for name, value in options.items() if name not in CLIENT_ARGUMENTS}
     _join_job()  # here, since `ray.init` wants the main thread
     cluster = None
     try:
         with anyio.CancelScope(shield=True):
-            cluster = await anyio.to_thread.run_sync(partial(launch, fabric=connecting.get("fabric"), **options))
+            cluster = await anyio.to_thread.run_sync(partial(launch, **options))
         if cluster is None or not cluster.started_here:
             raise UsageError("this Ray job has started streamq already: attach to it with streamq.connect()")
         async with streamq.connect(cluster.address, **connecting) as client:
@@ -161,6 +174,15 @@ def _join_job() -> str:
     if (name := job_name()) is None:
         raise UsageError("streamq starts on a node of the cluster, not through Ray Client: call this in an actor")
     return name
+
+
+def _setup(job: str, values: dict[str, Any]) -> Setup:
+    listen = values.get("listen")
+    local = f"ipc://@{job}" if listen is None or is_tcp(listen) else listen
+    socket_name(local)
+    values = {name: value for name, value in values.items() if name not in _RAYS_OWN}
+    options = EngineOptions.parse(**{"token": secrets.token_hex(32), **values, "listen": _catalog_address(listen)})
+    return Setup(replace(options, local=local), values.get("memory"))
 
 
 def _catalog_address(listen: str | None) -> str:

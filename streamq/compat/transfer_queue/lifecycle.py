@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from typing import Any
 
@@ -11,8 +12,8 @@ from streamq.compat import switch
 from streamq.compat.attachment import Attachment
 from streamq.compat.engines import on_ray
 from streamq.compat.settings import read_settings
-from streamq.compat.transfer_queue.metrics import serve_metrics
 from streamq.errors import UsageError
+from streamq.metrics.endpoint import serving
 
 _lock = threading.RLock()
 _current: Attachment | None = None
@@ -63,10 +64,19 @@ def _attach(conf: Any, may_start: bool) -> Attachment:
         attachment = Attachment(settings, "kinds", may_start)
         stack.callback(attachment.close)
         if settings.metrics_port is not None and not attachment.notes().get("metrics"):
-            attachment.note({"metrics": serve_metrics(attachment, settings.metrics_port)})
+            attachment.note({"metrics": _serve_metrics(attachment, settings.metrics_port)})
         stack.pop_all()
     _current = attachment
     return attachment
+
+
+def _serve_metrics(attachment: Attachment, port: int) -> str:
+    """Until the attachment closes. On Ray it is at the node's address, since any node may scrape it."""
+    host = sys.modules["ray"].util.get_node_ip_address() if on_ray() else "127.0.0.1"
+    endpoint = serving(host, port, lambda: attachment.bridge.call(attachment.client.stats()))
+    address = endpoint.__enter__()
+    attachment.stack.callback(endpoint.__exit__, None, None, None)
+    return address
 
 
 def _after_fork() -> None:

@@ -1,0 +1,185 @@
+"""The one set of options. An argument or a flag beats a `STREAMQ_*` variable, which beats the TOML file."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from streamq.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_log = logging.getLogger(__name__)
+_PREFIX = "STREAMQ_"
+_FILE_CHARS_MAX = 1 << 20
+
+
+class Option(NamedTuple):
+    form: str
+    help: str
+    from_text: Callable[[str], object] = str
+
+
+OPTIONS = {
+    "memory": Option("SIZE", "The DRAM budget, such as 4GiB.  [default: a quarter of the host's]"),
+    "spill_dir": Option("DIR", "Where to put what does not fit in memory."),
+    "spill_limit": Option("SIZE", "The most to spill.  [default: 90% of the free space]"),
+    "data_dir": Option("DIR", "Where durable streams are kept."),
+    "listen": Option("ADDRESS", "ipc://@name, ipc:///path/to/socket or tcp://host:port."),
+    "join": Option("ADDRESS", "Be a store of the engine at this tcp:// address."),
+    "token": Option("TEXT", "For TCP. Other users can see a command line, so prefer --token-file or STREAMQ_TOKEN."),
+    "token_file": Option("FILE", "A file that holds the token."),
+    "node_name": Option("NAME", "In stats and errors.  [default: host:port]"),
+    "bulk_port": Option("PORT", "For payload.  [default: any free one]", int),
+    "node_timeout": Option("SECONDS", "Until a silent peer is lost.  [default: 10]", float),
+    "fabric": Option("KIND", "Open memory to rdma, ascend or tcp by Mooncake, with no credentials."),
+    "metrics": Option("[HOST:]PORT", "Serve Prometheus metrics, on loopback unless a host is given."),
+    "log_level": Option("LEVEL", "debug, info, warning or error.  [default: warning]"),
+}
+CLIENT_ARGUMENTS = ("paths", "allow_pickle", "hbm", "engine_timeout")  # which differ from one client to the next
+_FOR_CLUSTERS = ("node_name", "bulk_port", "node_timeout", "fabric")
+_OTHER_VARIABLES = ("config", "address", "durable", "switch")
+_KUBERNETES = re.compile(r"(.*_)?(SERVICE_(HOST|PORT).*|PORT_\d+_.*|PORT=(tcp|udp|sctp)://.*)")  # for each Service
+
+
+class Configuration(NamedTuple):
+    values: dict[str, Any]
+    origins: dict[str, str]  # of the values that are not arguments
+
+    def for_engine(self) -> dict[str, Any]:
+        """One file or environment may serve a whole site, so an engine passes over what is meant for another role."""
+        values = self.values
+        unused = ["metrics"] * ("join" in values)
+        if "join" not in values and not str(values.get("listen")).startswith("tcp://"):
+            unused += _FOR_CLUSTERS
+        return {name: value for name, value in values.items() if not (name in unused and name in self.origins)}
+
+    def as_variables(self) -> dict[str, str]:
+        """For processes that may not have the file. The token stays here."""
+        return {_variable(name): str(value) for name, value in self.values.items() if name != "token"}
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error about a value that the caller did not pass says where it came from."""
+        try:
+            yield
+        except UsageError as error:
+            told = [
+                f"{name} is from {origin}"
+                for name, origin in self.origins.items()
+                if str(error).startswith((f"{name}=", f"the address {self.values[name]!r}"))
+            ]
+            raise (UsageError(f"{error} ({'; '.join(told)})") if told else error) from None
+
+
+def configure(config: str | os.PathLike[str] | None = None, **arguments: Any) -> Configuration:
+    """An argument of None, like an empty variable, sets nothing. A `token_file` becomes the `token`."""
+    check_names(arguments, OPTIONS)
+    values, origins = dict[str, Any](), dict[str, str]()
+    given = {name: (value, "") for name, value in arguments.items() if value is not None}
+    for layer in (_from_file(config), _from_variables(), given):
+        if "token" in layer:
+            values.pop("token_file", None)
+        for name, (value, origin) in layer.items():
+            values[name], origins[name] = value, origin
+    if "token_file" in values:
+        path = values.pop("token_file")
+        values["token"] = _read("/dev/stdin" if path == "-" else path, origins["token_file"] or "token_file").strip()
+        if not values["token"]:
+            raise UsageError(f"the token file {os.fspath(path)!r} is empty")
+    return Configuration(values, {name: origin for name, origin in origins.items() if origin and name in values})
+
+
+def check_names(names: Collection[object], known: Collection[str], owner: str = "streamq") -> None:
+    for name in map(str, names):
+        if name not in known:
+            near = _nearest(name, known, 0.6)
+            advice = f"did you mean {near!r}?" if near else f"it takes {', '.join(known)}"
+            raise UsageError(f"{owner} has no option {name!r:.80}: {advice}")
+
+
+def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower().replace("-", "_"), known, 1, cutoff)), None)
+
+
+def _variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def _from_variables() -> dict[str, tuple[Any, str]]:
+    found = {}
+    known = {_variable(name): name for name in (*OPTIONS, *_OTHER_VARIABLES)}
+    for variable in [variable for variable in os.environ if variable.startswith(_PREFIX)]:
+        text, stem = os.environ[variable], variable.removeprefix(_PREFIX)
+        if not text or _KUBERNETES.fullmatch(f"{stem}={text}"):
+            continue
+        if variable not in known:
+            _refuse_argument(stem.lower(), variable)
+            if near := _nearest(stem, known.values(), 0.66):
+                raise UsageError(f"streamq has no variable {variable!r}: did you mean {_variable(near)}?")
+            _warn_once(variable)
+        elif option := OPTIONS.get(known[variable]):
+            try:
+                found[known[variable]] = option.from_text(text), variable
+            except ValueError:
+                kind = "a whole number" if option.from_text is int else "a number of seconds"
+                raise UsageError(f"{variable}={text!r:.80} must be {kind}") from None
+    return found
+
+
+@cache
+def _warn_once(variable: str) -> None:
+    """One that resembles no option, such as STREAMQ_HOME, may be the site's own."""
+    _log.warning("ignoring %r, which is not one of streamq's variables", variable)
+
+
+def _refuse_argument(name: str, where: str) -> None:
+    if name in CLIENT_ARGUMENTS:
+        raise UsageError(f"{where} cannot set {name}: it is each client's own, so give {name}= to start() or connect()")
+
+
+def _from_file(config: str | os.PathLike[str] | None) -> dict[str, tuple[Any, str]]:
+    path = (os.environ.get(_variable("config")) or None) if config is None else config
+    if path is None:
+        return {}
+    text = _read(path, _variable("config") if config is None else "config")
+    origin, folder = f"the file {os.fspath(path)!r}", os.path.dirname(os.path.abspath(os.path.expanduser(path)))
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f'{origin} is not TOML: {error}. A line looks like this: memory = "4GiB"') from None
+    for name, value in table.items():
+        if isinstance(value, dict):
+            raise UsageError(f"{origin} has a table {name!r:.80}: options stand at the top, under no [heading]")
+        _refuse_argument(name, origin)
+    check_names(table, OPTIONS, origin)
+    for name, value in table.items():
+        if OPTIONS[name].form in ("DIR", "FILE") and isinstance(value, str) and value:
+            table[name] = os.path.join(folder, os.path.expanduser(value))
+    return {name: (value, origin) for name, value in table.items()}
+
+
+def _read(path: str | os.PathLike[str], named_by: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{named_by} gives {path!r:.80}, which is not a path")
+    problem = f"cannot read {os.fspath(path)!r}, which {named_by} names"
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(_FILE_CHARS_MAX + 1)
+    except UnicodeError:
+        raise UsageError(f"{problem}: save it as UTF-8") from None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{problem}: {getattr(error, 'strerror', error)}") from None
+    if len(text) > _FILE_CHARS_MAX:
+        raise UsageError(f"{problem}: it is over 1 MiB")
+    return text

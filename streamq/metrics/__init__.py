@@ -1,0 +1,1 @@
+"""Prometheus metrics, made from `stats()` at each scrape."""
