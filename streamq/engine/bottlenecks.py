@@ -60,6 +60,8 @@ def _of_stream(stream: Stream, activity: Mapping[str, Any]) -> Iterator[_Found]:
     if (share := activity["pace_wait_share"]) >= _NOTABLE_SHARE:
         text = f"producers of stream {stream.name!r} wait in pace() for the trainer, at version {stream.table.version}"
         yield _Found("pace", text, share, stream.name)
+    if (held := len(stream.table.samples)) and not (stream.tasks or stream.keep):
+        yield _Found("no_consumer", f"stream {stream.name!r} has no task, and holds {_samples(held)}", 0.0, stream.name)
     for name, task in stream.tasks.items():
         if (found := _of_task(stream, task, activity["tasks"][name])) is not None:
             yield found._replace(text=f"{task.label} {found.text}", stream=stream.name, task=name)
@@ -68,7 +70,7 @@ def _of_stream(stream: Stream, activity: Mapping[str, Any]) -> Iterator[_Found]:
 def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> _Found | None:
     if not task.consumers:
         held = task.ledger.held
-        return _Found("no_consumer", f"has no consumer, and holds {held:,} samples", 0.0) if held else None
+        return _Found("no_consumer", f"has no consumer, and holds {_samples(held)}", 0.0) if held else None
     starved, landing = activity["sample_wait_share"], activity["transfer_wait_share"]
     ready, size = len(task.backlog.ready), task.consumers[0].options.batch_size or task.last_batch
     is_fed = ready >= size and not task.starved()  # whatever it waited for earlier in the window has come
@@ -78,19 +80,28 @@ def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> _Foun
         return _Found("transfer", "waits on transfers: its batches are ready, and take time to land", landing)
     if is_fed:
         rate = activity["acked_per_s"]
-        return _Found("consumers", f"is behind: {ready:,} samples are ready, and it takes {rate:,.0f} a second", 0.0)
+        return _Found("consumers", f"is behind: it has {_samples(ready)} ready, and takes {rate:,.1f} a second", 0.0)
     return None
 
 
 def _why_starved(stream: Stream, task: Task, size: int) -> tuple[str, str]:
     """A field is to blame only if the samples that lack it would make up a batch, or no others can come."""
-    backlog, starved = task.backlog, task.starved()
-    ready = len(backlog.ready) if backlog.lineup is None else backlog.lineup.count
-    if ready < size and backlog.incomplete and (stream.table.closed or ready + len(backlog.incomplete) >= size):
+    backlog, consumer = task.backlog, (task.starved() or task.consumers)[0]
+    counts_tokens = consumer.options.max_tokens is not None  # so `size` is only a guess
+    is_short = counts_tokens or (len(backlog.ready) if backlog.lineup is None else backlog.lineup.count) < size
+    if (
+        is_short
+        and backlog.incomplete
+        and (stream.table.closed or len(backlog.ready) + len(backlog.incomplete) >= size)
+    ):
         (field, count), *others = sorted(backlog.lacking().items(), key=lambda item: -item[1])[:_FIELDS_NAMED]
         more = "".join(f", {count:,} lack {field!r}" for field, count in others)
-        return "field", f"waits on {field!r}: {count:,} {'sample lacks' if count == 1 else 'samples lack'} it{more}"
-    facts = task.explain((starved or task.consumers)[0]).removeprefix(f"{task.label}: ")
-    if len(backlog.ready) >= size or stream.table.closed:
+        return "field", f"waits on {field!r}: {_samples(count)} lack{'s' * (count == 1)} it{more}"
+    facts = task.explain(consumer).removeprefix(f"{task.label}: ")
+    if (len(backlog.ready) >= size and not counts_tokens) or stream.table.closed:
         return "batch", f"cannot form a batch: {facts}"
     return "producers", f"waits on producers: {facts}"
+
+
+def _samples(count: int) -> str:
+    return f"{count:,} sample{'s' * (count != 1)}"
