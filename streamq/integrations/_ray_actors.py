@@ -32,6 +32,8 @@ _log = logging.getLogger("streamq.ray")
 _WATCH_S = 0.1
 _CENSUS_S = 1.0
 _RETRY_S = (0.2, 1.0, 5.0)
+# Older releases of Ray hide every card from an actor that has reserved none.
+_KEEP_NPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
 
 
 class Setup(NamedTuple):
@@ -51,11 +53,13 @@ class Setup(NamedTuple):
         )
 
 
-def create(actor: type, node: str, *arguments: Any, name: str | None = None) -> Any:
+def create(actor: type, node: str, setup: Setup, name: str | None = None) -> Any:
     """On that node, with no resources, outside any placement group, and restarted for as long as the node lives."""
     placed = NodeAffinitySchedulingStrategy(node, soft=False)
     remote = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=1 << 16)(actor)
-    return remote.options(name=name, scheduling_strategy=placed).remote(*arguments)
+    needs_npu = setup.catalog.fabric is not None and setup.catalog.fabric.kind == "ascend"
+    environment = {"env_vars": _KEEP_NPUS_VISIBLE} if needs_npu else None
+    return remote.options(name=name, scheduling_strategy=placed, runtime_env=environment).remote(setup)
 
 
 class StreamqStore:

@@ -31,6 +31,7 @@ class RayCluster:
         self.hosts, self.directory = hosts, Path(directory)
         self.address = f"{hosts[0].ip}:{_PORT}"
         self.env = {**os.environ, "PYTHONPATH": str(ROOT), **_SETTINGS, **env}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker and engine would compile streamq again
         self.nodes = {}
 
     def add(self, number):

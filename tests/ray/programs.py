@@ -14,7 +14,9 @@ import ray
 
 import streamq
 from streamq.client.discovery import job_name, supervisor_of
+from streamq.engine.options import EngineOptions
 from streamq.integrations import ray as on_ray
+from streamq.integrations._ray_actors import Setup, create
 from tests.support import drain, eventually, fill
 
 MiB = 1 << 20
@@ -119,6 +121,19 @@ def what_ray_shows():
 def attach_in_a_task(number):
     """It needs the node's only CPU."""
     return ray.get(ray.remote(attach_blocking).options(num_cpus=1, resources={f"node{number}": 1}).remote())
+
+
+def npus_seen_by_a_store(fabric):
+    class Probe:
+        def __init__(self, setup):
+            pass
+
+        async def look(self):
+            return os.environ["ASCEND_RT_VISIBLE_DEVICES"]
+
+    setup = Setup(EngineOptions.parse(listen="tcp://127.0.0.1:0", token="unused", fabric=fabric), None)
+    probe = create(Probe, ray.get_runtime_context().get_node_id(), setup)
+    return ray.get(probe.look.remote())
 
 
 def kill(pid, whom):

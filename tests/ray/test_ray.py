@@ -1,6 +1,7 @@
 """One Ray cluster and one job serve all of these. What `job` is given runs in the driver, on node 0."""
 
 import contextlib
+import os
 import secrets
 from types import SimpleNamespace
 
@@ -44,6 +45,11 @@ def test_bad_options_are_named_and_leave_nothing_running(cluster, job):
     failure = job(programs.failure_of, programs.launch, spill_dir="/dev/null/spill")
     assert f"on node {cluster.hosts[0].ip}" in failure and "/dev/null/spill" in failure
     assert_nothing_is_left(cluster)
+
+
+def test_a_store_on_ascends_fabric_sees_its_nodes_cards(job):
+    assert job(on, 0, os.getenv, "ASCEND_RT_VISIBLE_DEVICES") == ""
+    assert job(programs.npus_seen_by_a_store, "ascend") == "3"
 
 
 @pytest.fixture(scope="class")
