@@ -291,7 +291,7 @@ async def test_a_refused_client_of_a_store_leaves_no_unit_there(shared):
         link.send(p.Want(True), p.Commit(2, stream.name, offset, KiB, b"", ["k"], None, None, True))
         with pytest.raises(streamq.ProtocolError, match="has no consumer"):
             link.receive()
-        await shared.until("nodes", host.name, "clients", equals=3)  # so the report is from after the commit
+        await shared.until("nodes", host.name, "clients", equals=3)  # or an old report would pass for the next
     await shared.until("nodes", host.name, "clients", equals=2)
     await shared.until("nodes", host.name, "memory", "used_bytes", equals=0)
 

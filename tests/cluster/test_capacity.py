@@ -80,6 +80,16 @@ async def test_a_batch_that_no_node_has_room_for_fails_the_put(cluster):
         assert len(checked(await waiting)) > 8
 
 
+async def test_replica_ranks_fetch_their_own_samples_if_their_node_has_no_room(cluster):
+    head, store = await cluster.start(1, memory="2MiB", catalog={"memory": "32MiB"})
+    writer, *ranks = await cluster.streams(head.host, store.host, store.host, tasks=["default"])
+    keys = await fill(writer, 8, MiB)
+    await writer.finish()
+    options = {"batch_size": 4, "rank": 0, "world_size": 1, "replica_size": 2}
+    assert await asyncio.gather(*(drain(rank, replica_rank=i, **options) for i, rank in enumerate(ranks))) == [keys] * 2
+    await cluster.until_empty()
+
+
 async def test_a_store_spills_and_prefetches_for_a_reader_on_another_host(cluster):
     _, store = await cluster.start(1, memory="8MiB", spill_dir=True)
     writer, reader = await cluster.streams(store.host, cluster.hosts[3], keep=True)

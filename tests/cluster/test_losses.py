@@ -50,7 +50,6 @@ async def test_replicas_survive_the_loss_of_one_store_after_another(cluster, wri
     keys = await fill(writing, 8, 256 * KiB)
     await writing.finish()
 
-    assert await cluster.counter("units_short_of_replicas") == 0
     for lost, store in enumerate(stores, 1):
         await cluster.until("units_short_of_replicas", equals=0)
         store.kill()

@@ -140,6 +140,7 @@ class Mover:
                 if (short := self.short_of_replicas) and was_whole:
                     _log.warning("%d units of streams with replicas=2 are on one node only", short)
                 self._all_replicated = not short
+                self._roster.changed |= bool(short and self._roster.nodes)  # such as those that were on the move
                 self._engine.settle()
 
     def _single_copies(self, stream: Stream) -> list[Unit]:
