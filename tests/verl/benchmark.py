@@ -20,19 +20,28 @@ from tests.support import ROOT
 SYSTEMS = {"streamq": [sys.executable, "-m", "streamq", "run", "--"], "TransferQueue": []}
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "TQ_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT |= {"TQ_SOCKET_POOL_SIZE": "64", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT |= {"RAY_worker_niceness": "0"}
 
 
-def run_job(prefix: list[str], system: str, prompts: int, steps: int) -> list[dict[str, Any]]:
+def run_job(prefix: list[str], module: str, system: str, prompts: int, steps: int) -> Any:
     options = {"mode": "sync", "steps": steps, "prompts": prompts, "rollouts": 8, "mini_batch": prompts}
     options |= {"longest": 2048, "multimodal": False, "resume": False, "no_polling": system == "streamq"}
     with tempfile.TemporaryDirectory(prefix="sqb") as scratch:
         report = Path(scratch, "report")
-        command = [*prefix, *SYSTEMS[system], sys.executable, "-m", "tests.verl.job", json.dumps(options), str(report)]
+        command = [
+            *prefix,
+            *SYSTEMS[system],
+            sys.executable,
+            "-m",
+            f"tests.verl.{module}",
+            json.dumps(options),
+            str(report),
+        ]
         environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | ENVIRONMENT
         done = subprocess.run(command, cwd=ROOT, env=environment | {"RAY_TMPDIR": scratch}, capture_output=True)
         if done.returncode:
             sys.exit(f"{system} failed:\n{done.stderr.decode(errors='replace')[-3000:]}")
-        return pickle.loads(report.read_bytes())["fresh"]
+        return pickle.loads(report.read_bytes())
 
 
 def figures(step: dict[str, Any]) -> dict[str, float]:
@@ -50,10 +59,16 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=1024, help="in a step, with 8 rollouts each")
     parser.add_argument("--steps", type=int, default=1, help="the figures are their means")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--last-group", action="store_true", help="time only the replay buffer, after a straggler")
     args = parser.parse_args()
     if not (prefix := sandbox.command_prefix()):
         parser.error(str(sandbox.NotIsolated()))
-    runs = {system: run_job(prefix, system, args.prompts, args.steps) for system in args.systems}
+    if args.last_group:
+        for system in args.systems:
+            times = [1e3 * seconds for seconds in run_job(prefix, "last_group", system, args.prompts, 1)]
+            print(f"{system}: mean {statistics.mean(times):.1f} ms, of {', '.join(f'{ms:.1f}' for ms in times)}")
+        return
+    runs = {system: run_job(prefix, "job", system, args.prompts, args.steps)["fresh"] for system in args.systems}
     print(f"| {args.prompts:,} prompts by 8 | {' | '.join(runs)} |\n|{'---|' * (len(runs) + 1)}")
     for name in figures(next(iter(runs.values()))[0]):
         means = [statistics.mean(figures(step)[name] for step in steps) for steps in runs.values()]
