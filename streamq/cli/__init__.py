@@ -14,6 +14,7 @@ import click
 
 import streamq
 from streamq.address import default_address
+from streamq.cli.bench import bench
 from streamq.cli.run import run as run_switched
 from streamq.configuration import OPTIONS, configure
 from streamq.sizes import format_size
@@ -34,6 +35,7 @@ def main() -> None:
     logging.basicConfig(format="streamq: %(message)s")
 
 
+main.add_command(bench)
 main.add_command(run_switched)
 
 

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import sandbox
+from streamq.bench import sandbox
 from tests.support import ROOT
 
 SYSTEMS = {"streamq": [sys.executable, "-m", "streamq", "run", "--"], "TransferQueue": []}

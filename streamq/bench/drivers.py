@@ -1,0 +1,142 @@
+"""What a system implements to take part in a workload. The workloads own the clock, so its boundaries are shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamq.bench.data import ChunkRows, Columns, Payload, Rows, Sample, check_rows
+
+
+class Driver:
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Any set-up that has to wait. What is pushed on `stack` is closed after the measurement."""
+
+
+class Store(Driver, ABC):
+    """Random access, made from `(client, like)`: columns of the shape to come. Only `put` and `get` are timed."""
+
+    producing_s = 0.0
+    """The part of the last `put` that went on producing the data, which no system is charged for."""
+
+    @abstractmethod
+    async def put(self, keys: list[str], columns: Columns) -> None: ...
+
+    @abstractmethod
+    async def get(self, keys: list[str]) -> Any:
+        """Reads all fields into memory that the reader owns, in the system's own batch type."""
+
+    @abstractmethod
+    async def delete(self, keys: list[str]) -> None: ...
+
+    def rows(self, batch: Any) -> Rows:
+        return batch
+
+
+class Queue(Driver, ABC):
+    """Streaming, made from `(client, batch_size, batches_held)`. Only `put`, `take` and `free` are timed."""
+
+    def prepare(self, sample: Sample) -> Any:
+        """The sample in the form that the system's `put` takes."""
+        return sample
+
+    @abstractmethod
+    async def put(self, key: str, prepared: Any) -> None: ...
+
+    @abstractmethod
+    async def take(self) -> Any:
+        """Waits for the next batch, laid out by column in memory that the reader owns until `free`."""
+
+    @abstractmethod
+    async def free(self, batches: list[Any]) -> None: ...
+
+    def rows(self, batch: Any) -> Rows:
+        return batch
+
+
+class Backlog(Driver, ABC):
+    """A fresh engine and a consumer, made from `(client, fields, batch_size)`. `fill` is not timed."""
+
+    engine_pid: int
+
+    @abstractmethod
+    async def fill(self, keys: list[str], columns: Rows) -> None: ...
+
+    @abstractmethod
+    async def put(self, key: str, sample: Sample) -> None: ...
+
+    @abstractmethod
+    async def next_batch(self) -> Any:
+        """Frees the previous batch and fetches the oldest samples. Nothing may be fetched ahead."""
+
+
+class Spool(Driver, ABC):
+    """More data than memory, made from `(client, budget_bytes)`. It is all written, then all read, then cleared."""
+
+    @abstractmethod
+    async def write(self, chunk: np.ndarray) -> None:
+        """Stores one sample for each row."""
+
+    @abstractmethod
+    async def on_disk_bytes(self) -> int:
+        """How much of the data has left the system's memory."""
+
+    @abstractmethod
+    def read(self) -> AsyncIterator[ChunkRows]:
+        """Every chunk, in memory that the reader owns until it asks for the next."""
+
+    @abstractmethod
+    async def clear(self) -> None: ...
+
+    def pids(self) -> list[int]:
+        """The processes that store the data."""
+        return []
+
+
+class Checkpointer(Driver, ABC):
+    """A fresh engine, made from `(client)`. All of them save to and restore from the same place."""
+
+    @abstractmethod
+    async def fill(self, keys: list[str], rows: Rows) -> None: ...
+
+    @abstractmethod
+    async def put(self, sample: Sample) -> None:
+        """Writes apart from what `fill` wrote, replacing any sample with the same `uid`."""
+
+    @abstractmethod
+    async def checkpoint(self) -> None: ...
+
+    @abstractmethod
+    async def restore(self) -> None: ...
+
+    @abstractmethod
+    async def get(self, keys: list[str]) -> Rows: ...
+
+
+class Mover(Driver, ABC):
+    """Moves batches to or from `device`; card-to-card ones come from `source`. Only `move` is timed."""
+
+    def __init__(self, client: Any, device: torch.device, source: torch.device, bytes_max: int) -> None:
+        self.client, self.device, self.source, self.bytes_max = client, device, source, bytes_max
+        self.paths: set[str] = set()  # that the system says it took
+
+    @abstractmethod
+    async def stage(self, payload: Payload) -> None:
+        """Places the payload where the move starts."""
+
+    @abstractmethod
+    async def move(self) -> Any: ...
+
+    async def check(self, payload: Payload, moved: Any) -> None:
+        check_rows(payload.rows, moved)
+
+    def empty(self, device: torch.device, spare_bytes: int = 0) -> torch.Tensor:
+        return torch.empty(self.bytes_max + spare_bytes, dtype=torch.uint8, device=device)
+
+
+def arrays_like(columns: Columns) -> dict[str, np.ndarray]:
+    """Warm buffers for a reader of `columns`."""
+    return {name: np.full_like(column.numpy(), -1) for name, column in columns.items()}

@@ -1,0 +1,174 @@
+"""The targets, and the Markdown form of a run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from streamq.bench.results import Figure, Run
+from streamq.bench.systems import (
+    BASELINES,
+    COPIES,
+    DISK,
+    IN_PLACE,
+    OTHER_PEERS,
+    PER_FIELD,
+    PINNED_COPY,
+    RAW_SOCKET,
+    STREAMQ,
+)
+
+_WRITERS = ["far", "near"]
+_SIZES = ["32 KB", "100 KB", "250 KB", "1 MB", "10 MB", "40 MB"]
+SPEEDUP_OVER_TRANSFER_QUEUE = {
+    ("rollout", "48 KB samples"): 60,
+    **{("roundtrip", size): 12 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
+    **{("roundtrip", size): 6 for size in ["10 MB", "40 MB"]},
+    **{("kv_roundtrip", size): 5 for size in _SIZES},
+    ("kv_rollout", "48 KB samples"): 10,
+    **{("backend", size): 1 for size in _SIZES},
+    ("bulk", "288 MB"): 4,
+    ("durable", "48 KB samples"): 10,
+    **{(f"{at}_roundtrip", size): 4 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
+    **{(f"{at}_roundtrip", size): 3 for at in _WRITERS for size in ["10 MB", "40 MB"]},
+    **{(f"{at}_rollout", "48 KB samples"): 20 for at in _WRITERS},
+}
+# The least speed-up over another row of the same case.
+SPEEDUP_OVER_BASELINE = {
+    **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
+    **{("h2d", size): (PINNED_COPY, 0.85) for size in ["10 MB", "40 MB"]},
+    ("h2d", "rollout batch"): (PER_FIELD, 5),
+    **{(f"{at}_read", size): (RAW_SOCKET, 0.8) for at in _WRITERS for size in ["10 MB", "40 MB"]},
+}
+# What streamq's figure must stay under.
+CEILINGS = {
+    ("backlog", "memory at 1,000,000"): 600,
+    ("spill", "peak memory"): 256 + 150,
+    ("prefetch", "waiting"): 5,
+    ("checkpoint", "longest put"): 50,
+    ("grouped_rollout", "token spread"): 2,
+}
+# Bounds on one of streamq's cases over another: (workload, case, other case, least, most).
+RATIOS: list[tuple[str, str, str, float | None, Any]] = [
+    ("backlog", "put at 1,000,000", "put at 1,000", None, 1.5),
+    ("backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
+    ("grouped_rollout", "grouped", "plain", 0.7, None),
+    ("grouped_backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
+]
+
+
+class Target(msgspec.Struct):
+    name: str
+    goal: str
+    measured: float
+    met: bool
+
+
+def speedup(ours: Figure, theirs: Figure) -> float:
+    return ours.value / theirs.value if ours.unit.endswith("/s") else theirs.value / ours.value
+
+
+def targets(figures: list[Figure]) -> list[Target]:
+    """The targets whose figures were measured in this run. A peer counts at its best setting for each case."""
+    cases: dict[tuple[str, str], dict[str, Figure]] = {}
+    for figure in figures:
+        cases.setdefault((figure.workload, figure.case), {})[figure.system] = figure
+    ours = {key: case[STREAMQ] for key, case in cases.items() if STREAMQ in case}
+    compared = [target for case in cases.values() if STREAMQ in case for target in _peer_targets(case)]
+    return compared + list(_own_targets(ours))
+
+
+def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
+    ours = case[STREAMQ]
+    name = f"{ours.workload}, {ours.case}"
+    goal = SPEEDUP_OVER_TRANSFER_QUEUE.get((ours.workload, ours.case))
+    if goal and (ratios := [speedup(ours, case[peer]) for peer in BASELINES if peer in case]):
+        ratio = min(ratios)
+        yield Target(f"{name}: speed-up over TransferQueue's default storage", f"at least {goal}", ratio, ratio >= goal)
+    if others := [(speedup(ours, case[peer]), peer) for peer in OTHER_PEERS if peer in case]:
+        ratio, peer = min(others)
+        yield Target(f"{name}: speed-up over the fastest other peer ({peer})", "over 1", ratio, ratio > 1)
+    baseline, least = SPEEDUP_OVER_BASELINE.get((ours.workload, ours.case), (None, 0))
+    if baseline in case:
+        ratio = speedup(ours, case[baseline])
+        yield Target(f"{name}: speed relative to {baseline}", f"at least {least}", ratio, ratio >= least)
+    if name == "roundtrip, 40 MB" and COPIES in case:
+        ratio = ours.value / case[COPIES].value
+        yield Target(f"{name}: time relative to {COPIES}", "at most 1.2", ratio, ratio <= 1.2)
+    peers = [case[peer] for peer in BASELINES if peer in case]
+    if name in ("roundtrip, 10 MB", "roundtrip, 40 MB") and peers and IN_PLACE in case:
+        ratio = min(speedup(case[IN_PLACE], peer) for peer in peers)
+        yield Target(
+            f"{name}, in place: speed-up over TransferQueue's default storage", "at least 28", ratio, ratio >= 28
+        )
+
+
+def _own_targets(ours: dict[tuple[str, str], Figure]) -> Iterator[Target]:
+    for workload, case, other, least, most in RATIOS:
+        if (workload, case) in ours and (workload, other) in ours:
+            ratio = ours[workload, case].value / ours[workload, other].value
+            goal, met = (f"at least {least}", ratio >= least) if least else (f"at most {most}", ratio <= most)
+            yield Target(f"{workload}: {case} relative to {other}", goal, ratio, met)
+    for key, ceiling in CEILINGS.items():
+        if figure := ours.get(key):
+            yield Target(f"{', '.join(key)}, {figure.unit}", f"under {ceiling}", figure.value, figure.value < ceiling)
+
+
+def publish(run: Run, json: Path | None) -> None:
+    print(markdown(run))
+    if json:
+        document = {**msgspec.structs.asdict(run), "targets": targets(run.figures)}
+        json.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def markdown(run: Run) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in run.versions.items())
+    sections = [
+        f"{run.hardware['cpu']}, {run.hardware['cores']} cores, {run.hardware['memory_bytes'] / 2**30:.0f} GiB; "
+        f"{versions}. {'Quick' if run.settings.quick else 'Full'} run of {run.elapsed_s:.0f} s. "
+        "Medians; in brackets, how many times better streamq is."
+    ]
+    for workload in dict.fromkeys(figure.workload for figure in run.figures):
+        figures = [figure for figure in run.figures if figure.workload == workload]
+        sections.append(_workload_table(figures))
+        notes = dict.fromkeys(f"{f.system}: {f.note}." for f in figures if f.note and f.system.startswith(STREAMQ))
+        sections += filter(None, [run.methods.get(workload), " ".join(notes)])
+    for reason in dict.fromkeys(run.left_out.values()):
+        sections.append(
+            f"Left out, as {reason}: {', '.join(name for name, why in run.left_out.items() if why == reason)}."
+        )
+    if checked := targets(run.figures):
+        rows = [[t.name, t.goal, _number(t.measured), "met" if t.met else "**missed**"] for t in checked]
+        sections.append(_table(["Target", "Goal", "Measured", "Result"], rows))
+    sections += [f"**{system} failed**\n\n```\n{reason}\n```" for system, reason in run.failures.items()]
+    return "\n\n".join(sections)
+
+
+def _workload_table(figures: list[Figure]) -> str:
+    workload = figures[0].workload
+    by_system: dict[str, dict[str, Figure]] = {}
+    for figure in figures:
+        by_system.setdefault(figure.system, {})[figure.case] = figure
+    cases = list(dict.fromkeys(figure.case for figure in figures))
+    ours = by_system.get(STREAMQ, {})
+    if len({figure.unit for figure in figures}) > 1:
+        rows = [[f.system, f.case, _cell(f, ours.get(f.case)), f.unit] for f in figures]
+        return _table([workload, "Case", "Measured", "Unit"], rows)
+    rows = [[system, *(_cell(own.get(case), ours.get(case)) for case in cases)] for system, own in by_system.items()]
+    return _table([f"{workload}, {figures[0].unit}", *cases], rows)
+
+
+def _cell(figure: Figure | None, ours: Figure | None) -> str:
+    if figure is None:
+        return ""
+    ratio = f" ({_number(speedup(ours, figure))}x)" if ours and not figure.system.startswith(STREAMQ) else ""
+    return _number(figure.value) + ratio
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

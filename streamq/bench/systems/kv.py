@@ -1,0 +1,72 @@
+"""TransferQueue's `async_kv_*` calls, as veRL makes them. The `client` is the module that serves them."""
+
+import asyncio
+from typing import Any
+
+import torch
+from tensordict import NonTensorStack, TensorDict
+
+from streamq.bench.data import TENSOR_FIELDS, VALUE_FIELDS, Columns, Rows, Sample
+from streamq.bench.drivers import Queue, Store
+
+
+def rows_of(batch: TensorDict) -> Rows:
+    return {name: col.unbind() if isinstance(col, torch.Tensor) else col.tolist() for name, col in batch.items()}
+
+
+def one_row(sample: Sample) -> TensorDict:
+    tensors = {name: sample[name].unsqueeze(0) for name in TENSOR_FIELDS}
+    return TensorDict(tensors | {name: NonTensorStack(sample[name]) for name in VALUE_FIELDS}, batch_size=1)
+
+
+class KVStore(Store):
+    def __init__(self, tq: Any, like: Columns) -> None:
+        self._tq = tq
+
+    async def put(self, keys: list[str], columns: Columns) -> None:
+        await self._tq.async_kv_batch_put(keys, "kv_table", TensorDict(columns, batch_size=len(keys)))
+
+    async def get(self, keys: list[str]) -> TensorDict:
+        return await self._tq.async_kv_batch_get(keys, "kv_table")
+
+    async def delete(self, keys: list[str]) -> None:
+        await self._tq.async_kv_clear(keys, "kv_table")
+
+    def rows(self, batch: TensorDict) -> Rows:
+        return rows_of(batch)
+
+
+class KVQueue(Queue):
+    """The reader is handed the keys as their puts return, so neither system pays for a listing."""
+
+    def __init__(self, tq: Any, batch_size: int, batches_held: int) -> None:
+        self._tq, self._batch_size = tq, batch_size
+        self._keys: list[str] = []
+        self._batches: asyncio.Queue[list[str]] = asyncio.Queue()
+
+    def prepare(self, sample: Sample) -> TensorDict:
+        return one_row(sample)
+
+    async def put(self, key: str, prepared: TensorDict) -> None:
+        await self._tq.async_kv_batch_put([key], "kv_rollouts", prepared, [{"status": "success", "global_steps": 1}])
+        self._keys.append(key)
+        if len(self._keys) == self._batch_size:
+            self._batches.put_nowait(self._keys)
+            self._keys = []
+
+    async def take(self) -> tuple[list[str], TensorDict]:
+        keys = await self._batches.get()
+        return keys, await self._tq.async_kv_batch_get(keys, "kv_rollouts")
+
+    async def free(self, batches: list[tuple[list[str], TensorDict]]) -> None:
+        await asyncio.gather(*(self._tq.async_kv_clear(keys, "kv_rollouts") for keys, _ in batches))
+
+    def rows(self, batch: tuple[list[str], TensorDict]) -> Rows:
+        return rows_of(batch[1])
+
+
+def drivers(label: str, tq: Any) -> dict[str, dict[str, Any]]:
+    return {
+        "kv_roundtrip": {label: lambda _, *arguments: KVStore(tq, *arguments)},
+        "kv_rollout": {label: lambda _, *arguments: KVQueue(tq, *arguments)},
+    }

@@ -1,0 +1,51 @@
+"""That the benchmarks run, check their results and report them. No test here looks at a time."""
+
+import json
+
+import pytest
+
+from streamq.bench import charts, data, report, runner, systems
+from streamq.bench.results import Figure, Settings
+from streamq.bench.workloads.host import ROUNDTRIP_BYTES
+from tests import support
+
+
+def test_a_run_shows_progress_writes_figures_and_draws_them(tmp_path):
+    options = ["--quick", "--systems", "streamq", "--workloads", "roundtrip", "rollout", "--json", "run.json"]
+    done = support.python(
+        "-m", "streamq", "bench", *options, cwd=tmp_path, env={"STREAMQ_DATA_DIR": str(tmp_path / "d")}
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "streamq: roundtrip, 40 MB:" in done.stderr and "| roundtrip, ms | 32 KB |" in done.stdout
+    figures = json.loads((tmp_path / "run.json").read_text())["figures"]
+    assert [figure["case"] for figure in figures if figure["system"] == "streamq"] == [
+        *ROUNDTRIP_BYTES,
+        "48 KB samples",
+    ]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["roundtrip-throughput.png", "run.json"]
+
+
+def test_an_absent_peer_is_left_out_with_the_reason():
+    assert "no_such_peer" in runner.why_not(systems.System([], {}, ("json", "no_such_peer")), has_sandbox=True)
+    assert "namespace" in runner.why_not(systems.System([], {}, ("json",)), has_sandbox=False)
+    assert runner.why_not(systems.SYSTEMS["streamq"], has_sandbox=False) is None
+
+
+def test_a_peer_counts_at_its_better_setting(tmp_path):
+    run = runner.new_run(Settings(True, str(tmp_path), None, None))
+    times = {systems.STREAMQ: 1.0, systems.TRANSFER_QUEUE: 20.0, systems.TRANSFER_QUEUE_SHARDED: 11.0}
+    run.figures = [Figure.of("roundtrip", system, "1 MB", "ms", [ms]) for system, ms in times.items()]
+    assert [(target.measured, target.met) for target in report.targets(run.figures)] == [(11.0, False)]
+    assert [path.read_bytes()[:4] for path in charts.draw(run, tmp_path)] == [b"\x89PNG"] * 2
+
+
+def test_stale_bytes_and_missing_samples_are_wrong_results():
+    table = data.Table(samples=2, fields=2, width=4)
+    stale = {name: column.clone() for name, column in table.columns.items()}
+    table.check(stale)
+    table.advance()
+    with pytest.raises(data.WrongResult, match="row 0 of field 'f0'"):
+        table.check(stale)
+    samples = data.trajectories(3, seed=0)
+    with pytest.raises(data.WrongResult, match="missing"):
+        data.check_batches(samples, [data.by_field(samples[:2])])
