@@ -77,7 +77,7 @@ class Configuration(NamedTuple):
             told = [
                 f"{name} is from {origin}"
                 for name, origin in self.origins.items()
-                if str(error).startswith((f"{name}=", f"the address {self.values[name]!r}"))
+                if str(error).startswith((f"{name}=", f"the address {str(self.values[name])!r}"))
             ]
             raise (UsageError(f"{error} ({'; '.join(told)})") if told else error) from None
 
@@ -128,13 +128,17 @@ def _from_variables() -> dict[str, tuple[Any, str]]:
             if near := _nearest(stem, known.values(), 0.66):
                 raise UsageError(f"streamq has no variable {variable!r}: did you mean {_variable(near)}?")
             _warn_once(variable)
-        elif option := OPTIONS.get(known[variable]):
-            try:
-                found[known[variable]] = option.from_text(text), variable
-            except ValueError:
-                kind = "a whole number" if option.from_text is int else "a number of seconds"
-                raise UsageError(f"{variable}={text!r:.80} must be {kind}") from None
+        elif (name := known[variable]) in OPTIONS:
+            found[name] = _from_text(name, text, variable), variable
     return found
+
+
+def _from_text(name: str, text: str, origin: str) -> object:
+    try:
+        return OPTIONS[name].from_text(text)
+    except ValueError:
+        kind = "a whole number" if OPTIONS[name].from_text is int else "a number"
+        raise UsageError(f"{name}={text!r:.80} must be {kind} ({name} is from {origin})") from None
 
 
 @cache
@@ -166,6 +170,8 @@ def _from_file(config: str | os.PathLike[str] | None) -> dict[str, tuple[Any, st
     for name, value in table.items():
         if OPTIONS[name].form in ("DIR", "FILE") and isinstance(value, str) and value:
             table[name] = os.path.join(folder, os.path.expanduser(value))
+        elif isinstance(value, str):
+            table[name] = _from_text(name, value, origin)
     return {name: (value, origin) for name, value in table.items()}
 
 

@@ -11,13 +11,12 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 _MISSPELT = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*([a-z]{1,16})\s*", re.IGNORECASE)
-_UNITS = {unit.lower(): unit for prefix in "KMGT" for unit in (f"{prefix}B", f"{prefix}iB")} | {
-    "kilobytes": "KB",
-    "megabytes": "MB",
-    "gigabytes": "GB",
-    "terabytes": "TB",
-    "bytes": "B",
-}
+_UNITS = {  # by how each may be spelt
+    spelling: unit
+    for stem in ("Kilo", "Kibi", "Mega", "Mebi", "Giga", "Gibi", "Tera", "Tebi")
+    for unit in [stem[0] + "i" * stem.endswith("bi") + "B"]
+    for spelling in (unit.lower(), f"{stem.lower()}bytes")
+} | {"bytes": "B"}
 
 
 def parse_size(size: int | str, option: str) -> int:

@@ -40,7 +40,8 @@ def _of_nodes(catalog: Catalog, nodes: Nodes, activity: Mapping[str, Any]) -> It
     if activity["cpu_share"] >= _BUSY_SHARE and activity["window_s"] >= 2:
         yield _Found("engine", f"the engine is busy: it uses {activity['cpu_share']:.0%} of a core", 0.0)
     shares = {name: activity["nodes"][name]["room_wait_share"] for name in nodes}
-    if full := [name for name in nodes if nodes[name]["memory"]["waiting_writes"] or shares[name] >= _NOTABLE_SHARE]:
+    waiting = {name for name, node in nodes.items() if node["memory"]["waiting_writes"]}  # or about to be granted
+    if full := [name for name, share in shares.items() if share >= _NOTABLE_SHARE or (share and name in waiting)]:
         name = max(full, key=shares.__getitem__)
         where = f" on node {name!r}" * (len(nodes) > 1) + f" and {len(full) - 1} more" * (len(full) > 1)
         text = f"puts wait for room{where}: {_fullness(nodes[name])}; {catalog.holders()}"

@@ -112,7 +112,10 @@ def _check_node(networked: bool, name: object, bulk_port: object, timeout: objec
 
 def absolute_path(path: Directory, option: str) -> bytes:
     """As bytes, since a file's name need not be text."""
-    encoded = os.fsencode(path) if isinstance(path, str | os.PathLike) else b""
+    try:
+        encoded = os.fsencode(path) if isinstance(path, str | os.PathLike) else b""
+    except UnicodeError as error:
+        raise UsageError(f"{option}={path!r} cannot be a file name in {error.args[0]}: use a UTF-8 locale") from None
     if not encoded or b"\0" in encoded:
         raise UsageError(f"{option}={path!r} is not a path")
     return os.path.abspath(os.path.expanduser(encoded))

@@ -1,0 +1,140 @@
+"""`streamq stats`, and `streamq top` on a pseudo-terminal."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import uuid
+
+import pyte
+import pytest
+
+import streamq
+from streamq.cli.text import cells
+from streamq.cli.view import describe
+from tests.operating.helpers import HOSTILE
+from tests.support import ROOT, eventually_sync, python, serve
+
+
+class Terminal:
+    def __init__(self, stack, *arguments):
+        self._master, self.device = pty.openpty()
+        for fd in (self._master, self.device):
+            stack.callback(os.close, fd)
+        self.screen = pyte.Screen(100, 40)
+        self._parser = pyte.ByteStream(self.screen)
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", 40, 100, 0, 0))
+        env = {name: text for name, text in os.environ.items() if name not in ("LINES", "COLUMNS")}
+        env |= {"PYTHONPATH": str(ROOT), "TERM": "linux", "LC_ALL": "C.UTF-8"}
+        self.modes = termios.tcgetattr(self.device)
+        ends = dict.fromkeys(("stdin", "stdout", "stderr"), self.device)
+        self.process = stack.enter_context(
+            subprocess.Popen([sys.executable, "-m", "streamq", *arguments], env=env, **ends)
+        )
+        stack.callback(self.process.kill)
+
+    def text(self):
+        while select.select([self._master], [], [], 0.02)[0]:
+            self._parser.feed(os.read(self._master, 1 << 16))
+        return "\n".join(line.rstrip() for line in self.screen.display)
+
+    def until(self, shown, hidden="\0"):
+        eventually_sync(lambda: shown in (text := self.text()) and hidden not in text, 60, self.text)
+
+    def press(self, keys):
+        os.write(self._master, keys)
+
+    def resize(self, columns, rows):
+        self.screen.resize(rows, columns)
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        self.process.send_signal(signal.SIGWINCH)
+
+    def check_exit(self):
+        eventually_sync(lambda: self.text() is not None and self.process.poll() is not None, 60)
+        assert self.process.returncode == 0 and termios.tcgetattr(self.device) == self.modes
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments: Terminal(stack, *arguments)
+
+
+def populate(sq):
+    for name in HOSTILE:
+        sq.stream(name, tasks=[name]).put("k", {name: 1})
+
+
+def test_top_follows_an_engine_through_resizes_and_a_restart(terminal):
+    with serve("--memory", "8MiB") as engine:
+        top = terminal("top", engine.address, "--interval", "0.1")
+        top.until("Bottleneck: none")
+        with streamq.sync.connect(engine.address) as sq:
+            populate(sq)
+            stream = sq.stream("rollouts")
+            stream.put_many(list(map(str, range(412))), {"x": [0] * 412})
+            with stream.consume(["x", "reward"], task="train", batch_size=8, timeout=0.2) as batches:
+
+                def starve():
+                    with pytest.raises(streamq.Timeout):
+                        next(batches)
+                    return top.text()
+
+                words = "Bottleneck: task 'train' of stream 'rollouts' waits on 'reward': 412 samples lack it"
+                eventually_sync(lambda: words in starve(), 60, top.text)
+    top.until("No answer since")
+    top.until("\\x1b[2J\\x1b]0;title\\x07")
+    top.until('[bold]"x"[/]\\n{0}%s\\')
+    assert top.screen.title == ""
+    top.resize(40, 200)
+    top.until("LACKING  READY  STARVED", hidden="LEASED")
+    top.resize(1, 1)
+    top.resize(100, 6)
+    top.until("lines 1-5 of")
+    top.press(b"\x1b[4~")  # End
+    top.until("8.0 MiB", hidden="No answer")
+    top.resize(100, 40)
+    with serve("--memory", "16MiB", address=engine.address):
+        top.until("0% of 16.0 MiB", hidden="No answer")
+    top.press(b"q")
+    top.check_exit()
+
+
+def test_top_can_be_ended_while_its_engine_is_frozen(terminal):
+    with serve("--memory", "8MiB") as engine:
+        top = terminal("top", engine.address, "--interval", "0.1", "--timeout", "600")
+        top.until("q quits")
+        engine.send_signal(signal.SIGSTOP)
+        top.process.terminate()
+        top.check_exit()
+
+
+async def test_stats_prints_the_same_over_tcp_and_loads_no_torch(start, tmp_path):
+    (tmp_path / "token").write_text("secret")
+    (config := tmp_path / "streamq.toml").write_text('token_file = "token"')
+    sq = await start(listen="tcp://127.0.0.1:0", config=config)
+    async with streamq.connect(sq.address, config=config, paths=["tcp"]) as other:
+        for name in HOSTILE:
+            await (await other.stream(name, tasks=[name])).put("k", {name: 1})
+    stats = await sq.stats()
+    run = python("-X", "importtime", "-m", "streamq", "stats", sq.address, "--json", "--config", config, "--timeout=60")
+    printed = json.loads(run.stdout)
+    assert printed.keys() == stats.keys() and printed["streams"] == stats["streams"]
+    assert "streamq.cli.probe" in run.stderr and "torch" not in run.stderr
+    for width in (8, 21, 40, 80, 200):
+        lines = [line.text for line in describe(printed, width)]
+        assert all(line.isprintable() and cells(line) <= width for line in lines)
+    assert "has no consumer, and holds 1 sample" in lines[2]
+
+
+@pytest.mark.parametrize(("command", "message"), [("stats", "no engine answers"), ("top", "needs a terminal")])
+def test_with_no_engine_or_no_terminal_the_error_says_so(command, message):
+    run = python("-m", "streamq", command, f"ipc://@streamq-test-{uuid.uuid4().hex}")
+    assert run.returncode == 1 and message in run.stderr and "Traceback" not in run.stderr
