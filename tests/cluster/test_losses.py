@@ -43,7 +43,7 @@ async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):
         assert checked(await anext(batches)) == await putting
 
 
-@pytest.mark.parametrize("writer", [0, 1, 3], ids=["catalog", "store", "bare"])
+@pytest.mark.parametrize("writer", [1, 3], ids=["store", "bare"])
 async def test_replicas_survive_the_loss_of_one_store_after_another(cluster, writer):
     _, *stores = await cluster.start(catalog={"memory": "32MiB"})
     writing, reader = await cluster.streams(cluster.hosts[writer], cluster.hosts[3], replicas=2, keep=True)

@@ -19,6 +19,9 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_health_check_period_ms": "200",
     "RAY_health_check_initial_delay_ms": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, workers and their engines starve beside other tests
+    "RAY_raylet_start_wait_time_s": "90",
+    "RAY_gcs_server_port_wait_time_s": "90",
 }
 # The shell is process 1 of the node: the kernel ends every daemon and worker with it.
 _CONTAINED = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit $?', "sh"]
@@ -35,8 +38,15 @@ class RayCluster:
         self.nodes = {}
 
     def add(self, number):
-        """Start a node, and return when Ray has it. Node 0 is the head."""
-        host, log = self.hosts[number], self.directory / f"node{number}.log"
+        """Start a node, and return when Ray has it. Node 0 is the head.
+
+        Some of Ray's waits at its start cannot be set, and a loaded machine can miss them.
+        """
+        log = self.directory / f"node{number}.log"
+        assert self._start(number, log) or self._start(number, log), log.read_text()
+
+    def _start(self, number, log):
+        host = self.hosts[number]
         role = [f"--address={self.address}"]
         if number == 0:
             role = ["--head", f"--port={_PORT}", "--include-dashboard=false", f"--temp-dir={self.directory}"]
@@ -52,7 +62,7 @@ class RayCluster:
         eventually_sync(
             lambda: "--block" in log.read_text() or node.poll() is not None, timeout=90, explain=log.read_text
         )
-        assert node.poll() is None, log.read_text()
+        return node.poll() is None
 
     def remove(self, number):
         """As a loss of power."""
@@ -61,7 +71,8 @@ class RayCluster:
         node.wait()
 
     def processes(self, number):
-        return psutil.Process(self.nodes[number].pid).children(recursive=True)
+        node = self.nodes[number]
+        return psutil.Process(node.pid).children(recursive=True) if node.poll() is None else []
 
     def driver(self, *args, number=0, **options):
         """A fresh interpreter on a node, in which `ray.init()` finds this cluster."""

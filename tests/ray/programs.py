@@ -80,6 +80,7 @@ async def consume(address, name):
 
 async def one_host_program(start, there, **options):
     """It hands its workers the address, as a program on one host does."""
+    await on(there, os.getpid)  # so that the wait for a batch is not one for the worker's start
     async with start(memory="32MiB", **options) as sq:
         stream = await sq.stream("rollouts", tasks=["default"])
         written, read = await asyncio.gather(on(there, produce, sq.address, "rollouts", 48), drain(stream))

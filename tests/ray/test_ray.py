@@ -13,6 +13,7 @@ from tests.ray.driver import Job
 from tests.support import eventually_sync
 
 programs = pytest.importorskip("tests.ray.programs", reason="it needs the ray extra")
+pytestmark = pytest.mark.timeout(300)  # the first test starts Ray
 on = programs.on
 
 
