@@ -42,6 +42,7 @@ def cluster():
         for name, value in {**ENVIRONMENT, "RAY_TMPDIR": directory}.items():
             patch.setenv(name, value)
         options = ["--head", "--num-cpus=16", "--include-dashboard=false", "--object-store-memory=100000000", "--block"]
+        options += ["--no-monitor", "--include-log-monitor=false"]
         command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *options]
         environment = {**os.environ, "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as head:

@@ -160,17 +160,17 @@ def _attach(_):
     tq.init()
 
 
-def main(options, report):
+def main(options):
     with tempfile.TemporaryDirectory() as name:
         config = configure(options, Path(name))
-        ray.init(runtime_env=get_ppo_ray_runtime_env(config), **{} if "RAY_ADDRESS" in os.environ else OWN_RAY)
+        if not ray.is_initialized():
+            ray.init(runtime_env=get_ppo_ray_runtime_env(config), **{} if "RAY_ADDRESS" in os.environ else OWN_RAY)
         try:
             job = Job(options, config)
-            runs = {"fresh": job.fit(), "resumed": job.resume(Path(name)) if options.resume else []}
+            return {"fresh": job.fit(), "resumed": job.resume(Path(name)) if options.resume else []}
         finally:
             tq.close()
-    report.write_bytes(pickle.dumps(runs))
 
 
 if __name__ == "__main__":
-    main(SimpleNamespace(**json.loads(sys.argv[1])), Path(sys.argv[2]))
+    Path(sys.argv[2]).write_bytes(pickle.dumps(main(SimpleNamespace(**json.loads(sys.argv[1])))))

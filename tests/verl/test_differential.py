@@ -22,12 +22,12 @@ numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def theirs(ray):
+def theirs(ray, shared_address):
     import transfer_queue
     from omegaconf import OmegaConf
 
     conf = OmegaConf.create(
-        {"backend": {"SimpleStorage": {"num_data_storage_units": 1}, "StreamQ": {"memory": "64MiB"}}}
+        {"backend": {"SimpleStorage": {"num_data_storage_units": 1}, "StreamQ": {"address": shared_address}}}
     )
     ours.init(conf)
     transfer_queue.init(conf)

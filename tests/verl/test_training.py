@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,23 +20,23 @@ OPTIONS |= {"multimodal": True, "resume": True}
 
 
 @pytest.fixture(scope="module")
-def runs(cluster, tmp_path_factory):
-    """The jobs share the cluster, which was running before either began."""
-    directory, jobs = tmp_path_factory.mktemp("jobs"), {}
-    for name, prefix, options in [
-        ("theirs", [], {"no_polling": False, "restart": None}),
-        ("ours", [sys.executable, "-m", "streamq", "run", "--"], {"no_polling": True, "restart": {"memory": "1MiB"}}),
-    ]:
-        command = [*prefix, sys.executable, "-m", "tests.verl.job", json.dumps(OPTIONS | options), directory / name]
-        with open(directory / f"{name}.log", "w") as log:
-            jobs[name] = subprocess.Popen(command, env=cluster, cwd=ROOT, stdout=log, stderr=log)
-    try:
-        for name, job in jobs.items():
-            assert job.wait() == 0, (directory / f"{name}.log").read_text()[-6000:]
-    finally:
-        for job in jobs.values():
-            job.kill()
-    return {name: pickle.loads((directory / name).read_bytes()) for name in jobs}
+def runs(cluster, ray, tmp_path_factory):
+    """The jobs share the cluster, which was running before either began. This process drives TransferQueue's."""
+    from tests.verl import job
+
+    report, log = (tmp_path_factory.mktemp("job") / name for name in ("report", "log"))
+    options = json.dumps(OPTIONS | {"no_polling": True, "restart": {"memory": "1MiB"}})
+    command = [sys.executable, "-m", "streamq", "run", "--", sys.executable, "-m", "tests.verl.job", options, report]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=cluster, cwd=ROOT, stdout=output, stderr=output) as ours,
+    ):
+        try:
+            theirs = job.main(SimpleNamespace(**OPTIONS, no_polling=False, restart=None))
+            assert ours.wait() == 0, log.read_text()[-6000:]
+        finally:
+            ours.kill()
+    return {"ours": pickle.loads(report.read_bytes()), "theirs": theirs}
 
 
 def rows(step):
