@@ -22,12 +22,12 @@ numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def theirs(ray, shared_address):
+def theirs(ray):
     import transfer_queue
     from omegaconf import OmegaConf
 
     conf = OmegaConf.create(
-        {"backend": {"SimpleStorage": {"num_data_storage_units": 1}, "StreamQ": {"address": shared_address}}}
+        {"backend": {"SimpleStorage": {"num_data_storage_units": 1}, "StreamQ": {"memory": "64MiB"}}}
     )
     ours.init(conf)
     transfer_queue.init(conf)
