@@ -15,7 +15,12 @@ from collections.abc import Callable
 
 import torch
 import transformers
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, spawn
+from torch.multiprocessing import (
+    ProcessExitedException,
+    ProcessRaisedException,
+    set_forkserver_preload,
+    start_processes,
+)
 
 import streamq
 
@@ -53,8 +58,8 @@ def load_weights(weights: streamq.sync.Stream, parameters: dict[str, torch.Tenso
 
 def reward(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> None:
     """Adds a field to each sample: the log-odds that its text is positive, by a sentiment classifier."""
-    judge = transformers.AutoModelForSequenceClassification.from_pretrained(REWARD_MODEL).requires_grad_(False)
-    tokenizer = load_tokenizer(REWARD_MODEL)
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.reward_model).requires_grad_(False)
+    tokenizer = load_tokenizer(args.reward_model)
     rollouts = sq.stream("rollouts")
     with rollouts.consume(["text"], task=name, batch_size=GROUP_SIZE) as batches:
         for batch in batches:
@@ -166,6 +171,7 @@ def play_role(index: int, address: str, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal language model")
+    parser.add_argument("--reward-model", default=REWARD_MODEL, help="a classifier of NEGATIVE and POSITIVE")
     parser.add_argument("--steps", type=int, default=15, help="optimiser steps")
     parser.add_argument("--lr", type=float, default=5e-5, help="learning rate")
     parser.add_argument("--memory", default="2GiB", help="the engine's budget: at least three copies of the weights")
@@ -177,8 +183,9 @@ def main() -> None:
     with streamq.sync.start(memory=args.memory) as sq:
         sq.stream("rollouts", tasks=["reward", "trainer"])
         sq.stream("weights", keep=True)
-        try:  # when one process fails, spawn ends the others
-            spawn(play_role, (sq.address, args), nprocs=len(ROLES), daemon=True)
+        set_forkserver_preload(["streamq.sync", "transformers.modeling_utils"])  # imported once for all the roles
+        try:  # when one process fails, the others are ended
+            start_processes(play_role, (sq.address, args), len(ROLES), daemon=True, start_method="forkserver")
         except (ProcessExitedException, ProcessRaisedException) as error:
             raise SystemExit(f"{list(ROLES)[error.error_index]} failed: {error}") from None
         streams = sq.stats()["streams"]

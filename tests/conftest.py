@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=4, help="runs of the catalog's state machine, per case")
 
 
+def pytest_collection_modifyitems(items):
+    """Long files start first, or one of them would still be running when the other workers have nothing left."""
+    items.sort(key=lambda item: item.path.parent.name not in ("ray", "soak", "paths", "cluster"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(collector, name, obj):
     if collector.istestfunction(obj, name) and inspect.iscoroutinefunction(obj):

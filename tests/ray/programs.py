@@ -88,6 +88,18 @@ async def one_host_program(start, there, **options):
         return len(read)
 
 
+async def as_in_the_manual(starting, connecting):
+    async def elsewhere():
+        return await on(1, _connected_node, connecting)
+
+    starting = starting.given({"32GiB": "32MiB", "...": "node = await elsewhere()"})
+    return (await starting.run(elsewhere=elsewhere))["node"]
+
+
+async def _connected_node(connecting):
+    return (await connecting.given({"...": "node = node_of(sq)"}).run(node_of=node_of))["node"]
+
+
 def start_on_ray(**options):
     return on_ray.start(**options)
 

@@ -11,6 +11,7 @@ import pytest
 import streamq
 from tests.ray.driver import Job
 from tests.support import eventually_sync
+from tests.support.manual import block
 
 programs = pytest.importorskip("tests.ray.programs", reason="it needs the ray extra")
 pytestmark = pytest.mark.timeout(300)  # the first test starts Ray
@@ -38,6 +39,11 @@ def test_a_program_moves_to_ray_with_one_changed_line(cluster, job, tmp_path):
     assert cluster.hosts[1].traffic()[1] - sent > 48 << 20
     assert_nothing_is_left(cluster, tmp_path)
     assert "integrations.ray.start" in job(programs.failure_of, programs.attach)
+
+
+def test_the_manual_starts_it_and_a_worker_finds_its_own_store(cluster, job):
+    starting, connecting = block("cluster.md", "# was streamq.start"), block("cluster.md", "or streamq.sync.connect()")
+    assert job(programs.as_in_the_manual, starting, connecting) == cluster.hosts[1].ip
 
 
 def test_bad_options_are_named_and_leave_nothing_running(cluster, job):

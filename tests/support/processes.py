@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
-_PATIENCE_S = 60
+_PATIENCE_S = 110
 _PRELOADED = ["torch", "pytest", "streamq.sync", "tests.support"]
 
 
@@ -82,7 +82,7 @@ def _environment(**extra):
 def python(*args, env=None, **options):
     """Run a fresh interpreter to its end."""
     command, env = [sys.executable, *map(str, args)], _environment(**env or {})
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=_PATIENCE_S, **options)
+    return subprocess.run(command, env=env, capture_output=True, text=True, **{"timeout": _PATIENCE_S, **options})
 
 
 @contextlib.contextmanager

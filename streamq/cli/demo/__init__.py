@@ -40,7 +40,8 @@ def run(steps: int = DEFAULT_STEPS) -> None:
 @contextmanager
 def _role_processes(address: str, steps: int) -> Iterator[list[BaseProcess]]:
     """One process per role, none of which outlives the block."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "streamq.sync"])  # torch is imported once for all the roles
     processes: list[BaseProcess] = []
     try:
         # Children inherit the ignored signal, so Ctrl-C interrupts this process alone, even while they import.
