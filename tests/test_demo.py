@@ -12,10 +12,12 @@ import pytest
 from streamq.cli.demo import run
 from streamq.cli.demo.roles import BATCH_SIZE, ROLES, _verdict
 from tests import support
+from tests.support.manual import block
 
 
 def test_the_reward_rises():
-    output = support.python("-m", "streamq", "demo", "--steps", 100, check=True).stdout
+    shown = block("examples.md", "$ streamq demo").code
+    output = support.python("-m", *shown.split()[1:3], "--steps", 100, check=True).stdout
     first, last = map(float, re.search(r"reward rose from (\d\.\d+) to (\d\.\d+)", output).groups())
     assert first < 0.1
     assert last > 0.8

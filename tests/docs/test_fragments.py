@@ -60,8 +60,10 @@ async def test_pacing(stream):
 
     keys = [f"p0-{number}" for number in range(8)]
     await stream.advance(3)
-    await block("batches.md", "rollouts.pace").run(rollouts=stream, keys=keys, generate=generate, prompt="a", uid="p0")
-    assert (await stream.get(keys)).versions == [3] * 8
+    fragment = block("batches.md", "rollouts.pace")
+    async with stream.consume(["text"], batch_size=8, max_staleness=0) as batches:
+        await fragment.run(rollouts=stream, keys=keys, generate=generate, prompt="a", uid="p0")
+        assert (await anext(batches)).versions == [3] * 8
 
 
 async def test_a_selector():

@@ -23,14 +23,17 @@ PROGRAMS = [
     block("verl.md", "from streamq.compat import"),
     block("verl.md", "async def agent_loop"),
 ]
-# Running these is installing, testing or benchmarking. Their scripts, extras and flags must exist.
+# These install, test or benchmark, or run an example that has its own test. Their scripts, extras and flags must exist.
 COMMANDS = [
     block("README.md", "scripts/demo"),
     block("README.zh-CN.md", "scripts/demo"),
     block("examples.md", "[examples]"),
+    block("devices.md", "examples/weights_p2p.py"),
+    block("verl.md", "examples/verl_async_rollout.py"),
     block("performance.md", "--workloads host"),
     block("performance.md", "--workloads tiers"),
     block("performance.md", "--workloads verl"),
+    block("performance.md", "tests.verl.benchmark"),
 ]
 
 
@@ -56,12 +59,13 @@ def test_commands_name_what_exists(commands, capsys):
             usage = capsys.readouterr().out
             assert all(word in usage for word in words if word.startswith("--"))
         else:
-            assert any((support.ROOT / word).is_file() for word in words), words
+            files = [*words, *(f"{word.replace('.', '/')}{end}" for word in words for end in (".py", "/__main__.py"))]
+            assert any((support.ROOT / file).is_file() for file in files if not file.startswith(".venv")), words
 
 
 def test_an_engine_takes_a_file_and_a_variable():
     shell = block("operating.md", "streamq.toml").shell(stdout=subprocess.PIPE)
-    assert "256 MiB of memory" in shell.communicate(timeout=60)[0] and shell.returncode == 0
+    assert "256.0 MiB of memory" in shell.communicate(timeout=60)[0] and shell.returncode == 0
 
 
 async def test_a_cluster_starts_by_hand():
@@ -77,10 +81,11 @@ async def test_a_cluster_starts_by_hand():
             stack.callback(os.killpg, shell.pid, signal.SIGKILL)
             assert "7700" in shell.stdout.readline()
         client = block("cluster.md", "on any host").given({"head": head.ip, "...": "stats = await sq.stats()"})
-        with support.Child(_nodes, other, client) as child:
+        with support.Child(_nodes, other, client, token.strip()) as child:
             assert await child.recv() == 2
 
 
-async def _nodes(_, host, client):
+async def _nodes(_, host, client, token):
     host.enter()
+    os.environ["STREAMQ_TOKEN"] = token
     return len((await client.run())["stats"]["cluster"]["nodes"])
