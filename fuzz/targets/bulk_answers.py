@@ -1,0 +1,57 @@
+"""Bulk frames, at the reader: a holder's answers to a real read, over a socket pair.
+
+An input is the number of the seed that the plan is for, and then frames. An item that is bytes is sent bare.
+"""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from functools import partial
+from unittest import mock
+
+import msgspec
+
+from fuzz.judging import refusable
+from fuzz.mutating import MALFORMED, items
+from fuzz.targets.samples import ROWS, plan_for, read, units
+from streamq import protocol as p
+from streamq.net import bulk
+from streamq.net import frames as f
+from streamq.net.excerpts import Cutting
+from streamq.units.format import UnitView
+
+
+def seeds() -> Iterator[bytes]:
+    for number, unit in enumerate(units()):
+        view = UnitView(memoryview(unit))
+        cutting = Cutting(view, frozenset(view.layout.values), 0, ROWS)
+        for inline in (True, False):
+            head = f.Head(0, cutting.table, cutting.cells(inline), len(unit), 0)
+            opened = f.Opened([cutting.layout.encoded], [head], inline)
+            yield msgspec.msgpack.encode([number, f.Busy(), opened, f.Ready(), bytes(cutting.tensor_bytes)])
+
+
+def run(data: bytes) -> bool:
+    script = items(data)
+    plan = plan_for(script[0][0] if script else 0, p.AtNode(0, 0))
+    plan.holders = [p.Holder(1, "holder", "nowhere", 0, b"", b"")]
+    ours, theirs = socket.socketpair()
+    with ours, theirs, mock.patch.object(bulk, "Wire", partial(_Paired, theirs)), refusable():
+        ours.sendall(b"".join(map(_framed, script[1:])) if script else data)
+        ours.shutdown(socket.SHUT_WR)
+        read(plan, memoryview(b""))
+        return True
+    return False
+
+
+def _framed(item: bytes) -> bytes:
+    with contextlib.suppress(*MALFORMED):
+        return msgspec.msgpack.decode(item, type=bytes)
+    return f.LENGTH.pack(len(item)) + item
+
+
+class _Paired(bulk.Wire):
+    """A connection that is past its handshake."""
+
+    def __init__(self, sock: socket.socket, address: bulk.Address, key: bytes, timeout_s: float) -> None:
+        self.socket, self.address, self.timeout_s = sock, address, timeout_s

@@ -1,0 +1,125 @@
+"""Control messages: a script of requests from several clients to a real engine, which must also go on afterwards.
+
+An item is a request, the number of the client that speaks next, `true` for a minute's pause or `false` to hang up.
+"""
+
+import contextlib
+import struct
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from fuzz.judging import refusable
+from fuzz.mutating import MALFORMED, items
+from fuzz.targets.engines import Client, engine_here, quieten, scratch
+from streamq import protocol as p
+from streamq.engine.cluster import messages as m
+from streamq.units.format import Blueprint, Column, Kind, layout_of
+from streamq.units.place import Place
+
+_decode = msgspec.msgpack.Decoder(p.Request | int | bool).decode
+
+
+def commit(keys: list[str], field: str = "x", kind: Kind = Kind.RAGGED, **more: Any) -> p.Commit:
+    rows = 1 if more.get("shared") else len(keys)
+    blueprint = Blueprint(layout := layout_of((Column(field, kind, "uint8"),)), rows, [[1] * rows])
+    blueprint.write_head(memoryview(unit := bytearray(blueprint.nbytes)))
+    tags: list[p.Tags | None] = [{"g": key[0], "priority": 1.5} for key in keys]
+    lengths = struct.pack("<q", 1) * rows * (kind == Kind.RAGGED)
+    more |= {"lengths": lengths, "unit": bytes(unit)}
+    return p.Commit(2, "s", 0, len(unit), layout.encoded, keys, tags, [0] * len(keys), True, **more)
+
+
+def seeds() -> Iterator[bytes]:
+    keys, stats = ["a0", "a1", "b0", "b1"], p.Stats(9)
+    filled = [p.Attach(1, "s"), commit(keys), commit(keys, "y", Kind.SCALAR, writer=("w", 0), describe=True)]
+    turn = [p.Want(True), p.Confirm(4, 1), p.Take(1), p.Use(1, True), p.Reject(5, 1, keys[:2]), p.Settle(6, 1, "ack")]
+    ending = [p.Want(True), p.Take(2), p.Settle(6, 2, "retry"), p.WhyWaiting(7), 0, p.Advance(3, "s", 4), True, stats]
+    ending += [commit(["c0"]), p.Delete(3, "s", ["b1"]), p.Finish(3, "s"), p.ListDrops(3, "s", None, 0, False), True]
+    consumers: list[dict[str, Any]] = [
+        {"slots": 2, "lease_timeout": 1.0, "max_attempts": 1},
+        {"group_by": "g", "group_size": 2, "group_deadline": 1.0, "group_policy": "partial", "max_staleness": 1},
+        {"max_tokens": 3, "length_field": "x", "on_incomplete": "drop"},
+        {"selector": "priority", "selector_options": {"tag": "priority"}, "seed": 1, "max_uses": 2, "capacity": 3},
+        {"selector": "uniform", "max_uses": 2, "drop_last": True},
+    ]
+    scripts: list[list[Any]] = [
+        [*filled, 1, p.Consume(3, "s", p.ConsumeOptions(fields=["x", "y"], batch_size=2, **options)), *turn, *ending]
+        for options in consumers
+    ]
+    ranks = [p.ConsumeOptions(fields=["x"], batch_size=1, rank=rank, world_size=2) for rank in (0, 1)]
+    rejoin = p.Consume(3, "s", ranks[1], None, p.Resumed([0, None], 1))
+    scripts.append([*filled, 1, p.Consume(3, "s", ranks[0]), 2, p.Consume(3, "s", ranks[1]), *turn, False, rejoin, 1])
+    scripts[-1] += [*turn, p.Bye(8, True), *ending[4:]]
+    chunk = p.Edit({"z": p.Chunk(0, 1, "uint8")})
+    scripts.append([
+        p.Attach(1, "s", ["t"], True, None, "kinds", 1), commit(keys, shared=True), p.Follow(3, "s", 1.0, 1, "a0", "z", 0),
+        commit(["a0"], "z", edits=[chunk]), commit(["a0"], edits=[p.Edit(None, ["z"], True, "why")]), p.Release(3),
+        p.Get(4, "s", keys, ["x"]), p.Release(4), p.Describe(5, "s", keys), p.ListLoose(5), p.Pace(6, "s", 1.0, 2),
+        p.ListTags(7, "s", 1.0, None, True), p.Withdraw(6), True, p.Finish(8, "s", "why"), stats,
+    ])  # fmt: skip
+    scripts.append([
+        p.Attach(1, "s"), p.TakeSlab(2, 4096), p.GiveBack(0), p.Reserve(3, "s", 900_000, keys, True, True), 1,
+        p.Reserve(3, "s", 900_000, ["c"], True, False), p.WhyFull(4, 3), True, p.Withdraw(3), p.Ping(5), p.HostOnly(),
+        p.Suspect(6, p.OnDisk(b"x", Place(1, 0, 1, 1))), p.Resume(7, "w", "c"), 0, False, stats,
+    ])  # fmt: skip
+    scripts.append([
+        p.Attach(1, "s"), 1, p.OfferPool(2, "pool", "cuda", "card", 4096, {}), 0, commit(keys, tail=p.InPool("pool", 0, 64)),
+        p.Get(3, "s", keys, None, "cuda"), p.SendRanges("pool", "link", [(0, 1)]), p.Release(3), 1, p.Evacuate(4),
+        p.CopiedOut(1, None), False, stats,
+    ])  # fmt: skip
+    scripts.append([p.Attach(1, "s", durable=True), *filled[1:], p.Checkpoint(3, b""), p.Restore(4, b""), stats])
+    return map(msgspec.msgpack.encode, scripts)
+
+
+def run(data: bytes) -> bool:
+    script = items(data)
+    frames = [data] if script is None else [struct.pack("<I", len(item)) + item for item in script]
+    for deframer in (p.notice_deframer, m.from_store, m.from_catalog):
+        with refusable():
+            list(deframer().feed(b"".join(frames[:1])))
+    with scratch() as directory:
+        return anyio.run(partial(_play, frames, directory))
+
+
+async def _play(frames: list[bytes], directory: Path) -> bool:
+    steps = list(map(_step, frames))
+    durable = any(isinstance(step, p.Attach) and step.durable for step in steps)
+    async with engine_here(directory / "data" if durable else None) as engine:
+        clients, at, accepted = [Client(engine, directory) for _ in range(3)], 0, True
+        for step in steps:
+            if step is True:
+                engine.catalog.tick(now := time.monotonic() + 60)
+                engine.admission.tick(now, False)
+            elif step is False:
+                clients[at].close()
+                clients[at] = Client(engine, directory)
+            elif isinstance(step, int):
+                at = step % len(clients)
+            elif isinstance(step, bytes):
+                clients[at].receive(step)
+            else:
+                if isinstance(step, p.Commit) and not step.offset:
+                    clients[at].grant(step)
+                clients[at].say(step)
+            accepted &= not clients[at].failed
+            engine.settle()
+            await quieten(engine)
+        for client in clients:
+            client.close()
+        engine.tick()
+        (last := Client(engine, directory)).say(p.Stats(1))
+        assert isinstance(last.heard[-1], p.Reply), "the engine does not go on"
+    return accepted
+
+
+def _step(frame: bytes) -> p.Message | int | bytes:
+    with contextlib.suppress(*MALFORMED):
+        step: p.Message | int = _decode(frame[4:])
+        return step
+    return frame
