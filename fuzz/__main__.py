@@ -56,7 +56,7 @@ def _fuzz(target: str, corpus: Path, faults: Path, seconds: int, memory_mib: int
 
     def mutated(data: bytes, most: int, seed: int) -> bytes:
         chance = Random(seed)
-        changed: bytes = atheris.Mutate(data, most) if chance.random() < 0.25 else mutate(data, chance)
+        changed: bytes = atheris.Mutate(data, most) if chance.random() < 0.1 else mutate(data, chance)
         return changed[:most]
 
     for number, seed in enumerate(module.seeds()):
@@ -66,6 +66,7 @@ def _fuzz(target: str, corpus: Path, faults: Path, seconds: int, memory_mib: int
     flags = {
         "max_total_time": seconds,
         "timeout": _INPUT_SECONDS_MAX,
+        "mutate_depth": 2,  # more changes at once leave little that is not refused by the first check
         "max_len": _INPUT_BYTES_MAX,
         "artifact_prefix": f"{faults}/",
         "print_final_stats": 1,

@@ -16,6 +16,8 @@ def refusable() -> Iterator[None]:
     """The input may be refused here, but not after an attempt to allocate whatever it asked for."""
     try:
         yield
+    except streamq.CapacityError:  # a batch's size has no limit but memory, and its buffer is mapped, not filled
+        pass
     except streamq.StreamqError as error:
         cause: BaseException | None = error
         while cause := cause and cause.__context__:

@@ -50,7 +50,7 @@ def _changed(value: Any, others: list[Any], chance: Random) -> Any:
     if isinstance(value, bytes):
         return mutate(value, chance)
     if isinstance(value, Ext):
-        return Ext(chance.randint(0, 16), value.data) if roll < 0.5 else Ext(value.code, mutate(value.data, chance))
+        return Ext(chance.randint(0, 16), value.data) if roll < 0.5 else Ext(value.code, mutate(bytes(value.data), chance))
     if isinstance(value, list) and value:
         item = value.pop(chance.randrange(len(value)))
         for _ in range(chance.randint(0, 2)):
@@ -67,7 +67,7 @@ def _scratched(data: bytes, chance: Random) -> bytes:
     old = int.from_bytes(data[at : at + width], "little")
     new = chance.choice([chance.choice(_EDGES), old + chance.randint(-9, 9), chance.getrandbits(8)])
     rest = b"" if chance.random() < 0.05 else data[at + width :]
-    return data[:at] + (new % 256**width).to_bytes(width, "little") + rest
+    return data[:at] + int(new % 256**width).to_bytes(width, "little") + rest
 
 
 def items(data: bytes) -> list[bytes] | None:

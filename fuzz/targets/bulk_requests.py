@@ -60,11 +60,14 @@ async def _serve(data: bytes, directory: Path) -> bool:
             ours.setblocking(False)
             answers = asyncio.create_task(_everything(ours))
             caller = _Caller(server, theirs)
-            with theirs, server.threads, contextlib.suppress(ConnectionError):
-                await caller._converse()
+            try:
+                with theirs, server.threads, contextlib.suppress(ConnectionError):
+                    await caller._converse()
+            finally:
+                answered = await answers
             caller._let_go()
             assert not any(unit.pins for unit in units), "a unit stays pinned"
-            return b"Failure" not in await answers
+            return b"Failure" not in answered
 
 
 def _framed(item: bytes, key: bytes) -> bytes:

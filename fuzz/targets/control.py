@@ -52,24 +52,26 @@ def seeds() -> Iterator[bytes]:
         [*filled, 1, p.Consume(3, "s", p.ConsumeOptions(fields=["x", "y"], batch_size=2, **options)), *turn, *ending]
         for options in consumers
     ]
-    ranks = [p.ConsumeOptions(fields=["x"], batch_size=1, rank=rank, world_size=2) for rank in (0, 1)]
-    rejoin = p.Consume(3, "s", ranks[1], None, p.Resumed([0, None], 1))
-    scripts.append([*filled, 1, p.Consume(3, "s", ranks[0]), 2, p.Consume(3, "s", ranks[1]), *turn, False, rejoin, 1])
-    scripts[-1] += [*turn, p.Bye(8, True), *ending[4:]]
+    ranks = [p.ConsumeOptions(fields=["x"], batch_size=2, rank=rank, world_size=2) for rank in (0, 1)]
+    rejoin = p.Consume(3, "s", ranks[1], None, p.Resumed([0, None], 1, "same"))
+    scripts.append([*filled, 1, p.Consume(3, "s", ranks[0]), 2, p.Consume(3, "s", ranks[1]), *turn, False, rejoin])
+    scripts[-1] += [1, *turn, p.Bye(8, True), *ending[4:]]
     chunk = p.Edit({"z": p.Chunk(0, 1, "uint8")})
     scripts.append([
-        p.Attach(1, "s", ["t"], True, None, "kinds", 1), commit(keys, shared=True), p.Follow(3, "s", 1.0, 1, "a0", "z", 0),
+        p.Attach(1, "s", ["t"], True, None, "kinds", 1), commit(keys, shared=True),
+        p.Follow(3, "s", 1.0, 1, "a0", "z", 0),
         commit(["a0"], "z", edits=[chunk]), commit(["a0"], edits=[p.Edit(None, ["z"], True, "why")]), p.Release(3),
         p.Get(4, "s", keys, ["x"]), p.Release(4), p.Describe(5, "s", keys), p.ListLoose(5), p.Pace(6, "s", 1.0, 2),
         p.ListTags(7, "s", 1.0, None, True), p.Withdraw(6), True, p.Finish(8, "s", "why"), stats,
     ])  # fmt: skip
     scripts.append([
-        p.Attach(1, "s"), p.TakeSlab(2, 4096), p.GiveBack(0), p.Reserve(3, "s", 900_000, keys, True, True), 1,
-        p.Reserve(3, "s", 900_000, ["c"], True, False), p.WhyFull(4, 3), True, p.Withdraw(3), p.Ping(5), p.HostOnly(),
+        p.Attach(1, "s"), p.TakeSlab(2, 4096), p.GiveBack(0), p.Reserve(3, "s", 768 << 10, keys, True, True), 1,
+        p.Reserve(3, "s", 768 << 10, ["c"], True, False), p.WhyFull(4, 3), True, p.Withdraw(3), p.Ping(5), p.HostOnly(),
         p.Suspect(6, p.OnDisk(b"x", Place(1, 0, 1, 1))), p.Resume(7, "w", "c"), 0, False, stats,
     ])  # fmt: skip
     scripts.append([
-        p.Attach(1, "s"), 1, p.OfferPool(2, "pool", "cuda", "card", 4096, {}), 0, commit(keys, tail=p.InPool("pool", 0, 64)),
+        p.Attach(1, "s"), 1, p.OfferPool(2, "pool", "cuda", "card", 4096, {}), 0,
+        commit(keys, tail=p.InPool("pool", 0, 64)),
         p.Get(3, "s", keys, None, "cuda"), p.SendRanges("pool", "link", [(0, 1)]), p.Release(3), 1, p.Evacuate(4),
         p.CopiedOut(1, None), False, stats,
     ])  # fmt: skip
@@ -106,6 +108,8 @@ async def _play(frames: list[bytes], directory: Path) -> bool:
             else:
                 if isinstance(step, p.Commit) and not step.offset:
                     clients[at].grant(step)
+                if isinstance(step, p.Consume) and step.resumed and step.resumed.catalog == "same":
+                    step.resumed.catalog = engine.welcome.catalog
                 clients[at].say(step)
             accepted &= not clients[at].failed
             engine.settle()

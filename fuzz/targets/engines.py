@@ -22,7 +22,7 @@ def scratch() -> Iterator[Path]:
 
 @contextlib.asynccontextmanager
 async def engine_here(data_dir: Path | None = None) -> AsyncIterator[Engine]:
-    options = EngineOptions("ipc://@unbound", 1 << 20, data_dir=data_dir and bytes(data_dir))
+    options = EngineOptions("ipc://@unbound", 1 << 20, data_dir=bytes(data_dir) if data_dir else None)
     async with running_engine(options) as engine:
         yield engine
 

@@ -52,7 +52,7 @@ def read(plan: p.Plan, arena: memoryview, copy: bool = True) -> None:
     """Land a plan, and look at every row."""
     mapping, welcome = SimpleNamespace(writable=arena, protected=arena), SimpleNamespace(network=_NETWORK)
     link = SimpleNamespace(attached=True, arena=mapping, welcome=welcome)
-    hold = cast(Hold, SimpleNamespace(link=link, end=lambda: None, until_collected=lambda _: None))
+    hold = cast(Hold, SimpleNamespace(link=link, farewell=None, end=lambda: None, until_collected=lambda _: None))
     reader = Reader(Router(["shm", "tcp"]), _CODEC)
     try:
         contents = reader.land(hold, plan, {}, None, copy)

@@ -45,8 +45,8 @@ async def use(engine: Engine, directory: Path) -> None:
             for message in (p.Want(True), p.Take(1), p.Settle(2, 1, "ack")):
                 client.say(message)
         await quieten(engine)
-        for message in (p.Stats(1), p.ListDrops(1 << 30, name, None, 0, False), p.Delete(1, name, keys)):
-            clients[0].say(message)
+        for call in (p.Stats(1), p.ListDrops(1 << 30, name, None, 0, False), p.Delete(1, name, keys)):
+            clients[0].say(call)
         for client in clients:
             client.close()
     engine.tick()

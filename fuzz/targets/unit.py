@@ -21,7 +21,9 @@ _decode = msgspec.msgpack.Decoder(tuple[int, bytes | list[tuple[Column, list[byt
 def seeds() -> Iterator[bytes]:
     for number, unit in enumerate(units()):
         view = UnitView(memoryview(unit))
-        cells = [[bytes(view.cells(column, row, 1)) for row in range(ROWS)] for column in range(len(view.layout.columns))]
+        cells = [
+            [bytes(view.cells(column, row, 1)) for row in range(ROWS)] for column in range(len(view.layout.columns))
+        ]
         yield msgspec.msgpack.encode((number, list(zip(view.layout.columns, cells, strict=True))))
         yield msgspec.msgpack.encode((number, unit))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -12,10 +13,10 @@ import msgspec
 import torch
 
 from streamq.client.ragged import Ragged, Rows
-from streamq.errors import SchemaError
+from streamq.errors import ProtocolError, SchemaError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import Source
-from streamq.protocol import Piece
+from streamq.protocol import Count, Piece
 from streamq.units.dtypes import dtype_named
 from streamq.units.format import Column, Kind, UnitView
 from streamq.units.values import NIL, ValueCodec, tensor_bytes
@@ -23,6 +24,7 @@ from streamq.units.values import NIL, ValueCodec, tensor_bytes
 Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
 Opened = tuple[UnitView | ExcerptView, Source]
 TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]  # of the target, from an offset and a length in bytes
+_decode_shapes = msgspec.msgpack.Decoder(list[list[Count] | None]).decode
 
 
 def literal(data: bytes) -> Span:
@@ -104,6 +106,8 @@ class Tensors:
             first, *ends = view.bounds(column, piece.row, piece.count)
             shift = nbytes - first
             bounds += [(end + shift) // itemsize for end in ends]
+            if (ends[-1] - first) % itemsize:
+                raise ProtocolError(f"malformed unit: field {name!r} has a part of an element")
             if ends[-1] > first:
                 self.spans.append((source, first, ends[-1] - first))
                 nbytes += ends[-1] - first
@@ -111,8 +115,7 @@ class Tensors:
                 self.shapes.update(dict.fromkeys(range(piece.at, piece.at + piece.count)))
             if name in layout.shapes:
                 cells = view.cells(layout.shapes[name], piece.row, piece.count)
-                shapes = msgspec.msgpack.decode(b"\xdd" + piece.count.to_bytes(4, "big") + cells)
-                self.shapes.update(enumerate(shapes, piece.at))
+                self.shapes.update(enumerate(_shapes(name, cells, bounds[-piece.count - 1 :]), piece.at))
         self.nbytes, self.tables = nbytes, array("q", bounds).tobytes()
 
     def add_scalars(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
@@ -126,10 +129,22 @@ class Tensors:
                 continue
             for row in range(piece.count):
                 if bounds[row] < bounds[row + 1]:
+                    if bounds[row + 1] - bounds[row] != itemsize:
+                        raise ProtocolError(f"malformed unit: a 0-d tensor of field {name!r} is not one element")
                     self.spans.append((source, bounds[row], itemsize))
                 else:
                     self.spans.append(_filler(self.dtype))
                     self.shapes[piece.at + row] = None
+
+
+def _shapes(name: str, cells: memoryview, bounds: list[int]) -> list[list[int] | None]:
+    try:
+        shapes = _decode_shapes(b"\xdd" + (len(bounds) - 1).to_bytes(4, "big") + cells)
+    except msgspec.DecodeError as error:
+        raise ProtocolError(f"malformed unit: the shapes of field {name!r}: {error}") from None
+    if [0 if shape is None else math.prod(shape) for shape in shapes] != [b - a for a, b in pairwise(bounds)]:
+        raise ProtocolError(f"malformed unit: the shapes of field {name!r} do not fit its rows")
+    return shapes
 
 
 @cache

@@ -12,7 +12,7 @@ import torch
 
 from streamq.client.columns import Cutter, Opened, Span, Tensors, Values, read_column, written_type
 from streamq.client.ragged import Ragged, SharedRagged
-from streamq.errors import SchemaError
+from streamq.errors import ProtocolError, SchemaError
 from streamq.protocol import Piece, Plan
 from streamq.units.format import Kind
 from streamq.units.values import ValueCodec
@@ -140,6 +140,13 @@ class SharedTensors(Tensors):
 
 def read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     """The columns; and for those in which rows may share a value, each row's index among the distinct ones."""
+    try:
+        return _read_columns(plan, units)
+    except (KeyError, IndexError) as error:  # cheaper than asking each unit beforehand
+        raise ProtocolError(f"malformed unit: it lacks a field or a row that it was put with ({error})") from error
+
+
+def _read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     pieces_of: list[list[Piece]] = [[] for _ in plan.columns]
     for piece in plan.pieces:
         for index in plan.fieldsets[piece.fieldset]:

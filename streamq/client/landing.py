@@ -231,7 +231,8 @@ def _open(
         for index, unit in enumerate(plan.units)
         if not isinstance(unit, p.AtNode)
     ]
-    return [(UnitView(source.memory), source) for source in sources]
+    tails = [unit.tail.nbytes if isinstance(unit, p.InArena) and unit.tail else 0 for unit in plan.units]
+    return [(UnitView(source.memory, tail), source) for source, tail in zip(sources, tails, strict=False)]
 
 
 def _split_tails(plan: p.Plan, units: list[Opened], copies: list[Copy], link: Link) -> list[Copy]:

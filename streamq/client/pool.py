@@ -9,7 +9,8 @@ from collections import deque
 
 import numpy as np
 
-from streamq.sizes import GiB, KiB, round_up
+from streamq.errors import CapacityError
+from streamq.sizes import GiB, KiB, format_size, round_up
 
 _POOLED_BYTES_MIN = 128 * KiB  # malloc recycles smaller blocks by itself
 _IDLE_BLOCKS_MAX = 8
@@ -42,7 +43,12 @@ class Pool:
 
     def _map(self, nbytes: int) -> mmap.mmap:
         # The slack lets the next batch, which may be a little longer, use the same block.
-        block = mmap.mmap(-1, round_up(nbytes * 9 // 8, mmap.PAGESIZE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        try:
+            block = mmap.mmap(-1, round_up(nbytes * 9 // 8, mmap.PAGESIZE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError):
+            raise CapacityError(
+                f"this process cannot get {format_size(nbytes)} of memory for one batch or put"
+            ) from None
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)
         return block

@@ -33,7 +33,7 @@ def visiting(wires: Wires, network: p.Network | None, plan: p.Plan) -> Iterator[
 
 
 def _open(visit: Visit, excerpt: int) -> Opened:
-    view = ExcerptView(visit.opened, visit.opened.heads[excerpt])
+    view = ExcerptView(visit.opened, excerpt)
     if visit.opened.inline:
         return view, Source("dram", view.memory)
     return view, Source("dram", NO_MEMORY, remote=Remote(visit, excerpt))

@@ -128,7 +128,7 @@ class Tidying:
             memory = self._store.arena.memory[unit.offset : unit.offset + unit.nbytes]
             try:
                 nbytes = cut(memory, [bisect_left(before, row) for row in kept])
-            except (ProtocolError, ValueError, IndexError):  # its writer made it badly, and its readers will say so
+            except ProtocolError:  # its writer made it badly, and its readers will say so
                 return
             self._store.free(unit.offset + nbytes, unit.nbytes - nbytes)
             unit.nbytes, unit.kept = nbytes, kept

@@ -23,6 +23,7 @@ from streamq.net.access import SEAL_BYTES
 _IDLE_PER_HOLDER_MAX = 32  # fewer than are in use at once, and the rest would each leave a port in TIME_WAIT
 _IDLE_MAX = 256
 _THREADS_MAX = 32
+_READ_BYTES_MAX = 1 << 24
 _RANGES_PER_PULL_MAX = 1 << 20
 
 T = TypeVar("T")
@@ -74,7 +75,10 @@ class Wire:
             raise TimeoutError(f"nothing moved for {self.timeout_s:g} s")
 
     def _read(self, nbytes: int) -> bytearray:
-        self.move([memoryview(data := bytearray(nbytes))], sending=False)
+        """A length is only the peer's word, so the buffer grows as the bytes come."""
+        self.move([memoryview(data := bytearray(min(nbytes, _READ_BYTES_MAX)))], sending=False)
+        while len(data) < nbytes:
+            data += self._read(min(nbytes - len(data), _READ_BYTES_MAX))
         return data
 
     def _authenticate(self, key: bytes) -> None:

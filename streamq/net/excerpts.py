@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
 from functools import lru_cache
 
 from streamq.errors import ProtocolError
-from streamq.net.frames import Head, Opened
-from streamq.units.format import Kind, Layout, UnitView, layout_of, parse_layout
+from streamq.net.frames import Opened
+from streamq.units.format import Kind, Layout, UnitView, checked_bounds, layout_of, parse_layout
 
 _TENSORS = (Kind.SCALAR, Kind.RAGGED)
 
@@ -45,16 +46,24 @@ class Cutting:
 class ExcerptView:
     """Like a `UnitView`. Tensors' bounds are offsets in `memory` if they came inline, and else in the holder's unit."""
 
-    __slots__ = ("_inline", "_shifts", "layout", "memory", "stride", "table")
+    __slots__ = ("_inline", "_nbytes", "_shifts", "layout", "memory", "stride", "table")
 
-    def __init__(self, opened: Opened, head: Head) -> None:
+    def __init__(self, opened: Opened, excerpt: int) -> None:
+        if excerpt >= len(opened.heads) or not 0 <= (head := opened.heads[excerpt]).layout < len(opened.layouts):
+            raise ProtocolError("malformed excerpt: it has no head or no layout")
         self.layout = parse_layout(opened.layouts[head.layout])
-        self.memory, self.table = memoryview(bytearray(head.cells)), memoryview(head.table).cast("q")
-        self.stride = len(self.table) // (len(self.layout.columns) or 1)
+        if (columns := len(self.layout.columns)) and (not head.table or len(head.table) % (8 * columns)):
+            raise ProtocolError("malformed excerpt: its table and its layout disagree")
+        self._nbytes = head.nbytes if opened.lent is None else sys.maxsize  # a lent unit may go on in HBM
+        self.memory, self.table = (
+            memoryview(bytearray(head.cells)),
+            memoryview(head.table if columns else b"").cast("q"),
+        )
+        self.stride = len(self.table) // (columns or 1)
         self._inline = opened.inline
         self._shifts, at = list[int](), 0
         for index, column in enumerate(self.layout.columns):
-            start, end = self.span(index)
+            start, end = checked_bounds(list(self.span(index)), 1, self._nbytes)
             self._shifts.append(at - start)
             at += (end - start) * (opened.inline or column.kind not in _TENSORS)
         if at != len(self.memory):
@@ -69,7 +78,10 @@ class ExcerptView:
 
     def bounds(self, column: int, row: int, count: int) -> list[int]:
         first, shift = column * self.stride + row, self._shifts[column]
-        bounds = self.table[first : first + count + 1].tolist()
+        start, end = self.span(column)
+        bounds = checked_bounds(self.table[first : first + count + 1].tolist(), count, end)
+        if bounds[0] < start or row + count >= self.stride:
+            raise ProtocolError("malformed excerpt: its table lacks a row, or points outside the column")
         return [bound + shift for bound in bounds] if self._inline else bounds
 
     def cells(self, column: int, row: int, count: int) -> memoryview:

@@ -74,6 +74,13 @@ def _table_offset(layout_bytes: int) -> int:
     return round_up(_HEADER.size + layout_bytes, 8)
 
 
+def checked_bounds(bounds: list[int], count: int, nbytes: int) -> list[int]:
+    """Readers allocate and copy by these offsets, so they must ascend, and lie inside the unit."""
+    if len(bounds) != count + 1 or bounds[0] < 0 or bounds[-1] > nbytes or bounds != sorted(bounds):
+        raise ProtocolError("malformed unit: its table lacks a row, or points outside the unit")
+    return bounds
+
+
 class Blueprint:
     """Where everything will go in a unit, given the size of each row of each column."""
 
@@ -103,7 +110,8 @@ class UnitView:
 
     __slots__ = ("layout", "memory", "nbytes", "rows", "stride", "table")
 
-    def __init__(self, memory: memoryview) -> None:
+    def __init__(self, memory: memoryview, tail_bytes: int = 0) -> None:
+        """The unit may go on for `tail_bytes` beyond `memory`, on a card."""
         if len(memory) < _HEADER.size:
             raise ProtocolError("malformed unit: it is shorter than a header")
         magic, version, columns, rows, layout_bytes, nbytes = _HEADER.unpack_from(memory)
@@ -118,7 +126,7 @@ class UnitView:
         self.memory = memory
         self.rows: int = rows
         self.stride: int = rows + 1
-        self.nbytes: int = nbytes
+        self.nbytes: int = min(nbytes, len(memory) + tail_bytes)
         self.layout = parse_layout(bytes(memory[_HEADER.size : _HEADER.size + layout_bytes]))
         self.table = memory[start:end].cast("q")
         if len(self.layout.columns) != columns:
@@ -126,8 +134,10 @@ class UnitView:
 
     def bounds(self, column: int, row: int, count: int) -> list[int]:
         """The `count + 1` byte offsets that delimit `count` rows."""
+        if row + count > self.rows:
+            raise ProtocolError(f"malformed unit: it has {self.rows} rows, which is too few")
         first = column * self.stride + row
-        return self.table[first : first + count + 1].tolist()
+        return checked_bounds(self.table[first : first + count + 1].tolist(), count, self.nbytes)
 
     def cells(self, column: int, row: int, count: int) -> memoryview:
         first = column * self.stride + row

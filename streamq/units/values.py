@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import pickle
 import struct
 from collections import OrderedDict, defaultdict
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from msgspec.msgpack import Ext
 
-from streamq.errors import SchemaError
+from streamq.errors import ProtocolError, SchemaError, StreamqError
 from streamq.units.dtypes import dtype_name, dtype_named
 
 DEPTH_MAX = 64
@@ -24,6 +25,17 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _STR = frozenset({str})
 _pack = msgspec.msgpack.Encoder().encode
 _LENGTH = struct.Struct("<I")
+# From msgspec, NumPy, torch and the constructors.
+_MALFORMED = (
+    msgspec.DecodeError,
+    struct.error,
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 class _Code(enum.IntEnum):
@@ -82,6 +94,13 @@ def _is_flat(value: Any) -> bool:
     return type(value) is list and PLAIN.issuperset(map(type, value))
 
 
+def _listed(value: object) -> list[Any]:
+    """An array of empty items takes no bytes, however long it is, so only a list is safe to iterate over."""
+    if type(value) is not list:
+        raise TypeError(f"expected a list, not a {type(value).__name__}")
+    return value
+
+
 def is_utf8(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
@@ -129,7 +148,12 @@ class ValueCodec:
 
     def decode_rows(self, cells: Sequence[bytes], rows: int) -> list[Any]:
         """Decode `rows` values that lie end to end in `cells`, in one call."""
-        decoded: list[Any] = self._unpack(b"".join((b"\xdd", rows.to_bytes(4, "big"), *cells)))
+        try:
+            decoded: list[Any] = self._unpack(b"".join((b"\xdd", rows.to_bytes(4, "big"), *cells)))
+        except StreamqError:
+            raise
+        except _MALFORMED as error:
+            raise ProtocolError(f"malformed unit: a value cannot be decoded: {error}") from error
         return decoded
 
     def _unpack(self, data: bytes | memoryview) -> Any:
@@ -185,7 +209,7 @@ class ValueCodec:
 
     def _raise(self, code: int, data: memoryview) -> Any:
         if code in _CONSTRUCTORS:
-            return _CONSTRUCTORS[code](self._unpack(data))
+            return _CONSTRUCTORS[code](_listed(self._unpack(data)))
         if code in (_Code.TENSOR, _Code.ARRAY, _Code.NUMPY_SCALAR):
             return self._raise_array(code, data)
         if code == _Code.BIG_INT:
@@ -198,18 +222,25 @@ class ValueCodec:
             return bytearray(data)
         if code == _Code.OBJECT_ARRAY:
             shape, items = self._unpack(data)
-            return np.fromiter(items, dtype=object, count=len(items)).reshape(shape)
+            return np.fromiter(_listed(items), dtype=object, count=len(items)).reshape(shape)
         if code != _Code.PICKLE:
             raise SchemaError(f"it holds a value of unknown type {code}: upgrade streamq")
         if not self._allow_pickle:
             raise SchemaError("it holds a pickled object: connect with allow_pickle=True if you trust its writer")
-        return pickle.loads(data)
+        try:
+            return pickle.loads(data)
+        except Exception as error:  # a constructor may raise anything
+            raise SchemaError(f"it holds an object that cannot be unpickled here: {error!r}") from error
 
     def _raise_array(self, code: int, data: memoryview) -> Any:
         start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         dtype, shape = self._unpack(data[_LENGTH.size : start])
         body = data[start:]
+        if not all(type(length) is int and length >= 0 for length in _listed(shape)):
+            raise ValueError("an array's shape is not a list of lengths")
         if code == _Code.TENSOR:
+            if math.prod(shape) * dtype_named(dtype).itemsize != len(body):
+                raise ValueError("a tensor's shape does not fit its bytes")
             tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
             if len(body):
                 tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(body, np.uint8)

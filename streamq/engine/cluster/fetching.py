@@ -121,7 +121,7 @@ class Fetcher:
             async with self._visit(holder) as visit:
                 ranges = []
                 for index in wanted:
-                    view = ExcerptView(visit.opened, visit.opened.heads[index])
+                    view = ExcerptView(visit.opened, index)
                     ranges += [(index, *missing) for missing in self._rebuild(view, units)]
                 await self._pull(visit, ranges)
             for mirror, unit in zip(wanted.values(), units, strict=True):

@@ -132,7 +132,7 @@ class _Caller:
         self._let_go()
         if not is_sealed(self._server.grant_key, request.grant, request.seal):
             raise AuthError("this grant is not for this node, or is from before it rejoined")
-        grant, store = f.decode_grant(request.grant), self._host.store
+        grant, store = _grant_in(request), self._host.store
         units = {excerpt.unit: store.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
         if None in units.values():
             raise SampleLost("a unit is no longer here")
@@ -292,6 +292,16 @@ class _Caller:
             await ready
         finally:
             remove(self._socket)
+
+
+def _grant_in(request: f.Open) -> f.Grant:
+    try:
+        grant = f.decode_grant(request.grant)
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        raise ProtocolError(f"malformed grant: {error}") from None
+    if any(excerpt.count and excerpt.fieldset >= len(grant.fieldsets) for excerpt in grant.excerpts):
+        raise ProtocolError("malformed grant: an excerpt has no fields")
+    return grant
 
 
 def _row_among(kept: list[int], row: int, count: int) -> int:
