@@ -50,7 +50,9 @@ def _changed(value: Any, others: list[Any], chance: Random) -> Any:
     if isinstance(value, bytes):
         return mutate(value, chance)
     if isinstance(value, Ext):
-        return Ext(chance.randint(0, 16), value.data) if roll < 0.5 else Ext(value.code, mutate(bytes(value.data), chance))
+        return (
+            Ext(chance.randint(0, 16), value.data) if roll < 0.5 else Ext(value.code, mutate(bytes(value.data), chance))
+        )
     if isinstance(value, list) and value:
         item = value.pop(chance.randrange(len(value)))
         for _ in range(chance.randint(0, 2)):

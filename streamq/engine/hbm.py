@@ -86,6 +86,7 @@ class Hbm:
         for unit in list(pool.units):
             self._retire(unit)
             self.lost_units += unit.lost
+        pool.units.clear()  # or an evacuation that is under way would go round for ever
 
     def admit(self, unit: Unit, spot: p.InPool) -> None:
         pool = self.pools.get(spot.pool)

@@ -88,11 +88,15 @@ class Ranks:
         self.fields[seat[1]] = consumer.options.fields
         if resumed is None:
             return
+        # After a mere cut, the catalog may have had an acknowledgement that the rank never saw answered.
+        owed = {
+            step.id: step for step in self._steps.values() if step.id in self._ledger.steps and seat not in step.acked
+        }
         for id in resumed.held:
-            step = None if id is None else self._steps.get(id)
+            step = None if id is None else owed.pop(id, None)
             consumer.issue(list(step.shares[seat[0]]) if step else [], step=id).apply("take" if step else "expire")
-        for step in list(self._steps.values()):
-            if step.id < resumed.next_step and step.id not in resumed.held:
+        for step in owed.values():
+            if step.id < resumed.next_step:
                 step.acked.add(seat)
 
     def beside(self, consumer: Consumer) -> list[Consumer]:

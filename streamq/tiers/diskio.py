@@ -140,6 +140,8 @@ def verify_units(
             if not is_damage(error):
                 raise
             return [False] * len(places)
+        if not got:  # the file is shorter than the places say, by however much
+            break
         for place, digest in zip(places, digests, strict=True):
             first = place.offset - start - done
             digest.update(chunk[max(first, 0) : max(min(first + place.nbytes, got), 0)])

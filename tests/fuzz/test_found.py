@@ -1,4 +1,4 @@
-"""One case of each kind of fault that fuzzing has found. Each is refused with a typed error, and allocates little."""
+"""One case of each kind of fault that fuzzing has found. None may hang, or allocate much."""
 
 import struct
 import tracemalloc
@@ -7,12 +7,15 @@ import pytest
 from msgspec.msgpack import Ext, decode, encode
 
 from fuzz.judging import check
-from fuzz.targets import bulk_answers, bulk_requests, samples, unit
+from fuzz.targets import bulk_answers, bulk_requests, checkpoint, control, journal, samples, unit
 from streamq import CapacityError, ProtocolError
+from streamq import protocol as p
 from streamq.client.pool import Pool
 from streamq.units.cut import cut
 from streamq.units.format import UnitView
 from streamq.units.values import ValueCodec
+
+pytestmark = pytest.mark.timeout(60)
 
 
 @pytest.fixture
@@ -120,3 +123,40 @@ def test_a_batch_that_cannot_be_mapped():
 @pytest.mark.parametrize("grant", [b"\x92", encode([[], [[1, 0, 0, 1]]])], ids=["cut", "no-fieldset"])
 def test_a_malformed_grant(refused, grant):
     refused(bulk_requests, edited(bulk_requests, 0, (0, 1), grant))
+
+
+def test_a_rank_that_resumes_with_a_step_that_it_has_acknowledged():
+    ranks = [p.ConsumeOptions(fields=["x"], batch_size=2, rank=rank, world_size=2) for rank in (0, 1)]
+    turn = [p.Want(True), p.Confirm(4, 1), p.Take(1), p.Settle(5, 1, "ack")]
+    script = [p.Attach(1, "s"), control.commit(["a", "b"]), 1, p.Consume(3, "s", ranks[0]), 2]
+    script += [p.Consume(3, "s", ranks[1]), *turn, False, p.Consume(3, "s", ranks[1], None, p.Resumed([0], 1, "same"))]
+    assert check(control.run, encode([*script, 1, *turn, 2, p.Settle(6, 1, "ack")]))
+
+
+def test_a_producer_that_dies_while_its_pool_is_evacuated():
+    script = [p.Attach(1, "s"), control.commit(["a"], tail=p.InPool("pool", 0, 64))]
+    script = [1, p.OfferPool(2, "pool", "cuda", "card", 4096, {}), 0, *script, 1, p.Evacuate(4), False, p.Ping(5)]
+    assert check(control.run, encode(script))
+
+
+@pytest.mark.parametrize("target", [journal, checkpoint], ids=["journal", "checkpoint"])
+@pytest.mark.parametrize(
+    ("record", "path", "value"),
+    [
+        ("Units", (0, 0), -1),
+        ("Units", (0, 0), 1 << 40),
+        ("Units", (0, 1), "-1"),
+        ("Units", (0, 2, 1), (1 << 63) - 1),
+        ("Samples", (0, 2, 1), 4096),
+        ("Samples", (0, 5), ["1"]),
+    ],
+    ids=["negative-rows", "endless-rows", "no-such-field", "beyond-any-file", "no-such-row", "half-a-pair"],
+)
+def test_an_image_that_cannot_be_true(refused, target, record, path, value):
+    number = next(index for index, each in enumerate(decode(next(target.seeds()))) if each[0] == record)
+    refused(target, edited(target, 0, (number, 2, *path), value))
+
+
+def test_a_unit_that_claims_to_be_far_longer_than_its_segment(refused):
+    number = next(index for index, each in enumerate(decode(next(checkpoint.seeds()))) if each[0] == "Units")
+    refused(checkpoint, edited(checkpoint, 0, (number, 2, 0, 2, 2), 1 << 50))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from streamq.protocol import Commit, Drop, Edit, Loose, Tags
+from streamq.protocol import MESSAGE_BYTES_MAX, Commit, Drop, Edit, Loose, Tags
 from streamq.units.format import Column
 from streamq.units.place import Place
+
+Tally = Annotated[int, msgspec.Meta(ge=-(1 << 56), le=1 << 56)]  # counting on from it cannot overflow
 
 
 class Record(msgspec.Struct, array_like=True, tag=True):
@@ -17,20 +19,20 @@ class Record(msgspec.Struct, array_like=True, tag=True):
 
 class TaskImage(msgspec.Struct):
     name: str
-    admitted: int
-    acked: int
-    redelivered: int
-    dropped: dict[str, int]
-    attempts: dict[str, int]
-    reused: int
-    uses: dict[str, int]
-    groups: dict[str, int]
+    admitted: Tally
+    acked: Tally
+    redelivered: Tally
+    dropped: dict[str, Tally]
+    attempts: dict[str, Tally]
+    reused: Tally
+    uses: dict[str, Tally]
+    groups: dict[str, Tally]
     gaps: dict[str, tuple[int, int]]  # vacant, owed
-    steps: dict[int, list[list[str]]]
-    next_step: int
+    steps: dict[Tally, list[list[str]]]
+    next_step: Tally
     trained: int
     rejected: list[str]
-    alarms: dict[int, tuple[str, list[str]]]  # why, keys
+    alarms: dict[Tally, tuple[str, list[str]]]  # why, keys
 
 
 class StreamImage(Record):
@@ -42,20 +44,20 @@ class StreamImage(Record):
     durable: bool | None
     closed: bool
     failure: str | None
-    seq: int
-    written: tuple[int, int, int]  # units, samples, bytes
+    seq: Tally
+    written: tuple[Tally, Tally, Tally]  # units, samples, bytes
     columns: list[Column]  # in the order of their bits
     tasks: list[TaskImage]  # likewise
     version: int
     newest_version: int | None
     drops: list[Drop]  # the latest
-    drop_count: int
+    drop_count: Tally
     loose: Loose | None = None
     replicas: int | None = None
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
-    rows: int
+    rows: Annotated[int, msgspec.Meta(gt=0, le=MESSAGE_BYTES_MAX // 2)]  # each had a key in one commit
     mask: str
     place: Place | None  # None if it was lost
     shared: bool
@@ -166,7 +168,7 @@ class Gapped(Record):
 class Dealt(Record):
     stream: str
     task: str
-    step: int
+    step: Tally
     shares: list[list[str]]  # none once the step is over
 
 
@@ -183,7 +185,7 @@ class Alarmed(Record):
 
     stream: str
     task: str
-    alarm: int
+    alarm: Tally
     why: str | None  # None once one has been told
     keys: list[str]
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from streamq.engine.catalog import Catalog
 from streamq.engine.feeds import DropLog
 from streamq.engine.journal import records as r
+from streamq.engine.journal.consistency import check_stream
 from streamq.engine.ledger import Ledger
 from streamq.engine.records import NOWHERE, Chunks, Sample, Unit
 from streamq.engine.stream import Stream
@@ -28,7 +30,7 @@ class Replay:
         self._tasks: list[tuple[Ledger, r.TaskImage]] = []
         self._steps: list[tuple[str, r.TaskImage]] = []  # until their samples are there
         self._at: dict[tuple[int, int], Unit] = {}
-        for record in records:
+        for record in chain(records, [r.Whole()]):  # which deals the last image's steps
             try:
                 if not isinstance(record, r.Units | r.Samples):
                     self._deal_steps()
@@ -38,8 +40,8 @@ class Replay:
                     f"{source!r} has a {type(record).__name__} record that cannot apply: {error!r}"
                 ) from None
             self.catalog.effects.clear()
-        self._deal_steps()
         for stream in self.catalog.streams.values():
+            check_stream(stream, source)
             _mark_dead_rows(stream)
 
     def _unit(self, rows: int, place: Place | None) -> Unit:
