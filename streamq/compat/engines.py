@@ -1,8 +1,12 @@
-"""How a job's first process starts its engine, and how the others find it."""
+"""How a job's first process starts its engine, and how the others find it.
+
+The others call `init()` with no config. One that started a second engine would put samples where nobody looks.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -11,41 +15,74 @@ from typing import Any
 
 import anyio
 
+from streamq.client import discovery
 from streamq.client.client import Client, connect, start
-from streamq.compat.settings import EMBEDDED, Settings
+from streamq.compat.settings import IN_WORKER, PARENTS_ENGINE, Settings
 from streamq.errors import EngineUnavailable, UsageError
 
 
 def on_ray() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not discovery._inherited_ray
 
 
 @contextlib.asynccontextmanager
 async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Client]:
     """A client of the job's engine. One that is started here stops at the end of the block."""
     async with contextlib.AsyncExitStack() as stack:
-        client = None
+        client, inherited = None, os.environ.get(PARENTS_ENGINE)
         if settings.address:
             client = await stack.enter_async_context(connect(settings.address, allow_pickle=True, **settings.client))
-        elif address := os.environ.get(EMBEDDED):
-            with contextlib.suppress(EngineUnavailable):  # its owner has closed it
-                client = await stack.enter_async_context(connect(address, allow_pickle=True, **settings.client))
+            if on_ray():
+                await anyio.to_thread.run_sync(_tell_job, stack, {"address": settings.address, **settings.client})
+        elif inherited:
+            with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
+                client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
+        # Only a Ray worker itself can ask Ray for the job's engine, and it cannot ask for an embedded one.
+        cut_off = discovery._inherited_ray or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
         if client is None and on_ray():
-            client = await _reach_on_ray(stack, settings.engine, may_start)
+            client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)
+        if client is None and cut_off:
+            raise UsageError(
+                f"the job's engine at {inherited} does not answer here: to reach every node, call init() after ray.init"
+                if inherited
+                else "this process cannot find its Ray job's engine: call init() in its parent before starting it"
+            )
         if client is None and may_start:
             client = await stack.enter_async_context(start(**settings.engine, allow_pickle=True))
-            os.environ[EMBEDDED] = client.address
-            stack.callback(os.environ.pop, EMBEDDED, None)
         if client is None:
             raise UsageError("there is no engine to attach to: call init() first")
+        if client.address != inherited:
+            os.environ[PARENTS_ENGINE] = client.address
+            stack.callback(os.environ.pop, PARENTS_ENGINE, None)
         yield client
 
 
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:
     from streamq.integrations import ray
 
+    if told := await anyio.to_thread.run_sync(_notice_board()._internal_kv_get, discovery.job_name()):
+        return await stack.enter_async_context(connect(**json.loads(told), allow_pickle=True))
     if not (may_start or await anyio.to_thread.run_sync(ray.is_running)):
         return None
     cluster = await anyio.to_thread.run_sync(partial(ray.launch, **options))
     stack.callback(cluster.stop)
     return await stack.enter_async_context(connect(cluster.address, allow_pickle=True))
+
+
+def _tell_job(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
+    """Blocking. Tell the job's workers of an engine that is not on Ray. The token stays here."""
+    if (job := discovery.job_name()) is None:
+        return
+
+    def take_back() -> None:
+        if discovery.job_name() == job:
+            _notice_board()._internal_kv_del(job)
+
+    told = json.dumps({name: str(value) for name, value in arguments.items() if name != "token"})
+    if not _notice_board()._internal_kv_put(job, told, overwrite=False):  # it returns whether there was one already
+        stack.callback(take_back)
+
+
+def _notice_board() -> Any:
+    """Ray's own key-value store, which needs no actor."""
+    return sys.modules["ray.experimental.internal_kv"]

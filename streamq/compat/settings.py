@@ -11,7 +11,8 @@ from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
 _OWN_OPTIONS = ("address", "durable")
-EMBEDDED = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find its embedded engine
+PARENTS_ENGINE = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find the engine that it is on
+IN_WORKER = "_STREAMQ_IN_RAY_WORKER"  # set in a switched Ray worker, and so in its children
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -29,7 +30,7 @@ class Settings(NamedTuple):
 
 def variables() -> dict[str, str]:
     """What a job's other processes need of this one's environment and file. It leaves out the token."""
-    names = (*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), EMBEDDED)
+    names = (*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), PARENTS_ENGINE)
     return configure().as_variables() | {name: os.environ[name] for name in names if name in os.environ}
 
 

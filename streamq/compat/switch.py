@@ -95,6 +95,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def set_up_worker() -> None:
     activate()
+    os.environ[settings.IN_WORKER] = "1"
     if name := os.environ.get(_NEXT_SETUP):
         pkgutil.resolve_name(name)()
 

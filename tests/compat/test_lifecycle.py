@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import streamq
+from streamq.compat import settings
 from streamq.compat import transfer_queue as tq
 from tests.support import eventually_sync, python
 
@@ -41,6 +42,35 @@ def test_children_attach_lazily_and_only_the_owner_stops_the_engine():
     tq.close()
     init()
     assert tq.kv_list() == {}
+
+
+def _init_and_put(key, partition):
+    tq.init()
+    tq.kv_put(key, partition, tag={})
+
+
+def test_a_child_finds_the_engine_that_only_its_parents_config_names(shared_address, part):
+    init(address=shared_address)
+    child = multiprocessing.get_context("fork").Process(target=_init_and_put, args=("a", part))
+    child.start()
+    child.join()
+    child.close()
+    assert tq.kv_list(part) == {part: {"a": {}}}
+
+
+def test_a_child_of_a_ray_worker_starts_no_engine_of_its_own(monkeypatch):
+    monkeypatch.setenv(settings.IN_WORKER, "1")
+    with pytest.raises(streamq.UsageError, match="in its parent"):
+        init()
+
+
+def test_a_job_leaves_no_dead_metrics_endpoint_on_an_engine_that_outlives_it(shared_address):
+    pytest.importorskip("prometheus_client")
+    init({"enabled": True, "port": 0}, address=shared_address)
+    assert tq.get_metrics_endpoint()
+    tq.close()
+    init(address=shared_address)
+    assert tq.get_metrics_endpoint() is None
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from streamq.compat import switch
+from streamq.compat import settings, switch
 from tests.support import ROOT, python
 
 PROGRAM = """
@@ -53,6 +53,7 @@ def test_a_command_that_cannot_be_switched_is_refused(command, code, message):
 
 def test_a_jobs_own_hooks_and_variables_are_kept(monkeypatch):
     monkeypatch.setattr(switch, "activate", lambda: None)
+    monkeypatch.setenv(settings.IN_WORKER, "")  # so that it is unset afterwards
     inherited = {"RAY_RUNTIME_ENV_HOOK": f"{__name__}.their_hook"}
     for name, value in {**switch.environment(["python"], inherited, False), "STREAMQ_TOKEN": "secret"}.items():
         monkeypatch.setenv(name, value)

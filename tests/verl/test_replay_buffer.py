@@ -128,6 +128,7 @@ def test_it_sleeps_until_a_group_ends_and_reads_only_changes(verl, monkeypatch):
         assert not sampled.done()
         tq.kv_put("q7", "train", tag={"status": "finished"})
         assert sampled.result()[0].keys == ["q7_0_0"] and read == ["q7_0_0", "q7"]
+    assert buffer.poll_interval == 2  # `separate_async` would take every step for idle if this were left at 0
 
 
 def test_it_follows_a_loaded_checkpoint(verl, tmp_path):

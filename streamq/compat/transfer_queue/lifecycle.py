@@ -12,7 +12,7 @@ from streamq.compat import switch
 from streamq.compat.attachment import Attachment
 from streamq.compat.engines import on_ray
 from streamq.compat.settings import read_settings
-from streamq.errors import UsageError
+from streamq.errors import StreamqError, UsageError
 from streamq.metrics.endpoint import serving
 
 _lock = threading.RLock()
@@ -76,6 +76,14 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
     endpoint = serving(host, port, lambda: attachment.bridge.call(attachment.client.stats()))
     address = endpoint.__enter__()
     attachment.stack.callback(endpoint.__exit__, None, None, None)
+
+    @attachment.stack.callback
+    def withdraw() -> None:
+        """An engine that was running already goes on to serve the next job."""
+        if not attachment.failed:
+            with contextlib.suppress(StreamqError):
+                attachment.note({"metrics": None})
+
     return address
 
 

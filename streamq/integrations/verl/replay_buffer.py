@@ -56,8 +56,13 @@ class ReplayBuffer(verl.ReplayBuffer):  # type: ignore[misc]
             while (left := report_at - time.monotonic()) > 0:
                 if self._apply(partition_id, attachment.bridge.call(wait(attachment.tables, left))):
                     break
-        self.poll_interval = 0
-        return super()._wait_for_next_poll(partition_id, last_debug_time)  # type: ignore[no-any-return]
+        # veRL's method sleeps, then logs. The interval is put back: `separate_async` counts a longer wait as idle.
+        interval: float = self.poll_interval
+        self.poll_interval: float = 0
+        try:
+            return super()._wait_for_next_poll(partition_id, last_debug_time)  # type: ignore[no-any-return]
+        finally:
+            self.poll_interval = interval
 
     def _apply(self, partition_id: str, changes: TagChanges) -> bool:
         """Bring veRL's view of a partition up to date. Returns whether to look at it again."""
