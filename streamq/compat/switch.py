@@ -43,12 +43,16 @@ def environment(command: Sequence[str], inherited: Mapping[str, str], message_qu
     if inherited.get(_RAY_UV, "0").lower() in ("1", "true"):
         raise UsageError(f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it")
     settings.variables()  # a bad option stops the command here, and not somewhere in its workers
-    changes = {
+    return {
         _SWITCH: ",".join(_REPLACEMENTS) if message_queue else "transfer_queue",
         "PYTHONPATH": _with_shim(inherited.get("PYTHONPATH")),
-        _RAY_HOOK: f"{__name__}.add_to_runtime_env",
         _RAY_UV: "0",
+        **_with_hook(inherited),
     }
+
+
+def _with_hook(inherited: Mapping[str, str]) -> dict[str, str]:
+    changes = {_RAY_HOOK: f"{__name__}.add_to_runtime_env"}
     if inherited.get(_RAY_HOOK, changes[_RAY_HOOK]) != changes[_RAY_HOOK]:
         changes[_NEXT_RAY_HOOK] = inherited[_RAY_HOOK]
     return changes
@@ -69,6 +73,8 @@ def activate() -> None:
     if not is_active():
         sys.meta_path.insert(0, _Replacer(os.environ.get(_SWITCH, "transfer_queue").split(",")))
     os.environ["PYTHONPATH"] = _with_shim(os.environ.get("PYTHONPATH"))
+    # A launch script may have changed the hook. `check_job` would not see that, as veRL's driver never calls `init`.
+    os.environ.update(_with_hook(os.environ))
 
 
 def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from streamq.compat import settings, switch
 from tests.support import ROOT, python
 
 PROGRAM = """
-import sys, pytest, transfer_queue as tq
+import os, sys, pytest, transfer_queue as tq
 from transfer_queue.metadata import BatchMeta
 from streamq.compat import transfer_queue
 assert tq is transfer_queue and BatchMeta is tq.BatchMeta
 with pytest.raises(ImportError, match="streamq.selectors"):
     import transfer_queue.sampler.base
+from streamq.compat import switch
+assert os.environ["RAY_RUNTIME_ENV_HOOK"] == "streamq.compat.switch.add_to_runtime_env"
+assert os.environ[switch._NEXT_RAY_HOOK] == "scripts.own"
 print(sys.argv[1:])
 sys.exit(7)
 """
@@ -28,7 +31,8 @@ def installed(tmp_path):
 
 
 def test_the_command_gets_the_drop_in_its_arguments_and_its_exit_code(installed):
-    done = python("-m", "streamq", "run", "--", sys.executable, "-c", PROGRAM, "--help", "a b", env=installed)
+    script = ["env", "RAY_RUNTIME_ENV_HOOK=scripts.own", sys.executable]  # which must not undo the switch
+    done = python("-m", "streamq", "run", "--", *script, "-c", PROGRAM, "--help", "a b", env=installed)
     assert (done.returncode, done.stdout) == (7, "['--help', 'a b']\n"), done.stderr
     assert [line for line in done.stderr.splitlines() if "streamq" in line] == [done.stderr.splitlines()[0]]
 
