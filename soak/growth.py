@@ -17,6 +17,7 @@ class Usage(NamedTuple):
 
 
 _READINGS_MIN = 40
+_READINGS_STEADY = 240  # in a shorter life, one fault that takes clients away can fill a quarter
 _SLACK = Usage(32, 16, 8)  # pools, arenas and idle connections fill slowly, up to their bounds
 
 
@@ -51,9 +52,9 @@ class Growth:
     def violations(self) -> list[Violation]:
         return [
             Violation("growth", f"{name}: {what} went from {before:g} to {after:g}")
-            for name, _, early, late in self.trends()
+            for name, readings, early, late in self.trends()
             for what, before, after, slack in zip(Usage._fields, early, late, _SLACK, strict=True)
-            if after > before + slack
+            if after > before + slack * (1 if readings >= _READINGS_STEADY else 3)
         ]
 
 

@@ -75,8 +75,9 @@ def test_both_fields_are_compared(checksum, score, wrong):
 
 def test_steady_growth_is_a_violation_but_warming_up_and_peaks_are_not():
     growth = Growth()
-    growth.readings["warm", 1] = [Usage(min(t, 20) * 10 + 500 * (t == 95), 30, 5) for t in range(100)]
-    growth.readings["memory", 2] = [Usage(100 + t, 30, 5) for t in range(100)]
-    growth.readings["sockets", 3] = [Usage(100, 30 + t // 2, 5) for t in range(100)]
+    growth.readings["warm", 1] = [Usage(min(t, 20) * 10 + 500 * (t == 295), 30, 5) for t in range(300)]
+    growth.readings["memory", 2] = [Usage(100 + t / 4, 30, 5) for t in range(300)]
+    growth.readings["sockets", 3] = [Usage(100, 30 + t // 8, 5) for t in range(300)]
+    growth.readings["brief", 4] = [Usage(100, 30 + t // 2, 5) for t in range(80)]
     found = [violation.detail.partition(" went")[0] for violation in growth.violations()]
     assert found == ["memory: memory_mib", "sockets: descriptors"]
