@@ -30,6 +30,8 @@ COMMANDS = [
     block("examples.md", "[examples]"),
     block("devices.md", "examples/weights_p2p.py"),
     block("verl.md", "examples/verl_async_rollout.py"),
+    block("testing.md", "-m soak"),
+    block("testing.md", "-m fuzz"),
     block("performance.md", "--workloads host"),
     block("performance.md", "--workloads tiers"),
     block("performance.md", "--workloads verl"),
