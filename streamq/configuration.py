@@ -94,7 +94,8 @@ def configure(config: str | os.PathLike[str] | None = None, **arguments: Any) ->
             values[name], origins[name] = value, origin
     if "token_file" in values:
         path = values.pop("token_file")
-        values["token"] = _read("/dev/stdin" if path == "-" else path, origins["token_file"] or "token_file").strip()
+        named_by = f"token_file (from {origins['token_file']})" if origins["token_file"] else "token_file"
+        values["token"] = _read("/dev/stdin" if path == "-" else path, named_by).strip()
         if not values["token"]:
             raise UsageError(f"the token file {os.fspath(path)!r} is empty")
     return Configuration(values, {name: origin for name, origin in origins.items() if origin and name in values})

@@ -61,8 +61,10 @@ def why_not(system: System, has_sandbox: bool) -> str | None:
 
 def environment() -> dict[str, str]:
     """For a child. The user's own settings stay out, or a benchmark could open their engine's directories."""
+    # Only a checkout is added: site-packages would then come before the standard library, and backports shadow that.
+    checkout = str(_ROOT) if _ROOT.name not in ("site-packages", "dist-packages") else None
     return {name: value for name, value in os.environ.items() if not name.startswith("STREAMQ_")} | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout])),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
     }
 

@@ -69,7 +69,9 @@ class EngineOptions(msgspec.Struct, frozen=True):
         """With no address to `listen` at, the engine gets one that no other will ever have."""
         address = unique_address() if listen in (None, "") else str(listen)
         (split_tcp if is_tcp(address) else socket_name)(address)
-        networked = is_tcp(address) or (join is not None and bool(split_tcp(join)))
+        if join is not None:
+            split_tcp(join)
+        networked = is_tcp(address) or join is not None
         if networked and (key := key_of(token)) is None:
             raise UsageError("TCP needs a token: give the same token= or STREAMQ_TOKEN to the engine and its clients")
         _check_node(networked, node_name, bulk_port, node_timeout)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from streamq.address import format_tcp, split_tcp
 from streamq.errors import UsageError
+
+_log = logging.getLogger(__name__)
+SILENCE_S_MAX = 30.0
 
 
 def parse_endpoint(metrics: object) -> tuple[str, int]:
@@ -34,6 +39,9 @@ def serving(host: str, port: int, stats: Callable[[], dict[str, Any]]) -> Iterat
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", error)
         raise UsageError(f"cannot serve metrics at port {port} of {host!r}: {why}") from None
+    # The library gives each connection a thread and waits for it for ever, and prints its errors to standard error.
+    server.RequestHandlerClass = type("Handler", (server.RequestHandlerClass,), {"timeout": SILENCE_S_MAX})
+    server.handle_error = lambda _, peer: _log.debug("dropped a scraper at %s: %r", peer, sys.exc_info()[1])
     try:
         yield format_tcp(host, server.server_port).removeprefix("tcp://")
     finally:

@@ -34,6 +34,13 @@ def test_links_lead_to_files_and_headings(name):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("name", PAGES)
+def test_every_block_names_its_language(name):
+    """Any other block would be passed over, and so go untested."""
+    fences = re.findall(r"^ *```.*", PAGES[name].read_text(), re.M)
+    assert [fence for fence in fences[::2] if not re.fullmatch(r"```\w+", fence)] == []
+
+
 def test_every_block_has_a_test_or_a_reason():
     named = {block(*each) for each in [*re.findall(r'block\(\s*"([\w.-]+\.md)", "([^"]+)"', sources()), *NOT_RUN]}
     assert [(page, each.code[:70]) for page in PAGES for each in blocks(page) if each not in named] == []

@@ -103,6 +103,13 @@ def test_a_scrape_with_no_engine_says_so(no_leaks):
     assert list(metrics) == ["streamq_up"] and value(metrics, "up") == 0
 
 
+def test_a_silent_scraper_is_dropped_quietly(no_leaks, monkeypatch, capfd):
+    monkeypatch.setattr("streamq.metrics.endpoint.SILENCE_S_MAX", 0.05)
+    with serving("127.0.0.1", 0, dict) as address, socket.create_connection(address.split(":"), 20) as silent:
+        assert silent.recv(1) == b""
+    assert capfd.readouterr().err == ""
+
+
 def test_without_the_package_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(streamq.UsageError, match=r"streamq\[metrics\]"), serving("127.0.0.1", 0, dict):

@@ -85,6 +85,8 @@ def test_a_file_may_have_a_bom_and_crlf(toml, start, newline):
         ("metrics = true", "metrics=True must be a port"),
         ('log_level = "loud"', "must be one of debug, "),
         ('token_file = "absent"', "No such file"),
+        ("token_file = 5", "token_file (from the file"),
+        ('listen = "tcp://127.0.0.1:0"\ntoken = "secret"\njoin = "nowhere"', "the address 'nowhere'"),
         ('memory = "1GiB"'.encode("utf-16"), "save it as UTF-8"),
     ],
     ids=lambda value: repr(value)[:24],
