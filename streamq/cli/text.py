@@ -35,7 +35,7 @@ def head(text: str, width: int) -> str:
     return text
 
 
-def shorten(text: str, width: int) -> str:
+def _shorten(text: str, width: int) -> str:
     """The middle goes, since names often differ only at the end."""
     if cells(text) <= width:
         return text
@@ -64,7 +64,7 @@ def table(columns: Sequence[Column], rows: Sequence[Sequence[str]], width: int) 
     name_cells = max(min(name_cells, room), 1)
     laid_out = []
     for line in lines:
-        name = shorten(line[0], name_cells)
+        name = _shorten(line[0], name_cells)
         figures = (line[index].rjust(size) for index, size in widths.items())
         laid_out.append(_GAP.join([name + " " * (name_cells - cells(name)), *figures]).rstrip())
     return laid_out

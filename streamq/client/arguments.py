@@ -17,8 +17,8 @@ from streamq.protocol import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB
 from streamq.units.values import is_utf8
 
-TAG_DEPTH_MAX = 8
-TAG_CHARS_MAX = 64 * KiB
+_TAG_DEPTH_MAX = 8
+_TAG_CHARS_MAX = 64 * KiB
 
 
 def check_name(name: object, what: str) -> str:
@@ -78,16 +78,16 @@ def _tag_value(name: str, value: Any, depth: int) -> object:
     kind = type(value)
     if value is None or kind is float or kind is bool or (kind is int and -(1 << 63) <= value < 1 << 64):
         return value
-    if kind in (str, bytes, list, dict) and len(value) <= TAG_CHARS_MAX:
+    if kind in (str, bytes, list, dict) and len(value) <= _TAG_CHARS_MAX:
         if kind is bytes or (kind is str and is_utf8(value)):
             return value
-        if kind is list and depth < TAG_DEPTH_MAX:
+        if kind is list and depth < _TAG_DEPTH_MAX:
             return [_tag_value(name, item, depth + 1) for item in value]
-        if kind is dict and depth < TAG_DEPTH_MAX:
+        if kind is dict and depth < _TAG_DEPTH_MAX:
             return {check_name(key, "tag key"): _tag_value(name, item, depth + 1) for key, item in value.items()}
     raise SchemaError(
-        f"tag {name!r} cannot be {value!r:.80}: a tag is None, a 64-bit number, a string of up to {TAG_CHARS_MAX} "
-        f"characters, or lists and dicts of those up to {TAG_DEPTH_MAX} deep. Put other values in a field"
+        f"tag {name!r} cannot be {value!r:.80}: a tag is None, a 64-bit number, a string of up to {_TAG_CHARS_MAX} "
+        f"characters, or lists and dicts of those up to {_TAG_DEPTH_MAX} deep. Put other values in a field"
     )
 
 

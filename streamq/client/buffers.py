@@ -90,7 +90,7 @@ class UserSlot(Slot):
         return self._target
 
 
-class OwnSlot(Slot):
+class _OwnSlot(Slot):
     """What `consume(device=)` uses. It grows to fit."""
 
     def __init__(self, card: Device) -> None:
@@ -152,5 +152,5 @@ class Claim:
     def grow(self) -> Slot:
         """Only a consumer that registered no slots is sent more batches than it has."""
         assert self.card is not None
-        self.slots.append(slot := OwnSlot(self.card))
+        self.slots.append(slot := _OwnSlot(self.card))
         return slot

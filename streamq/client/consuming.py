@@ -15,7 +15,7 @@ from streamq.client.buffers import Buffers, Claim
 from streamq.client.context import Context
 from streamq.client.cursor import Cursor
 from streamq.client.lander import Lander, Lease
-from streamq.client.layouts import LayoutOptions, take_layouts
+from streamq.client.layout_options import LayoutOptions, take_layouts
 from streamq.client.reading import check_destination
 from streamq.devices import Device, open_device
 from streamq.engine.batching.options import checked

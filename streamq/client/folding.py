@@ -18,7 +18,7 @@ from streamq.units.format import Kind
 from streamq.units.values import ValueCodec
 
 
-class Folding:
+class _Folding:
     """Row `i` has the distinct value `index[i]`. Value `v` is the cells from `cuts[v]` to `cuts[v + 1]`, joined."""
 
     def __init__(
@@ -63,10 +63,10 @@ class Folding:
             self.cuts.append(self.cuts[-1])
 
 
-class FoldedValues(Values):
+class _FoldedValues(Values):
     __slots__ = ("_folding",)
 
-    def __init__(self, name: str, folding: Folding, units: Sequence[Opened]) -> None:
+    def __init__(self, name: str, folding: _Folding, units: Sequence[Opened]) -> None:
         super().__init__(name, folding.pieces, units)
         self._folding = folding
 
@@ -98,7 +98,7 @@ def _join(chunks: list[Any]) -> Any:
     return np.concatenate(chunks)
 
 
-def _join_tensors(name: str, column: Tensors, folding: Folding) -> None:
+def _join_tensors(name: str, column: Tensors, folding: _Folding) -> None:
     """The chunks' bytes already lie end to end, so only the bounds and the shapes change."""
     assert column.bounds is not None
     cells, column.shapes = column.row_shapes(), {}
@@ -111,7 +111,7 @@ def _join_tensors(name: str, column: Tensors, folding: Folding) -> None:
     column.tables = array("q", column.bounds).tobytes()
 
 
-class SharedTensors(Tensors):
+class _SharedTensors(Tensors):
     """Only the distinct values land. The tables are their offsets, and then the rows'."""
 
     __slots__ = ("_distinct", "_index")
@@ -164,7 +164,7 @@ def _read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values
         if name not in chunked and not (shared and any(piece.unit in shared for piece in pieces)):
             columns[name] = read_column(name, kind, dtype, pieces, units)
             continue
-        folding = Folding(pieces, plan.keys, shared, chunked.get(name, ()))
+        folding = _Folding(pieces, plan.keys, shared, chunked.get(name, ()))
         indexes[name] = folding.index
         if kind == Kind.SCALAR:
             if name in chunked:
@@ -174,7 +174,7 @@ def _read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values
             column = read_column(name, kind, dtype, folding.pieces, units)
             assert isinstance(column, Tensors)
             _join_tensors(name, column, folding)
-            columns[name] = SharedTensors(column, folding.index) if len(folding.cuts) <= len(plan.keys) else column
+            columns[name] = _SharedTensors(column, folding.index) if len(folding.cuts) <= len(plan.keys) else column
         else:
-            columns[name] = FoldedValues(name, folding, units)
+            columns[name] = _FoldedValues(name, folding, units)
     return columns, indexes

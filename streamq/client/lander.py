@@ -17,7 +17,7 @@ import msgspec
 from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
 from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
-from streamq.client.layouts import Layout
+from streamq.client.layout_options import Layout
 from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
 from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError

@@ -12,10 +12,11 @@ from streamq import protocol as p
 from streamq.client.buffers import Slot, tensor_in
 from streamq.client.columns import Opened, TensorAt, Tensors, Values
 from streamq.client.folding import read_columns
-from streamq.client.layouts import Layout, lay_out
+from streamq.client.layout_options import Layout
+from streamq.client.layouts import lay_out
 from streamq.client.link import Hold, Link
 from streamq.client.mapping import ArenaMapping
-from streamq.client.pool import Pool as HostPool
+from streamq.client.pool import HostPool
 from streamq.client.ragged import Ragged, Rows
 from streamq.client.visiting import visiting
 from streamq.devices import Device

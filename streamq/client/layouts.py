@@ -6,96 +6,23 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
 from streamq.client.columns import Cutter, Span, TensorAt, Tensors, Values, literal
 from streamq.client.dense import Packed, Padded
-from streamq.errors import CapacityError, SchemaError, UsageError, name_some
+from streamq.client.layout_options import INT32_MAX, Layout
+from streamq.errors import CapacityError, SchemaError, name_some
 from streamq.protocol import Plan
 from streamq.sizes import KiB, round_up
 from streamq.units.format import Kind
 from streamq.units.values import tensor_bytes
 
 _FILLER_BYTES = 256 * KiB
-_INT32_MAX = (1 << 31) - 1
-
-_Form = Literal["ragged", "padded", "packed"]
-_Side = Literal["right", "left"]
 
 
-class LayoutOptions(TypedDict, total=False):
-    """Each is one value for every field, or a mapping with a value for some fields."""
-
-    layout: _Form | Mapping[str, _Form]
-    pad_value: float | Mapping[str, float]
-    pad_to: int | Mapping[str, int | None] | None
-    pad_multiple: int | Mapping[str, int]
-    pad_side: _Side | Mapping[str, _Side]
-    seq_dim: int | Mapping[str, int]
-
-
-class Layout(NamedTuple):
-    """One field's options. If it was `named` in `layout=`, it must hold tensors of rank 1 and up."""
-
-    named: bool
-    layout: str = "ragged"
-    pad_value: Any = 0
-    pad_to: int | None = None
-    pad_multiple: int = 1
-    pad_side: str = "right"
-    seq_dim: int = 0
-
-
-def take_layouts(fields: Sequence[str], options: dict[str, Any]) -> dict[str, Layout]:
-    """Remove the layout options from `options`, and give the fields that are not to be ragged."""
-    given = {option: options.pop(option) for option in LayoutOptions.__annotations__ if option in options}
-    chosen: dict[str, dict[str, Any]] = {name: {} for name in fields}
-    for option, value in given.items():
-        for name, one in (value if isinstance(value, Mapping) else dict.fromkeys(fields, value)).items():
-            if name not in chosen:
-                raise UsageError(f"{option}= names the field {name!r}, but only {list(fields)} are consumed")
-            chosen[name][option] = _checked(option, one.item() if isinstance(one, np.generic) else one)
-    named = isinstance(given.get("layout"), Mapping)
-    layouts = {name: Layout(named, **some) for name, some in chosen.items() if some.get("layout", "ragged") != "ragged"}
-    for option, value in given.items():
-        idle = value.keys() - layouts.keys() if isinstance(value, Mapping) else () if layouts else fields
-        if option != "layout" and (idle := [name for name in idle if chosen[name][option] != _default(option)]):
-            raise UsageError(f"{option}= does nothing to {name_some(idle)} without layout='padded' or 'packed'")
-    for name, layout in layouts.items():
-        if layout.pad_to is not None and layout.pad_to % layout.pad_multiple:
-            raise UsageError(f"field {name!r}: pad_to={layout.pad_to} is no multiple of {layout.pad_multiple}")
-        if layout.layout == "packed" and layout.pad_side == "left":
-            raise UsageError(f"field {name!r}: a packed column is padded after its last row, so not with 'left'")
-    return layouts
-
-
-def _default(option: str) -> object:
-    return Layout._field_defaults[option]
-
-
-def _checked(option: str, value: Any) -> Any:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    fits, wanted = {
-        "layout": (
-            isinstance(value, str) and value in ("ragged", "padded", "packed"),
-            "'ragged', 'padded' or 'packed'",
-        ),
-        "pad_value": (isinstance(value, Real), "a number"),
-        "pad_to": (value is None or (whole and 0 < value <= _INT32_MAX), "None or a length above 0"),
-        "pad_multiple": (whole and 0 < value <= _INT32_MAX, "a length above 0"),
-        "pad_side": (isinstance(value, str) and value in ("right", "left"), "'right' or 'left'"),
-        "seq_dim": (whole, "an integer"),
-    }[option]
-    if not fits:
-        raise UsageError(f"{option} must be {wanted}, or a mapping of fields to that, not {value!r:.80}")
-    return value
-
-
-class Laid(Tensors):
+class _Laid(Tensors):
     """A ragged column, rearranged. A row is `outer` runs of `length * inner` elements, which padding keeps apart."""
 
     __slots__ = ("_after", "_before", "_inner", "_layout", "_lengths", "_name", "_outer", "_pad", "_width")
@@ -172,7 +99,7 @@ class Laid(Tensors):
         layout, lengths, inner = self._layout, self._lengths, self._inner
         total = sum(lengths)
         self._width = layout.pad_to or round_up(total, layout.pad_multiple)
-        if total > min(self._width, _INT32_MAX):
+        if total > min(self._width, INT32_MAX):
             limit = "what int32 cu_seqlens can count" if layout.pad_to is None else f"pad_to={layout.pad_to}"
             raise CapacityError(
                 f"field {self._name!r} of {len(keys)} samples is {total} long when packed, over {limit}: ask for "
@@ -217,6 +144,6 @@ def lay_out(plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[s
         if layout is None or kind == Kind.NONE:
             continue
         if kind == Kind.RAGGED and isinstance(column, Tensors):
-            columns[name] = Laid(name, column, layout, plan.keys)
+            columns[name] = _Laid(name, column, layout, plan.keys)
         elif layout.named:
             raise SchemaError(f"field {name!r} cannot be {layout.layout}: it does not hold tensors of rank 1 and up")

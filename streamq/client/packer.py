@@ -24,11 +24,9 @@ class Packer:
         self._hbm_bytes = hbm_bytes
         self._pool: HbmPool | None = None
         self._thread = ThreadPoolExecutor(1, "streamq-pack")  # one, so that units keep their order
-        self.used = False
 
     def pack(self, link: Link, draft: Draft, grant: p.InArena, fences: Sequence[Event]) -> Future[p.InPool | None]:
         """When the future is done, the caller's tensors have been read."""
-        self.used = True
         return self._thread.submit(self._pack, link, draft, grant, fences)
 
     def push(self, link: Link, draft: Draft, memory: memoryview, offset: int, fences: Sequence[Event]) -> Future[None]:

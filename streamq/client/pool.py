@@ -17,7 +17,7 @@ _IDLE_BLOCKS_MAX = 8
 _IDLE_BYTES_MAX = 2 * GiB
 
 
-class Pool:
+class HostPool:
     def __init__(self) -> None:
         self._idle: deque[mmap.mmap] = deque(maxlen=_IDLE_BLOCKS_MAX)
 

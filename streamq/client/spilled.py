@@ -6,7 +6,7 @@ import os
 from bisect import bisect_left
 
 from streamq import protocol as p
-from streamq.client.pool import Pool
+from streamq.client.pool import HostPool
 from streamq.errors import StorageError
 from streamq.tiers import diskio
 from streamq.units.cut import cut
@@ -20,7 +20,7 @@ class Unreadable(StorageError):
         self.location = location
 
 
-def read_spilled(plan: p.Plan, pool: Pool) -> dict[int, memoryview]:
+def read_spilled(plan: p.Plan, pool: HostPool) -> dict[int, memoryview]:
     """Blocking. Returns the plan's units that are on disk, by index, each cut down to the rows that it needs."""
     pieces: dict[int, list[p.Piece]] = {}
     for piece in plan.pieces:

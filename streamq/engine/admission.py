@@ -18,9 +18,9 @@ from streamq.protocol import Failure, Message, Recall, Reply, Reserve
 from streamq.sizes import format_size
 from streamq.units.format import ALIGN
 
-HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
-SLAB_SHARE = 16
-DEADLOCK_GRACE_S = 1.0
+_HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
+_SLAB_SHARE = 16
+_DEADLOCK_GRACE_S = 1.0
 _ENGINE = 0  # in place of a peer
 
 
@@ -34,7 +34,7 @@ class Admission:
         self._explain_disk = explain_disk
         self._demand = demand
         self._store = store
-        self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // HEADROOM_SHARE
+        self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // _HEADROOM_SHARE
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self.stopwatch = Stopwatch("room")  # runs while any write waits
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
@@ -94,9 +94,9 @@ class Admission:
         """Space ahead of need is given only while there is plenty, since its holder may be slow to give it back."""
         _check_aligned(nbytes)
         store = self._store
-        if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // SLAB_SHARE:
+        if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // _SLAB_SHARE:
             return None
-        if store.used_bytes + nbytes > self.new_key_bytes_max - store.budget_bytes // SLAB_SHARE:
+        if store.used_bytes + nbytes > self.new_key_bytes_max - store.budget_bytes // _SLAB_SHARE:
             return None
         offset = store.allocate(nbytes)
         if offset is not None:
@@ -173,7 +173,7 @@ class Admission:
         store, holes = self._store, self.fragmented
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
-            f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{HEADROOM_SHARE} free; "
+            f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{_HEADROOM_SHARE} free; "
             f"{self._explain_disk()}; {self._demand.holders()}"
         )
 
@@ -187,7 +187,7 @@ class Admission:
             self._stuck_since = None
         elif self._stuck_since is None:
             self._stuck_since = now
-        elif now - self._stuck_since >= DEADLOCK_GRACE_S:
+        elif now - self._stuck_since >= _DEADLOCK_GRACE_S:
             why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
             for ticket, request in list(self.waiting.items()):
                 self._refuse(ticket, CapacityError(why, request.keys))

@@ -90,7 +90,7 @@ class Backlog:
             sample.leased |= self._bit
 
     def ack(self, samples: Sequence[Sample]) -> None:
-        samples = self.unlease(samples)
+        samples = self._unlease(samples)
         if self.lineup is None:
             self.ledger.conclude(samples, None)
         else:
@@ -115,7 +115,7 @@ class Backlog:
 
     def give_back(self, samples: Sequence[Sample]) -> None:
         self.drop([sample for sample in samples if sample.failure is not None], "failed")
-        self.ready.restore(self.unlease(samples))
+        self.ready.restore(self._unlease(samples))
         self.enforce()
 
     def lose(self, samples: Sequence[Sample], reason: str, why: str) -> None:
@@ -147,7 +147,7 @@ class Backlog:
             self.ledger.conclude(samples, reason, group)
         self.lineup.verdicts.clear()
 
-    def unlease(self, samples: Sequence[Sample]) -> list[Sample]:
+    def _unlease(self, samples: Sequence[Sample]) -> list[Sample]:
         """Samples that were dropped while they were out, as by a delete, have left their lease already."""
         bit = self._bit
         out = [sample for sample in samples if sample.leased & bit]
@@ -227,7 +227,7 @@ class Backlog:
         queued = []
         for sample in samples:
             if sample.leased & self._bit:
-                self.unlease([sample])
+                self._unlease([sample])
             elif sample in self.incomplete:
                 del self.incomplete[sample]
                 self._masks[sample.mask] -= 1

@@ -10,8 +10,8 @@ from itertools import islice, takewhile
 from streamq.engine.records import Sample
 from streamq.protocol import Drop, Drops, Listing
 
-CHANGES_KEPT_MIN = 65536
-DROPPED_KEYS_MAX = 65536
+_CHANGES_KEPT_MIN = 65536
+_DROPPED_KEYS_MAX = 65536
 
 
 class TagLog:
@@ -31,7 +31,7 @@ class TagLog:
         self._seq += 1
         _, removed_at = self._changes.pop(key, (0, 0))
         self._changes[key] = self._seq, self._seq if removed else removed_at
-        if len(self._changes) > 2 * max(samples, CHANGES_KEPT_MIN):
+        if len(self._changes) > 2 * max(samples, _CHANGES_KEPT_MIN):
             entries = iter(self._changes.items())
             self._floor = next(islice(entries, len(self._changes) // 2, None))[1][0]
             self._changes = dict(entries)
@@ -60,7 +60,7 @@ class DropLog:
         self.recent.append(drop)
         self.count += 1
         self._keys += len(drop.keys) + 1
-        while self._keys > DROPPED_KEYS_MAX and len(self.recent) > 1:
+        while self._keys > _DROPPED_KEYS_MAX and len(self.recent) > 1:
             self._keys -= len(self.recent.popleft().keys) + 1
 
     def since(self, cursor: int) -> Drops:

@@ -21,7 +21,7 @@ from streamq.protocol import ConsumeOptions, Resumed
 Seat = tuple[int, int]
 
 
-def seat_of(options: ConsumeOptions) -> Seat:
+def _seat_of(options: ConsumeOptions) -> Seat:
     return options.rank or 0, options.replica_rank or 0
 
 
@@ -70,7 +70,7 @@ class Ranks:
 
     def check(self, options: ConsumeOptions, label: str) -> None:
         """Raise if a consumer with these options cannot sit down."""
-        rank, replica_rank = seat = seat_of(options)
+        rank, replica_rank = seat = _seat_of(options)
         if seat in self._seats:
             raise UsageError(f"{label} already has a consumer as {self._name(seat)}: give each its own, or close it")
         peers = [other for (_, index), other in self._seats.items() if index == replica_rank]
@@ -82,7 +82,7 @@ class Ranks:
 
     def sit(self, consumer: Consumer, resumed: Resumed | None) -> None:
         """After the engine's restart, a rank says where it stands, and its batches in hand stay its own."""
-        self._seats[seat := seat_of(consumer.options)] = consumer
+        self._seats[seat := _seat_of(consumer.options)] = consumer
         self._crashed.discard(seat)
         self._nodes[seat[0]] = consumer.node
         self.fields[seat[1]] = consumer.options.fields
@@ -111,7 +111,7 @@ class Ranks:
 
     def leave(self, consumer: Consumer, clean: bool) -> None:
         """If every seat has crashed, the job starts again from one step, though some ranks had got further."""
-        del self._seats[seat := seat_of(consumer.options)]
+        del self._seats[seat := _seat_of(consumer.options)]
         if not clean:
             self._crashed.add(seat)
         if len(self._crashed) == self._ranks * self._replicas:
@@ -134,7 +134,7 @@ class Ranks:
         self._steps.clear()
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
-        seat = seat_of(consumer.options)
+        seat = _seat_of(consumer.options)
         held = {lease.step for lease in consumer.leases.values() if lease.state is not State.EXPIRED}
         due = (step for step in self._steps.values() if seat not in step.acked and step.id not in held)
         if (step := next(due, None)) is None:
@@ -155,7 +155,7 @@ class Ranks:
     def ack(self, consumer: Consumer, lease: Lease) -> None:
         self.confirm(consumer, lease)
         step = self._step(lease)
-        step.acked.add(seat_of(consumer.options))
+        step.acked.add(_seat_of(consumer.options))
         self._conclude_if_acked(step)
 
     def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
@@ -166,7 +166,7 @@ class Ranks:
             self._ledger.mark_rejected([sample for sample in samples if not sample.done & self._ledger.bit])
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
-        step, seat = self._step(lease), seat_of(consumer.options)
+        step, seat = self._step(lease), _seat_of(consumer.options)
         if lease.used:
             step.tries[seat] += 1
             if all(

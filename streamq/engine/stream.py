@@ -22,7 +22,7 @@ from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaE
 from streamq.protocol import Attach, Commit, Description
 from streamq.units.format import parse_layout
 
-TASKS_MAX = 1024
+_TASKS_MAX = 1024
 
 
 class Stream:
@@ -50,8 +50,8 @@ class Stream:
         ):
             if old is not None and new is not None and old != new:
                 raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
-        if len(self.tasks.keys() | set(tasks or ())) > TASKS_MAX:
-            raise CapacityError(f"stream {self.name!r} would have more than {TASKS_MAX} tasks, the limit")
+        if len(self.tasks.keys() | set(tasks or ())) > _TASKS_MAX:
+            raise CapacityError(f"stream {self.name!r} would have more than {_TASKS_MAX} tasks, the limit")
         self.keep = self.keep if request.keep is None else request.keep
         self.durable = self.durable if request.durable is None else request.durable
         self.replicas = request.replicas or self.replicas
@@ -72,8 +72,8 @@ class Stream:
                     "samples: declare every task with stream(name, tasks=[...]) before the first one consumes"
                 )
             self.configure(Attach(0, self.name, self.declared or [name], keep=False))
-        elif name not in self.tasks and len(self.tasks) >= TASKS_MAX:
-            raise CapacityError(f"stream {self.name!r} has {TASKS_MAX} tasks, the limit")
+        elif name not in self.tasks and len(self.tasks) >= _TASKS_MAX:
+            raise CapacityError(f"stream {self.name!r} has {_TASKS_MAX} tasks, the limit")
         elif name not in self.tasks:
             self.add_task(name)
             self.table.log(self._options())
@@ -92,8 +92,9 @@ class Stream:
         if not create:
             table.lookup(keys)
         elif table.closed and (new := [key for key in keys if key not in table.samples]):
-            state = "is finished" if table.failure is None else f"has failed ({table.failure})"
-            raise StreamClosed(f"stream {self.name!r} {state}, and takes no new key such as {name_some(new)}", new)
+            raise StreamClosed(
+                f"stream {self.name!r} {table.ending}, and takes no new key such as {name_some(new)}", new
+            )
 
     def commit(self, request: Commit, unit: Unit) -> None:
         """Apply a unit whole, or raise with nothing changed."""

@@ -18,11 +18,11 @@ from streamq.errors import SampleNotFound, name_some
 from streamq.protocol import Commit
 
 FREED_WINDOW_S = 60.0
-FREED_KEYS_MAX = 65536
+_FREED_KEYS_MAX = 65536
 
 
 class FreedKeys:
-    """Keys freed in the last `FREED_WINDOW_S`, or the last `FREED_KEYS_MAX` if fewer; and at most twice that."""
+    """Keys freed in the last `FREED_WINDOW_S`, or the last `_FREED_KEYS_MAX` if fewer; and at most twice that."""
 
     def __init__(self) -> None:
         self.recent: set[str] = set()
@@ -30,7 +30,7 @@ class FreedKeys:
         self._since = 0.0
 
     def age(self, now: float) -> None:
-        if now - self._since >= FREED_WINDOW_S or len(self.recent) >= FREED_KEYS_MAX:
+        if now - self._since >= FREED_WINDOW_S or len(self.recent) >= _FREED_KEYS_MAX:
             self.recent, self._older, self._since = set(), self.recent, now
 
     def among(self, keys: Sequence[str]) -> list[str]:
@@ -84,6 +84,11 @@ class Table:
     @property
     def now(self) -> float:
         return self.clock.now
+
+    @property
+    def ending(self) -> str:
+        """How it was closed, for a message."""
+        return "is finished" if self.failure is None else f"has failed ({self.failure})"
 
     def write(self, unit: Unit, commit: Commit) -> Written:
         samples, mask, seq, now = self.samples, unit.mask, self.seq, self.now

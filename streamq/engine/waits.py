@@ -134,8 +134,7 @@ class Waits:
 
     def _check_open(self, consequence: str) -> None:
         if (table := self._stream.table).closed:
-            state = "is finished" if table.failure is None else f"has failed ({table.failure})"
-            raise StreamClosed(f"stream {table.name!r} {state}, so {consequence}")
+            raise StreamClosed(f"stream {table.name!r} {table.ending}, so {consequence}")
 
     def _pace(self, wait: _Wait, request: p.Pace) -> int | None:
         stream = self._stream

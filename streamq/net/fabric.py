@@ -21,7 +21,7 @@ from streamq.sizes import MiB
 
 # A queue of more than 1024 entries for one peer overflows, and that peer is then out of reach for good.
 ENTRIES_PER_CALL = 256
-CALLS_PER_PEER = 4
+_CALLS_PER_PEER = 4
 _BYTES_PER_CALL = 64 * MiB  # Mooncake's timeout is for a whole call, however well it is going
 _BYTES_PER_ENTRY = 4 * MiB  # over TCP, an entry keeps to one of the peer's connections
 _RDMA_DEVICES = "/sys/class/infiniband"
@@ -51,7 +51,7 @@ def parse_fabric(fabric: object) -> Spec | None:
     return Spec(*fabric.split(":"))
 
 
-def rdma_nics() -> list[str]:
+def _rdma_nics() -> list[str]:
     return sorted(os.listdir(_RDMA_DEVICES)) if os.path.isdir(_RDMA_DEVICES) else []
 
 
@@ -77,7 +77,7 @@ def check(spec: Spec) -> None:
         raise UsageError(f"fabric={spec.kind!r} contradicts MC_FORCE_TCP: unset that, or ask for 'tcp'")
     if spec.kind == "ascend":
         _ascend_runtime()
-    if spec.kind == "rdma" and not ((nics := rdma_nics()) and set(filter(None, spec.nics.split(","))) <= set(nics)):
+    if spec.kind == "rdma" and not ((nics := _rdma_nics()) and set(filter(None, spec.nics.split(","))) <= set(nics)):
         raise PathError(f"the fabric needs {spec.nics or 'an RDMA device'}, but {_RDMA_DEVICES} has {nics or 'none'}")
 
 
@@ -171,7 +171,7 @@ class Transport:
 
         After an error the bytes can still land, at any time until `close` has returned.
         """
-        turns = self._turns.setdefault(peer, threading.Semaphore(CALLS_PER_PEER))
+        turns = self._turns.setdefault(peer, threading.Semaphore(_CALLS_PER_PEER))
         for call in calls(entries):
             with turns:
                 if self.failed:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from streamq.address import resolve
+from streamq.address import format_tcp, resolve
 from streamq.errors import AuthError, EngineUnavailable
 from streamq.net.access import curve_pair
 from streamq.net.frames import hang_up
@@ -80,7 +80,7 @@ def connect(address: str, key: bytes, timeout_s: float, patience_s: float) -> De
             dealer.curve_serverkey = curve_pair(key, b"server")[0]
             events = undo.enter_context(dealer.get_monitor_socket(addr=f"inproc://events-{os.urandom(8).hex()}"))
             undo.callback(dealer.disable_monitor)
-            dealer.connect(f"tcp://[{host}]:{port}" if family == socket.AF_INET6 else f"tcp://{host}:{port}")
+            dealer.connect(format_tcp(host, port))
             _await_handshake(events, address, patience_s)
         except (OSError, zmq.ZMQError) as error:
             raise EngineUnavailable(

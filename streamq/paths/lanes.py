@@ -153,10 +153,6 @@ class Lanes:
         self._busy = 0
         self._closed = False
 
-    @property
-    def used(self) -> bool:
-        return bool(self._idle)
-
     @contextlib.contextmanager
     def use(self, device: Device) -> Iterator[Lane]:
         """For worker threads. However the block ends, what it queued is done by then."""

@@ -106,7 +106,7 @@ def salvage_units(path: str, places: Sequence[Place], memory: memoryview, turn: 
     try:
         return read_units(path, places, memory, turn)
     except OSError as error:
-        if not is_damage(error):
+        if not _is_damage(error):
             raise
     if len(places) == 1:
         return [False]
@@ -137,7 +137,7 @@ def verify_units(
             with _opened(path, os.O_RDONLY) as fd:
                 got = _read(fd, chunk, start + done)
         except OSError as error:
-            if not is_damage(error):
+            if not _is_damage(error):
                 raise
             return [False] * len(places)
         if not got:  # the file is shorter than the places say, by however much
@@ -156,7 +156,7 @@ def copy_units(source: str, places: Sequence[Place], path: str, at: int, sync: b
         return verify_units(source, places, lambda chunk, done: _write(fd, [chunk], at + done))
 
 
-def is_damage(error: OSError) -> bool:
+def _is_damage(error: OSError) -> bool:
     """Whether a failed read says that the data is gone, and not that this process cannot get at it for now."""
     return error.errno not in _OUT_OF_REACH
 

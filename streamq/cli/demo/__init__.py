@@ -17,10 +17,10 @@ import torch
 import streamq
 from streamq.cli.demo.roles import ROLES, ROLLOUT_WORKERS
 
-DEFAULT_STEPS = 150
+_DEFAULT_STEPS = 150
 
 
-def run(steps: int = DEFAULT_STEPS) -> None:
+def run(steps: int = _DEFAULT_STEPS) -> None:
     """Trains and prints progress. Call it from the main thread. Raises `ClickException` if a process dies."""
     if steps < 1:
         raise click.BadParameter(f"the demo needs at least 1 step, not {steps}")

@@ -10,8 +10,8 @@ WORDS = (
     "stream", "reward", "policy", "trainer", "rollout", "batch", "sample", "queue", "buffer", "weights", "gradient",
     "token", "memory", "engine", "lease", "field", "advantage", "trajectory", "zero", "copy", "index", "job",
 )  # fmt: skip
-LETTERS = len(ascii_lowercase)
-_CIPHER = torch.tensor(random.Random(0).sample(range(LETTERS), LETTERS))
+_LETTERS = len(ascii_lowercase)
+_CIPHER = torch.tensor(random.Random(0).sample(range(_LETTERS), _LETTERS))
 _CLIP = 0.2
 
 
@@ -30,7 +30,7 @@ def score(guess: torch.Tensor, word: str) -> float:
 
 def new_policy() -> torch.Tensor:
     """The whole model: for each cipher letter, the logits of the plain letter."""
-    return torch.zeros(LETTERS, LETTERS, requires_grad=True)
+    return torch.zeros(_LETTERS, _LETTERS, requires_grad=True)
 
 
 def generate(policy: torch.Tensor, prompt: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,9 +9,9 @@ import streamq
 from streamq.cli.demo import cipher
 
 ROLLOUT_WORKERS = ["rollout-0", "rollout-1"]
-WORDS_PER_WORKER = 4
+_WORDS_PER_WORKER = 4
 GROUP_SIZE = 16
-BATCH_SIZE = len(ROLLOUT_WORKERS) * WORDS_PER_WORKER * GROUP_SIZE
+BATCH_SIZE = len(ROLLOUT_WORKERS) * _WORDS_PER_WORKER * GROUP_SIZE
 _PROGRESS_LINES = 15
 _BAR_WIDTH = 20
 _RISE_MIN = 0.05  # an untrained policy's batches differ by about 0.02
@@ -24,7 +24,7 @@ def rollout(sq: streamq.sync.Client, name: str, steps: int) -> None:
     rollouts = sq.stream("rollouts")
     with sq.stream("weights").consume(["policy"], task=name, batch_size=1) as updates:
         for step, weights in enumerate(updates):
-            for word in rng.sample(cipher.WORDS, WORDS_PER_WORKER):
+            for word in rng.sample(cipher.WORDS, _WORDS_PER_WORKER):
                 prompt, group = cipher.encrypt(word), f"{name}/{step}/{word}"
                 guesses, log_probs = cipher.generate(weights["policy"][0], prompt, GROUP_SIZE)
                 rollouts.put_many(
@@ -42,7 +42,7 @@ def rollout(sq: streamq.sync.Client, name: str, steps: int) -> None:
 def reward(sq: streamq.sync.Client, name: str, steps: int) -> None:
     """Adds the field that makes a sample ready for the trainer."""
     rollouts = sq.stream("rollouts")
-    with rollouts.consume(["guess", "answer"], task=name, batch_size=WORDS_PER_WORKER * GROUP_SIZE) as batches:
+    with rollouts.consume(["guess", "answer"], task=name, batch_size=_WORDS_PER_WORKER * GROUP_SIZE) as batches:
         for batch in batches:
             scores = [cipher.score(batch["guess"][i], word) for i, word in enumerate(batch["answer"])]
             rollouts.put_many(batch.keys, {"reward": torch.tensor(scores)})

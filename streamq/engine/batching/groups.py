@@ -13,7 +13,7 @@ from streamq.engine.ledger import Ledger
 from streamq.engine.records import Sample
 from streamq.protocol import ConsumeOptions
 
-LATE_WINDOW_S = 3600.0
+_LATE_WINDOW_S = 3600.0
 _GROUPS_NAMED = 4
 _CAUSES = {
     "group_deadline": "its group_deadline passed",
@@ -140,7 +140,7 @@ class Groups:
         if (deadline_s := self._deadline_s) is not None:
             for group in list(takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())):
                 self._close(group, "group_deadline", now)
-        for name, gap in list(takewhile(lambda entry: entry[1].at + LATE_WINDOW_S <= now, self._ledger.gaps.items())):
+        for name, gap in list(takewhile(lambda entry: entry[1].at + _LATE_WINDOW_S <= now, self._ledger.gaps.items())):
             self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0, now)
             self._unclaimed.discard(name)
 

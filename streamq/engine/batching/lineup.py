@@ -64,7 +64,7 @@ class Lineup:
         return self._chooser.fault
 
     @property
-    def version_min(self) -> float:
+    def _version_min(self) -> float:
         staleness = self.options.max_staleness
         return -math.inf if self._by_version is None or staleness is None else self._table.version - staleness
 
@@ -151,12 +151,12 @@ class Lineup:
         return len(self._items_of(samples)) * self._width
 
     def is_stale(self, samples: Iterable[Sample]) -> bool:
-        least = self.version_min
+        least = self._version_min
         return least > -math.inf and any(s.version is not None and s.version < least for s in samples)
 
     def advance(self) -> None:
         for version, items in list((self._by_version or {}).items()):
-            if version < self.version_min:
+            if version < self._version_min:
                 self._give_up(list(items), "stale")
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
@@ -198,7 +198,7 @@ class Lineup:
             table = self._table
             facts.append(
                 f"{stale} were dropped as stale: the stream is at version {table.version}, so max_staleness="
-                f"{options.max_staleness} needs version {self.version_min} or later, and the newest put has version "
+                f"{options.max_staleness} needs version {self._version_min} or later, and the newest put has version "
                 f"{table.newest_version}"
             )
         return facts
@@ -237,7 +237,7 @@ class Lineup:
         samples = item.samples
         item.version = min([s.version for s in samples if s.version is not None], default=None)
         if item.version is not None and self._by_version is not None:
-            if item.version < self.version_min:
+            if item.version < self._version_min:
                 self._give_up([item], "stale")
                 return
             self._by_version.setdefault(item.version, {})[item] = None

@@ -61,9 +61,7 @@ class Hub:
         self._engine = engine
         self._gate = gate
         self._bulk, fetcher = engine.network_up(listener, self.network, split_tcp(address)[0])
-        self.here = here = m.Join(
-            self.network.node, "", self._bulk.port, self._bulk.grant_key, engine.report(), None, None
-        )
+        here = m.Join(self.network.node, "", self._bulk.port, self._bulk.grant_key, engine.report(), None, None)
         self.roster = Roster(engine.catalog, engine.store, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
         self.mover = Mover(engine, self.roster, fetcher)
         self.links: set[NodeLink] = set()
