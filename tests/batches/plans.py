@@ -4,7 +4,7 @@ import uuid
 
 from streamq import protocol as p
 from streamq.client.batch import Batch
-from streamq.client.layouts import take_layouts
+from streamq.client.layout_options import take_layouts
 from streamq.client.link import Hold
 from streamq.client.stream import slot_for
 

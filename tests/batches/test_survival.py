@@ -22,21 +22,9 @@ from tests.batches.helpers import (
     together,
     tokens,
 )
-from tests.durability.test_restarts import Server
+from tests.durability.server import server as server
+from tests.durability.server import sq as sq
 from tests.support import task_stats, until_equal
-
-
-@pytest.fixture
-def server(no_leaks, tmp_path):
-    server = Server(tmp_path)
-    yield server
-    server.kill()
-
-
-@pytest.fixture
-async def sq(server):
-    async with streamq.connect(server.address) as client:
-        yield client
 
 
 async def groups(sq, stream):

@@ -248,8 +248,10 @@ class Run:
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_the_catalog_agrees_with_the_model(options, request):
-    acked = 0
-    for seed in range(request.config.getoption("--seeds")):
+    acked, seeds = 0, request.config.getoption("--seeds")
+    for seed in range(max(seeds, 4)):
+        if seed >= seeds and acked:  # with some options, one run may drop every sample, and so show little
+            break
         print("seed", seed)
         run = Run(seed, options)
         for _ in range(400):

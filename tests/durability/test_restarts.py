@@ -8,41 +8,10 @@ import pytest
 import torch
 
 import streamq
-from tests import support
+from tests.durability.server import server as server
+from tests.durability.server import sq as sq
 from tests.support import drain, eventually, fill, payload, task_stats, until_equal
 from tests.tiers.helpers import KiB, MiB, bytes_in, check_rows, fill_up, flip_byte, put_rows, segments, small_disk
-
-
-class Server:
-    """`streamq serve` at a fixed address."""
-
-    def __init__(self, root):
-        self.data = root / "data"
-        self.address = None
-        self._args = "--memory", "1MiB", "--data-dir", self.data, "--spill-dir", root / "spill"
-        self._running = contextlib.ExitStack()
-        self.kill = self._running.close
-        self.start()
-
-    def start(self):
-        self.address = self._running.enter_context(support.serve(*self._args, address=self.address)).address
-
-    async def restart(self):
-        self.kill()
-        await asyncio.to_thread(self.start)
-
-
-@pytest.fixture
-def server(no_leaks, tmp_path):
-    server = Server(tmp_path)
-    yield server
-    server.kill()
-
-
-@pytest.fixture
-async def sq(server):
-    async with streamq.connect(server.address) as client:
-        yield client
 
 
 async def test_a_restart_holds_samples_options_progress_and_deletes(server, sq):

@@ -10,7 +10,7 @@ from fuzz.judging import check
 from fuzz.targets import bulk_answers, bulk_requests, checkpoint, control, journal, samples, unit
 from streamq import CapacityError, ProtocolError
 from streamq import protocol as p
-from streamq.client.pool import Pool
+from streamq.client.pool import HostPool
 from streamq.units.cut import cut
 from streamq.units.format import UnitView
 from streamq.units.values import ValueCodec
@@ -117,7 +117,7 @@ def test_a_bulk_answer_that_only_claims_to_be_long(refused):
 
 def test_a_batch_that_cannot_be_mapped():
     with pytest.raises(CapacityError, match="cannot get"):
-        Pool().take(1 << 60)
+        HostPool().take(1 << 60)
 
 
 @pytest.mark.parametrize("grant", [b"\x92", encode([[], [[1, 0, 0, 1]]])], ids=["cut", "no-fieldset"])

@@ -24,7 +24,7 @@ def soak(out, *flags):
 def test_a_minute_of_faults_breaks_no_promise(tmp_path):
     status, summary = soak(tmp_path, "--seed=1", "--minutes=1", "--faults-per-minute=30")
     assert (status, summary["violations"]) == (0, [])
-    assert summary["faults"] and summary["processes"]
+    assert summary["faults"] and summary["processes"] and summary["spilled_bytes"]
     for totals in summary["streams"].values():
         assert totals["delivered"]
         assert totals["put"] == totals["delivered"] + totals["reported_lost"] + totals["wiped_with_catalog"]
