@@ -199,7 +199,8 @@ async def test_the_journal_and_the_segments_follow_the_live_data(server, sq):
         await put_rows(stream, keys := [f"{unit}-{row:0100}" for row in range(100)], 512)
         survivors.append(keys.pop(unit))
         await stream.delete(keys)
-    await eventually(lambda: (server.data / "streamq.journal").stat().st_size < 300 * KiB)
+    # Over 1 MiB was appended. The journal may rest anywhere below 256 KiB and three images of 57 KB.
+    await eventually(lambda: (server.data / "streamq.journal").stat().st_size < 450 * KiB)
     await eventually(lambda: bytes_in(server.data) < 300 * KiB)
     await server.restart()
     await check_rows(stream, survivors)
