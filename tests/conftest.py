@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import signal
 import uuid
 
 import pytest
@@ -20,6 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# A shell's background job starts with SIGINT ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=4, help="runs of the catalog's state machine, per case")
 
@@ -27,6 +32,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Long files start first, or one of them would still be running when the other workers have nothing left."""
     items.sort(key=lambda item: item.path.parent.name not in ("ray", "soak", "paths", "cluster"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect garbage, and each time would walk all of torch
 
 
 @pytest.hookimpl(wrapper=True)

@@ -44,4 +44,4 @@ def test_grpo_trains_a_language_model(cluster, tmp_path):
     options = ["--model", tmp_path / "policy", "--reward-model", tmp_path / "judge", "--steps", 3, "--memory", "32MiB"]
     done = support.python(example, *options, timeout=500)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"weights: [34] sample writes", done.stdout), done.stdout
+    assert re.findall(r"^step +(\d)", done.stdout, re.M) == ["1", "2", "3"] and "weights: 2 sample" in done.stdout
