@@ -84,7 +84,7 @@ class Configuration(NamedTuple):
 
 def configure(config: str | os.PathLike[str] | None = None, **arguments: Any) -> Configuration:
     """An argument of None, like an empty variable, sets nothing. A `token_file` becomes the `token`."""
-    check_names(arguments, OPTIONS)
+    check_options(arguments, OPTIONS)
     values, origins = dict[str, Any](), dict[str, str]()
     given = {name: (value, "") for name, value in arguments.items() if value is not None}
     for layer in (_from_file(config), _from_variables(), given):
@@ -101,7 +101,7 @@ def configure(config: str | os.PathLike[str] | None = None, **arguments: Any) ->
     return Configuration(values, {name: origin for name, origin in origins.items() if origin and name in values})
 
 
-def check_names(names: Collection[object], known: Collection[str], owner: str = "streamq") -> None:
+def check_options(names: Collection[object], known: Collection[str], owner: str = "streamq") -> None:
     for name in map(str, names):
         if name not in known:
             near = _nearest(name, known, 0.6)
@@ -167,7 +167,7 @@ def _from_file(config: str | os.PathLike[str] | None) -> dict[str, tuple[Any, st
         if isinstance(value, dict):
             raise UsageError(f"{origin} has a table {name!r:.80}: options stand at the top, under no [heading]")
         _refuse_argument(name, origin)
-    check_names(table, OPTIONS, origin)
+    check_options(table, OPTIONS, origin)
     for name, value in table.items():
         if OPTIONS[name].form in ("DIR", "FILE") and isinstance(value, str) and value:
             table[name] = os.path.join(folder, os.path.expanduser(value))

@@ -24,8 +24,7 @@ from streamq.client.discovery import reach
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
-from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, configure
-from streamq.configuration import check_names as check_options
+from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.engine.options import Directory, EngineOptions, absolute_path
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.net.access import key_of

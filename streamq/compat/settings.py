@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from streamq.configuration import OPTIONS, check_names, configure
+from streamq.configuration import OPTIONS, check_options, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
@@ -39,7 +39,7 @@ def read_settings(conf: Mapping[str, Any] | None) -> Settings:
     if conf is not None and not isinstance(conf, Mapping):
         raise UsageError(f"the config must be a mapping or a DictConfig, not a {type(conf).__qualname__}")
     own = _section(conf, "backend", BACKEND)
-    check_names(own, [*OPTIONS, "config", *_OWN_OPTIONS], f"backend.{BACKEND}")
+    check_options(own, [*OPTIONS, "config", *_OWN_OPTIONS], f"backend.{BACKEND}")
     options = {name: value for name in _OWN_OPTIONS if (value := os.environ.get(f"STREAMQ_{name.upper()}"))}
     options.update({name: value for name, value in own.items() if value is not None})
     configured = configure(**{name: value for name, value in options.items() if name not in _OWN_OPTIONS}).values

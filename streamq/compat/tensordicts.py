@@ -35,11 +35,11 @@ def from_tensordict(data: TensorDictBase, rows: int, parser: Parser | None = Non
     given = dict(data.items()) if parser is None else _parsed(dict(data.items()), parser)
     columns = {name: _column(name, column, rows) for name, column in given.items()}
     if rows == 1:
-        return from_row({name: column[0] for name, column in columns.items()})
+        return _from_row({name: column[0] for name, column in columns.items()})
     return capture(columns, CODEC, columns=True) if cards_in_use() else columns
 
 
-def from_row(fields: dict[str, Any]) -> dict[str, Any]:
+def _from_row(fields: dict[str, Any]) -> dict[str, Any]:
     return capture(fields, CODEC) if cards_in_use() else fields
 
 
@@ -49,7 +49,7 @@ def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, 
     if any(isinstance(value, torch.Tensor) and value.is_nested for value in row.values()):
         raise UsageError("a nested tensor holds several rows: put it with kv_batch_put")
     if parser is None:
-        return from_row(row)
+        return _from_row(row)
     columns = {name: v[None] if isinstance(v, torch.Tensor) else containers.stack([v]) for name, v in row.items()}
     return from_tensordict(containers.tensordict(columns, 1), 1, parser)
 

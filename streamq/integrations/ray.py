@@ -20,7 +20,7 @@ from typing_extensions import Never
 import streamq
 from streamq.address import format_tcp, is_tcp, is_wildcard, socket_name, split_tcp
 from streamq.client.discovery import Directions, answer_of, job_name, supervisor_of
-from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_names, configure
+from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.engine.listener import listen_tcp
 from streamq.engine.options import Directory, EngineOptions
 from streamq.errors import EngineUnavailable, UsageError
@@ -97,7 +97,8 @@ def launch(
 
     Of several calls, from any processes of the job, the first starts them and its options count. Budgets are per node.
     """
-    check_names(unknown, [*(name for name in OPTIONS if name not in _RAYS_OWN), "config", "start_timeout"], "launch()")
+    shared = [name for name in OPTIONS if name not in _RAYS_OWN]
+    check_options(unknown, [*shared, "config", "start_timeout"], "launch()")
     if isinstance(start_timeout, bool) or not (isinstance(start_timeout, int | float) and 0 < start_timeout < 1e9):
         raise UsageError(f"start_timeout={start_timeout!r} must be a finite number of seconds above 0")
     name = _join_job()
