@@ -249,7 +249,8 @@ class Restore(Call):
 
 
 class Resume(Call):
-    """After a broken connection. Answered with the writer's commits that were applied, and the surviving streams."""
+    """After a broken connection. Answered with the writer's commits that were applied, the surviving streams, and
+    those whose journal cannot be written, each with the reason."""
 
     writer: str
     catalog: str  # that it last spoke to

@@ -12,7 +12,7 @@ from typing import Any
 
 from streamq import protocol as p
 from streamq.client.link import TICK_S, Disconnected, Link, forked_error, reconnect
-from streamq.errors import CapacityError, EngineUnavailable, StreamqError, UsageError
+from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
 
 Answer = Callable[[Any, StreamqError | None], None]
 
@@ -177,13 +177,15 @@ class Channel:
         """Settle each call that the old engine left unanswered. Commits are never sent twice."""
         if error is not None:
             return
-        applied, survivors = value
+        applied, survivors, unsynced = value
         self.streams = {name: wiped or name not in survivors for name, wiped in self.streams.items()}
         self.connected, self._catalog = True, self.link.welcome.catalog
         for id, (call, answer) in list(self._pending.items()):
             stream = None if type(call) is p.Attach else getattr(call, "stream", None)
             if stream is not None and self.streams[stream]:
                 outcome: StreamqError | None = _wiped(stream)
+            elif type(call) is p.Commit and id in applied and call.stream in unsynced:
+                outcome = StorageError(unsynced[call.stream])
             elif type(call) is p.Commit:
                 outcome = None if id in applied else NotApplied("the engine restarted, and this write was not applied")
             elif isinstance(call, p.Bye | p.Unreachable):

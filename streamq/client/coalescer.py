@@ -20,7 +20,7 @@ from streamq.client.channel import NotApplied
 from streamq.client.consumer import outlast
 from streamq.client.context import Context
 from streamq.client.link import Hold
-from streamq.errors import SchemaError, StreamqError, Timeout, name_some
+from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.sizes import KiB, MiB
 from streamq.units.pack import Draft
@@ -306,7 +306,8 @@ class Coalescer:
         self._schedule()
 
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
-        if self._channel.failure is None and (again or len(writes) > 1):
+        # A `StorageError` is no one sample's fault, and its unit may have been applied.
+        if self._channel.failure is None and (again or len(writes) > 1) and not isinstance(error, StorageError):
             for write in writes:
                 write.sent = None
             self._start_in_parts(writes, -(-len(writes) // 2))

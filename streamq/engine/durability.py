@@ -136,8 +136,8 @@ class Durability(Keeper):
         finally:
             self._store.unhold(units)
 
-    async def drained(self) -> None:
-        """Return when every commit that has arrived so far is applied and journalled, or refused."""
+    async def drained(self) -> StorageError | None:
+        """Return when every commit that has arrived so far is applied and journalled, or refused; or say why not."""
         reached = asyncio.Event()
 
         async def mark() -> None:
@@ -146,7 +146,7 @@ class Durability(Keeper):
         self._queue.append(mark)
         self._wake.set()
         await reached.wait()
-        await self.journal.synced()
+        return await self.journal.synced()
 
     async def run(self) -> None:
         while True:

@@ -213,12 +213,12 @@ class Session(LocalSession):
         if (old := engine.writers.get(request.writer, self)) is not self:
             old.hang_up()
 
-        async def account() -> tuple[list[int], list[str]]:
-            if engine.durability is not None:
-                await engine.durability.drained()
+        async def account() -> tuple[list[int], list[str], dict[str, str]]:
+            error = None if engine.durability is None else await engine.durability.drained()
+            unsynced = {name: str(error) for name, stream in self._catalog.streams.items() if error and stream.durable}
             restarted = request.catalog != engine.welcome.catalog
             survivors = [name for name, stream in self._catalog.streams.items() if stream.durable or not restarted]
-            return engine.receipts.of.get(request.writer, []), survivors
+            return engine.receipts.of.get(request.writer, []), survivors, unsynced
 
         return self.answer_later(request.id, account)
 

@@ -18,7 +18,7 @@ ROW_BYTES = 4096
 @contextlib.asynccontextmanager
 async def engine_here(**options):
     sniffio.current_async_library_cvar.set("asyncio")  # as `anyio.run` does in an engine's own process
-    options, ready = EngineOptions.parse(listen=None, memory="1MiB", **options), asyncio.Event()
+    options, ready = EngineOptions.parse(**{"listen": None, "memory": "1MiB", **options}), asyncio.Event()
     serving, waiting = (
         asyncio.create_task(server.serve(options, lambda _: ready.set())),
         asyncio.create_task(ready.wait()),

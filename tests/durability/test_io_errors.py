@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -140,3 +141,24 @@ async def _forbidden_trial(_, root):
 
 async def test_segments_that_may_not_be_read_are_an_error_and_not_a_loss(spawn, tmp_path):
     assert await spawn(_forbidden_trial, tmp_path).recv() == {"a": 0, "b": 0}
+
+
+async def _lost_answer_trial(_, directory):
+    async with engine_here(data_dir=directory, listen=f"ipc://@streamq-test-{os.getpid()}") as sq:
+        stream, append = await sq.stream("s", durable=True), diskio.append
+        line = sq._channel.link.socket.dup()
+
+        def cut_and_fail(*_):
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        diskio.append = cut_and_fail
+        with pytest.raises(streamq.StorageError, match="may not survive a restart"):
+            await stream.put("k", {"x": 1})
+        diskio.append = append
+        return (await stream.get(["k"]))["x"]
+
+
+async def test_a_put_that_could_not_be_journalled_fails_though_its_answer_was_lost(spawn, tmp_path):
+    assert await spawn(_lost_answer_trial, tmp_path).recv() == [1]
