@@ -28,6 +28,7 @@ class Account:
         self.checksums = np.zeros(1024, np.uint32)
         self.flags = np.zeros(1024, np.uint16)
         self.unanswered: dict[int, int] = {}  # the sizes of puts that may or may not have been applied
+        self.in_doubt: set[int] = set()  # those that were still so when a catalog died, perhaps before syncing them
         self.wiped_below = 0  # these may have gone with a catalog
         self.at_risk_below = 0  # and these with a store
 
@@ -50,7 +51,7 @@ class Account:
     def owed(self, task: str, start: int, end: int | None) -> Ids:
         """A put is applied whole or not at all, so one that shows anywhere is owed to every task."""
         for first, count in self.unanswered.items():
-            if (flags := self.flags[first : first + count]).max() >= _DELIVERED["score"]:
+            if first not in self.in_doubt and (flags := self.flags[first : first + count]).max() >= _DELIVERED["score"]:
                 flags |= _OWED
         return self.where(_OWED, _DELIVERED[task] | _LOST[task], max(start, self.wiped_below), end)
 
@@ -93,6 +94,7 @@ class Checker:
 
     def catalog_died(self) -> None:
         for stream, account in self.accounts.items():
+            account.in_doubt.update(account.unanswered)
             if not STREAMS[stream].get("durable"):
                 account.wiped_below = account.count
 

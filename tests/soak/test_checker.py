@@ -50,6 +50,11 @@ CASES = {
     "acknowledged twice": ([*put("plain"), *deliver("plain"), ACK, ACK], "acknowledged twice"),
     "wiped": ([*put("replicated"), "catalog dies"], None),
     "durable, yet wiped": ([*put("durable"), "catalog dies"], "unreported loss"),
+    "durable, seen but unanswered": ([*put("durable", "unknown"), *deliver("durable", [0]), "catalog dies"], None),
+    "durable, answered after a restart": (
+        [put("durable")[0], "catalog dies", put("durable")[1], *deliver("durable", [0])],
+        "unreported loss",
+    ),
     "missing since the wipe": (["catalog dies", *put("plain")], "unreported loss"),
     "lost with its store": (put("plain") + seen(1, 1) + lose("plain"), None),
     "lost with no fault": (put("plain") + lose("plain"), "needless loss"),
