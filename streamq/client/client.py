@@ -18,12 +18,13 @@ from streamq.address import is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
 from streamq.client.channel import Channel
-from streamq.client.consumer import drive, in_thread
+from streamq.client.consumer import drive
 from streamq.client.context import Context
 from streamq.client.discovery import reach
 from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
+from streamq.client.waiting import in_thread
 from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.engine.options import Directory, EngineOptions, absolute_path
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError

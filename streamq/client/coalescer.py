@@ -17,9 +17,9 @@ from streamq import protocol as p
 from streamq.client.arguments import check_names
 from streamq.client.capture import Captured
 from streamq.client.channel import NotApplied
-from streamq.client.consumer import outlast
 from streamq.client.context import Context
 from streamq.client.link import Hold
+from streamq.client.waiting import outlast
 from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.sizes import KiB, MiB

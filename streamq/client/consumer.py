@@ -2,62 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 
 from streamq.client.batch import Batch
 from streamq.client.cursor import Cursor, Steps
+from streamq.client.waiting import wait_for
 
 T = TypeVar("T")
-
-
-async def wait_for(future: Future[Any], timeout: float | None) -> None:
-    """Return when another thread's future is done, or the time is up."""
-    if future.done():
-        return
-    loop = asyncio.get_running_loop()
-    woken: asyncio.Future[None] = loop.create_future()
-
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
-    def wake_from_thread(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(wake)
-
-    future.add_done_callback(wake_from_thread)
-    timer = None if timeout is None else loop.call_later(timeout, wake)
-    try:
-        await woken
-    finally:
-        if timer is not None:
-            timer.cancel()
-
-
-async def outlast(future: Future[Any]) -> None:
-    """Wait through any cancellation, for a thread that is using the caller's tensors."""
-    with anyio.CancelScope(shield=True):
-        while not future.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await wait_for(future, None)
-
-
-async def in_thread(threads: Executor, call: Callable[[], T]) -> T:
-    """If this is cancelled, it still returns only after the call has."""
-    future = threads.submit(call)
-    try:
-        await wait_for(future, None)
-    except asyncio.CancelledError:
-        await outlast(future)
-        raise
-    return future.result()
 
 
 async def drive(steps: Steps[T]) -> T:

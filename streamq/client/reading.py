@@ -8,11 +8,11 @@ import torch
 
 from streamq import protocol as p
 from streamq.client.buffers import Slot, UserSlot
-from streamq.client.consumer import in_thread
 from streamq.client.context import Context
 from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach
 from streamq.client.link import Hold
 from streamq.client.spilled import Unreadable, read_spilled
+from streamq.client.waiting import in_thread
 from streamq.errors import Replan, UsageError
 from streamq.net.bulk import Unreachable
 
