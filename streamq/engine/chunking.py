@@ -9,6 +9,8 @@ from streamq.engine.schema import Schema
 from streamq.errors import SampleNotFound, SchemaError
 from streamq.protocol import Chunk, Edit
 
+LENGTH_MAX = 1 << 56  # so that sums of lengths stay within 64 bits
+
 
 def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema) -> None:
     """Raise if `apply_edit` could not do it."""
@@ -23,6 +25,8 @@ def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema) -> N
         if written & schema.bits.get(name, 0):
             state = "sealed" if chunks else "written whole"
             raise SchemaError(f"{where} is {state}, so nothing can be appended to it: put() replaces it", [key])
+        if length + chunk.length > LENGTH_MAX:
+            raise SchemaError(f"{where} would be longer than the limit of {LENGTH_MAX}", [key])
         if chunk.offset not in (None, length):
             raise SchemaError(
                 f"{where} has length {length}, and a chunk of {chunk.length} at offset={chunk.offset} neither goes on "

@@ -157,6 +157,19 @@ def test_an_image_that_cannot_be_true(refused, target, record, path, value):
     refused(target, edited(target, 0, (number, 2, *path), value))
 
 
+@pytest.mark.parametrize("which", [0, 1], ids=["backwards", "endless"])
+def test_chunks_with_impossible_bounds(refused, which):
+    records = decode(next(journal.seeds()))
+    [(number, row)] = [
+        (number, row)
+        for number, record in enumerate(records)
+        if record[0] == "Samples"
+        for row, sample in enumerate(record[2])
+        if sample[0] == "growing"
+    ]
+    refused(journal, edited(journal, 0, (number, 2, row, 7, "x", 2, which), (1 << 64) - 1))
+
+
 def test_a_unit_that_claims_to_be_far_longer_than_its_segment(refused):
     number = next(index for index, each in enumerate(decode(next(checkpoint.seeds()))) if each[0] == "Units")
     refused(checkpoint, edited(checkpoint, 0, (number, 2, 0, 2, 2), 1 << 50))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from operator import lt
+from operator import le, lt
 
+from streamq.engine.chunking import LENGTH_MAX
 from streamq.engine.records import Sample, Unit
 from streamq.engine.stream import Stream
 from streamq.errors import StorageError
@@ -36,7 +37,9 @@ def check_stream(stream: Stream, source: str) -> None:
 
 def _has_chunks(sample: Sample) -> bool:
     return not sample.chunked or all(
-        len(chunks.bounds) - 1 == len(chunks.rows) == len(chunks.versions) for chunks in sample.chunked.values()
+        len(chunks.bounds) - 1 == len(chunks.rows) == len(chunks.versions)
+        and all(map(le, [0, *chunks.bounds], [*chunks.bounds, LENGTH_MAX]))
+        for chunks in sample.chunked.values()
     )
 
 
