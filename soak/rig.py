@@ -95,7 +95,12 @@ class Rig:
     def _add_worker(self, name: str, role: str, host: Host, job: Callable[[Worker], None], spared: bool = True) -> None:
         def main() -> None:
             seed = self._seeds.getrandbits(63)
-            job(Worker(name, seed, self.settings, self._address, self.line, self._counters, self.started_at))
+            beside_node = host in self.hosts[:NODES]
+            job(
+                Worker(
+                    name, seed, self.settings, self._address, self.line, self._counters, self.started_at, beside_node
+                )
+            )
 
         self._add(name, role, host, main, spared)
 

@@ -37,6 +37,7 @@ class Worker:
     line: e.Line
     counters: dict[str, Counters]
     started_at: float
+    beside_node: bool
 
     def produce(self) -> None:
         """Until SIGTERM."""
@@ -81,7 +82,8 @@ class Worker:
         while True:
             try:
                 async with streamq.connect(self.address, engine_timeout=_ENGINE_TIMEOUT_S) as client:
-                    while True:
+                    # One that connects while its store is away stays on TCP, whose sockets would look like growth.
+                    while client._channel.link.attached == self.beside_node:
                         stream = await client.stream(name, tasks=TASKS, **STREAMS[name])
                         try:
                             return await job(client, stream)
