@@ -11,6 +11,9 @@ from streamq.errors import PathError
 from streamq.net.bulk import Visit
 
 
+CPU = torch.device("cpu")  # comparing with it is several times quicker than asking a device for its type
+
+
 class Route(NamedTuple):
     """A kind of move: `nbytes` from `tier` ("dram" or "hbm") to a buffer on `device`.
 

@@ -9,7 +9,7 @@ import torch
 
 from streamq.devices import DeviceFull, open_device
 from streamq.paths import pins
-from streamq.paths.driver import Copy, Offer, Route, Target
+from streamq.paths.driver import CPU, Copy, Offer, Route, Target
 from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes, tensor_of, windows
 from streamq.paths.shm import gather
 from streamq.sizes import KiB, MiB
@@ -26,7 +26,7 @@ class HostToDevicePath:
         self._lanes = lanes
 
     def offer(self, route: Route) -> Offer:
-        if route.tier != "dram" or route.device.type == "cpu" or route.distance == "network":
+        if route.tier != "dram" or route.device == CPU or route.distance == "network":
             return Offer(None, "it moves host memory to a card")
         return Offer(route.nbytes / _BYTES_PER_S, "the units are in host memory and the buffer is on a card")
 

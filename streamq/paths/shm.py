@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from streamq.paths.driver import Copy, Offer, Route, Target
+from streamq.paths.driver import CPU, Copy, Offer, Route, Target
 from streamq.sizes import KiB, MiB
 from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all
 
@@ -17,7 +17,7 @@ _UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more t
 
 class SharedMemoryPath:
     def offer(self, route: Route) -> Offer:
-        if route.tier != "dram" or route.device.type != "cpu" or route.distance == "network":
+        if route.tier != "dram" or route.device != CPU or route.distance == "network":
             return Offer(None, "it moves host memory to host memory")
         return Offer(route.nbytes / _BYTES_PER_S, "the units and the buffer are in this host's memory")
 

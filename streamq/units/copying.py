@@ -19,7 +19,7 @@ from streamq.sizes import KiB, MiB, round_up
 from streamq.units.helpers import Helpers
 
 _THREADS_MAX = 8  # more gain little, as the memory bus is full
-_BYTES_PER_THREAD_MIN = 2 * MiB
+_BYTES_PER_THREAD_MIN = MiB
 _PIECE_BYTES_MIN = MiB
 _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others little
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
