@@ -10,7 +10,6 @@ import torch
 from streamq.errors import PathError
 from streamq.net.bulk import Visit
 
-
 CPU = torch.device("cpu")  # comparing with it is several times quicker than asking a device for its type
 
 

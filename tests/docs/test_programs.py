@@ -33,6 +33,7 @@ COMMANDS = [
     block("testing.md", "-m soak"),
     block("testing.md", "-m fuzz"),
     block("performance.md", "--workloads host"),
+    block("performance.md", "bench cluster"),
     block("performance.md", "--workloads tiers"),
     block("performance.md", "--workloads verl"),
     block("performance.md", "tests.verl.benchmark"),
