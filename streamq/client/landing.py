@@ -22,7 +22,7 @@ from streamq.client.visiting import visiting
 from streamq.devices import Device
 from streamq.errors import PathError, SchemaError
 from streamq.net.bulk import Wires
-from streamq.paths.driver import NO_MEMORY, Copy, Pool, Route, Source, Target
+from streamq.paths.driver import CPU, NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
 from streamq.paths.shm import gather
@@ -31,7 +31,6 @@ from streamq.units.format import ALIGN, UnitView
 from streamq.units.values import ValueCodec
 
 TRIES_PER_READ = 2  # of a node that is alive, but that this process cannot reach
-_CPU = torch.device("cpu")
 _ELEMENT_BYTES_MAX = 16
 _VIEWS = (Choice("view", "copy=False", 0),)
 
@@ -78,7 +77,7 @@ class Contents:
 
     def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
         segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
-        segments = segments or [torch.empty(0, dtype=column.dtype, device=_CPU)]
+        segments = segments or [torch.empty(0, dtype=column.dtype, device=CPU)]
         if column.bounds is None:
             return torch.cat(segments) if len(segments) > 1 or column.shapes else segments[0]
         return column.ragged(segments, torch.frombuffer(bytearray(column.tables), dtype=torch.int64))
@@ -176,7 +175,7 @@ class Reader:
         if layouts:
             lay_out(plan, columns, layouts)
         copies, nbytes = _arrange(columns)
-        target = Target(_CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
+        target = Target(CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
         repeats: list[Range] = []
         if plan.shared:
             copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from typing import cast
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from streamq.net.tunnel import CHUNK_BYTES, LINGER_MS, Dealer
-
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+from streamq.net.tunnel import CHUNK_BYTES, LINGER_MS, Dealer, has_mail
 
 
 class Duct:
@@ -35,7 +32,7 @@ class Duct:
         """Empty once the catalog has hung up, gone, or been silent for too long, and all that it sent has been read."""
         while True:
             self._news.clear()
-            while self._has_mail():
+            while has_mail(self._socket):
                 if data := self._socket.recv(zmq.NOBLOCK):
                     return data
                 self._connected = self._connected and not self._socket.rcvmore
@@ -51,12 +48,9 @@ class Duct:
                 self._socket.send(b"", zmq.NOBLOCK)
                 self._socket.linger = LINGER_MS
 
-    def _has_mail(self) -> bool:
-        return bool(cast(int, self._socket.get(_EVENTS)) & _POLLIN)
-
     def _look(self) -> None:
         """The descriptor signals edges, and any use of the socket may swallow one."""
-        if self._has_mail():
+        if has_mail(self._socket):
             self._news.set()
 
     def _watch(self) -> None:

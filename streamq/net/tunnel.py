@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -23,6 +23,7 @@ from streamq.net.frames import hang_up
 
 CHUNK_BYTES = 1 << 18
 LINGER_MS = 2000
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # plain integers are quicker than pyzmq's enums
 _REFUSED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 _REJECTED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -45,6 +46,10 @@ def tune(sock: Socket, timeout_s: float) -> None:
     timeout_ms = min(max(int(1000 * timeout_s), 5), 1 << 30)
     sock.sndhwm = sock.rcvhwm = sock.linger = 0
     sock.heartbeat_ivl, sock.heartbeat_timeout = min(timeout_ms // 5, 2000), timeout_ms
+
+
+def has_mail(sock: Socket) -> bool:
+    return bool(cast(int, sock.get(_EVENTS)) & _POLLIN)
 
 
 class Dealer(NamedTuple):

@@ -7,7 +7,7 @@ import hmac
 import socket
 import time
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Protocol
 
 import zmq
 from zmq.utils import z85
@@ -17,14 +17,14 @@ from streamq import protocol as p
 from streamq.address import resolve
 from streamq.errors import EngineUnavailable
 from streamq.net.access import curve_pair
-from streamq.net.tunnel import CHUNK_BYTES, tune
+from streamq.net.tunnel import CHUNK_BYTES, has_mail, tune
 
 _BIND_PATIENCE_S = 2.0  # an engine that was just killed needs a moment to go
 _READS_PER_TURN = 256
 _SUSPICION_S = 1.0
 _LINGER_MS = 500
 # As plain integers: arithmetic on pyzmq's enums costs more than the call that they are for.
-_NOBLOCK, _MORE, _POLLIN = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.POLLIN)
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Listener(Protocol):
@@ -144,7 +144,7 @@ class Gate:
             return
         self._due, heard = True, False
         for _ in range(_READS_PER_TURN):
-            if not self._has_mail():
+            if not has_mail(self._router):
                 break
             self._hear(self._router.recv(_NOBLOCK), self._router.recv(copy=False))
             heard = True
@@ -152,11 +152,8 @@ class Gate:
             self._settle()
         self._flush()
         self._due = False
-        if self._unflushed or self._has_mail():
+        if self._unflushed or has_mail(self._router):
             self._turn_soon()
-
-    def _has_mail(self) -> bool:
-        return bool(cast(int, self._router.get(zmq.EVENTS)) & _POLLIN)
 
     def _hear(self, identity: bytes, frame: zmq.Frame) -> None:
         data, more = frame.bytes, frame.more
