@@ -13,13 +13,9 @@ import sys
 import threading
 import uuid
 from concurrent.futures import Future
-from unittest import mock
-
-import zmq
 
 import streamq
 from streamq.address import format_tcp
-from streamq.net import tunnel
 from tests import support
 from tests.support.hosts import network
 
@@ -82,21 +78,6 @@ def _loop_on(host):
     yield loop
     loop.call_soon_threadsafe(stop.set)
     thread.join()
-
-
-@contextlib.contextmanager
-def _zmq_for_each_host():
-    """ZeroMQ connects from a thread of its context, which stays on the host where it began."""
-    contexts = {}
-
-    def context(_):
-        return contexts.setdefault(os.stat("/proc/thread-self/ns/net").st_ino, zmq.Context())
-
-    with mock.patch.object(tunnel, "_context", context):
-        yield
-    support.eventually_sync(lambda: "streamq-tunnel" not in {thread.name for thread in threading.enumerate()})
-    for each in contexts.values():
-        each.term()
 
 
 class Node:
@@ -215,7 +196,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def cluster_of(count, directory):
-    with network(count) as hosts, _zmq_for_each_host(), contextlib.ExitStack() as loops:
+    with network(count) as hosts, contextlib.ExitStack() as loops:
         cluster = Cluster(hosts, [loops.enter_context(_loop_on(host)) for host in hosts], directory)
         try:
             yield cluster

@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+import streamq
+from streamq.net import tunnel
+from streamq.net.access import key_of
 from tests.support.hosts import network
 
 
@@ -26,3 +29,18 @@ def test_hosts_reach_each_other_until_cut_and_share_no_abstract_socket():
         assert min(a.traffic()) > 0
         assert "default" not in b.tool("ip", "route") + b.tool("ip", "-6", "route")
         assert "eth0" in subprocess.check_output(b.command("cat", "/proc/net/dev"), text=True)
+
+
+async def test_a_connection_is_made_from_the_host_that_asks_for_it(start):
+    """The engine listens on the loopback of this machine, which no host can reach."""
+    sq = await start(listen="tcp://127.0.0.1:0", token="t")
+
+    def dial():
+        tunnel.connect(sq.address, key_of("t"), 30, 30).resources.close()
+
+    with network(1) as (host,):
+        for _ in range(2):
+            with host.entered(), pytest.raises(streamq.EngineUnavailable, match="refused"):
+                dial()
+            dial()
+    dial()

@@ -17,8 +17,14 @@ import ctypes
 import os
 import shutil
 import subprocess
+import threading
+from unittest import mock
 
 import pytest
+import zmq
+
+from streamq.net import tunnel
+from tests.support.waiting import eventually_sync
 
 _CLONE_NEWNET = 0x40000000
 _OWN = "/proc/thread-self/ns/net"
@@ -109,6 +115,28 @@ class Host:
 
 
 @contextlib.contextmanager
+def _zmq_for_each(hosts):
+    """ZeroMQ connects from a thread of its context, which stays on the host where it began.
+
+    With one context, the first host to use it would make every later connection of this process.
+    """
+    at_home, contexts = tunnel._context, {}
+    namespaces = {os.stat(host.path).st_ino for host in hosts}
+
+    def context(pid):
+        if pid != owner or (namespace := os.stat(_OWN).st_ino) not in namespaces:
+            return at_home(pid)
+        return contexts.setdefault(namespace, zmq.Context())
+
+    owner = os.getpid()
+    with mock.patch.object(tunnel, "_context", context):
+        yield
+    eventually_sync(lambda: "streamq-tunnel" not in {thread.name for thread in threading.enumerate()})
+    for each in contexts.values():
+        each.term()
+
+
+@contextlib.contextmanager
 def network(count):
     """`count` hosts that reach each other and nothing else. It skips the test for a user who cannot have them."""
     if missing := [name for name in ("ip", "nft", "nsenter") if not shutil.which(name, path=_PATH)]:
@@ -126,4 +154,5 @@ def network(count):
         for host in hosts:
             lines = [f"addr add {host.ip}/24 dev eth0", f"addr add {host.ip6}/64 dev eth0 nodad"]
             host.tool("ip", "-batch", "-", script="\n".join([*lines, "link set lo up", "link set eth0 up"]))
-        yield hosts
+        with _zmq_for_each(hosts):
+            yield hosts
