@@ -30,16 +30,14 @@ _REPLACEMENTS = {
 _SUBMODULES = ("client", "interface", "metadata")  # whose names the drop-in has at its top
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
 _RAY_HOOK, _RAY_UV = "RAY_RUNTIME_ENV_HOOK", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-_NEXT_RAY_HOOK, _NEXT_SETUP = "_STREAMQ_NEXT_RUNTIME_ENV_HOOK", "_STREAMQ_NEXT_SETUP_HOOK"
-_SETUP = "worker_process_setup_hook"
+SUBMIT_HOOK = "RAY_JOB_SUBMIT_HOOK"
+_HOOKS = {_RAY_HOOK: f"{__name__}.add_to_runtime_env", SUBMIT_HOOK: "streamq.compat.submission.on_submit"}
+_SETUP, _NEXT_SETUP = "worker_process_setup_hook", "_STREAMQ_NEXT_SETUP_HOOK"
 
 
 def environment(command: Sequence[str], inherited: Mapping[str, str], message_queue: bool) -> dict[str, str]:
     """The variables that switch a command. Raises if Ray would not pass the switch on to its workers."""
-    words = [os.path.basename(word) for word in command]
-    remote = any("ray://" in text for text in (*command, inherited.get("RAY_ADDRESS", "")))
-    if remote or words[:3] == ["ray", "job", "submit"]:
-        raise UsageError("the switch must be set where the driver runs: use `ray job submit -- streamq run -- ...`")
+    _refuse_ray_client(*command, inherited.get("RAY_ADDRESS", ""))
     if inherited.get(_RAY_UV, "0").lower() in ("1", "true"):
         raise UsageError(f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it")
     settings.variables()  # a bad option stops the command here, and not somewhere in its workers
@@ -47,15 +45,27 @@ def environment(command: Sequence[str], inherited: Mapping[str, str], message_qu
         _SWITCH: ",".join(_REPLACEMENTS) if message_queue else "transfer_queue",
         "PYTHONPATH": _with_shim(inherited.get("PYTHONPATH")),
         _RAY_UV: "0",
-        **_with_hook(inherited),
+        **_with_hooks(inherited),
     }
 
 
-def _with_hook(inherited: Mapping[str, str]) -> dict[str, str]:
-    changes = {_RAY_HOOK: f"{__name__}.add_to_runtime_env"}
-    if inherited.get(_RAY_HOOK, changes[_RAY_HOOK]) != changes[_RAY_HOOK]:
-        changes[_NEXT_RAY_HOOK] = inherited[_RAY_HOOK]
-    return changes
+def _refuse_ray_client(*texts: str) -> None:
+    if any("ray://" in text for text in texts):
+        raise UsageError("the switch cannot reach workers through a ray:// address: use `ray job submit` with http://")
+
+
+def _with_hooks(inherited: Mapping[str, str]) -> dict[str, str]:
+    theirs = {next_hook(name): inherited[name] for name, ours in _HOOKS.items() if inherited.get(name, ours) != ours}
+    return _HOOKS | theirs
+
+
+def next_hook(variable: str) -> str:
+    """The variable that keeps the user's own value of one of Ray's."""
+    return f"_STREAMQ_NEXT_{variable}"
+
+
+def replaces_message_queue() -> bool:
+    return "," in os.environ.get(_SWITCH, "")
 
 
 def is_active() -> bool:
@@ -64,6 +74,7 @@ def is_active() -> bool:
 
 def activate() -> None:
     """Switch this process, and those that it starts."""
+    _refuse_ray_client(os.environ.get("RAY_ADDRESS", ""))  # a launch script may have set it
     loaded = sys.modules.get("transfer_queue")
     if loaded is not None and loaded.__name__ != DROP_IN:
         raise UsageError(
@@ -74,13 +85,13 @@ def activate() -> None:
         sys.meta_path.insert(0, _Replacer(os.environ.get(_SWITCH, "transfer_queue").split(",")))
     os.environ["PYTHONPATH"] = _with_shim(os.environ.get("PYTHONPATH"))
     # A launch script may have changed the hook. `check_job` would not see that, as veRL's driver never calls `init`.
-    os.environ.update(_with_hook(os.environ))
+    os.environ.update(_with_hooks(os.environ))
 
 
 def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     """Ray calls this in `ray.init`. The job's own hooks still run."""
     activate()
-    if name := os.environ.get(_NEXT_RAY_HOOK):
+    if name := os.environ.get(next_hook(_RAY_HOOK)):
         runtime_env = pkgutil.resolve_name(name)(runtime_env)
     changed = dict(runtime_env or {})
     variables = settings.variables() | {name: os.environ[name] for name in [_SWITCH] if name in os.environ}

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import streamq
 from streamq.compat import settings, switch
 from tests.support import ROOT, python
 
@@ -17,7 +18,7 @@ with pytest.raises(ImportError, match="streamq.selectors"):
     import transfer_queue.sampler.base
 from streamq.compat import switch
 assert os.environ["RAY_RUNTIME_ENV_HOOK"] == "streamq.compat.switch.add_to_runtime_env"
-assert os.environ[switch._NEXT_RAY_HOOK] == "scripts.own"
+assert os.environ[switch.next_hook("RAY_RUNTIME_ENV_HOOK")] == "scripts.own"
 print(sys.argv[1:])
 sys.exit(7)
 """
@@ -42,11 +43,17 @@ def test_a_process_that_has_transfer_queue_itself_cannot_be_switched(installed):
     assert "half on each" in python("-c", program, env=installed).stderr
 
 
+def test_a_script_that_turns_to_ray_client_is_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://head:10001")
+    with pytest.raises(streamq.UsageError, match="through a ray:// address"):
+        switch.activate()
+
+
 @pytest.mark.parametrize(
     ("command", "code", "message"),
     [
         (["no-such-program"], 127, "cannot run"),
-        (["ray", "job", "submit"], 1, "where the driver runs"),
+        (["python", "train.py", "ray://head:10001"], 1, "through a ray:// address"),
         ([], 2, "COMMAND"),
     ],
 )

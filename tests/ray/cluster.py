@@ -74,12 +74,12 @@ class RayCluster:
         node = self.nodes[number]
         return psutil.Process(node.pid).children(recursive=True) if node.poll() is None else []
 
-    def driver(self, *args, number=0, **options):
-        """A fresh interpreter on a node, in which `ray.init()` finds this cluster."""
+    def driver(self, *args, number=0, program=sys.executable, **options):
+        """A fresh interpreter, or another program, on a node, in which `ray.init()` finds this cluster."""
         init = psutil.Process(self.nodes[number].pid).children()[0].pid
         enter = ["nsenter", f"--target={init}", "--net", "--pid", "--mount", f"--wd={ROOT}"]
         env = {**self.env, "RAY_ADDRESS": self.address, **options.pop("env", {})}
-        return subprocess.Popen([*enter, sys.executable, *map(str, args)], env=env, **options)
+        return subprocess.Popen([*enter, program, *map(str, args)], env=env, **options)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """One Ray cluster and one job serve all of these. What `job` is given runs in the driver, on node 0."""
 
 import contextlib
+import json
 import os
 import secrets
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import streamq
+from tests.ray import submitting
 from tests.ray.driver import Job
 from tests.support import eventually_sync
 from tests.support.manual import block
@@ -57,6 +59,21 @@ def test_bad_options_are_named_and_leave_nothing_running(cluster, job):
 def test_a_store_on_ascends_fabric_sees_its_nodes_cards(job):
     assert job(on, 0, os.getenv, "ASCEND_RT_VISIBLE_DEVICES") == ""
     assert job(programs.npus_seen_by_a_store, "ascend") == "3"
+
+
+def test_the_switch_reaches_a_job_that_a_script_submits(cluster, tmp_path):
+    (driver := tmp_path / "driver.py").write_text(submitting.DRIVER)
+    command = ["-m", "streamq", "run", "--message-queue", "--", "sh", "-c", submitting.SCRIPT, "sh", driver]
+    env = {"STREAMQ_MEMORY": "8MiB", "STREAMQ_TOKEN": "secret", "RAY_JOB_SUBMIT_HOOK": "tests.ray.submitting.own_hook"}
+    with submitting.job_server(cluster.hosts[0]) as jobs:
+        assert "own hook: python3" in submitting.output_of(
+            cluster, *command, env={**env, "RAY_ADDRESS": "", "no_proxy": "*"}
+        )
+    (job,) = jobs
+    assert "secret" not in str(job)
+    log = submitting.output_of(cluster, "-c", job["entrypoint"], program="/bin/sh", env=job["runtime_env"]["env_vars"])
+    (line,) = [line for line in log.splitlines() if line.startswith("saw ")]
+    assert json.loads(line[4:]) == [["it's one $word"], *[[True, True, "8MiB", "1"]] * 2]
 
 
 @pytest.fixture(scope="class")
