@@ -316,6 +316,7 @@ class Resumed(msgspec.Struct, array_like=True):
     held: Annotated[list[int | None], msgspec.Meta(max_length=65536)]  # the steps of what become leases 1 and up
     next_step: int  # it has acknowledged the other steps before this
     catalog: str = ""  # that it last spoke to
+    alarm: int = 0  # the last that it raised
 
 
 class Consume(Call):
@@ -551,10 +552,11 @@ class Plan(Message):
 
 
 class Lost(Message):
-    """A lease on a piece of bad news, so that exactly one consumer raises it."""
+    """A lease on a piece of bad news, so that exactly one consumer raises it, or each rank does once."""
 
     lease: int
     failure: Failure
+    alarm: int = 0
 
 
 class Undeliverable(Message):

@@ -168,7 +168,7 @@ class Cursor:
 
     def _confirm(self, lander: Lander, lease: Lease) -> Steps[bool]:
         """Ask whether a batch that has landed is still fresh and in step. If it is not, it goes back."""
-        if lease.contents is None:
+        if lease.contents is None and lease.alarm is None:
             return True
         self._acknowledge(lander)
         answer = lander.call(p.Confirm(0, lease.id))
@@ -198,14 +198,15 @@ class Cursor:
             self._acknowledge(lander, p.Want(False))
             lease.settle("retry")
             raise lease.error
-        if lease.error is not None and not lease.is_loss:
+        if lease.error is not None and lease.alarm is None:
             # It could not land. It stays untaken, so it costs no attempt, and another consumer can claim it.
             lander.inbox.appendleft(lease)
             self._acknowledge(lander, p.Want(False))
             raise lease.error
         self._acknowledge(lander, p.Take(lease.id, not lander.runs_ahead))
         if lease.contents is None:
-            assert lease.error is not None
+            assert lease.error is not None and lease.alarm is not None
+            lander.alarm = lease.alarm
             raise lease.error
         contents, lease.contents = lease.contents, None
         lander.held[lease.id], lease.taken = lease, True

@@ -43,7 +43,8 @@ class Lease:
         self.step: int | None = None
         self.contents: Contents | None = None
         self.error: Exception | None = None
-        self.is_loss = self.taken = False
+        self.alarm: int | None = None  # the number of the loss that `error` tells of
+        self.taken = False
         self.outcome: str | None = None
         self.lander = lander
         self._confirmation: Future[Any] | None = None
@@ -97,6 +98,7 @@ class Lander:
         self.free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self.inherited = inherited
         self.next_step: int = before.next_step if before else 0  # of a rank: the first that its user has not had
+        self.alarm: int = before.alarm if before else 0  # and the last loss that it has raised
         self.revocations = 0  # each has ended any wait, as the engine sees it
         self.may_resume = False
         self.runs_ahead: bool = before is not None and before.runs_ahead  # as a loader's worker does
@@ -109,7 +111,7 @@ class Lander:
         self._reader = reader
         self.catalog: str = before.catalog if before else ""  # that it last consumed from
         steps = [lease.step for lease in inherited or ()]
-        resumed = None if inherited is None else p.Resumed(steps, self.next_step, self.catalog)
+        resumed = None if inherited is None else p.Resumed(steps, self.next_step, self.catalog, self.alarm)
         self._request = msgspec.structs.replace(request, resumed=resumed)
         self._claim = claim
         self._copy = copy
@@ -230,7 +232,7 @@ class Lander:
                 future.set_exception(notice.error())
         elif isinstance(notice, p.Lost | p.Undeliverable):
             lease = Lease(self, notice.lease)
-            lease.error, lease.is_loss = notice.failure.error(), isinstance(notice, p.Lost)
+            lease.error, lease.alarm = notice.failure.error(), notice.alarm if isinstance(notice, p.Lost) else None
             if isinstance(lease.error, Replan):
                 self._again(lease)
             else:

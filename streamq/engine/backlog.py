@@ -33,12 +33,10 @@ class Backlog:
         self.incomplete: dict[Sample, None] = {}
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
         self.leased = 0
-        self.losses: list[Loss] = []  # the ledger's alarms that are on no lease
+        self.losses: list[Loss] = []  # the ledger's alarms that are not dealt
 
     def bind(self, need: int, options: ConsumeOptions, chooser: Chooser | None) -> None:
         """Set what the task reads, and how. This is the one scan of the backlog."""
-        if self.need is None:
-            self.losses = list(self.ledger.alarms.values())
         self.need, self._tag = need, options.group_by
         self.lineup = None if chooser is None else Lineup(options, need, self._table, self.ledger, chooser)
         self.ready = Queue(self._position) if self.lineup is None else self.lineup
@@ -119,7 +117,7 @@ class Backlog:
         self.enforce()
 
     def lose(self, samples: Sequence[Sample], reason: str, why: str) -> None:
-        """Drop samples, and have one consumer raise `SampleLost` for them."""
+        """Drop samples, and have the task raise `SampleLost` for them."""
         if keys := [sample.key for sample in samples if not sample.done & self._bit]:
             self._alarm(keys, why)
             self.drop(samples, reason)
@@ -237,7 +235,7 @@ class Backlog:
 
     def _alarm(self, keys: list[str], why: str) -> None:
         alarms, joins = self.ledger.alarms, self.losses and self.losses[-1].why == why
-        id = self.losses[-1].id if joins else next(reversed(alarms), 0) + 1
+        id = self.losses[-1].id if joins else self.ledger.last_alarm + 1
         self.ledger.set_alarm(id, why, keys)
         if not joins:
             self.losses.append(alarms[id])

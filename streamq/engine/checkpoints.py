@@ -170,6 +170,8 @@ async def restore(engine: Engine, path: str, wipe_loose: bool = False) -> None:
             engine.store.disks.remove(source)
             engine.store.disk_only_bytes.pop(source, None)
         for stream in streams:
+            for task in stream.tasks.values():  # no rank outlives a restore
+                task.ledger.standings.rewind()
             engine.catalog.install(stream)
         if engine.hub is not None:
             engine.hub.roster.changed = True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from streamq.engine.backlog import Backlog
-from streamq.engine.leases import Consumer, Lease, State
+from streamq.engine.leases import Consumer, Lease, Loss, State
 from streamq.engine.records import Sample
 from streamq.engine.table import Table
 
@@ -16,21 +16,25 @@ Void = Callable[[Consumer, Lease], None]  # ends a lease whose samples are alrea
 class Hand(NamedTuple):
     samples: list[Sample]
     step: int | None = None
+    loss: Loss | None = None
 
 
 class Dealer(Protocol):
-    """No lease that it is given has expired, or is a loss."""
+    """No lease that it is given has expired."""
 
     @property
     def in_use(self) -> int:
         """Samples that trainers have taken, and that are not yet acknowledged or dropped."""
 
-    def deal(self, consumer: Consumer, flush: bool) -> Hand | None: ...
+    def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
+        """A batch, or a loss to raise."""
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
         """The user is about to take it. It is voided if it should no longer be used."""
 
     def ack(self, consumer: Consumer, lease: Lease) -> None: ...
+
+    def raised(self, consumer: Consumer, loss: Loss) -> None: ...
 
     def reject(self, lease: Lease, samples: Sequence[Sample]) -> None: ...
 
@@ -53,6 +57,10 @@ class Competition:
         self._table = table
         self._consumers = consumers
         self._void = void
+        backlog.losses = list(backlog.ledger.alarms.values())
+        for loss in backlog.losses:
+            if loss.step is not None:
+                backlog.ledger.set_alarm(loss.id, loss.why, [])
 
     @property
     def in_use(self) -> int:
@@ -61,6 +69,11 @@ class Competition:
         return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
+        losses = self._backlog.losses
+        while losses and consumer.options.on_lost == "skip":
+            self.raised(consumer, losses.pop())
+        if losses:
+            return Hand([], loss=losses.pop(0))
         shares = self._backlog.pick(consumer.options, flush, [consumer.node])
         return Hand(shares[0]) if shares else None
 
@@ -72,10 +85,16 @@ class Competition:
     def ack(self, consumer: Consumer, lease: Lease) -> None:
         self._backlog.ack(lease.samples)
 
+    def raised(self, consumer: Consumer, loss: Loss) -> None:
+        self._backlog.ledger.set_alarm(loss.id, None, [])
+
     def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
         self._backlog.reject(samples)
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
+        if lease.loss is not None:
+            self._backlog.losses.insert(0, lease.loss)
+            return
         if lease.used:
             self._backlog.charge(lease.samples, consumer.options.max_attempts)
         self._backlog.give_back(lease.samples)

@@ -30,11 +30,12 @@ _TRANSITIONS = {
 
 @dataclass(eq=False, slots=True)
 class Loss:
-    """Samples that a task will never get, and that one of its consumers must be told of."""
+    """Samples that a task will never get, and that one of its consumers, or each of its ranks, must be told of."""
 
     id: int
     why: str
     keys: list[str]
+    step: int | None = None  # before which the ranks raise it, once any has
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +43,7 @@ class Lease:
     id: int
     samples: list[Sample]
     loss: Loss | None = None
-    step: int | None = None
+    step: int | None = None  # of a loss, the one that it comes before
     used: bool = False  # so giving it back costs an attempt
     confirmed: bool = False  # the user is about to take it
     state: State = State.PREFETCHED

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from streamq.engine.journal import records as r
 from streamq.engine.leases import Loss
 from streamq.engine.records import Sample
+from streamq.engine.standings import Standings
 from streamq.engine.table import Table
 from streamq.protocol import Drop
 
@@ -38,7 +39,9 @@ class Ledger:
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
         self.rejected: dict[Sample, None] = {}  # in steps that are not over
-        self.alarms: dict[int, Loss] = {}  # that no consumer has raised yet, oldest first
+        self.alarms: dict[int, Loss] = {}  # that are yet to be raised, oldest first
+        self.last_alarm = 0
+        self.standings = Standings(task, table)
         self.trained = 0  # samples that had been taken when the version last advanced
 
     @property
@@ -91,8 +94,9 @@ class Ledger:
         """With no shares, the step is over."""
         if shares:
             self.steps[step], self.next_step = shares, max(self.next_step, step + 1)
+            self.standings.acked.setdefault(step, set())
         else:
-            del self.steps[step]
+            del self.steps[step], self.standings.acked[step]
         if self._table.journalled:
             self._table.log(r.Dealt(self._table.name, self.task, step, self.keys_of(shares)))
 
@@ -100,13 +104,19 @@ class Ledger:
         self.rejected.update(dict.fromkeys(samples))
         self._table.log(r.Rejected(self._table.name, self.task, _keys(samples)))
 
-    def set_alarm(self, id: int, why: str | None, keys: list[str]) -> None:
-        """Start an alarm, or add keys to it. With no `why`, a consumer has raised it."""
+    def set_alarm(self, id: int, why: str | None, keys: list[str], step: int | None = None) -> None:
+        """Start an alarm, add keys to it, or place it before a step. With no `why`, it has been raised."""
         if why is None:
             del self.alarms[id]
         else:
-            self.alarms.setdefault(id, Loss(id, why, [])).keys += keys
-        self._table.log(r.Alarmed(self._table.name, self.task, id, why, keys))
+            loss = self.alarms.setdefault(id, Loss(id, why, []))
+            loss.keys += keys
+            loss.step, self.last_alarm = step, max(self.last_alarm, id)
+        if step is None:
+            self.standings.raised.pop(id, None)
+        else:
+            self.standings.raised[id] = set()
+        self._table.log(r.Alarmed(self._table.name, self.task, id, why, keys, step))
 
     def keys_of(self, shares: list[list[Sample]]) -> list[list[str]]:
         return [[sample.key for sample in share if not sample.done & self.bit] for share in shares]

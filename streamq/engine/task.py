@@ -104,7 +104,7 @@ class Task:
     def confirm(self, consumer: Consumer, id: int) -> bool:
         """Whether the user may take this batch. If so, it is no longer taken back for being stale."""
         lease = consumer.lease(id)
-        if lease.untaken and lease.loss is None:
+        if lease.untaken:
             self._dealer.confirm(consumer, lease)
         lease.confirmed = True
         self.dispatch([consumer])
@@ -120,7 +120,7 @@ class Task:
         if lease.loss is not None:
             del consumer.leases[id]
             if lease.state is State.TAKEN:
-                self.ledger.set_alarm(lease.loss.id, None, [])
+                self._dealer.raised(consumer, lease.loss)
         self.want(consumer, False)
 
     def settle(self, consumer: Consumer, id: int, outcome: str) -> None:
@@ -245,7 +245,8 @@ class Task:
         """One hungry rank stands for all until a step forms, so a step costs no more than its ranks."""
         formed = ranks.formed
         for consumer in changed:
-            self._feed(consumer)
+            if not ranks.holds_back(consumer):
+                self._feed(consumer)
         while self._hungry and not self._feed(next(iter(self._hungry))):
             pass
         while formed != (formed := ranks.formed):
@@ -322,20 +323,16 @@ class Task:
         last = table.closed and (table.failure is not None or not backlog.incomplete)
         if last and table.failure is None:
             self._close_groups()
-        while backlog.losses and options.on_lost == "skip":
-            self.ledger.set_alarm(backlog.losses.pop().id, None, [])
-        if backlog.losses:
-            loss = backlog.losses.pop(0)
+        if options.max_uses > 1 and backlog.leased:  # those will be ready again, so a prefetch does not go short
+            last = last and consumer in self._waiting and not (consumer.untaken or options.drop_last)
+        if (hand := self._dealer.deal(consumer, flush or last)) is None:
+            # Dealing may have dropped the last ready samples, which were all that put off the alarm.
+            return last and table.failure is None and self._close_groups() and self._offer(consumer)
+        lease = consumer.issue(hand.samples, hand.loss, hand.step)
+        if (loss := hand.loss) is not None:
             error = SampleLost(f"{self.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
-            lease = consumer.issue([], loss)
-            self._notify(consumer, Lost(lease.id, Failure.of(0, error)))
+            self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
         else:
-            if options.max_uses > 1 and backlog.leased:  # those will be ready again, so a prefetch does not go short
-                last = last and consumer in self._waiting and not (consumer.untaken or options.drop_last)
-            if (hand := self._dealer.deal(consumer, flush or last)) is None:
-                # Dealing may have dropped the last ready samples, which were all that put off the alarm.
-                return last and table.failure is None and self._close_groups() and self._offer(consumer)
-            lease = consumer.issue(hand.samples, step=hand.step)
             self.last_batch = len(hand.samples) * (options.world_size or 1) or 1
             read = plan_read(lease.id, hand.samples, options.fields, table.schema)
             read.plan.step, read.plan.group_by = hand.step, options.group_by
@@ -389,11 +386,7 @@ class Task:
         lease.deadline = None
 
     def _give_back(self, consumer: Consumer, lease: Lease) -> None:
-        if lease.state is State.EXPIRED:
-            return
-        if lease.loss is not None:
-            self.backlog.losses.insert(0, lease.loss)
-        else:
+        if lease.state is not State.EXPIRED:
             self._dealer.give_back(consumer, lease)
 
     def _notify(self, consumer: Consumer, message: Message) -> None:

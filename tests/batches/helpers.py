@@ -6,6 +6,7 @@ import zlib
 
 import torch
 
+import streamq
 from tests.support.waiting import PATIENCE_S
 
 GROUPS = {"group_by": "g", "group_size": 2}
@@ -73,3 +74,11 @@ async def drops(stream):
 async def permit(stream, samples, timeout=PATIENCE_S):
     async with stream.pace(samples, timeout=timeout) as version:
         return version
+
+
+async def turn(batches):
+    """The next step's number, or the keys that are lost."""
+    try:
+        return (await anext(batches)).step
+    except streamq.SampleLost as error:
+        return error.keys

@@ -9,7 +9,20 @@ import torch
 
 import streamq
 from streamq.integrations.torch import StreamDataset
-from tests.batches.helpers import GROUPS, checked, consume, drops, members, put, ranks, rest, take, together, tokens
+from tests.batches.helpers import (
+    GROUPS,
+    checked,
+    consume,
+    drops,
+    members,
+    put,
+    ranks,
+    rest,
+    take,
+    together,
+    tokens,
+    turn,
+)
 from tests.support import task_stats, until_equal
 
 PAIR = {"world_size": 2, "batch_size": 2}
@@ -145,15 +158,71 @@ async def test_ranks_that_open_a_consumer_for_each_step_stay_in_step(stream, lea
 
 async def test_a_retried_share_comes_before_the_next_and_then_goes_empty(stream):
     await put(stream, list("abcd"))
-    async with ranks(stream, batch_size=2, max_attempts=2) as (first, second):
+    async with ranks(stream, batch_size=2, max_attempts=2, prefetch=0) as (first, second):
         for _ in range(2):
             batch = await anext(first)
             assert (batch.step, batch.keys) == (0, ["a"])
             await batch.retry()
-        with pytest.raises(streamq.SampleLost, match="max_attempts=2"):
-            await anext(first)
+        assert await together(take, [first, second]) == [[], ["b"]]
+        for batches in first, second:
+            with pytest.raises(streamq.SampleLost, match="max_attempts=2"):
+                await anext(batches)
         await stream.finish()
-        assert await together(rest, [first, second]) == [[[], ["c"]], [["b"], ["d"]]]
+        assert await together(rest, [first, second]) == [[["c"]], [["d"]]]
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 4])
+async def test_every_rank_raises_a_loss_once_and_before_the_same_step(stream, prefetch):
+    seats = [{"rank": rank, "replica_rank": index} for rank in (0, 1) for index in (0, 1)]
+    await put(stream, ["odd-0", *members("abcd")])
+    async with contextlib.AsyncExitStack() as stack:
+        options = {"world_size": 2, "replica_size": 2, "prefetch": prefetch, **GROUPS}
+        job = [await stack.enter_async_context(consume(stream, **seat, **options)) for seat in seats]
+        await (await anext(job[0])).ack()
+        await stream.mark_failed("odd-1", "oom", tags={"g": "odd"})
+        await put(stream, members("ef"))
+        await stream.finish()
+        for batches in job:
+            assert batches is job[0] or await turn(batches) == 0
+            assert [await turn(batches) for _ in range(3)] == ([1, ["odd-0"], 2] if prefetch else [["odd-0"], 1, 2])
+        assert await together(rest, job) == [[]] * 4
+
+
+async def test_a_loss_keeps_its_place_when_prefetched_steps_go_stale(stream):
+    await put(stream, ["odd-0", *members("abcd")], version=0)
+    async with ranks(stream, max_staleness=0, prefetch=4, **GROUPS) as job:
+        await stream.mark_failed("odd-1", "oom", tags={"g": "odd"})
+        assert await turn(job[0]) == 0
+        await stream.advance(1)
+        await put(stream, members("ef"), version=1)
+        assert await turn(job[1]) == 0
+        for batches in job:
+            assert [await turn(batches), await turn(batches)] == [["odd-0"], 1]
+
+
+async def test_a_job_that_a_loss_ended_raises_it_in_all_ranks_or_in_none(stream):
+    await put(stream, ["odd-0", *members("ab")])
+    with pytest.raises(streamq.SampleLost):
+        async with ranks(stream, prefetch=0, **GROUPS) as job:
+            await stream.mark_failed("odd-1", "oom", tags={"g": "odd"})
+            await anext(job[0])
+    with pytest.raises(RuntimeError, match="after both"):
+        async with ranks(stream, **GROUPS) as job:
+            assert await together(turn, job) == [["odd-0"]] * 2
+            raise RuntimeError("after both had raised it")
+    async with ranks(stream, **GROUPS) as job:
+        assert await together(turn, job) == [0, 0]
+
+
+async def test_ranks_skip_losses_together_or_not_at_all(stream):
+    await put(stream, ["odd-0", *members("ab")])
+    async with consume(stream, rank=0, world_size=2, prefetch=0, **GROUPS) as batches:
+        await stream.mark_failed("odd-1", "oom", tags={"g": "odd"})
+        assert await turn(batches) == ["odd-0"]
+        with pytest.raises(streamq.SchemaError, match="on_lost='skip'"):
+            await anext(consume(stream, rank=1, world_size=2, on_lost="skip", **GROUPS))
+    async with ranks(stream, on_lost="skip", **GROUPS) as job:
+        assert await together(turn, job) == [0, 0]
 
 
 async def test_a_timeout_names_the_rank_that_is_absent_or_behind(stream):

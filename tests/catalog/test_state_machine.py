@@ -45,6 +45,9 @@ class Trainer:
     inbox: list = field(default_factory=list)
     held: list = field(default_factory=list)
     next_step: int = 0
+    alarm: int = 0
+    past: set = field(default_factory=set)  # steps and alarms that only a restart of the whole job may bring back
+    had: set = field(default_factory=set)  # steps
     ended: bool = False
 
 
@@ -67,6 +70,7 @@ class Run:
         self.peers, self.keys, self.version = count(1), count(), 0
         self.pinned = {}  # step and rank, to the serials that were taken
         self.acks = Counter()
+        self.raised = {}  # by alarm: the step that it came before, and who raised it
 
     def task(self, trainer):
         return self.model.stream.tasks[trainer.options.task]
@@ -89,6 +93,7 @@ class Run:
                 assert len(lives) == options.batch_size
         elif not first_time and (plan.step, options.rank) in self.pinned:
             assert {life.serial for life in lives} <= self.pinned[plan.step, options.rank]
+        assert ("step", plan.step) not in trainer.past
         if options.task == "other":
             self.check_order(lives)
         trainer.inbox.append((plan.id, plan.step, lives))
@@ -103,7 +108,9 @@ class Run:
     def on_notice(self, peer, notice):
         trainer = next(trainer for trainer in self.trainers if trainer.peer == peer)
         if isinstance(notice, p.Lost):
-            trainer.inbox.append((notice.lease, None, None))
+            assert ("alarm", notice.alarm) not in trainer.past
+            trainer.inbox.append((notice.lease, notice.alarm, None))
+            trainer.ended = False
         elif isinstance(notice, p.End):
             assert notice.failure is None
             trainer.ended = True
@@ -116,7 +123,13 @@ class Run:
 
     def crash(self, trainer):
         self.task(trainer).leave(trainer.consumer)
-        trainer.consumer, trainer.inbox, trainer.held, trainer.next_step = None, [], [], 0
+        self.forget(trainer)
+
+    def forget(self, trainer):
+        trainer.consumer, trainer.inbox, trainer.held, trainer.next_step, trainer.alarm = None, [], [], 0, 0
+        if not any(other.consumer for other in self.trainers[1:]):
+            for other in self.trainers[1:]:
+                other.past.clear()
 
     def take(self, trainer):
         task, options = self.task(trainer), trainer.options
@@ -127,14 +140,23 @@ class Run:
         if not task.confirm(trainer.consumer, id):
             task.settle(trainer.consumer, id, "retry")
             return
+        place = trainer.consumer.leases[id].step
         task.take(trainer.consumer, id)
         if lives is None:
+            trainer.alarm = step
+            trainer.past.add(("alarm", step))
+            if has_ranks(options):
+                assert self.raised.setdefault(step, (place, set()))[0] == place
+                assert all(earlier in trainer.had for earlier in range(place))
+                self.raised[step][1].add(trainer)
             return
         if options.max_staleness is not None and step is None:
             assert all(life.version >= self.version - options.max_staleness for life in lives)
         if step is not None:
             self.pinned.setdefault((step, options.rank), {life.serial for life in lives})
             trainer.next_step = step + 1
+            trainer.had.add(step)
+            assert all(trainer in told for place, told in self.raised.values() if place <= step)
         trainer.held.append((id, step, lives))
 
     def settle(self, trainer, outcome):
@@ -150,7 +172,9 @@ class Run:
             return
         if outcome == "ack":
             self.acks.update((trainer.options.task, life.serial) for life in lives)
-            if step is None:
+            if step is not None:
+                trainer.past.add(("step", step))
+            else:
                 assert all(self.acks[trainer.options.task, life.serial] <= trainer.options.max_uses for life in lives)
 
     def reject(self, trainer):
@@ -164,10 +188,13 @@ class Run:
 
     def restart(self):
         self.model.restart(compact=self.random.random() < 0.5)
+        for trainer in self.random.sample(self.trainers, self.random.choice([0, 0, 1, 2, len(self.trainers)])):
+            self.forget(trainer)
         for trainer in self.trainers:
             if trainer.consumer is not None:
                 trainer.held = [(id, step, lives) for id, (_, step, lives) in enumerate(trainer.held, 1)]
-                self.join(trainer, p.Resumed([step for _, step, _ in trainer.held], trainer.next_step))
+                steps = [step for _, step, _ in trainer.held]
+                self.join(trainer, p.Resumed(steps, trainer.next_step, alarm=trainer.alarm))
                 self.model.settle()
 
     # What producers do.
@@ -223,27 +250,28 @@ class Run:
         model.stream.finish(None)
         for _ in range(2000):
             model.settle()
-            if all(trainer.ended and not trainer.held for trainer in self.trainers):
+            if all(trainer.ended and not (trainer.held or trainer.inbox) for trainer in self.trainers):
                 break
             for trainer in self.trainers:
                 if trainer.consumer is None:
                     self.join(trainer)
                 elif trainer.held:
                     self.settle(trainer, "ack")
-                elif not trainer.ended:
+                elif trainer.inbox or not trainer.ended:
                     self.take(trainer)
                 model.settle()
             model.catalog.tick(model.catalog.clock.now + 1)
         model.check()
         assert all(trainer.ended for trainer in self.trainers)
         assert not model.lives and not model.units
-        assert not model.stream.tasks["train"].ledger.steps
+        assert not model.stream.tasks["train"].ledger.steps and not model.stream.tasks["train"].ledger.alarms
         for task, serial, reason in model.concluded:
             assert reason is not None or self.acks[task, serial]
         if has_ranks(self.options):
             steps = {step for step, _ in self.pinned}
             assert set(self.pinned) == {(step, rank) for step in steps for rank in range(self.options.world_size)}
             assert steps == set(range(len(steps)))
+            assert all(told == set(self.trainers[1:]) for _, told in self.raised.values())
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)

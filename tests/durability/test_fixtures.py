@@ -11,14 +11,16 @@ import streamq
 from streamq.engine.journal.file import read_records
 from streamq.engine.journal.inspection import inspect_directory
 from streamq.engine.journal.records import AnyRecord
-from tests.durability.fixtures.make import REPLAY, VALUES, replica
+from tests.durability.fixtures.make import REPLAY, VALUES, ranks, replica
 from tests.support import assert_same, task_stats
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 
 
 def test_the_fixture_has_every_record():
-    assert set(map(type, read_records(V1 / "data"))) == set(typing.get_args(AnyRecord))
+    assert {type(record) for kind in ("data", "ranks") for record in read_records(V1 / kind)} == set(
+        typing.get_args(AnyRecord)
+    )
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "data"])
@@ -31,6 +33,16 @@ async def test_version_1_opens_whole(start, tmp_path, kind):
     await check_values(await sq.stream("values", keep=True))
     await check_groups(sq, await sq.stream("groups"))
     await check_replay(await sq.stream("replay"))
+
+
+async def test_version_1_has_where_ranks_stood(start, tmp_path):
+    sq = await start(data_dir=shutil.copytree(V1 / "ranks", tmp_path / "ranks"))
+    first, second = ranks(await sq.stream("apart"))
+    async with first, second:
+        for batches, keys in (first, ["a-0", "a-1"]), (second, ["b-0", "b-1"]):
+            assert (await anext(batches)).keys == keys
+            with pytest.raises(streamq.SampleLost, match="out of memory"):
+                await anext(batches)
 
 
 async def check_values(stream):
@@ -50,10 +62,11 @@ async def check_groups(sq, stream):
     await stream.put("broken-1", {"x": torch.tensor(7)}, tags={"g": "broken"})
     first, second = replica(stream)
     async with first, second:
-        with pytest.raises(streamq.SampleLost, match="out of memory"):
-            await anext(first)
         for batch in await anext(first), await anext(second):
             assert (batch.step, batch.keys, batch["x"].tolist()) == (0, ["a-0", "a-1", "b-0", "b-1"], [2, 3, 4, 5])
+        for batches in first, second:
+            with pytest.raises(streamq.SampleLost, match="out of memory"):
+                await anext(batches)
     stats = await task_stats(sq, stream)
     assert (stats["held"], stats["acked"]) == (0, 2)
     assert [(drop.reason, drop.group) for drop in (await stream.list_drops()).drops] == [

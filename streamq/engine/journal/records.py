@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,8 @@ from streamq.units.format import Column
 from streamq.units.place import Place
 
 Tally = Annotated[int, msgspec.Meta(ge=-(1 << 56), le=1 << 56)]  # counting on from it cannot overflow
+Seat = tuple[int, int]  # rank, replica_rank
+RankEvent = Literal["acked", "raised", "rewound", "rejoined", "decided"]
 
 
 class Record(msgspec.Struct, array_like=True, tag=True):
@@ -33,6 +35,9 @@ class TaskImage(msgspec.Struct):
     trained: int
     rejected: list[str]
     alarms: dict[Tally, tuple[str, list[str]]]  # why, keys
+    last_alarm: Tally = 0
+    alarm_steps: dict[Tally, Tally] = {}  # as in `Alarmed`
+    ranks: list[tuple[RankEvent, list[Seat], Tally]] = []  # as in `Ranked`
 
 
 class StreamImage(Record):
@@ -172,6 +177,19 @@ class Dealt(Record):
     shares: list[list[str]]  # none once the step is over
 
 
+class Ranked(Record):
+    """Ranks have acknowledged step `number`, or raised alarm `number`; or they are rewound, to do all that again.
+
+    After a restart, "rejoined" marks those that came back as new consumers, until it is "decided" whether all did.
+    """
+
+    stream: str
+    task: str
+    event: RankEvent
+    seats: list[Seat]
+    number: Tally
+
+
 class Rejected(Record):
     """They will count as rejected, once their step is over."""
 
@@ -186,8 +204,9 @@ class Alarmed(Record):
     stream: str
     task: str
     alarm: Tally
-    why: str | None  # None once one has been told
+    why: str | None  # None once one has been told, or every rank
     keys: list[str]
+    step: Tally | None = None  # before which every rank raises it
 
 
 class Advanced(Record):
@@ -213,5 +232,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-    | Used | Gapped | Dealt | Rejected | Alarmed | Advanced
+    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced
 )  # fmt: skip

@@ -68,12 +68,13 @@ class Replay:
             ledger = stream.tasks[task.name].ledger
             ledger.admitted, ledger.acked, ledger.redelivered = task.admitted, task.acked, task.redelivered
             ledger.reused, ledger.next_step, ledger.trained = task.reused, task.next_step, task.trained
+            ledger.last_alarm = task.last_alarm
             ledger.dropped.update(task.dropped)
             ledger.groups.update(task.groups)
             for group, (vacant, owed) in task.gaps.items():
                 ledger.set_gap(group, vacant, owed, self._now)
             for id, (why, keys) in task.alarms.items():
-                ledger.set_alarm(id, why, keys)
+                ledger.set_alarm(id, why, keys, task.alarm_steps.get(id))
             self._tasks.append((ledger, task))
         self._steps += [(image.stream, task) for task in image.tasks]
 
@@ -114,6 +115,8 @@ class Replay:
             for step, shares in task.steps.items():
                 self._dealt(r.Dealt(stream, task.name, step, shares))
             self._rejected(r.Rejected(stream, task.name, task.rejected))
+            for event, seats, number in task.ranks:
+                self._ranked(r.Ranked(stream, task.name, event, seats, number))
         self._steps.clear()
 
     def _receipts(self, record: r.Receipts) -> None:
@@ -133,7 +136,9 @@ class Replay:
         stream.table.freed.forget(put.keys)
         stream.apply(commit, self._unit(commit.rows, put.place))
 
-    def _ledger(self, record: r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Rejected | r.Alarmed) -> Ledger:
+    def _ledger(
+        self, record: r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed
+    ) -> Ledger:
         return self.catalog.stream(record.stream).tasks[record.task].ledger
 
     def _lookup(self, record: r.Done | r.Tried | r.Used | r.Rejected) -> list[Sample]:
@@ -155,11 +160,14 @@ class Replay:
         table = self.catalog.stream(record.stream).table
         self._ledger(record).set_step(record.step, list(map(table.lookup, record.shares)))
 
+    def _ranked(self, record: r.Ranked) -> None:
+        self._ledger(record).standings.note(record.event, record.seats, record.number)
+
     def _rejected(self, record: r.Rejected) -> None:
         self._ledger(record).mark_rejected(self._lookup(record))
 
     def _alarmed(self, record: r.Alarmed) -> None:
-        self._ledger(record).set_alarm(record.alarm, record.why, record.keys)
+        self._ledger(record).set_alarm(record.alarm, record.why, record.keys, record.step)
 
     def _advanced(self, record: r.Advanced) -> None:
         stream = self.catalog.stream(record.stream)
@@ -203,6 +211,7 @@ _APPLY: dict[type, Callable[[Replay, Any], None]] = {
     r.Used: Replay._used,
     r.Gapped: Replay._gapped,
     r.Dealt: Replay._dealt,
+    r.Ranked: Replay._ranked,
     r.Rejected: Replay._rejected,
     r.Alarmed: Replay._alarmed,
     r.Advanced: Replay._advanced,
