@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from streamq.engine.dealing import Competition, Dealer
 from streamq.engine.effects import Deliver, Notify
 from streamq.engine.leases import Consumer, Lease, State
 from streamq.engine.ledger import Ledger
+from streamq.engine.lines import Lines
 from streamq.engine.planning import plan_read
 from streamq.engine.ranks import Ranks
 from streamq.engine.stopwatch import Stopwatch
@@ -44,6 +46,7 @@ class Task:
         self._dealer: Dealer = Competition(self.backlog, table, self.consumers, self._void)
         self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
         self._hungry: dict[Consumer, None] = {}  # ranks with credit, that have had every step so far
+        self._lines = Lines()  # for consumers that compete
         self._warned_at = float("-inf")
 
     # What consumers do.
@@ -76,10 +79,11 @@ class Task:
         if isinstance(self._dealer, Ranks):
             self._dealer.sit(consumer, resumed)
             self._dealer.settle()
+            self.dispatch()
         else:
             for _ in resumed.held if resumed else ():
                 consumer.issue([]).apply("expire")
-        self.dispatch()
+            self.dispatch([consumer])
         return consumer
 
     def leave(self, consumer: Consumer, clean: bool = False) -> None:
@@ -91,7 +95,8 @@ class Task:
         for lease in leases.values():
             self._give_back(consumer, lease)
         self._dealer.leave(consumer, clean)
-        self.dispatch()
+        self._lines.remove(consumer)
+        self.dispatch(None if isinstance(self._dealer, Ranks) else ())
 
     def want(self, consumer: Consumer, waiting: bool) -> None:
         if waiting:
@@ -177,11 +182,13 @@ class Task:
         if isinstance(dealer, Ranks):
             ending = self._table.closed or (lineup is not None and lineup.fault is not None)
             self._feed_ranks(dealer, self.consumers if changed is None or ending else changed)
-        elif starved := [consumer for consumer in self.starved() if not self._serve(consumer)]:
-            self._reclaim(starved[0])  # prefetch happens only when no consumer is left wanting
+            return
+        for consumer in self.consumers if changed is None else changed:
+            self._review(consumer)
+        if (starved := self._lines.starved.serve(partial(self._attend, self._serve))) is not None:
+            self._reclaim(starved)  # prefetch happens only when no consumer is left wanting
         else:
-            for consumer in self.consumers:
-                self._prefetch(consumer)
+            self._lines.prefetching.serve(partial(self._attend, self._prefetch))
 
     def starved(self) -> list[Consumer]:
         return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
@@ -240,6 +247,14 @@ class Task:
                 f"{late if lease.samples else 'the engine restarted'}",
                 [sample.key for sample in lease.samples],
             )
+
+    def _review(self, consumer: Consumer) -> None:
+        self._lines.review(consumer, consumer in self._waiting)
+
+    def _attend(self, satisfy: Callable[[Consumer], bool], consumer: Consumer) -> bool:
+        satisfied = satisfy(consumer)
+        self._review(consumer)
+        return satisfied
 
     def _feed_ranks(self, ranks: Ranks, changed: Sequence[Consumer]) -> None:
         """One hungry rank stands for all until a step forms, so a step costs no more than its ranks."""
@@ -358,13 +373,9 @@ class Task:
 
     def _reclaim(self, starved: Consumer) -> None:
         """Ask for another consumer's prefetched batch, if that would end a wait."""
-        spare = [
-            (other, lease)
-            for other in self.consumers
-            if other not in self._waiting
-            for lease in other.leases.values()
-            if lease.untaken
-        ]
+        spare = [(other, lease) for other in self._lines.stocked for lease in other.leases.values() if lease.untaken]
+        if not spare:
+            return
         ready = len(self.backlog.ready) if self.backlog.lineup is None else self.backlog.lineup.count
         places = {lease: self.backlog.places(lease.samples) for _, lease in spare}
         coming = ready + sum(count for lease, count in places.items() if lease.state is State.REVOKED)

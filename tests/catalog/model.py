@@ -146,9 +146,9 @@ class Model:
         needed = {cell[0] for life in self.lives.values() for cells in life.cells.values() for cell in cells}
         assert self.units == needed == {unit.disk.segment for unit in self.stream.table.units}
         for name, task in self.stream.tasks.items():
-            if task.options is not None and task.options.world_size and not self.stream.table.closed:
+            if task.options is not None and not self.stream.table.closed:
                 task.dispatch()
-                assert not self.catalog.effects, "a rank was left waiting for what it could have had"
+                assert not self.catalog.effects, "a consumer was left waiting for what it could have had"
             stats = task.stats()
             done = Counter(reason for task_name, _, reason in self.concluded.elements() if task_name == name)
             assert (stats["admitted"], stats["acked"]) == (self.created, done.pop(None, 0))

@@ -57,14 +57,18 @@ class Run:
         self.model = Model(["other", "train"], self.on_plan, self.on_notice)
         common = {"on_incomplete": "drop", "lease_timeout": 50, "slots": 4}
         self.trainers = [Trainer(checked(p.ConsumeOptions(fields=["y"], task="other", batch_size=5, **common)))]
-        seats = [{}, {}]
+        seats = [
+            {},
+            {},
+            {"prefetch": 0} | ({"batch_size": 2 * options["batch_size"]} if "batch_size" in options else {}),
+        ]
         if "world_size" in options:
             ranks, replicas = range(options["world_size"]), range(options.get("replica_size", 1))
             seats = [{"rank": r} | ({"replica_rank": i} if len(replicas) > 1 else {}) for r in ranks for i in replicas]
         for seat in seats:
             fields = ["y"] if seat.get("replica_rank") else ["x", "y"]
             self.trainers.append(
-                Trainer(checked(p.ConsumeOptions(fields=fields, task="train", **common, **options, **seat)))
+                Trainer(checked(p.ConsumeOptions(fields=fields, task="train", **common, **options | seat)))
             )
         self.options = self.trainers[-1].options
         self.peers, self.keys, self.version = count(1), count(), 0
