@@ -83,7 +83,7 @@ class Worker:
             try:
                 async with streamq.connect(self.address, engine_timeout=_ENGINE_TIMEOUT_S) as client:
                     # One that connects while its store is away stays on TCP, whose sockets would look like growth.
-                    while client._channel.link.attached == self.beside_node:
+                    while (client.node is not None) == self.beside_node:
                         stream = await client.stream(name, tasks=TASKS, **STREAMS[name])
                         try:
                             return await job(client, stream)

@@ -7,7 +7,7 @@ apart. Frames follow: a 4-byte length, then one MessagePack struct. A request wi
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ from streamq.sizes import MiB, format_size
 from streamq.units.place import Place
 
 VERSION = 1
+ONLY_NODE = "local"  # the name of the one node of an engine without TCP
 GREETING = struct.Struct("<4sI")
 MAGIC = b"SQCP"
 
@@ -438,6 +439,7 @@ class Network(msgspec.Struct):
     timeout_s: float
     writer: bytes = b""  # the secret by which a remote client pushes
     fabric: tuple[str, str] | None = None  # the kind that this node is on, and its host there
+    neighbour: str | None = None  # to a remote client: the last store that joined from its IP address
 
 
 class Welcome(Message):
@@ -597,6 +599,11 @@ Notice = (
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 M = TypeVar("M")
+
+
+def nodes_in(stats: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
+    """Each node's part of the answer to `Stats`, by name."""
+    return stats["cluster"]["nodes"] if stats["cluster"] else {ONLY_NODE: stats}
 
 
 def greeting() -> bytes:

@@ -59,7 +59,7 @@ async def _serve(data: bytes, directory: Path) -> bool:
             ours.shutdown(socket.SHUT_WR)
             ours.setblocking(False)
             answers = asyncio.create_task(_everything(ours))
-            caller = _Caller(server, theirs)
+            caller = _Caller(server, theirs, "the fuzzer")
             try:
                 with theirs, server.threads, contextlib.suppress(ConnectionError):
                     await caller._converse()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from streamq.cli.text import Column, printable, table, wrap
+from streamq.protocol import nodes_in
 from streamq.sizes import format_size
 
 Stats = Mapping[str, Any]
@@ -21,8 +22,7 @@ class Line(NamedTuple):
 
 
 def describe(stats: Stats, width: int) -> Iterator[Line]:
-    engine, activity, cluster = stats["engine"], stats["activity"], stats["cluster"]
-    nodes = cluster["nodes"] if cluster else {"local": stats}
+    engine, activity, nodes = stats["engine"], stats["activity"], nodes_in(stats)
     uptime = datetime.timedelta(seconds=int(engine["uptime_s"]))
     facts = f"up {uptime}, cpu {activity['cpu_share']:.0%}, {engine['connections']} connections"
     yield from sentence(f"streamq at {engine['address']}: {facts}", width, "plain")

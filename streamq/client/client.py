@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ from streamq.net.fabric import parse_fabric
 from streamq.paths.router import Router
 from streamq.sizes import parse_size
 
+_log = logging.getLogger(__name__)
 _CLOSE_PATIENCE_S = 2.0
 
 
@@ -72,6 +74,14 @@ class Client:
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
+
+    @property
+    def node(self) -> str | None:
+        """The name of the node whose memory this client shares, as in `stats`. None if everything goes over TCP."""
+        link = self._channel.link
+        if not link.attached:
+            return None
+        return p.ONLY_NODE if link.welcome.network is None else link.welcome.network.node
 
     async def stream(
         self,
@@ -255,7 +265,12 @@ def _link(address: str, local: str | None, token: str | None, timeout_s: float, 
         return remote
     try:
         attached = Link(endpoint._replace(local=remote.welcome.network.local))
-    except (EngineUnavailable, AuthError):
+    except AuthError:
+        _log.warning("this host's store belongs to another user, so this client goes over TCP")
+        return remote
+    except EngineUnavailable:
+        if (name := remote.welcome.network.neighbour) is not None:
+            _log.warning("this host's store %r does not answer, so this client goes over TCP until it is closed", name)
         return remote
     remote.close()
     return attached

@@ -19,7 +19,7 @@ from streamq.client.link import Endpoint, Link, reconnect
 from streamq.errors import AuthError, EngineUnavailable, UsageError
 
 _log = logging.getLogger(__name__)
-_inherited_ray = False  # in a forked child Ray looks initialised, but has none of its threads
+_inherited_ray = False
 
 
 class Directions(NamedTuple):
@@ -30,6 +30,11 @@ class Directions(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Directions({self.local!r}, {self.catalog!r})"  # the key stays out of logs
+
+
+def is_forked_from_ray() -> bool:
+    """In such a child Ray looks initialised, but has none of its threads."""
+    return _inherited_ray
 
 
 def job_name() -> str | None:

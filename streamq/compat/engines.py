@@ -22,7 +22,7 @@ from streamq.errors import EngineUnavailable, UsageError
 
 
 def on_ray() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not discovery._inherited_ray
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not discovery.is_forked_from_ray()
 
 
 @contextlib.asynccontextmanager
@@ -38,7 +38,7 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
                 client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
         # Only a Ray worker itself can ask Ray for the job's engine, and it cannot ask for an embedded one.
-        cut_off = discovery._inherited_ray or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
+        cut_off = discovery.is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)
         if client is None and cut_off:

@@ -30,8 +30,8 @@ class Grant(NamedTuple):
 
 
 class Admission:
-    def __init__(self, demand: Demand, store: Store, explain_disk: Callable[[], str]) -> None:
-        self._explain_disk = explain_disk
+    def __init__(self, demand: Demand, store: Store, explain_node: Callable[[], str]) -> None:
+        self._explain_node = explain_node
         self._demand = demand
         self._store = store
         self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // _HEADROOM_SHARE
@@ -174,7 +174,7 @@ class Admission:
         return (
             f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
             f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{_HEADROOM_SHARE} free; "
-            f"{self._explain_disk()}; {self._demand.holders()}"
+            f"{self._explain_node()}; {self._demand.holders()}"
         )
 
     def tick(self, now: float, disk_busy: bool) -> None:

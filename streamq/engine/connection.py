@@ -36,6 +36,8 @@ class Connection(Conversation[p.Request]):
         p.check_greeting(greeting, "client")
         try:
             socket.send_fds(self._socket, [p.frame(self._host.welcome)], [self._host.store.arena.fd])
+        except ConnectionError:  # the client has gone, which the reader will notice
+            pass
         except OSError as error:
             raise ProtocolError(f"the engine could not hand over its shared memory: {error}") from error
         return self._host.session(self.send, self.hang_up)

@@ -77,7 +77,7 @@ class Engine(Host):
             self.hub.tick(now)
         super().tick()
         if self.activity.is_due:
-            self.activity.note(self._nodes(), time.process_time())
+            self.activity.note(self.nodes(), time.process_time())
 
     def hang_up(self) -> None:
         """With no data directory there is nothing to come back to, so clients are told not to wait."""
@@ -87,7 +87,8 @@ class Engine(Host):
 
     def stats(self) -> dict[str, Any]:
         self.catalog.clock.now = time.monotonic()
-        node, nodes = self.node_stats(), self._nodes()
+        nodes = self.nodes()
+        node = next(iter(nodes.values()))
         activity = self.activity.stats(nodes, time.process_time())
         return {
             "engine": {
@@ -100,15 +101,15 @@ class Engine(Host):
             },
             **{tier: node[tier] for tier in ("memory", "hbm", "spill")},
             "data": self.durability and self.durability.stats(),
-            "cluster": self.hub and self.hub.stats(),
+            "cluster": self.hub and {"nodes": nodes, **self.hub.stats()},
             "streams": {name: stream.stats() for name, stream in self.catalog.streams.items()},
             "activity": activity,
             "bottlenecks": bottlenecks(self.catalog, nodes, activity),
         }
 
-    def _nodes(self) -> Nodes:
-        nodes: Nodes = {"local": self.node_stats()} if self.hub is None else self.hub.stats()["nodes"]
-        return nodes
+    def nodes(self) -> Nodes:
+        """This one is first."""
+        return {p.ONLY_NODE: self.node_stats()} if self.hub is None else self.hub.nodes(self.node_stats())
 
 
 @contextlib.asynccontextmanager

@@ -64,7 +64,7 @@ class Host:
         self.tasks = tasks
         self.store = store
         self._demand = demand
-        self.admission = Admission(demand, store, lambda: self.tiering.explain())
+        self.admission = Admission(demand, store, self._explain)
         self.hbm = Hbm(demand, store, self.admission, tasks, self.settle)
         self.transfers = Transfers(store, self.hbm, tasks, self.settle)
         self.tiering: Tiering = Tiering(demand, store, self.admission, self.transfers, self.settle)
@@ -179,6 +179,10 @@ class Host:
             self.store.used_bytes > self.store.budget_bytes // 2 or self.tiering.disk_bytes
         )
         return Report(self.room_bytes, self.store.budget_bytes * bool(spills or self.hbm.pools), self.node_stats())
+
+    def _explain(self) -> str:
+        reader = None if self.bulk is None else self.bulk.stalled()
+        return "; ".join(filter(None, [self.tiering.explain(), reader]))
 
     def node_stats(self) -> dict[str, Any]:
         admission, store = self.admission, self.store

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -22,6 +24,8 @@ from streamq.units.format import parse_layout
 if TYPE_CHECKING:
     from streamq.engine.core import Engine
 
+_log = logging.getLogger(__name__)
+_COMPLAIN_AFTER_S = 30.0
 _ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they have all been found full
 
 
@@ -38,6 +42,7 @@ class Session(LocalSession):
         self._watched: set[str] = set()
         self._writer: str | None = None
         self._securing: dict[int, Timeout | None] = {}  # commits that await copies, and why if it is for room
+        self._impatient: set[int] = set()  # those of them that were withdrawn before they were found to wait for room
         self._seat: tuple[Task, Consumer] | None = None
 
     def dispatch(self, request: p.Request) -> object:
@@ -120,15 +125,22 @@ class Session(LocalSession):
         """Make the copies that the stream promises, and only then apply the commit."""
         engine, stream = self._engine, self._catalog.stream(request.stream)
         assert engine.hub is not None
+        complain_at = time.monotonic() + _COMPLAIN_AFTER_S
         try:
             while request.id in self._securing and not (self.closed or unit.lost):
                 try:
                     await engine.hub.mover.secure(unit, stream, _ROOM_PATIENCE_S[bool(self._securing[request.id])])
                     break
                 except Timeout as error:
+                    what = f"{name_some(request.keys)} of stream {stream.name!r}"
+                    timeout = Timeout(f"{what} was not put in time: {error}", request.keys)
+                    if request.id in self._impatient:
+                        raise timeout from None
                     if request.id in self._securing:
-                        what = f"{name_some(request.keys)} of stream {stream.name!r}"
-                        self._securing[request.id] = Timeout(f"{what} was not put in time: {error}", request.keys)
+                        self._securing[request.id] = timeout
+                    if time.monotonic() > complain_at:
+                        complain_at = math.inf
+                        _log.warning("a put to stream %r has waited %g s: %s", stream.name, _COMPLAIN_AFTER_S, error)
             if request.id not in self._securing:  # it was withdrawn, and has had its answer
                 return LATER
             if self.closed or unit.lost:  # its writer may have been told already that it was not applied
@@ -136,6 +148,7 @@ class Session(LocalSession):
             return self._apply(request, unit)
         finally:
             self._securing.pop(request.id, None)
+            self._impatient.discard(request.id)
             engine.store.unhold([unit])
 
     def _apply(self, request: p.Commit, unit: Unit) -> object:
@@ -192,6 +205,8 @@ class Session(LocalSession):
         super()._withdraw(request)
         if self._securing.get(request.ticket) is not None:
             self.answer(request.ticket, self._securing.pop(request.ticket))
+        elif request.ticket in self._securing:
+            self._impatient.add(request.ticket)
         for name in self._watched:
             self._catalog.stream(name).waits.withdraw(self.peer, request.ticket)
 

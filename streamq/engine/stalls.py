@@ -22,7 +22,7 @@ def holders(streams: Iterable[Stream]) -> str:
         else:
             found += [(task.ledger.held, _holding(task)) for task in stream.tasks.values()]
     named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
-    return "; ".join(named) or "no stream holds samples: the space is pinned by copy=False views or reservations"
+    return "; ".join(named) or "no stream holds samples: the space is pinned by reads, copy=False views or reservations"
 
 
 def _holding(task: Task) -> str:

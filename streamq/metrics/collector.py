@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from streamq.errors import StreamqError
+from streamq.protocol import nodes_in
 
 _log = logging.getLogger(__name__)
 SERIES_MAX = 256  # of each metric, beside the one that stands for the rest
@@ -131,11 +132,11 @@ def _value(row: Any, key: str) -> float:
 
 
 def _rows(stats: Mapping[str, Any]) -> dict[str, Rows]:
-    activity, cluster = stats["activity"], stats["cluster"]
+    activity = stats["activity"]
     rows: dict[str, Rows] = {scope: {} for scope in SCOPES}
     for scope in ("engine", "cluster", "data"):
         rows[scope] = {(): stats[scope]} if stats[scope] else {}
-    rows["node"] = {(name,): node for name, node in (cluster["nodes"] if cluster else {"local": stats}).items()}
+    rows["node"] = {(name,): node for name, node in nodes_in(stats).items()}
     rows["path"] = {(name,): path for name, path in activity["paths"].items()}
     for name, stream in stats["streams"].items():
         rows["stream"][name,] = stream | activity["streams"][name]

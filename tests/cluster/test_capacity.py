@@ -1,10 +1,13 @@
 """More than one node's memory holds: overflow, spill, and checkpoints that move between clusters."""
 
 import asyncio
+import threading
 
 import pytest
+import torch
 
 import streamq
+from streamq.net.bulk import Visit
 from tests import support
 from tests.cluster.rig import KiB, MiB, checked
 from tests.support import drain, fill, payload
@@ -58,6 +61,9 @@ async def test_a_put_waits_for_room_for_its_copy_until_its_timeout(cluster, prom
     patient = asyncio.ensure_future(writer.put("patient", {"x": payload("patient", MiB)}))
     with pytest.raises(streamq.Timeout, match=f"'hasty'.*node '{head.name}' has no room"):
         await writer.put("hasty", {"x": payload("hasty", MiB)}, timeout=0.1)
+    with pytest.raises(streamq.Timeout, match=f"'in place'.*node '{head.name}' has no room"):
+        async with writer.reserve("in place", {"x": ((MiB,), torch.uint8)}, timeout=0.1):
+            pass
     with pytest.raises(streamq.CapacityError, match="more than its whole memory"):
         await fill(writer, 1, 5 * MiB)
     assert not patient.done()
@@ -66,6 +72,28 @@ async def test_a_put_waits_for_room_for_its_copy_until_its_timeout(cluster, prom
     await patient
     await writer.finish()
     assert await drain(writer) == ["patient"]
+    await cluster.until_empty()
+
+
+async def test_a_put_that_waits_on_a_stuck_readers_pins_names_the_reader(cluster, monkeypatch):
+    (head,), bare, pull = await cluster.start(0, memory="4MiB"), cluster.hosts[3], Visit.pull
+    writer, reader = await cluster.streams(head.host, bare, keep=True)
+    keys, stuck, freed = await fill(writer, 3, MiB), threading.Event(), threading.Event()
+    monkeypatch.setattr(Visit, "pull", lambda *args: (stuck.set(), freed.wait(), pull(*args)))
+    reading = asyncio.ensure_future(reader.get(keys))
+
+    async def reason():
+        with pytest.raises(streamq.Timeout) as raised:
+            await writer.put("late", {"x": payload("late", MiB)}, timeout=0.1)
+        return f"is pinned by a reader at tcp://{bare.ip}:" in str(raised.value)
+
+    try:
+        await support.eventually(stuck.is_set)
+        await writer.delete(keys)
+        await support.eventually(reason)
+    finally:
+        freed.set()
+    assert checked(await reading) == keys
     await cluster.until_empty()
 
 

@@ -63,7 +63,21 @@ async def test_serve_joins_a_catalog_that_starts_later_and_leaves_when_told(clus
     store.process.send_signal(signal.SIGTERM)
     assert await asyncio.to_thread(store.process.wait) == 0 and not list(store.options["spill_dir"].iterdir())
     store.kill()
-    await cluster.until("lost_nodes", equals=1)
+    await cluster.until("last_lost", equals=[f"{store.name}: it was stopped"])  # with samples that only it had
+
+
+async def test_a_stopped_store_is_not_lost_and_its_hosts_next_client_says_that_it_is_on_tcp(cluster, caplog):
+    (head, store), bare = await cluster.start(1, log_level="info"), cluster.hosts[3]
+    assert (await cluster.connect(store.host)).node == store.name
+    await cluster.disconnect()
+    store.process.send_signal(signal.SIGTERM)
+    assert await asyncio.to_thread(store.process.wait) == 0
+    store.kill()
+    await support.eventually(lambda: store.name in head.log.read_text())
+    assert "WARNING" not in head.log.read_text() and await cluster.counter("lost_nodes") == 0
+    for host, options, warnings in ((bare, {}, 0), (store.host, {"paths": ["tcp"]}, 0), (store.host, {}, 1)):
+        assert (await cluster.connect(host, **options)).node is None
+        assert caplog.text.count(f"'{store.name}' does not answer, so this client goes over TCP") == warnings
 
 
 async def test_an_address_that_cannot_work_is_named(cluster):

@@ -18,6 +18,7 @@ from tests.support import (
     drain,
     eventually,
     fill,
+    freeze,
     is_alive,
     payload,
     python,
@@ -232,3 +233,17 @@ asyncio.run(main())
 
 def test_large_copies_leave_a_forked_child_able_to_make_its_own():
     assert python("-c", _FORK_AFTER_LARGE_COPIES).stdout == "0\n"
+
+
+async def test_a_client_that_gives_up_before_its_welcome_is_no_fault(capfd):
+    async with streamq.start(memory="1MiB") as sq:
+        freeze(pid := (await sq.stats())["engine"]["pid"])
+        try:
+            with pytest.raises(streamq.EngineUnavailable):
+                async with streamq.connect(sq.address, engine_timeout=0.1):
+                    pass
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        async with streamq.connect(sq.address) as later:  # which the engine hears after the other
+            await later.stats()
+    assert capfd.readouterr().err == ""

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 
-import psutil
 import pytest
 
 import streamq
@@ -14,12 +13,6 @@ from tests import standin, support
 from tests.cluster.rig import BULK_PORT, TOKEN, checked, consume_all
 from tests.fabric.helpers import ON, KiB, MiB, give_cards_addresses, once, put, route, slot
 from tests.support.hosts import network
-
-
-def freeze(pid):
-    os.kill(pid, signal.SIGSTOP)
-    threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
-    support.eventually_sync(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))
 
 
 async def test_a_read_from_a_frozen_peer_is_fenced_before_tcp_takes_over(cluster, watch, monkeypatch):
@@ -39,7 +32,7 @@ async def test_a_read_from_a_frozen_peer_is_fenced_before_tcp_takes_over(cluster
         return move(path, copies, target)
 
     monkeypatch.setattr(TcpPath, "move", take_over)
-    watch.before_read = once(lambda: freeze(node.process.pid))
+    watch.before_read = once(lambda: support.freeze(node.process.pid))
     batch = await reader.get(keys, into=buffer)
     assert checked(batch) == keys and late == [0]
     assert route(batch)[0] == "tcp" and "fabric failed: a read from" in route(batch)[1]

@@ -41,8 +41,7 @@ async def on(number, function, *args, **options):
 
 def node_of(client):
     """The address of the node that a client is attached to, or None if it goes over TCP."""
-    link = client._channel.link
-    return link.welcome.network.node.partition("/")[0] if link.attached else None
+    return client.node and client.node.partition("/")[0]
 
 
 async def attach(address=None, **options):

@@ -1,7 +1,7 @@
 """Helpers that the suites share."""
 
 from tests.support.checks import assert_same, check_accounts, resources
-from tests.support.processes import ROOT, Child, is_alive, python, serve
+from tests.support.processes import ROOT, Child, freeze, is_alive, python, serve
 from tests.support.streams import drain, fill, payload, task_stats, used_bytes
 from tests.support.waiting import eventually, eventually_sync, until_equal
 
@@ -14,6 +14,7 @@ __all__ = [
     "eventually",
     "eventually_sync",
     "fill",
+    "freeze",
     "is_alive",
     "payload",
     "python",

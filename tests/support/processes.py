@@ -5,12 +5,15 @@ import contextlib
 import inspect
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import uuid
 from pathlib import Path
 
 import psutil
+
+from tests.support.waiting import eventually_sync
 
 ROOT = Path(__file__).parents[2]
 _PATIENCE_S = 110
@@ -73,6 +76,13 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def freeze(pid):
+    """SIGSTOP, and wait until it has taken effect."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = [psutil.Process(thread.id) for thread in psutil.Process(pid).threads()]
+    eventually_sync(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))
 
 
 def _environment(**extra):

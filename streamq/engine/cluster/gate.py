@@ -36,9 +36,10 @@ class Listener(Protocol):
 class Line:
     """One peer's byte stream. What is sent in one turn of the loop leaves as one message."""
 
-    def __init__(self, gate: Gate, identity: bytes, fd: int) -> None:
+    def __init__(self, gate: Gate, identity: bytes, fd: int, ip: str) -> None:
         self.identity = identity
         self.fd = fd
+        self.ip = ip
         self.listener: Listener | None = None  # None once it has been hung up on
         self.outbox = bytearray()
         self._gate = gate
@@ -161,7 +162,8 @@ class Gate:
             data, more = b"", self._router.recv(copy=False).more
         if (line := self._lines.get(identity)) is None:
             assert self._accept is not None
-            line = self._lines[identity] = Line(self, identity, int(frame.get(zmq.SRCFD)))
+            ip = str(frame.get("Peer-Address"))
+            line = self._lines[identity] = Line(self, identity, int(frame.get(zmq.SRCFD)), ip)
             self._by_fd.setdefault(line.fd, set()).add(line)
             self._suspects[line] = 0.0  # it may have gone before it was heard
             line.listener = self._accept(line)

@@ -65,6 +65,7 @@ class Hub:
         self.roster = Roster(engine.catalog, engine.store, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
         self.mover = Mover(engine, self.roster, fetcher)
         self.links: set[NodeLink] = set()
+        self.store_at: dict[str, str] = {}  # by IP address: the name of the last one that joined from there
         self._ticked_at = 0.0
         self._relieving = False
         self._relieve_at = 0.0
@@ -98,21 +99,25 @@ class Hub:
             link.tick(elapsed)
         self.roster.tick(now)
 
+    def nodes(self, own: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """Each node's stats, given those of the catalog's."""
+        return {self.network.node: own} | {node.join.name: node.report.stats for node in self.roster.nodes.values()}
+
     def stats(self) -> dict[str, Any]:
-        nodes = {node.join.name: node.report.stats for node in self.roster.nodes.values()}
         return {
-            "nodes": {self.network.node: self._engine.report().stats, **nodes},
             **self.roster.stats(),
             "units_short_of_replicas": self.mover.short_of_replicas,
             "overflowed_bytes": self.mover.overflowed_bytes,
         }
 
     @contextlib.contextmanager
-    def remote_writer(self, peer: int) -> Iterator[p.Welcome]:
+    def remote_writer(self, peer: int, ip: str) -> Iterator[p.Welcome]:
         """The welcome of a client with no store beside it, which may push into the space that it is granted."""
         self._bulk.writers[secret := secrets.token_bytes(16)] = peer
         try:
-            network = msgspec.structs.replace(self.network, writer=secret, catalog_host="")
+            network = msgspec.structs.replace(
+                self.network, writer=secret, catalog_host="", neighbour=self.store_at.get(ip)
+            )
             yield msgspec.structs.replace(self._engine.welcome, network=network)
         finally:
             del self._bulk.writers[secret]

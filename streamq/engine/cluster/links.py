@@ -55,7 +55,7 @@ class _RemoteClient(Conversation[p.Request]):
     def greet(self, greeting: bytes) -> Session:
         p.check_greeting(greeting, "client")
         session = Session(self._engine, self.send, self._line.hang_up, None)
-        self.send(self._resources.enter_context(self._hub.remote_writer(session.peer)))
+        self.send(self._resources.enter_context(self._hub.remote_writer(session.peer, self._line.ip)))
         return session
 
     def close(self) -> None:
@@ -75,7 +75,7 @@ class NodeLink(Conversation[m.FromStore]):
         self._node: Node | None = None
         self._clients: dict[int, Conversation[p.Request]] = {}
         self._silent_s = 0.0
-        self._why = "its connection closed, or its heartbeats stopped"
+        self._why: str | None = "its connection closed, or its heartbeats stopped"  # None once it has said goodbye
         hub.links.add(self)
 
     def greet(self, greeting: bytes) -> Handler[m.FromStore]:
@@ -118,6 +118,9 @@ class NodeLink(Conversation[m.FromStore]):
             self._hub.roster.lose(node, message.units, may_return=False)
         elif isinstance(message, m.Moved):
             self._moved(node, message)
+        elif isinstance(message, m.Goodbye):
+            self._why = None
+            self._line.hang_up()
         elif isinstance(message, m.Sync):
             self._calls.serve(message, self._synced)
         elif isinstance(message, m.Full):
@@ -142,6 +145,7 @@ class NodeLink(Conversation[m.FromStore]):
         if join.name in [self._hub.network.node, *(node.join.name for node in roster.nodes.values())]:
             join.name = f"{join.name}#{join.port}"
         self._node, adopted = roster.join(join, self._line.send, self._calls)
+        self._hub.store_at[self._line.ip] = join.name
         network = msgspec.structs.replace(self._hub.network, node=join.name)
         self.send(m.Joined(engine.welcome.catalog, identity, network, adopted, self._hub.bound))
 

@@ -42,7 +42,7 @@ _PROCESS = secrets.token_hex(16)
 _READ_BYTES = 1 << 16
 _REPORT_EVERY_S = 0.25
 _ASK_AGAIN_S = 0.1
-_DIAL_PATIENCE_S = 2.0
+_DIAL_PATIENCE_S = _GOODBYE_PATIENCE_S = 2.0
 
 
 class Member(Host):
@@ -101,6 +101,12 @@ class Member(Host):
     async def ended(self) -> None:
         """Return when the catalog is lost, or this process is told to stop."""
         await _first(self._lost, self._stop)
+
+    async def say_goodbye(self) -> None:
+        """It waits to be hung up on, since the message might not leave before this process does."""
+        self.send(m.Goodbye())
+        with anyio.move_on_after(_GOODBYE_PATIENCE_S):
+            await self._lost.wait()
 
     def session(self, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> Relay:
         return Relay(self, send, hang_up)
@@ -169,17 +175,16 @@ class Member(Host):
 
     async def _read(self) -> None:
         messages, unrested = self._early, 0
-        with contextlib.suppress(OSError):
-            while True:
-                for message in messages:
-                    self._handle(message)
-                self.settle()
-                if not (data := await self._duct.receive()):
-                    break
-                messages = list(self._deframer.feed(data))
-                if (unrested := unrested + len(data)) >= _READ_BYTES:  # or a flood would keep the loop
-                    unrested = 0
-                    await anyio.sleep(0)
+        while True:
+            for message in messages:
+                self._handle(message)
+            self.settle()
+            if not (data := await self._duct.receive()):
+                break
+            messages = list(self._deframer.feed(data))
+            if (unrested := unrested + len(data)) >= _READ_BYTES:  # or a flood would keep the loop
+                unrested = 0
+                await anyio.sleep(0)
         self._lost.set()
 
     def _handle(self, message: m.FromCatalog) -> None:
@@ -267,5 +272,7 @@ async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIt
         async with tasks:
             member.start()
             yield member
+            if stop.is_set():
+                await member.say_goodbye()
             member.hang_up()
             tasks.cancel_scope.cancel()

@@ -66,6 +66,10 @@ class Moved(p.Message):
     new: Place
 
 
+class Goodbye(p.Message):
+    """It was told to stop. The catalog answers by hanging up."""
+
+
 class Sync(Ask):
     """Answered when the journal has everything that was sent before."""
 
@@ -141,7 +145,7 @@ class Probe(Ask):
     pass
 
 
-FromStore = Join | Up | Left | Report | Damaged | Moved | Sync | Full | Answer
+FromStore = Join | Up | Left | Report | Damaged | Moved | Goodbye | Sync | Full | Answer
 FromCatalog = Joined | Down | Forget | Thin | Hints | Save | Fetch | Probe | Answer | p.Failure
 _BYTES_MAX = (1 << 32) - 1
 

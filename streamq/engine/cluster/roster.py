@@ -77,11 +77,16 @@ class Roster:
         self._announce()
         return node, adopted
 
-    def leave(self, node: Node, why: str) -> None:
+    def leave(self, node: Node, fault: str | None) -> None:
+        """One that was stopped has no `fault`, and counts as lost only if it had the only copy of something."""
         del self.nodes[node.number]
+        why = fault or "it was stopped"
         node.calls.close(f"node {node.join.name!r} is lost: {why}")
         lost_before = self.lost_units
         self.lose(node, list(node.units), may_return=True)
+        if fault is None and self.lost_units == lost_before:
+            _log.info("node %r has stopped", node.join.name)
+            return
         _log.warning("node %r is lost with %d units: %s", node.join.name, self.lost_units - lost_before, why)
         self._lost = [*self._lost[1 - _LOSSES_LISTED :], f"{node.join.name}: {why}"]
         self.lost_nodes += 1

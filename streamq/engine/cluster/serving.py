@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import socket
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
@@ -19,13 +20,14 @@ import anyio
 import msgspec
 
 from streamq import protocol as p
+from streamq.address import format_tcp
 from streamq.engine.cluster.lending import Lender, Loan
 from streamq.engine.records import NOWHERE, Unit
 from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES, is_sealed
 from streamq.net.excerpts import Cutting
-from streamq.sizes import KiB
+from streamq.sizes import KiB, format_size
 from streamq.tiers import diskio
 from streamq.tiers.ssd import off_loop
 from streamq.units.format import UnitView
@@ -37,6 +39,7 @@ _log = logging.getLogger(__name__)
 _ON_THE_LOOP_BYTES_MAX = 1280 * KiB
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
 _THREADS = 16
+_SLOW_READ_S = 1.0
 
 
 class BulkServer:
@@ -49,24 +52,34 @@ class BulkServer:
         self.threads = ThreadPoolExecutor(_THREADS, "streamq-serve")
         self.connections = self.sent_bytes = self.received_bytes = 0
         self.listener = listener
+        self.reading: dict[_Caller, float] = {}  # those that have units pinned, and since when, the oldest first
 
     async def run(self) -> None:
         with self.threads:
             while True:
                 try:
-                    sock, _ = await asyncio.get_running_loop().sock_accept(self.listener)
+                    sock, peer = await asyncio.get_running_loop().sock_accept(self.listener)
                 except OSError as error:
                     _log.warning("cannot accept a bulk connection: %s", error)
                     await anyio.sleep(1)
                 else:
-                    self.host.tasks.start_soon(_Caller(self, sock).serve)
+                    self.host.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
+
+    def stalled(self) -> str | None:
+        """The oldest read, if it is slow. It is not cut off: the catalog would keep its units for the reader anyway."""
+        caller, since = next(iter(self.reading.items()), (None, 0.0))
+        if caller is None or (age_s := time.monotonic() - since) < _SLOW_READ_S:
+            return None
+        size = format_size(caller.pinned_bytes)
+        return f"{size} is pinned by a reader at {caller.address}, which began {age_s:.0f} s ago and may be frozen"
 
     def stats(self) -> dict[str, int]:
         return {"connections": self.connections, "sent_bytes": self.sent_bytes, "received_bytes": self.received_bytes}
 
 
 class _Caller:
-    def __init__(self, server: BulkServer, sock: socket.socket) -> None:
+    def __init__(self, server: BulkServer, sock: socket.socket, address: str) -> None:
+        self.address = address
         self._server = server
         self._host = server.host
         self._socket = sock
@@ -75,6 +88,10 @@ class _Caller:
         self._pinned: list[Unit] = []
         self._loan: Loan | None = None
         self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(unit.nbytes for unit in self._pinned)
 
     async def serve(self) -> None:
         self._server.connections += 1
@@ -186,7 +203,7 @@ class _Caller:
                 store.unhold(units)
         else:
             store.pin(units)
-        self._pinned = units
+        self._pinned, self._server.reading[self] = units, time.monotonic()
         if loads := host.transfers.load(units, store.budget_bytes):
             await self._patiently(asyncio.wait(loads))
         memories: dict[Unit, memoryview] = {}
@@ -261,6 +278,7 @@ class _Caller:
 
     def _let_go(self) -> None:
         pinned, self._pinned, self._granted = self._pinned, [], []
+        self._server.reading.pop(self, None)
         if self._loan is not None:
             self._loan.end()
             self._loan = None
