@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from streamq.engine.batching.choosing import Chooser
@@ -43,7 +43,8 @@ class Backlog:
         self.incomplete, self._masks = {}, Counter()
         held = sorted((s for s in self._table.samples.values() if not s.done & self._bit), key=self._position)
         if self.lineup is not None and self.leased:
-            self.lineup.adopt([sample for sample in held if sample.leased & self._bit])
+            for share in chain.from_iterable(self.ledger.steps.values()):
+                self.lineup.adopt([sample for sample in share if sample.leased & self._bit])
             held = [sample for sample in held if not sample.leased & self._bit]
         self._file(held)
         self.drop([sample for sample in held if sample.failure is not None], "failed")
@@ -173,6 +174,17 @@ class Backlog:
             return len(self.incomplete)
         untagged = len(self.incomplete) - (groups.members - groups.ready)
         return untagged + groups.completable(untagged + promised)
+
+    def stragglers(self) -> int:
+        """Samples that may be no more than the late members of groups that were given up."""
+        groups = None if self.lineup is None else self.lineup.groups
+        return 0 if groups is None else sum(len(group.members) for group in groups.late())
+
+    def shed_stragglers(self) -> bool:
+        groups = None if self.lineup is None else self.lineup.groups
+        shed = groups is not None and groups.shed(self._table.now)
+        self.enforce()
+        return shed
 
     def lacking(self) -> dict[str, int]:
         """For each field that is holding samples up, how many."""

@@ -52,8 +52,11 @@ class Catalog:
     def holders(self) -> str:
         return stalls.holders(self.streams.values())
 
-    def deadlock(self, completions_blocked: bool) -> str | None:
-        return stalls.deadlock(self.streams.values(), completions_blocked)
+    def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
+        """Stragglers are dropped to end one, before any put fails; but not while there are other ways to make room."""
+        stuck = stalls.deadlock(self.streams.values(), completions_blocked)
+        tasks = (task for stream in self.streams.values() for task in stream.tasks.values())
+        return None if stuck and shed and any(task.backlog.shed_stragglers() for task in tasks) else stuck
 
     def progress(self) -> object:
         tasks = (task for stream in self.streams.values() for task in stream.tasks.values() if task.consumers)

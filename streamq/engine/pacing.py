@@ -23,7 +23,7 @@ def _too_far_ahead(task: Task, version: int, permitted: int, wanted: int) -> str
     options, ledger, backlog = task.options, task.ledger, task.backlog
     assert options is not None and options.max_staleness is not None and backlog.lineup is not None
     batch = options.batch_size or task.last_batch
-    ahead = permitted + ledger.admitted - ledger.dropped.total() - ledger.trained
+    ahead = permitted + ledger.admitted - ledger.dropped.total() - ledger.trained - backlog.stragglers()
     if ahead <= 0 or ahead + wanted <= (options.max_staleness + 1) * batch:
         return None
     starved, lacking = task.starved(), max(batch - backlog.lineup.count, 1)

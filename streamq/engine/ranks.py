@@ -298,8 +298,8 @@ class Ranks:
     def _share(self, step: Step, rank: int) -> list[Sample]:
         """Less what has been dropped since it was dealt, and the rest of those samples' groups."""
         share, lineup = step.shares[rank], self._backlog.lineup
-        if lineup is not None and any(sample.done & self._ledger.bit for sample in share):
-            broken = dict.fromkeys(lineup.broken(share))
+        broken = dict.fromkeys(lineup.broken(share) if lineup is not None else ())
+        if broken or any(sample.done & self._ledger.bit for sample in share):
             share[:] = [sample for sample in share if not sample.done & self._ledger.bit and sample not in broken]
             if step.id in self._ledger.steps:
                 self._ledger.set_step(step.id, step.shares)

@@ -13,6 +13,7 @@ from tests.batches.helpers import (
     drain,
     drops,
     members,
+    permit,
     put,
     ranks,
     rest,
@@ -95,6 +96,8 @@ async def test_a_failed_member_applies_the_policy_at_once(client, stream, policy
             assert await take(batches) == ["a-0", "a-2"]
         await put(stream, members("b", 3))
         assert await take(batches) == members("b", 3)
+        await stream.finish()
+        assert await rest(batches) == []
     given_up = [("group_failed", ["a-0"], "a"), ("group_late", ["a-2"], None)]
     assert await drops(stream) == [("failed", ["a-1"], None), *given_up * (policy != "partial")]
     assert await task_stats(client, stream, "held") == 0
@@ -107,12 +110,40 @@ async def test_a_partial_group_takes_a_whole_ones_place_in_a_batch(stream):
         assert await together(take, consumers) == [["a-0", "a-1"], ["b-0"]]
 
 
-async def test_a_refill_under_a_broken_groups_name_is_explained(stream):
-    async with consume(stream, group_policy="drop", timeout=0.1, **GROUPS) as batches:
+@pytest.mark.parametrize(("policy", "stragglers"), [("raise", 0), ("raise", 2), ("drop", 1)])
+async def test_a_refill_may_have_a_broken_groups_name(client, stream, policy, stragglers):
+    async with consume(stream, group_by="g", group_size=3, group_policy=policy) as batches:
         await stream.mark_failed("a-0", "no", tags={"g": "a"})
-        await put(stream, "a-2 a-3")
-        with pytest.raises(streamq.Timeout, match=r"'a' has 1 of 2.*1 were dropped as late .* needs a new name"):
-            await anext(batches)
+        keys = [*["a-1", "a-2"][:stragglers], "a-3", "a-4", "a-5"]
+        for key in keys:
+            await put(stream, key)
+        if policy == "raise":
+            with pytest.raises(streamq.SampleLost, match="group 'a'"):
+                await anext(batches)
+        assert await take(batches) == keys[:3]
+        await stream.finish()
+        assert await rest(batches) == []
+    stats = await task_stats(client, stream)
+    assert (stats["dropped"].get("group_late", 0), sum(stats["broken_groups"].values())) == (stragglers, 1)
+
+
+async def test_stragglers_hold_no_producer_back(stream):
+    async with consume(stream, group_policy="drop", max_staleness=0, **GROUPS):
+        await stream.mark_failed("a-0", "no", tags={"g": "a"})
+        await put(stream, "a-1")
+        assert await permit(stream, 2, timeout=0) == 0
+
+
+async def test_stragglers_make_way_in_a_full_engine(start):
+    sq = await start(memory="1MiB")
+    stream = await sq.stream("s")
+    async with consume(stream, group_policy="drop", **GROUPS) as batches:
+        waiting = asyncio.ensure_future(anext(batches))
+        for number in range(20):
+            await stream.mark_failed(f"{number}-0", "no", tags={"g": str(number)})
+            await put(stream, f"{number}-1", [8192], timeout=30)
+        await put(stream, members("a"), [8192] * 2, timeout=30)
+        assert (await waiting).keys == members("a")
 
 
 async def test_an_unfinished_group_raises_after_the_whole_ones(stream):

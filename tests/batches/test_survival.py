@@ -37,10 +37,11 @@ async def groups(sq, stream):
         with pytest.raises(streamq.SampleLost, match=r"group 'broken' .*oom"):
             await anext(batches)
         assert await take(batches) == members(["half"])
-    assert [reason for reason, _, _ in await drops(stream)] == ["failed", "group_failed", "group_late"]
+    assert [reason for reason, _, _ in await drops(stream)] == ["failed", "group_failed"]
     yield
     await stream.finish()
     assert await drain(stream, **GROUPS) == []  # and the alarm is not raised twice
+    assert (await drops(stream))[2:] == [("group_late", ["broken-1"], None)]
 
 
 async def partial_groups(sq, stream):
@@ -65,6 +66,28 @@ async def steps(sq, stream):
         batches = await together(anext, consumers)
         assert [(batch.step, batch.keys) for batch in batches] == [(1, ["d"]), (1, ["c"])]
         assert await together(rest, consumers) == [[["f"]], [["e"]]]
+
+
+async def namesakes(sq, stream):
+    options = {"rank": 0, "world_size": 1, "ack": "manual", **GROUPS}
+    await put(stream, keys := members("a", 4))
+    async with consume(stream, **options) as batches:
+        assert [await take(batches), await take(batches)] == [keys[:2], keys[2:]]
+    yield
+    async with consume(stream, **options) as batches:
+        await (await anext(batches)).ack()
+        assert await take(batches) == keys[2:]
+
+
+async def broken_shares(sq, stream):
+    options = {"rank": 0, "world_size": 1, "batch_size": 4, "ack": "manual", "group_policy": "drop", **GROUPS}
+    await put(stream, members("ab"))
+    async with consume(stream, **options) as batches:
+        await anext(batches)
+    await stream.delete(["a-1"])
+    yield
+    async with consume(stream, **options) as batches:
+        assert await take(batches) == members("b")
 
 
 async def rejections(sq, stream):
@@ -127,7 +150,7 @@ async def test_everything_survives(server, sq, tmp_path, way):
     """Each story goes on from where it yields, with an engine that has only what was stored."""
     stories = [
         story(sq, await sq.stream(story.__name__, durable=way != "checkpoint"))
-        for story in (groups, partial_groups, steps, rejections, versions, chunks, reuse)
+        for story in (groups, partial_groups, steps, namesakes, broken_shares, rejections, versions, chunks, reuse)
     ]
     while stories := [story for story in stories if await anext(story, "over") != "over"]:
         if way == "checkpoint":

@@ -211,7 +211,8 @@ class Run:
             keys = random.sample(list(model.lives), min(len(model.lives), random.randint(1, 5)))
         names = random.choice([["x"], ["y"], ["x", "y"], ["x", "y"], ["z"], []])
         lengths = [random.choice([1, 3, 8, 15, 60]) for _ in keys]
-        tags = [{"g": int(key[1:]) // 3, "priority": int(key[1:]) // 3 % 4} for key in keys]
+        groups = [int(key[1:]) // 3 * 3 // 4 for key in keys]  # one in four has the name of the one before
+        tags = [{"g": group, "priority": group % 4} for group in groups]
         common = {"version": self.version - random.choice([0, 0, 0, 1, 3]), "tags": tags}
         kind = random.choices(["put", "shared", "append", "seal", "fail", "untagged"], [20, 2, 6, 4, 1, 2])[0]
         if kind in ("put", "shared", "untagged"):

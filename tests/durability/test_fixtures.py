@@ -67,14 +67,16 @@ async def check_groups(sq, stream):
         for batches in first, second:
             with pytest.raises(streamq.SampleLost, match="out of memory"):
                 await anext(batches)
+        await stream.finish()
+        assert await anext(first, None) is None
     stats = await task_stats(sq, stream)
     assert (stats["held"], stats["acked"]) == (0, 2)
     assert [(drop.reason, drop.group) for drop in (await stream.list_drops()).drops] == [
         ("stale", "old"),
         ("failed", None),
         ("group_failed", "broken"),
-        ("group_late", None),
         ("rejected", "a"),
+        ("group_late", None),
     ]
 
 

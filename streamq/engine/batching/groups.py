@@ -1,4 +1,8 @@
-"""Gathers samples into groups, and applies the policy to those that cannot be whole."""
+"""Gathers samples into groups, and applies the policy to those that cannot be whole.
+
+A group that is given up is still owed some members. Nothing tells those stragglers from a refill under the same name,
+so both gather in a new group. It is *late* while it has no more members than are owed, and breaks without a report.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ def name_of(value: Any) -> str:
 
 @dataclass(eq=False, slots=True)
 class Group:
+    name: str
     value: Any
     born: float
     vacant: int = 0  # members that will not come
@@ -55,11 +60,23 @@ class Groups:
         self.forming: OrderedDict[str, Group] = OrderedDict()
         self.ready = 0  # samples, in groups that are forming
         self._of: dict[Sample, Group] = {}
+        self._maybe_late: dict[Group, None] = {}  # all that are late, the least recently joined first
         self._unclaimed = {name for name, gap in ledger.gaps.items() if gap.vacant}  # from before this lineup
 
     @property
     def members(self) -> int:
         return len(self._of)
+
+    def late(self) -> list[Group]:
+        self._maybe_late = dict.fromkeys(filter(self._is_late, self._maybe_late))
+        return list(self._maybe_late)
+
+    def shed(self, now: float) -> bool:
+        """Drop the older half of the late groups, if there are any."""
+        late = self.late()
+        for group in late[: (len(late) + 1) // 2]:
+            self._close(group, "group_late", now)
+        return bool(late)
 
     def completable(self, spare: int) -> int:
         """The members of the groups that have all theirs, or could get them from `spare` samples of no known group."""
@@ -71,15 +88,12 @@ class Groups:
         if group is not None or not sample.tags or (value := sample.tags.get(self.tag)) is None:
             return group
         if (group := self.forming.get(name := name_of(value))) is None:
-            gap, group = self._ledger.gaps.get(name), Group(value, now)
-            if gap is not None and name in self._unclaimed:
+            group = self.forming[name] = Group(name, value, now)
+            if name in self._unclaimed and (gap := self._ledger.gaps.get(name)) is not None:
                 self._unclaimed.remove(name)
                 group.vacant = gap.vacant
-            elif gap is not None and gap.owed:
-                self._ledger.set_gap(name, gap.vacant, gap.owed - 1, now)
-                self._verdicts.append(Verdict([sample], "group_late"))
-                return None
-            self.forming[name] = group
+        if name in self._ledger.gaps:
+            self._wait_afresh(group, now)
         group.members[sample] = None
         self._of[sample] = group
         return group
@@ -96,16 +110,20 @@ class Groups:
         touched: dict[Group, str | None] = {}
         for sample in samples:
             if (group := self._of.pop(sample, None)) is not None:
+                late = self._is_late(group)
                 del group.members[sample]
                 if sample in group.ready:
                     group.ready.remove(sample)
                     self.ready -= 1
-                group.vacant += reason != "deleted"
+                if late and reason != "deleted":
+                    self._owe(group.name, -1, now)
+                group.vacant += reason != "deleted" and not late
                 touched[group] = sample.failure
         for group, failure in touched.items():
-            if reason == "deleted":
+            if reason == "deleted" or not group.vacant:
                 if not group.members and not group.vacant:
-                    del self.forming[name_of(group.value)]
+                    del self.forming[group.name]
+                    self._maybe_late.pop(group, None)
             elif self._policy != "partial" or group.vacant >= self.size:
                 self._close(group, "group_failed", now, failure)
             else:
@@ -141,6 +159,8 @@ class Groups:
             for group in list(takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())):
                 self._close(group, "group_deadline", now)
         for name, gap in list(takewhile(lambda entry: entry[1].at + _LATE_WINDOW_S <= now, self._ledger.gaps.items())):
+            if name in self.forming and self._is_late(self.forming[name]):
+                self._close(self.forming[name], "group_late", now)
             self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0, now)
             self._unclaimed.discard(name)
 
@@ -149,15 +169,33 @@ class Groups:
             self._close(group, "group_unfinished", now)
 
     def explain(self) -> list[str]:
-        facts = []
-        if late := self._ledger.dropped["group_late"]:
-            facts.append(f"{late} were dropped as late for a group that was given up (a refill needs a new name)")
         if not self.forming:
-            return facts
+            return []
         oldest = islice(self.forming.values(), _GROUPS_NAMED)
         named = ", ".join(f"{group.value!r:.80} has {len(group.ready)} of {self.size}" for group in oldest)
         more = ", ..." * (len(self.forming) > _GROUPS_NAMED)
-        return [f"{len(self.forming)} groups are incomplete ({named}{more})", *facts]
+        facts = [f"{len(self.forming)} groups are incomplete ({named}{more})"]
+        if late := self.late():
+            facts.append(f"{len(late)} of those may be only the stragglers of groups that were given up")
+        return facts
+
+    def _is_late(self, group: Group) -> bool:
+        gap = self._ledger.gaps.get(group.name)
+        is_open = self.forming.get(group.name) is group and not group.vacant
+        return is_open and gap is not None and len(group.members) <= gap.owed
+
+    def _wait_afresh(self, group: Group, now: float) -> None:
+        """A late group's next member may be the first of a refill, which must have all its time."""
+        if self._is_late(group):
+            group.born = now
+            self.forming.move_to_end(group.name)
+            self._owe(group.name, 0, now)
+            self._maybe_late.pop(group, None)
+            self._maybe_late[group] = None
+
+    def _owe(self, name: str, more: int, now: float) -> None:
+        gap = self._ledger.gaps[name]
+        self._ledger.set_gap(name, gap.vacant, gap.owed + more, now)
 
     def _complete(self, group: Group, now: float) -> None:
         """Members beyond the group's size begin the next group of its name."""
@@ -165,19 +203,27 @@ class Groups:
         self.ready -= len(whole)
         for sample in whole:
             del group.members[sample], self._of[sample]
-        del self.forming[name := name_of(group.value)]
+        del self.forming[group.name]
+        self._maybe_late.pop(group, None)
         if group.members:
-            self.forming[name], group.born, group.vacant = group, now, 0
+            self.forming[group.name], group.born, group.vacant = group, now, 0
+            self._wait_afresh(group, now)
         self._on_whole(whole, group.value)
 
     def _close(self, group: Group, reason: str, now: float, detail: str | None = None) -> None:
-        """Stop waiting. The members that are still to come are dropped as they arrive."""
-        del self.forming[name := name_of(group.value)]
+        late, name = self._is_late(group), group.name
+        del self.forming[name]
+        self._maybe_late.pop(group, None)
         self.ready -= len(group.ready)
         for sample in group.members:
             del self._of[sample]
         owed = max(self.size - len(group.members) - group.vacant, 0)
-        if self._policy == "partial" and group.ready:
+        if (gap := self._ledger.gaps.get(name)) is not None:
+            owed = min(gap.owed + owed, self.size - 1)
+        if late:
+            self._owe(name, -len(group.members), now)
+            self._verdicts.append(Verdict(list(group.members), "group_late"))
+        elif self._policy == "partial" and group.ready:
             self._ledger.set_gap(name, self.size - len(group.ready), owed, now)
             self._verdicts.append(Verdict([sample for sample in group.members if sample not in group.ready], reason))
             self._on_whole(group.ready, group.value)

@@ -87,13 +87,16 @@ class Lineup:
                 groups.add(sample, now)
 
     def adopt(self, samples: Sequence[Sample]) -> None:
-        """Samples that are out on leases from before this lineup."""
+        """A rank's share from before this lineup. It may have several groups of one name."""
         items: dict[object, tuple[Any, list[Sample]]] = {}
         for sample in samples:
             value = None if self.groups is None else (sample.tags or {}).get(self.groups.tag)
             items.setdefault(sample if value is None else name_of(value), (value, []))[1].append(sample)
         for value, members in items.values():
-            self._new_item(members, value)
+            for first in range(0, len(members), self._width):
+                item = self._new_item(members[first : first + self._width], value)
+                if len(item.samples) < self._width and self.options.group_policy != "partial":
+                    item.short = "lost"
             if self.groups is not None:
                 self.groups.claim(value)
 

@@ -191,4 +191,5 @@ class NodeLink(Conversation[m.FromStore]):
                 known.append(catalog.known(request))
             except StreamqError as error:
                 known.append(p.Failure.of(0, error))
-        return m.Counsel(known, catalog.holders(), catalog.deadlock(full.completions_blocked), moved)
+        stuck = catalog.deadlock(full.completions_blocked, shed=bool(victims) and not moved)
+        return m.Counsel(known, catalog.holders(), stuck, moved)

@@ -1,0 +1,77 @@
+"""Members of a name whose group was given up, as time passes. Each is a straggler, or part of a refill."""
+
+import pytest
+
+from streamq import protocol as p
+from streamq.engine.batching.options import checked
+from tests.catalog.model import Model
+
+
+class Prompt:
+    """Its first group had one member of four when its deadline passed, at 10 s."""
+
+    def __init__(self, policy):
+        self.batches, self._written = [], 0
+        self.model = Model(["t"], lambda peer, plan, _: self.batches.append(plan.keys), None)
+        options = {"group_by": "g", "group_size": 4, "group_deadline": 10, "group_policy": policy, "prefetch": 9}
+        self.model.stream.tasks["t"].join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)))
+        self.put(0)
+        self.at(10)
+        self.batches.clear()
+        self._cursor = self.model.stream.table.drops.count
+
+    def at(self, now):
+        self.model.catalog.tick(now)
+        self.model.settle()
+        self.model.check()
+
+    def put(self, *times, edit=None):
+        for now in times:
+            self.at(now)
+            self.model.write([str(self._written)], [] if edit else ["x"], [1], tags=[{"g": "a"}], edit=edit)
+            self._written += 1
+            self.at(now)
+
+    @property
+    def drops(self):
+        return [(d.reason, d.keys, d.group) for d in self.model.stream.table.drops.since(self._cursor).drops]
+
+
+@pytest.fixture(params=["drop", "partial"])
+def prompt(request):
+    return Prompt(request.param)
+
+
+def test_stragglers_go_after_a_deadline_with_no_arrival_and_are_no_second_group(prompt):
+    prompt.put(11, 19)
+    prompt.at(28)
+    assert prompt.drops == []
+    prompt.at(29)
+    assert (prompt.drops, prompt.batches) == ([("group_late", ["1", "2"], None)], [])
+
+
+def test_a_straggler_uses_up_none_of_a_refills_time(prompt):
+    prompt.put(11, 20, 23, 26, 29)
+    prompt.at(100)
+    assert (prompt.drops, prompt.batches) == ([("group_late", ["5"], None)], [["1", "2", "3", "4"]])
+
+
+def test_a_straggler_that_fails_breaks_no_refill(prompt):
+    prompt.put(11, edit=p.Edit(failure="oom"))
+    prompt.put(12, 13, 14, 15)
+    assert (prompt.drops, prompt.batches) == ([("failed", ["1"], None)], [["2", "3", "4", "5"]])
+
+
+def test_a_refill_that_breaks_with_more_members_than_were_missing_is_reported():
+    prompt = Prompt("drop")
+    prompt.put(11)
+    prompt.put(30, 31, 32)
+    prompt.at(42)
+    assert prompt.drops == [("group_late", ["1"], None), ("group_deadline", ["2", "3", "4"], "a")]
+
+
+def test_a_name_is_forgotten_after_an_hour():
+    prompt = Prompt("drop")
+    prompt.put(3610)
+    prompt.at(3620)
+    assert prompt.drops == [("group_deadline", ["1"], "a")]
