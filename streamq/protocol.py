@@ -390,6 +390,7 @@ class OfferPool(Call):
     nbytes: Positive
     handle: dict[str, Any] | None
     fabric: Fabric | None = None
+    pid: int = 0  # for messages
 
 
 class Evacuate(Call):

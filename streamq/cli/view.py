@@ -60,6 +60,8 @@ def _faults(stats: Stats, nodes: Stats) -> Iterator[str]:
     for name, node in nodes.items():
         if node["spill"]["error"]:
             yield f"node {name!r} cannot spill: {node['spill']['error']}"
+        if node["hbm"]["stalled"]:
+            yield f"on node {name!r}, {node['hbm']['stalled']}"
         if lost := node["spill"]["lost_units"] + node["hbm"]["lost_units"]:
             yield f"node {name!r} has lost {lost:,} units from a disk or a card"
     if (cluster := stats["cluster"]) and cluster["lost_nodes"]:

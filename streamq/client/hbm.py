@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import select
 import threading
 
@@ -49,7 +50,8 @@ class HbmPool:
         self._error: StreamqError | None = None
         self._transport = None if fabric is None else self._expose(fabric)
         exposed = None if self._transport is None else p.Fabric(self._transport.peer, self.block.data_ptr())
-        self._link.send(p.OfferPool(_OFFER, self.name, device.vendor.kind, device.identity, nbytes, handle, exposed))
+        kind, card = device.vendor.kind, device.identity
+        self._link.send(p.OfferPool(_OFFER, self.name, kind, card, nbytes, handle, exposed, os.getpid()))
         self._thread = threading.Thread(target=self._serve, name="streamq-hbm", daemon=True)
         self._thread.start()
         self._offered.wait()

@@ -43,12 +43,14 @@ class Engine(Host):
         self.keeper = self.durability
         self.hub: Hub | None = None
         self.checkpointing = asyncio.Lock()
+        self.saves = 0  # of durable units in HBM, whose commits are not yet queued
         self._started = time.monotonic()
 
     @property
     def busy(self) -> bool:
         others = self.durability, self.hub
-        return super().busy or self.checkpointing.locked() or any(other is not None and other.busy for other in others)
+        writing = self.saves > 0 or self.checkpointing.locked()
+        return super().busy or writing or any(other is not None and other.busy for other in others)
 
     @property
     def address(self) -> str:

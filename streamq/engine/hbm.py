@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
 import anyio
@@ -25,7 +25,14 @@ from streamq.sizes import format_size
 from streamq.tiers.placement import Placement
 
 _PATIENCE_S = 30.0  # for room in DRAM
+_SILENCE_S_MAX = 30.0  # of an owner that has been asked for a copy
+_NOTABLE_SILENCE_S = 1.0
+_TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of an owner's
 _REST_S = 0.02
+
+
+class _Silent(DeviceError):
+    """The owner of a pool does not answer, but may yet."""
 
 
 class Pool:
@@ -38,6 +45,22 @@ class Pool:
         self.jobs: dict[int, asyncio.Future[str | None]] = {}
         self.open = True
         self.draining = False
+        self.silent_s = 0.0  # since it was asked for a copy, or last made one
+
+    def answered(self, answer: p.CopiedOut) -> None:
+        self.silent_s = 0.0
+        if (job := self.jobs.pop(answer.job, None)) is not None:
+            job.set_result(answer.failure)
+
+    def explain(self) -> str:
+        return (
+            f"the producer with pid {self.offer.pid} has not answered for {self.silent_s:.0f} s when asked to copy "
+            "samples out of its HBM: it may be frozen, or its card hung"
+        )
+
+    def check_answering(self) -> None:
+        if self.silent_s > _SILENCE_S_MAX:
+            raise _Silent(f"{self.explain()}. They are kept until it runs again or is killed")
 
 
 def whole_bytes(unit: Unit) -> int:
@@ -56,6 +79,7 @@ class Hbm:
         self.pools: dict[str, Pool] = {}
         self._demotions: dict[Unit, asyncio.Event] = {}
         self._jobs = itertools.count(1)
+        self._ticked_at = 0.0
         self.demoted_bytes = self.lost_units = 0
         store.on_tail_dropped = self._retire
 
@@ -71,7 +95,7 @@ class Hbm:
         """Its owner is about to exit: demote everything, and wait for the readers."""
         pool.open = False
         while pool.units:
-            await self.demote(list(pool.units))
+            await self.demote_patiently(list(pool.units), lambda: True)  # it may have only just been thawed
         with anyio.move_on_after(_PATIENCE_S):
             while pool.used_bytes and pool.offer.pool in self.pools:
                 await anyio.sleep(_REST_S / 4)
@@ -80,8 +104,7 @@ class Hbm:
         """What is still on the card is lost, unless it is on disk too."""
         del self.pools[pool.offer.pool]
         for job in pool.jobs.values():
-            if not job.done():  # it is cancelled when the engine stops
-                job.set_result("its owner has gone")
+            job.set_result("its owner has gone")
         pool.jobs.clear()
         for unit in list(pool.units):
             self._retire(unit)
@@ -100,6 +123,17 @@ class Hbm:
         if pool.used_bytes > pool.policy.high_bytes and not pool.draining:
             pool.draining = True
             self._tasks.start_soon(self._drain, pool)
+
+    def tick(self, now: float) -> None:
+        elapsed_s, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
+        for pool in self.pools.values():
+            if pool.jobs:
+                pool.silent_s += elapsed_s
+
+    def stalled(self) -> str | None:
+        """The owner that has kept the engine waiting the longest, if that is long."""
+        pool = max(self.pools.values(), key=lambda pool: pool.silent_s, default=None)
+        return pool.explain() if pool is not None and pool.silent_s >= _NOTABLE_SILENCE_S else None
 
     # Readers.
 
@@ -121,7 +155,7 @@ class Hbm:
     # Demotion.
 
     async def demote(self, units: Iterable[Unit]) -> None:
-        """Afterwards none of them has a tail. Raises `CapacityError` if DRAM stays full."""
+        """Afterwards none of them has a tail. Raises `CapacityError` if DRAM stays full, or else `DeviceError`."""
         for unit in units:
             while unit in self._demotions:
                 await self._demotions[unit].wait()
@@ -134,6 +168,16 @@ class Hbm:
             finally:
                 self._demotions.pop(unit).set()
                 self._settle()
+
+    async def demote_patiently(self, units: Sequence[Unit], wanted: Callable[[], bool]) -> None:
+        """`demote`, but a silent owner is waited for, for as long as the units are `wanted`."""
+        while True:
+            try:
+                return await self.demote(units)
+            except _Silent:
+                if not wanted():
+                    raise
+                await anyio.sleep(_TICK_S_MAX)
 
     @contextlib.asynccontextmanager
     async def whole(self, unit: Unit) -> AsyncIterator[Unit]:
@@ -154,6 +198,7 @@ class Hbm:
             "units": sum(len(pool.units) for pool in pools),
             "demoted_bytes": self.demoted_bytes,
             "lost_units": self.lost_units,
+            "stalled": self.stalled(),
         }
 
     async def _drain(self, pool: Pool) -> None:
@@ -180,6 +225,7 @@ class Hbm:
         """None if the unit has lost its tail meanwhile, one way or another."""
         if (tail := unit.tail) is None:
             return None
+        self.pools[tail.pool].check_answering()
         store, nbytes = self._store, whole_bytes(unit)
         try:
             with anyio.fail_after(_PATIENCE_S):
@@ -189,19 +235,37 @@ class Hbm:
             raise CapacityError(f"{format_size(nbytes)} cannot leave HBM for want of room: {why}") from None
         failure, pool = None, self.pools.get(tail.pool)
         if unit.tail is tail and pool is not None:
-            memory, job, at = store.arena.memory, next(self._jobs), copy.offset + tail.head_bytes
-            memory[copy.offset : at] = memory[tail.head : tail.head + tail.head_bytes]
-            pool.jobs[job] = done = asyncio.get_running_loop().create_future()
-            pool.send(p.CopyOut(job, tail.offset, store.in_arena(at, tail.nbytes)))
-            tail.readers += 1
-            failure = await done
-            self.give_back([tail])
+            failure = await self._ask_owner(pool, tail, copy)
             if failure is None:
                 return copy
         store.drop(copy)
         if unit.tail is tail:
             raise DeviceError(f"a producer could not copy a unit out of HBM: {failure}")
         return None
+
+    async def _ask_owner(self, pool: Pool, tail: Tail, copy: Unit) -> str | None:
+        """Returns why it failed. If this raises, `copy` is dropped, but only once the owner cannot write to it."""
+        store, job, at = self._store, next(self._jobs), copy.offset + tail.head_bytes
+        store.arena.memory[copy.offset : at] = store.arena.memory[tail.head : tail.head + tail.head_bytes]
+        done: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        pool.jobs[job] = done
+        pool.send(p.CopyOut(job, tail.offset, store.in_arena(at, tail.nbytes)))
+        tail.readers += 1
+
+        def clean_up(_: object) -> None:
+            self.give_back([tail])
+            store.drop(copy)
+            self._settle()
+
+        try:
+            while not done.done():
+                pool.check_answering()
+                await asyncio.wait([done], timeout=_TICK_S_MAX)
+        except _Silent:
+            done.add_done_callback(clean_up)
+            raise
+        self.give_back([tail])
+        return done.result()
 
     def _replace(self, unit: Unit, copy: Unit) -> None:
         if unit.tail is None:

@@ -165,6 +165,7 @@ class Host:
     def tick(self) -> None:
         now = time.monotonic()
         self.store.heat.cool(now)
+        self.hbm.tick(now)
         if self.fetcher is not None:
             self.fetcher.tick(now)
         self.admission.tick(now, self.busy)
@@ -182,7 +183,7 @@ class Host:
 
     def _explain(self) -> str:
         reader = None if self.bulk is None else self.bulk.stalled()
-        return "; ".join(filter(None, [self.tiering.explain(), reader]))
+        return "; ".join(filter(None, [self.tiering.explain(), self.hbm.stalled(), reader]))
 
     def node_stats(self) -> dict[str, Any]:
         admission, store = self.admission, self.store

@@ -29,7 +29,7 @@ class LocalSession:
         self.send = send
         self.hang_up = hang_up
         self.peer = next(host.peer_numbers)
-        self.outbox = Outbox(host, send, self.undeliverable, reach)
+        self.outbox = Outbox(host, send, self.undeliverable, reach, lambda: self.consuming)
         self.consuming = False
         self.closed = False
         self._host = host
@@ -167,8 +167,7 @@ class LocalSession:
         return self.answer_later(request.id, partial(self._host.hbm.evacuate, self._own_pool()))
 
     def _copied_out(self, request: p.CopiedOut) -> None:
-        if (job := self._own_pool().jobs.pop(request.job, None)) is not None and not job.done():
-            job.set_result(request.failure)
+        self._own_pool().answered(request)
 
     def _send_ranges(self, request: p.SendRanges) -> None:
         if (pool := self._host.hbm.pools.get(request.pool)) is not None:

@@ -46,12 +46,15 @@ class Outbox:
         send: Callable[[Message], None],
         on_failure: Callable[[int, StreamqError], None],
         reach: Reach | None,
+        is_patient: Callable[[], bool],
     ) -> None:
+        """A patient reader has a timeout of its own, so it is not failed for a producer that does not answer."""
         self._host = host
         self._store = host.store
         self._send = send
         self._on_failure = on_failure
         self._reach = reach
+        self._is_patient = is_patient
         self.vendor: str | None = None  # whose cards' HBM the reader of the next plans can copy from
         self.reads: dict[int, _Loan] = {}
         self.queue: deque[_Queued] = deque()
@@ -103,10 +106,14 @@ class Outbox:
     def _demote(self, entry: _Queued, read: Read) -> None:
         """They are not pinned yet, so the first can spill to make room for the last."""
         hbm = self._host.hbm
+
+        def wanted() -> bool:
+            return self._is_patient() and read.plan.id in self.reads
+
         if not hbm.pools or all(hbm.can_serve(unit, entry.vendor) for unit in read.units):
             self._load(entry, read)
         else:
-            self._after(entry, read, lambda: hbm.demote(read.units), self._load)
+            self._after(entry, read, lambda: hbm.demote_patiently(read.units, wanted), self._load)
 
     def _load(self, entry: _Queued, read: Read) -> None:
         self._pin(read, read.units)

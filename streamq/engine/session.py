@@ -17,8 +17,18 @@ from streamq.engine.leases import Consumer
 from streamq.engine.local import LATER, LOCAL_HANDLERS, LocalSession
 from streamq.engine.outbox import LOSS
 from streamq.engine.records import HERE, NOWHERE, Unit
+from streamq.engine.stream import Stream
 from streamq.engine.task import Task
-from streamq.errors import EngineUnavailable, ProtocolError, SampleLost, StreamqError, Timeout, UsageError, name_some
+from streamq.errors import (
+    EngineUnavailable,
+    ProtocolError,
+    SampleLost,
+    StorageError,
+    StreamqError,
+    Timeout,
+    UsageError,
+    name_some,
+)
 from streamq.units.format import parse_layout
 
 if TYPE_CHECKING:
@@ -112,7 +122,8 @@ class Session(LocalSession):
                 self._writer, engine.writers[request.writer[0]] = request.writer[0], self
             stream = self._catalog.stream(request.stream)
             needs_copies = (stream.replicas or 1) > 1 or (stream.durable and unit.away is not None)
-            if needs_copies and engine.hub is not None and parse_layout(request.layout).columns:
+            slow = (needs_copies and engine.hub is not None) or (stream.durable and unit.tail is not None)
+            if slow and parse_layout(request.layout).columns:
                 engine.store.hold([unit])
                 self._securing[request.id] = None
                 return self.answer_later(request.id, partial(self._secure, request, unit))
@@ -124,12 +135,11 @@ class Session(LocalSession):
     async def _secure(self, request: p.Commit, unit: Unit) -> object:
         """Make the copies that the stream promises, and only then apply the commit."""
         engine, stream = self._engine, self._catalog.stream(request.stream)
-        assert engine.hub is not None
         complain_at = time.monotonic() + _COMPLAIN_AFTER_S
         try:
             while request.id in self._securing and not (self.closed or unit.lost):
                 try:
-                    await engine.hub.mover.secure(unit, stream, _ROOM_PATIENCE_S[bool(self._securing[request.id])])
+                    await self._copy(unit, stream, _ROOM_PATIENCE_S[bool(self._securing[request.id])])
                     break
                 except Timeout as error:
                     what = f"{name_some(request.keys)} of stream {stream.name!r}"
@@ -150,6 +160,20 @@ class Session(LocalSession):
             self._securing.pop(request.id, None)
             self._impatient.discard(request.id)
             engine.store.unhold([unit])
+
+    async def _copy(self, unit: Unit, stream: Stream, patience_s: float) -> None:
+        """One in HBM is saved here, since the queue of durable commits must not wait on its producer."""
+        engine = self._engine
+        if engine.hub is not None:
+            await engine.hub.mover.secure(unit, stream, patience_s)
+        if stream.durable and unit.tail is not None and engine.durability is not None:
+            engine.saves += 1
+            try:
+                await engine.durability.save([unit])
+            except StorageError as error:
+                raise StorageError(f"{error}; the put was not applied") from error
+            finally:
+                engine.saves -= 1
 
     def _apply(self, request: p.Commit, unit: Unit) -> object:
         engine, stream = self._engine, self._catalog.stream(request.stream)
@@ -290,7 +314,9 @@ class Session(LocalSession):
         task, consumer = self._seated()
         full = f"; puts are waiting, as {self._admission.explain()}" if self._admission.waiting else ""
         coming = "; a batch is on its way from a disk, a card or another node" if self.outbox.queue else ""
-        return task.explain(consumer) + coming + full
+        owners = {name: node["hbm"]["stalled"] for name, node in self._engine.nodes().items()}
+        stalled = "".join(f"; on node {name!r}, {why}" for name, why in owners.items() if why)
+        return task.explain(consumer) + coming + stalled + full
 
 
 _HANDLERS: dict[type, Callable[[Any, Any], object]] = {

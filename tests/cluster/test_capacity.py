@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import streamq
+from streamq.client.hbm import HbmPool
 from streamq.net.bulk import Visit
 from tests import support
 from tests.cluster.rig import KiB, MiB, checked
+from tests.paths.helpers import batch_or_none, times_out_with
 from tests.support import drain, fill, payload
 
 
@@ -81,20 +83,38 @@ async def test_a_put_that_waits_on_a_stuck_readers_pins_names_the_reader(cluster
     keys, stuck, freed = await fill(writer, 3, MiB), threading.Event(), threading.Event()
     monkeypatch.setattr(Visit, "pull", lambda *args: (stuck.set(), freed.wait(), pull(*args)))
     reading = asyncio.ensure_future(reader.get(keys))
-
-    async def reason():
-        with pytest.raises(streamq.Timeout) as raised:
-            await writer.put("late", {"x": payload("late", MiB)}, timeout=0.1)
-        return f"is pinned by a reader at tcp://{bare.ip}:" in str(raised.value)
-
+    cause, late = f"is pinned by a reader at tcp://{bare.ip}:", {"x": payload("late", MiB)}
     try:
         await support.eventually(stuck.is_set)
         await writer.delete(keys)
-        await support.eventually(reason)
+        await support.eventually(lambda: times_out_with(writer.put("late", late, timeout=0.1), cause))
     finally:
         freed.set()
     assert checked(await reading) == keys
     await cluster.until_empty()
+
+
+@pytest.mark.parametrize("runtime", ["cuda"], indirect=True)
+@pytest.mark.parametrize("host", [0, 1], ids=["catalog", "store"])
+async def test_a_hung_card_holds_up_only_its_own_samples_and_is_named(runtime, cluster, monkeypatch, host):
+    node, copy_out = (await cluster.start(host, data_dir=True))[host], HbmPool._copy_out
+    hung, other = await cluster.streams(node.host, node.host, connect={"hbm": "1MiB"}, keep=True, durable=True)
+    (plain,), freed = await cluster.streams(node.host, connect={"hbm": "1MiB"}), threading.Event()
+    await plain.put("k", {"x": payload("k").to("cuda:0")})
+    monkeypatch.setattr(HbmPool, "_copy_out", lambda *args: (freed.wait(), copy_out(*args))[1])
+    putting = asyncio.ensure_future(hung.put("hung", {"x": payload("hung").to("cuda:0")}))
+    try:
+        await support.eventually(lambda: cluster.counter("nodes", node.name, "hbm", "stalled"))
+        await fill(other, 1)
+        assert not putting.done()
+        async with plain.consume(["x"], timeout=0.1) as batches:
+            await support.eventually(lambda: times_out_with(anext(batches), f"on node '{node.name}', the producer"))
+            freed.set()
+            assert checked(await support.eventually(lambda: batch_or_none(batches))) == ["k"]
+    finally:
+        freed.set()
+    await putting
+    assert checked(await other.get(["hung"])) == ["hung"]
 
 
 async def test_a_batch_that_no_node_has_room_for_fails_the_put(cluster):

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import threading
 
+import pytest
 import torch
 
 import streamq
@@ -62,6 +63,18 @@ def slot_on(device, nbytes=8 << 20):
 
 async def hbm_stats(sq, counter):
     return (await sq.stats())["hbm"][counter]
+
+
+async def times_out_with(waiting, cause):
+    """On a loaded machine the engine may be too slow to give the cause, so ask until it does."""
+    with pytest.raises(streamq.Timeout) as raised:
+        await waiting
+    return cause in str(raised.value)
+
+
+async def batch_or_none(batches):
+    with contextlib.suppress(streamq.Timeout):
+        return await anext(batches)
 
 
 def threads_named(name):

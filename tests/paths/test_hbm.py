@@ -1,6 +1,9 @@
 """The HBM tier: what stays on a card, how it leaves, and what happens when its owner does."""
 
 import asyncio
+import contextlib
+import os
+import signal
 
 import pytest
 import torch
@@ -8,7 +11,18 @@ import torch
 import streamq
 from streamq.paths.ipc import DeviceIpcPath
 from tests import support
-from tests.paths.helpers import Peer, assert_payloads, fill, hbm_stats, names, paths_of, slot_on
+from tests.durability.inprocess import engine_here
+from tests.paths.helpers import (
+    Peer,
+    assert_payloads,
+    batch_or_none,
+    fill,
+    hbm_stats,
+    names,
+    paths_of,
+    slot_on,
+    times_out_with,
+)
 
 KiB, MiB = 1 << 10, 1 << 20
 
@@ -75,6 +89,36 @@ async def test_a_killed_owners_samples_are_lost_and_counted(rig, card, sq):
         assert_payloads(await anext(batches), ["safe"])
     assert sum((await support.task_stats(sq, stream, "dropped")).values()) == 3
     assert await support.used_bytes(sq) == 0
+
+
+@pytest.mark.parametrize("fate", ["thawed", "killed"])
+async def test_whoever_waits_on_a_frozen_owner_is_told_and_nothing_is_lost(rig, card, tmp_path, monkeypatch, fate):
+    async with engine_here(memory="8MiB") as sq:
+        stream = await sq.stream("s", keep=True)
+        peer = Peer(rig, sq, stream)
+        await peer.run(fill, names(2), 256 * KiB)
+        await fill(stream, "cpu", ["host"])
+        support.freeze(peer.child.pid)
+        cause = f"producer with pid {peer.child.pid} has not answered"
+        async with stream.consume(["x"], batch_size=3, timeout=0.1, on_lost="skip") as batches:
+            with monkeypatch.context() as hurried, contextlib.ExitStack() as thaw:
+                thaw.callback(peer.child.kill if fate == "killed" else lambda: os.kill(peer.child.pid, signal.SIGCONT))
+                hurried.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
+                hurried.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+                with pytest.raises(streamq.DeviceError, match=cause):
+                    await stream.get(["k1"])
+                with pytest.raises(streamq.StorageError, match=cause):
+                    await sq.checkpoint(tmp_path)
+                await support.eventually(lambda: times_out_with(anext(batches), cause))
+                assert_payloads(await stream.get(["host"]), ["host"])
+            await stream.finish()
+            batch = await support.eventually(lambda: batch_or_none(batches))
+            assert_payloads(batch, [*names(2), "host"] if fate == "thawed" else ["host"])
+        await stream.delete([*names(2), "host"])
+        await support.until_equal(lambda: support.used_bytes(sq), 0)
+        assert await hbm_stats(sq, "stalled") is None
+        if fate == "thawed":
+            await peer.leave()
 
 
 async def test_what_was_copied_while_the_owner_died_is_never_delivered(rig, card, sq, monkeypatch):

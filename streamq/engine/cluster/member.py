@@ -213,8 +213,10 @@ class Member(Host):
         """Group commit: whoever gets the lock writes for all who wait."""
         assert self.keeper is not None
         self.store.hold(units)
-        self._unsaved += units
         try:
+            if on_cards := [unit for unit in units if unit.tail is not None and not self.keeper.has(unit)]:
+                await self.keeper.save_here(on_cards)  # not under the lock, as their producer may be frozen
+            self._unsaved += units
             async with self._saving:
                 if any(not self.keeper.has(unit) for unit in units):
                     waiting, self._unsaved = dict.fromkeys([*self._unsaved, *units]), []
