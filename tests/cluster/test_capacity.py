@@ -100,6 +100,7 @@ async def test_a_hung_card_holds_up_only_its_own_samples_and_is_named(runtime, c
     node, copy_out = (await cluster.start(host, data_dir=True))[host], HbmPool._copy_out
     hung, other = await cluster.streams(node.host, node.host, connect={"hbm": "1MiB"}, keep=True, durable=True)
     (plain,), freed = await cluster.streams(node.host, connect={"hbm": "1MiB"}), threading.Event()
+    (far,) = await cluster.streams(cluster.hosts[3], name=plain.name, keep=True)
     await plain.put("k", {"x": payload("k").to("cuda:0")})
     monkeypatch.setattr(HbmPool, "_copy_out", lambda *args: (freed.wait(), copy_out(*args))[1])
     putting = asyncio.ensure_future(hung.put("hung", {"x": payload("hung").to("cuda:0")}))
@@ -107,10 +108,13 @@ async def test_a_hung_card_holds_up_only_its_own_samples_and_is_named(runtime, c
         await support.eventually(lambda: cluster.counter("nodes", node.name, "hbm", "stalled"))
         await fill(other, 1)
         assert not putting.done()
-        async with plain.consume(["x"], timeout=0.1) as batches:
+        async with plain.consume(["x"], timeout=0.1) as batches, far.consume(["x"], task="far", timeout=0.1) as afar:
             await support.eventually(lambda: times_out_with(anext(batches), f"on node '{node.name}', the producer"))
+            with pytest.raises(streamq.Timeout, match="still landing"):
+                await anext(afar)
             freed.set()
             assert checked(await support.eventually(lambda: batch_or_none(batches))) == ["k"]
+            assert checked(await support.eventually(lambda: batch_or_none(afar))) == ["k"]
     finally:
         freed.set()
     await putting
