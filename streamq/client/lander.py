@@ -223,8 +223,8 @@ class Lander:
                 link.send(p.Release(notice.id))
                 return
             # A first plan comes ahead of the answer, and the user's `timeout` must run while another node is slow.
-            if notice.holders and self._pending.pop(self._request.id, None):
-                self.opened.set_result(None)
+            if notice.holders and self._request.id in self._pending:
+                self._pending.pop(self._request.id).set_result(None)
             self._land(link, notice)
         elif isinstance(notice, p.Reply | p.Failure):
             if (future := self._pending.pop(notice.id, None)) is None:
