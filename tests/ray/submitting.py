@@ -28,7 +28,8 @@ def seen():
     return switch.is_active(), switch.replaces_message_queue(), os.getenv("STREAMQ_MEMORY"), os.getenv("OWN")
 
 ray.init(runtime_env={"env_vars": {"OWN": os.environ["OWN"]}})
-print("saw", json.dumps([sys.argv[1:], seen(), ray.get(ray.remote(resources={"node1": 1})(seen).remote())]))
+task = ray.remote(num_cpus=0, resources={"node1": 1})(seen).remote()  # the other job may have the CPU
+print("saw", json.dumps([sys.argv[1:], seen(), ray.get(task, timeout=90)]))
 """
 
 
