@@ -67,6 +67,17 @@ def check_tags(tags: object) -> Tags | None:
     """A private copy, so that the caller may go on changing theirs."""
     if tags is None:
         return None
+    if type(tags) is dict:  # ASCII strings and numbers, the common case, with no call for each
+        for name, value in tags.items():
+            kind = type(value)
+            if kind is str:
+                plain = value.isascii() and len(value) <= _TAG_CHARS_MAX
+            else:
+                plain = kind is float or (kind is int and -(1 << 63) <= value < 1 << 64)
+            if not (plain and type(name) is str and 0 < len(name) <= NAME_CHARS_MAX and name.isascii()):
+                break
+        else:
+            return tags.copy() or None
     if not isinstance(tags, Mapping):
         raise SchemaError(f"a sample's tags must be a mapping, not a {type(tags).__qualname__}")
     return {check_name(name, "tag name"): _tag_value(name, value, 0) for name, value in tags.items()} or None

@@ -220,10 +220,9 @@ class Backlog:
 
     def _file(self, samples: list[Sample]) -> None:
         need = self.need or 0
-        if self._tag is None:
-            ready = [sample for sample in samples if sample.mask & need == need and sample.failure is None]
-        else:
-            ready = list(filter(self._is_ready, samples))
+        ready = [sample for sample in samples if sample.mask & need == need and sample.failure is None]
+        if (tag := self._tag) is not None:  # this is `_is_ready`, with no call for each
+            ready = [sample for sample in ready if sample.tags and sample.tags.get(tag) is not None]
         self.ready.add(ready)
         if len(ready) < len(samples):
             waiting = [sample for sample in samples if not self._is_ready(sample)]

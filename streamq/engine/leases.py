@@ -17,6 +17,7 @@ class State(enum.Enum):
     EXPIRED = enum.auto()  # its samples have gone back, but it still occupies a slot
 
 
+_UNTAKEN = (State.PREFETCHED, State.REVOKED)
 _TRANSITIONS = {
     (State.PREFETCHED, "take"): State.TAKEN,
     (State.PREFETCHED, "revoke"): State.REVOKED,
@@ -51,7 +52,7 @@ class Lease:
 
     @property
     def untaken(self) -> bool:
-        return self.state is State.PREFETCHED or self.state is State.REVOKED
+        return self.state in _UNTAKEN
 
     def apply(self, event: str) -> None:
         if (self.state, event) not in _TRANSITIONS:
@@ -70,7 +71,7 @@ class Consumer:
 
     @property
     def untaken(self) -> int:
-        return sum(lease.untaken for lease in self.leases.values())
+        return len([lease for lease in self.leases.values() if lease.state in _UNTAKEN])
 
     @property
     def has_slot(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -116,16 +116,6 @@ class Sample(msgspec.Struct, gc=False, eq=False):
         """Every row that it refers to, once."""
         return chain(self.whole_rows(), self.chunk_rows()) if self.chunked else self.whole_rows()
 
-    def length(self, name: str, bit: int) -> int:
-        """Of a field that it has, along the first dimension. Only tensors and chunks have one."""
-        if self.chunked is not None and name in self.chunked:
-            return self.chunked[name].length
-        parts, index = self.parts, 0
-        while not parts[index].mask & bit:
-            index += 2
-        unit = parts[index]
-        return unit.lengths[unit.measured.index(name) * unit.rows + parts[index + 1]] if name in unit.measured else 0
-
     def ready_seq(self, need: int) -> int:
         """The position of the write that gave it the last of these fields."""
         seq = self.seq
@@ -133,3 +123,20 @@ class Sample(msgspec.Struct, gc=False, eq=False):
             if need & ~self.grown[index]:
                 seq = self.grown[index + 1]
         return seq
+
+
+def total_length(samples: Sequence[Sample], name: str, bit: int) -> int:
+    """Of a field that they have, along the first dimension. Only tensors and chunks have one."""
+    total, last, start = 0, None, -1
+    for sample in samples:  # neighbours are mostly in one unit, whose column is then looked up once
+        if sample.chunked is not None and name in sample.chunked:
+            total += sample.chunked[name].length
+            continue
+        parts, index = sample.parts, 0
+        while not (unit := parts[index]).mask & bit:
+            index += 2
+        if unit is not last:
+            last, start = unit, unit.measured.index(name) * unit.rows if name in unit.measured else -1
+        if start >= 0:
+            total += unit.lengths[start + parts[index + 1]]
+    return total

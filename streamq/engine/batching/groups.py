@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from streamq.engine.batching.items import Verdict
@@ -98,12 +98,19 @@ class Groups:
         self._of[sample] = group
         return group
 
-    def add(self, sample: Sample, now: float) -> None:
-        if (group := self.see(sample, now)) is not None:
-            group.ready.append(sample)
-            self.ready += 1
-            if len(group.ready) + group.vacant >= self.size:
-                self._complete(group, now)
+    def add(self, samples: Sequence[Sample], now: float) -> None:
+        """They are ready. A group that arrives whole is never gathered."""
+        tag = self.tag
+        for value, neighbours in groupby(samples, lambda sample: (sample.tags or {}).get(tag)):
+            if len(run := list(neighbours)) == self.size and self._is_new(value, run):
+                self._on_whole(run, value)
+                continue
+            for sample in run:
+                if (group := self.see(sample, now)) is not None:
+                    group.ready.append(sample)
+                    self.ready += 1
+                    if len(group.ready) + group.vacant >= self.size:
+                        self._complete(group, now)
 
     def discard(self, samples: Sequence[Sample], reason: str, now: float) -> None:
         """A deleted member may be put again, so its group goes on waiting."""
@@ -135,8 +142,7 @@ class Groups:
         """A group that was ready has lost members."""
         partial = (gap := self._ledger.gaps.get(name_of(value))) is not None and gap.vacant
         if reason == "deleted" and not partial:
-            for sample in rest:
-                self.add(sample, now)
+            self.add(rest, now)
         elif self._policy == "partial" and rest:
             self._set_vacant(value, self.size - len(rest), now)
             self._on_whole(rest, value)
@@ -178,6 +184,12 @@ class Groups:
         if late := self.late():
             facts.append(f"{len(late)} of those may be only the stragglers of groups that were given up")
         return facts
+
+    def _is_new(self, value: Any, run: list[Sample]) -> bool:
+        """Other values than strings may be equal, as 1 and 1.0 are, and yet name different groups."""
+        if type(value) is not str or (name := name_of(value)) in self.forming or name in self._ledger.gaps:
+            return False
+        return self._of.keys().isdisjoint(run)
 
     def _is_late(self, group: Group) -> bool:
         gap = self._ledger.gaps.get(group.name)

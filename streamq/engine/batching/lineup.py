@@ -16,7 +16,7 @@ from streamq.engine.batching.items import Item, Verdict
 from streamq.engine.batching.nearby import localise
 from streamq.engine.batching.options import bounds_staleness
 from streamq.engine.ledger import Ledger
-from streamq.engine.records import Sample
+from streamq.engine.records import Sample, total_length
 from streamq.engine.table import Table
 from streamq.protocol import ConsumeOptions
 from streamq.selectors import Fifo
@@ -79,12 +79,11 @@ class Lineup:
                 self.groups.see(sample, self._table.now)
 
     def add(self, samples: Sequence[Sample]) -> None:
-        groups, now = self.groups, self._table.now
+        if self.groups is not None:
+            self.groups.add(samples, self._table.now)
+            return
         for sample in samples:
-            if groups is None:
-                self._admit((sample,), None)
-            else:
-                groups.add(sample, now)
+            self._admit((sample,), None)
 
     def adopt(self, samples: Sequence[Sample]) -> None:
         """A rank's share from before this lineup. It may have several groups of one name."""
@@ -244,7 +243,7 @@ class Lineup:
                 self._give_up([item], "stale")
                 return
             self._by_version.setdefault(item.version, {})[item] = None
-        item.tokens = sum([sample.length(name, bit) for name, bit in self._measured for sample in samples])
+        item.tokens = sum([total_length(samples, name, bit) for name, bit in self._measured])
         self._tally(item, 1)
         self._chooser.add(item)
         if self._by_age is not None:
