@@ -8,11 +8,14 @@ import torch
 
 from streamq.paths.driver import CPU, Copy, Offer, Route, Target
 from streamq.sizes import KiB, MiB
-from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all
+from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all, copy_in_kernel
 
 _BYTES_PER_S = 10e9
 _ALONE_BYTES = 2 * MiB  # a copy this long is a run by itself
 _UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more to hand to torch than to copy
+# For middling copies, as of a rank's share, one system call needs the GIL far less than torch does for their parts.
+_MIDDLING_COPY_BYTES = range(16 * KiB, 128 * KiB)  # on average
+_ONE_CALL_BYTES_MAX = 4 * MiB  # more gain from several threads
 
 
 class SharedMemoryPath:
@@ -27,8 +30,11 @@ class SharedMemoryPath:
 
 def gather(copies: Sequence[Copy], memory: memoryview) -> None:
     """Carry out host copies. Each long run of them that is contiguous in `memory` lets go of the GIL once."""
-    if not copies or copies[-1][2] + copies[-1][3] - copies[0][2] < UNLOCKED_BYTES_MIN:
+    span = copies[-1][2] + copies[-1][3] - copies[0][2] if copies else 0
+    if span < UNLOCKED_BYTES_MIN:
         _copy_locked(copies, memory)
+        return
+    if span <= _ONE_CALL_BYTES_MAX and span // len(copies) in _MIDDLING_COPY_BYTES and _copy_at_once(copies, memory):
         return
     first, moves, joins = 0, list[Move](), list[Join]()
     for index, (_, _, at, nbytes) in enumerate(copies, 1):
@@ -44,6 +50,20 @@ def gather(copies: Sequence[Copy], memory: memoryview) -> None:
                     Join([_bytes(s.memory, offset, n) for s, offset, _, n in run], _bytes(memory, start, end - start))
                 )
     copy_all(moves, joins)
+
+
+def _copy_at_once(copies: Sequence[Copy], memory: memoryview) -> bool:
+    base, starts, moves = address_at(memory, 0, len(memory)), dict[int, int](), list[Move]()
+    for source, offset, at, nbytes in copies:
+        block = source.memory
+        if block.readonly or not (
+            nbytes > 0 and 0 <= offset <= len(block) - nbytes and 0 <= at <= len(memory) - nbytes
+        ):
+            return False
+        if (start := starts.get(id(block))) is None:
+            start = starts[id(block)] = address_at(block, 0, len(block))
+        moves.append((base + at, start + offset, nbytes))
+    return copy_in_kernel(moves)
 
 
 def _bytes(memory: memoryview, offset: int, nbytes: int) -> torch.Tensor:

@@ -7,7 +7,9 @@ torch's own worker threads are kept out of it. They meet at a barrier after each
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -34,6 +36,9 @@ _helpers = Helpers(_THREADS_MAX - 1)
 _move_locked, _move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
 _move_locked.argtypes = _move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _move_locked.restype = _move_unlocked.restype = None
+_move_ranges = ctypes.CDLL(None).process_vm_readv
+_move_ranges.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
+_move_ranges.restype = ctypes.c_ssize_t
 
 
 def _find_thread_setter() -> Callable[[int], object]:
@@ -112,6 +117,16 @@ def copy_all(moves: Sequence[Move], joins: Sequence[Join]) -> None:
         _outlast(locks)
     if errors:
         raise errors[0]
+
+
+def copy_in_kernel(moves: Sequence[Move]) -> bool:
+    """Up to 1,024 moves in one call without the GIL, as a read of this process's memory. False if it is refused."""
+    targets = array("Q", [word for target, _, nbytes in moves for word in (target, nbytes)])
+    sources = array("Q", [word for _, source, nbytes in moves for word in (source, nbytes)])
+    moved: int = _move_ranges(
+        os.getpid(), targets.buffer_info()[0], len(moves), sources.buffer_info()[0], len(moves), 0
+    )
+    return moved == sum(targets[1::2])
 
 
 def _move_pieces(move: Move, piece_bytes: int) -> list[Move]:

@@ -127,6 +127,28 @@ def test_gathered_ranges_land_exactly_and_leave_the_gaps_alone(seed):
     assert np.array_equal(target, expected)
 
 
+@pytest.mark.parametrize("way", ["kernel", "refused", "cut short", "read-only"])
+def test_middling_ranges_land_exactly_whatever_the_kernel_allows(monkeypatch, way):
+    rng, real, calls = random.Random(0), copying._move_ranges, []
+
+    def move_ranges(pid, targets, count, sources, _, flags):
+        calls.append(count)
+        count -= way == "cut short"
+        return -1 if way == "refused" else real(pid, targets, count, sources, count, flags)
+
+    monkeypatch.setattr(copying, "_move_ranges", move_ranges)
+    blocks = np.random.default_rng(0).integers(1, 256, (3, 90_000), dtype=np.uint8)
+    sources = [Source("dram", block.data.toreadonly() if way == "read-only" else block.data) for block in blocks]
+    copies, (target, expected) = [], np.zeros((2, 50 * 40_000), np.uint8)
+    for at in range(0, len(target), 40_000):
+        index, offset, nbytes = rng.randrange(3), rng.randint(0, 50_000), rng.choice([1, 39_999, 40_000])
+        copies.append((sources[index], offset, at, nbytes))
+        expected[at : at + nbytes] = blocks[index, offset : offset + nbytes]
+    gather(copies, target.data)
+    assert np.array_equal(target, expected)
+    assert calls == ([] if way == "read-only" else [50])
+
+
 @pytest.mark.parametrize(("offset", "nbytes"), [(-1, 4), (5, 4), (0, 9)])
 def test_a_range_outside_its_block_has_no_address(offset, nbytes):
     with pytest.raises(ValueError, match="not within"):
