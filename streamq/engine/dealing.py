@@ -65,7 +65,9 @@ class Competition:
     @property
     def in_use(self) -> int:
         leases = (lease for consumer in self._consumers for lease in consumer.leases.values())
-        taken = (sample for lease in leases if lease.state is State.TAKEN for sample in lease.samples)
+        # Taking a confirmed batch has no answer, so the trainer's `advance` can get here first.
+        in_hand = (lease for lease in leases if lease.state is State.TAKEN or (lease.confirmed and lease.untaken))
+        taken = (sample for lease in in_hand for sample in lease.samples)
         return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
 
     def deal(self, consumer: Consumer, flush: bool) -> Hand | None:

@@ -1,0 +1,25 @@
+"""What `pace` allows when messages from two connections reach the catalog in either order."""
+
+import pytest
+
+from streamq import protocol as p
+from streamq.engine.batching.options import checked
+from streamq.engine.pacing import holding_back
+from tests.catalog.model import Model
+
+
+@pytest.mark.parametrize("overtakes", [False, True])
+def test_a_batch_in_hand_counts_as_trained_on_even_if_advance_overtakes_the_word_of_it(overtakes):
+    plans = []
+    model = Model(["t"], lambda peer, plan, _: plans.append(plan), None)
+    stream, task = model.stream, model.stream.tasks["t"]
+    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=2, max_staleness=0)))
+    model.write(["a", "b"], ["x"], [1, 1])
+    model.settle()
+    assert holding_back(stream, 0, 2) is not None
+    assert task.confirm(consumer, plans[0].id)
+    events = [lambda: task.take(consumer, plans[0].id), lambda: stream.advance(1)]
+    for event in reversed(events) if overtakes else events:
+        event()
+    assert holding_back(stream, 0, 2) is None
+    assert holding_back(stream, 2, 1) is not None
