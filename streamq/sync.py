@@ -211,6 +211,10 @@ class Client:
         self._client = client
         self._portal = portal
 
+    @property
+    def node(self) -> str | None:
+        return self._client.node
+
     def stream(
         self,
         name: str,
