@@ -11,11 +11,12 @@ import psutil
 
 from tests.support import eventually_sync
 from tests.support.hosts import network
-from tests.support.processes import ROOT, is_alive
+from tests.support.processes import RAY_TOKEN, ROOT, is_alive
 
 _PORT = 6379
 # A node that refuses connections is dead within a second. One that is only slow still has ten for each answer.
 _SETTINGS = {
+    **RAY_TOKEN,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_health_check_period_ms": "200",
     "RAY_health_check_initial_delay_ms": "0",

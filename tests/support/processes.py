@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import multiprocessing
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import psutil
 
 from tests.support.waiting import eventually_sync
 
+# Ray 2.61 starts no cluster without a token, and a fresh machine has none in its home directory.
+RAY_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 ROOT = Path(__file__).parents[2]
 _PATIENCE_S = 110
 _PRELOADED = ["torch", "pytest", "streamq.sync", "tests.support"]

@@ -10,9 +10,10 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support import ROOT
+from tests.support.processes import RAY_TOKEN, ROOT
 
 ENVIRONMENT = {
+    **RAY_TOKEN,
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/verl/site")]),
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_OFFLINE": "1",
