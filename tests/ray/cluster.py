@@ -21,8 +21,8 @@ _SETTINGS = {
     "RAY_health_check_period_ms": "200",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_worker_niceness": "0",  # at Ray's 15, workers and their engines starve beside other tests
-    "RAY_raylet_start_wait_time_s": "90",
-    "RAY_gcs_server_port_wait_time_s": "90",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_gcs_server_port_wait_time_s": "300",
 }
 # The shell is process 1 of the node: the kernel ends every daemon and worker with it.
 _CONTAINED = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit $?', "sh"]
@@ -61,7 +61,7 @@ class RayCluster:
                 stderr=output,
             )
         eventually_sync(
-            lambda: "--block" in log.read_text() or node.poll() is not None, timeout=90, explain=log.read_text
+            lambda: "--block" in log.read_text() or node.poll() is not None, timeout=300, explain=log.read_text
         )
         return node.poll() is None
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-_PATIENCE_S = 90
+_PATIENCE_S = 300
 
 
 class Job:

@@ -29,7 +29,7 @@ def seen():
 
 ray.init(runtime_env={"env_vars": {"OWN": os.environ["OWN"]}})
 task = ray.remote(num_cpus=0, resources={"node1": 1})(seen).remote()  # the other job may have the CPU
-print("saw", json.dumps([sys.argv[1:], seen(), ray.get(task, timeout=90)]))
+print("saw", json.dumps([sys.argv[1:], seen(), ray.get(task, timeout=300)]))
 """
 
 

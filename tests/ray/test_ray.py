@@ -16,7 +16,6 @@ from tests.support import eventually_sync
 from tests.support.manual import block
 
 programs = pytest.importorskip("tests.ray.programs", reason="it needs the ray extra")
-pytestmark = pytest.mark.timeout(300)  # the first test starts Ray
 on = programs.on
 
 

@@ -4,12 +4,8 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from tests import support
 from tests.support.hosts import network
-
-pytestmark = pytest.mark.timeout(600)
 
 
 def soak(out, *flags):

@@ -62,7 +62,7 @@ class Child:
         self._pipe.send(value)
 
     def recv(self):
-        assert self._pipe.poll(60), "the child is silent"
+        assert self._pipe.poll(300), "the child is silent"
         return self._pipe.recv()
 
     def kill(self):

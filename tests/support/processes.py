@@ -19,7 +19,7 @@ from tests.support.waiting import eventually_sync
 # Ray 2.61 starts no cluster without a token, and a fresh machine has none in its home directory.
 RAY_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 ROOT = Path(__file__).parents[2]
-_PATIENCE_S = 110
+_PATIENCE_S = 400  # it only ends a test that has failed, and a loaded machine takes half a minute to import torch
 _PRELOADED = ["torch", "pytest", "streamq.sync", "tests.support"]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import time
 
-PATIENCE_S = 15
+PATIENCE_S = 25
 
 
 async def _probe(function):

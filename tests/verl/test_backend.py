@@ -7,8 +7,6 @@ from tensordict import NonTensorStack, TensorDict
 
 from tests.support import assert_same
 
-pytestmark = pytest.mark.timeout(600)
-
 
 @pytest.fixture(scope="module")
 def tq(ray):

@@ -17,7 +17,7 @@ from tensordict import NonTensorStack, TensorDict
 from streamq.compat import transfer_queue as ours
 from tests.support import assert_same
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")]
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 numbers = itertools.count()
 
 

@@ -4,11 +4,7 @@ import re
 import runpy
 import sys
 
-import pytest
-
 from tests.support import ROOT
-
-pytestmark = pytest.mark.timeout(600)
 
 
 def test_the_policy_learns_from_whole_groups(ray, capsys, monkeypatch):

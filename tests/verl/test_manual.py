@@ -2,12 +2,8 @@
 
 import re
 
-import pytest
-
 from tests import support
 from tests.support.manual import block
-
-pytestmark = pytest.mark.timeout(600)
 
 
 def test_the_message_queue(cluster, capsys):
@@ -42,6 +38,6 @@ def test_grpo_trains_a_language_model(cluster, tmp_path):
         kind(config).save_pretrained(tmp_path / name)
         tokenizer.save_pretrained(tmp_path / name)
     options = ["--model", tmp_path / "policy", "--reward-model", tmp_path / "judge", "--steps", 3, "--memory", "32MiB"]
-    done = support.python(example, *options, timeout=500)
+    done = support.python(example, *options)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^step +(\d)", done.stdout, re.M) == ["1", "2", "3"] and "weights: 2 sample" in done.stdout

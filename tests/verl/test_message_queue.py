@@ -5,13 +5,10 @@ import random
 import sys
 from unittest import mock
 
-import pytest
-
 from streamq.compat import switch
 from streamq.compat import transfer_queue as tq
 from streamq.integrations.verl import message_queue as ours
 
-pytestmark = pytest.mark.timeout(600)
 CALLS = ["put_sample"] * 6 + ["get_sample", "get_sample_sync", "get_queue_size", "get_queue_size_sync"]
 CALLS += ["get_statistics", "get_statistics_sync", "put_validate", "get_validate_sync", "clear_queue"]
 

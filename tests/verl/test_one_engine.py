@@ -9,8 +9,6 @@ from streamq.compat import settings
 from streamq.compat import transfer_queue as tq
 from streamq.errors import UsageError
 
-pytestmark = pytest.mark.timeout(600)
-
 
 def put(key):
     tq.init()

@@ -13,7 +13,6 @@ from streamq.compat import transfer_queue as tq
 from streamq.errors import UsageError
 from tests.support import eventually_sync
 
-pytestmark = pytest.mark.timeout(600)
 VIEWS = ["partitions", "pending_keys", "running_keys", "finished_keys", "failure_keys", "prompt_global_steps"]
 
 

@@ -12,7 +12,6 @@ from streamq.compat import switch, transfer_queue
 from streamq.errors import UsageError
 from tests.support import ROOT, assert_same
 
-pytestmark = pytest.mark.timeout(600)
 DROP_IN = "streamq.compat.transfer_queue"
 # 5 prompts by 4 rollouts do not fill mini-batches of 3 prompts, so veRL pads each batch with 4 rows.
 OPTIONS = {"mode": "colocate_async", "steps": 3, "prompts": 5, "rollouts": 4, "mini_batch": 3, "longest": 2048}
