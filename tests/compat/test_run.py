@@ -79,6 +79,17 @@ def test_a_jobs_own_hooks_and_variables_are_kept(monkeypatch):
             set_up()
 
 
+def test_the_token_file_of_an_engine_at_an_address_reaches_the_job(monkeypatch, tmp_path):
+    (path := tmp_path / "token").write_text("secret")
+    monkeypatch.setenv("STREAMQ_TOKEN_FILE", str(path))
+    assert settings.variables() == {}  # the job's own engine hands its token over, and other nodes may lack the file
+    in_config = settings.read_settings({"backend": {"StreamQ": {"address": "tcp://head:7700"}}})
+    assert in_config.client == {"token_file": str(path)}
+    assert settings.read_settings({"backend": {"StreamQ": {"token": "own"}}}).client == {"token": "own"}
+    monkeypatch.setenv("STREAMQ_ADDRESS", "tcp://head:7700")
+    assert settings.variables() == {"STREAMQ_ADDRESS": "tcp://head:7700", "STREAMQ_TOKEN_FILE": str(path)}
+
+
 def their_hook(runtime_env):
     return {**runtime_env, "pip": []}
 
