@@ -23,6 +23,7 @@ from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)
 _OFFER, _EVACUATE = 1, 2
+_COMPLAIN_AFTER_S = 30.0
 
 
 class HbmPool:
@@ -71,7 +72,11 @@ class HbmPool:
     def close(self) -> None:
         """Blocking. The engine demotes what is here first; if it cannot, this says why, and those samples are lost."""
         self._link.send(p.Evacuate(_EVACUATE))
-        self._thread.join()
+        self._thread.join(_COMPLAIN_AFTER_S)
+        if self._thread.is_alive():  # giving up would lose them, and free memory under a copy
+            why = "DRAM may be full, or its card may be hung"
+            _log.warning("closing has waited %g s for this client's samples to leave HBM: %s", _COMPLAIN_AFTER_S, why)
+            self._thread.join()
         self._sender.close()
         if self._transport is not None:  # so a read that succeeds was of this block, and not of its memory's next use
             self._transport.close()

@@ -222,8 +222,8 @@ class Lander:
             if self.closing:
                 link.send(p.Release(notice.id))
                 return
-            # A first plan comes ahead of the answer, and the user's `timeout` must run while another node is slow.
-            if notice.holders and self._request.id in self._pending:
+            # A first plan comes ahead of the answer, and the user's `timeout` must run while a node or a card is slow.
+            if (notice.holders or notice.pools) and self._request.id in self._pending:
                 self._pending.pop(self._request.id).set_result(None)
             self._land(link, notice)
         elif isinstance(notice, p.Reply | p.Failure):

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import anyio
+
 from streamq import protocol as p
 from streamq.engine.batching.options import checked
 from streamq.engine.checkpoints import checkpoint, restore
@@ -21,6 +23,7 @@ from streamq.engine.stream import Stream
 from streamq.engine.task import Task
 from streamq.errors import (
     EngineUnavailable,
+    PathError,
     ProtocolError,
     SampleLost,
     StorageError,
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _COMPLAIN_AFTER_S = 30.0
+_PAUSE_S = 5.0  # a client that runs, and waits for an answer, is heard from far more often
+_RETRY_S = 0.2
 _ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they have all been found full
 
 
@@ -54,9 +59,13 @@ class Session(LocalSession):
         self._securing: dict[int, Timeout | None] = {}  # commits that await copies, and why if it is for room
         self._impatient: set[int] = set()  # those of them that were withdrawn before they were found to wait for room
         self._seat: tuple[Task, Consumer] | None = None
+        self._heard_at = self._woke_at = -math.inf
 
     def dispatch(self, request: p.Request) -> object:
-        self._catalog.clock.now = time.monotonic()
+        now = self._catalog.clock.now = time.monotonic()
+        if now - self._heard_at > _PAUSE_S:
+            self._woke_at = now
+        self._heard_at = now
         return _HANDLERS[type(request)](self, request)
 
     def reply(self, request: p.Request, answer: p.Reply | p.Failure) -> None:
@@ -141,6 +150,10 @@ class Session(LocalSession):
                 try:
                     await self._copy(unit, stream, _ROOM_PATIENCE_S[bool(self._securing[request.id])])
                     break
+                except (PathError, StorageError):
+                    if not (self._was_paused() and self._stalled_owners()):
+                        raise
+                    await anyio.sleep(_RETRY_S)
                 except Timeout as error:
                     what = f"{name_some(request.keys)} of stream {stream.name!r}"
                     timeout = Timeout(f"{what} was not put in time: {error}", request.keys)
@@ -160,6 +173,15 @@ class Session(LocalSession):
             self._securing.pop(request.id, None)
             self._impatient.discard(request.id)
             engine.store.unhold([unit])
+
+    def _was_paused(self) -> bool:
+        """Now or just now, as by a thread that holds its GIL. Its HBM is then silent with it, though it is not dead."""
+        now = time.monotonic()
+        return now - self._heard_at > _PAUSE_S or now - self._woke_at < _PAUSE_S
+
+    def _stalled_owners(self) -> dict[str, str]:
+        """By node, the owner of a pool of HBM that does not answer."""
+        return {name: why for name, node in self._engine.nodes().items() if (why := node["hbm"]["stalled"])}
 
     async def _copy(self, unit: Unit, stream: Stream, patience_s: float) -> None:
         """One in HBM is saved here, since the queue of durable commits must not wait on its producer."""
@@ -314,8 +336,7 @@ class Session(LocalSession):
         task, consumer = self._seated()
         full = f"; puts are waiting, as {self._admission.explain()}" if self._admission.waiting else ""
         coming = "; a batch is on its way from a disk, a card or another node" if self.outbox.queue else ""
-        owners = {name: node["hbm"]["stalled"] for name, node in self._engine.nodes().items()}
-        stalled = "".join(f"; on node {name!r}, {why}" for name, why in owners.items() if why)
+        stalled = "".join(f"; on node {name!r}, {why}" for name, why in self._stalled_owners().items())
         return task.explain(consumer) + coming + stalled + full
 
 

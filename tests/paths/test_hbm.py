@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import os
 import signal
+import threading
 
+import psutil
 import pytest
 import torch
 
 import streamq
+from streamq.client.hbm import HbmPool
+from streamq.engine.session import Session
 from streamq.paths.ipc import DeviceIpcPath
 from tests import support
 from tests.durability.inprocess import engine_here
@@ -119,6 +123,82 @@ async def test_whoever_waits_on_a_frozen_owner_is_told_and_nothing_is_lost(rig, 
         assert await hbm_stats(sq, "stalled") is None
         if fate == "thawed":
             await peer.leave()
+
+
+@contextlib.contextmanager
+def holding_up(monkeypatch, owner, name):
+    """Calls of this method wait until the block ends."""
+    method, freed = getattr(owner, name), threading.Event()
+    monkeypatch.setattr(owner, name, lambda *args: (freed.wait(), method(*args))[1])
+    try:
+        yield
+    finally:
+        freed.set()
+
+
+async def put_and_pause(stream, device):
+    """As when another thread keeps the GIL from the moment that the engine asks for the unit."""
+    copy_out = HbmPool._copy_out
+
+    def pause(*args):
+        HbmPool._copy_out = copy_out
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return copy_out(*args)
+
+    HbmPool._copy_out = pause
+    await fill(stream, device, names(2))
+
+
+async def test_a_durable_put_outlasts_a_pause_of_its_own_process(rig, card, tmp_path, monkeypatch):
+    tries, copy = [], Session._copy
+    monkeypatch.setattr(Session, "_copy", lambda *args: (tries.append(None), copy(*args))[1])
+    monkeypatch.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
+    monkeypatch.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+    monkeypatch.setattr("streamq.engine.session._PAUSE_S", 0)
+    async with engine_here(memory="8MiB", data_dir=tmp_path) as sq:
+        stream = await sq.stream("s", keep=True, durable=True)
+        peer = Peer(rig, sq, stream)
+        await peer.run(fill, ["first"])  # a process's first use of a card is slow
+        tries.clear()
+        putting = asyncio.ensure_future(peer.run(put_and_pause))
+        try:
+            await support.eventually(lambda: len(tries) > 1 and psutil.Process(peer.child.pid).status() == "stopped")
+        finally:
+            os.kill(peer.child.pid, signal.SIGCONT)
+        await putting
+        await peer.leave()
+        assert_payloads(await stream.get(names(2)), names(2))
+
+
+async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(card, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
+    monkeypatch.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+    monkeypatch.setattr("streamq.engine.session._PAUSE_S", 1)
+    monkeypatch.setattr("streamq.client.hbm._COMPLAIN_AFTER_S", 0.1)
+    async with engine_here(memory="8MiB", data_dir=tmp_path) as sq, contextlib.AsyncExitStack() as connected:
+        owner = await connected.enter_async_context(streamq.connect(sq.address, hbm="1MiB"))
+        await fill(await owner.stream("s", keep=True), card, ["kept"])
+        with holding_up(monkeypatch, HbmPool, "_copy_out"):
+            with pytest.raises(streamq.StorageError, match=r"has not answered.*the put was not applied"):
+                await fill(await owner.stream("d", keep=True, durable=True), card, ["refused"])
+            closing = asyncio.ensure_future(connected.aclose())
+            await support.eventually(lambda: "its card may be hung" in caplog.text)
+        await closing
+        assert_payloads(await (await sq.stream("s")).get(["kept"]), ["kept"])
+        assert (await sq.stats())["streams"]["d"]["samples"] == 0
+
+
+async def test_a_consumers_timeout_runs_while_its_first_batch_waits_on_a_card(card, start, monkeypatch):
+    stream = await (await start(hbm="1MiB")).stream("s", keep=True)
+    await fill(stream, card, ["k"])
+    monkeypatch.setattr("streamq.client.cursor._ANSWER_PATIENCE_S", 0.1)
+    async with contextlib.AsyncExitStack() as consuming:
+        with holding_up(monkeypatch, DeviceIpcPath, "move"):
+            opening = consuming.enter_async_context(stream.consume(["x"], batch_size=1, device=card, timeout=0.1))
+            batches = await asyncio.wait_for(opening, support.waiting.PATIENCE_S)
+            with pytest.raises(streamq.Timeout, match="still landing"):
+                await anext(batches)
+        assert_payloads(await support.eventually(lambda: batch_or_none(batches)), ["k"])
 
 
 async def test_what_was_copied_while_the_owner_died_is_never_delivered(rig, card, sq, monkeypatch):
