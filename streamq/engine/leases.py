@@ -47,6 +47,7 @@ class Lease:
     step: int | None = None  # of a loss, the one that it comes before
     used: bool = False  # so giving it back costs an attempt
     confirmed: bool = False  # the user is about to take it
+    overtaken: bool = False  # a rank asked to take a later one, while it had yet to land this
     state: State = State.PREFETCHED
     deadline: float | None = None
 

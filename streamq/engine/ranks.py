@@ -125,7 +125,9 @@ class Ranks:
                 self._standings.note("raised", [seat], loss.id)
 
     def holds_back(self, consumer: Consumer) -> bool:
-        return _seat_of(consumer.options) in self._doubted
+        """Whether it is dealt nothing for now."""
+        overtaken = [lease for lease in consumer.leases.values() if lease.overtaken and lease.untaken]
+        return bool(overtaken) or _seat_of(consumer.options) in self._doubted
 
     def beside(self, consumer: Consumer) -> list[Consumer]:
         """The consumers on its node that get the same samples as it does, itself included."""
@@ -186,7 +188,13 @@ class Ranks:
         return Hand(self._share(step, seat[0]), step.id)
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
-        if (loss := lease.loss) is not None:
+        """A share that cannot be read is in doubt for a while, and what was prefetched after it lands meanwhile."""
+        untaken = [other for other in consumer.leases.values() if other.untaken]
+        if lease in untaken[1:]:
+            untaken[0].overtaken = True
+            for later in untaken[1:]:
+                self._void(consumer, later)
+        elif (loss := lease.loss) is not None:
             if loss.step is None:
                 self._ledger.set_alarm(loss.id, loss.why, [], lease.step)
         elif (step := self._step(lease)).id not in self._ledger.steps:

@@ -260,7 +260,9 @@ class Task:
         """One hungry rank stands for all until a step forms, so a step costs no more than its ranks."""
         formed = ranks.formed
         for consumer in changed:
-            if not ranks.holds_back(consumer):
+            if ranks.holds_back(consumer):
+                self._hungry.pop(consumer, None)
+            else:
                 self._feed(consumer)
         while self._hungry and not self._feed(next(iter(self._hungry))):
             pass
