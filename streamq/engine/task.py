@@ -68,6 +68,8 @@ class Task:
                 f"{self.label} is being consumed with the fields {self.consumers[0].options.fields}, not "
                 f"{options.fields}: its consumers share the work, so use the same fields or another task"
             )
+        if has_ranks(options) and (same or not isinstance(self._dealer, Ranks)):  # else no step is kept
+            self._check_steps(options)
         if faulty or not same or need != backlog.need:
             chooser = Chooser(options, self.ledger.acked + self.ledger.reused) if terms(options) else None
             if not same:
@@ -228,6 +230,21 @@ class Task:
                 f"{self.label} is being consumed with {name}={getattr(theirs, name)!r}, not "
                 f"{getattr(options, name)!r}: its consumers share the work, so use the same options or another task"
             )
+
+    def _check_steps(self, options: ConsumeOptions) -> None:
+        """Steps that outlast a restart were formed for the fields that were read before it."""
+        need = self._need(options)
+        for step, shares in self.ledger.steps.items():
+            samples = (sample for share in shares for sample in share if sample.mask & need != need)
+            lacking = [sample for sample in samples if not sample.done & self.ledger.bit]
+            if lacking and len(shares) == (options.world_size or 1):
+                keys = [sample.key for sample in lacking]
+                raise SchemaError(
+                    f"step {step} of {self.label} is not yet acknowledged by every rank, and {name_some(keys)} in it "
+                    f"lack {name_some(self._table.schema.names(need & ~lacking[0].mask))}: write that to them, delete "
+                    "them, or finish the step with the fields that it was formed for",
+                    keys,
+                )
 
     def _change_dealer(self, options: ConsumeOptions) -> None:
         if isinstance(self._dealer, Ranks):

@@ -68,6 +68,19 @@ async def steps(sq, stream):
         assert await together(rest, consumers) == [[["f"]], [["e"]]]
 
 
+async def other_fields(sq, stream):
+    options = {"world_size": 2, "batch_size": 2}
+    await put(stream, list("ab"))
+    async with consume(stream, rank=0, **options) as batches:
+        await anext(batches)
+    yield
+    with pytest.raises(streamq.SchemaError, match=r"step 0 .* lack 'y'") as refusal:
+        await anext(consume(stream, ["x", "y"], rank=0, **options))
+    await stream.put_many(refusal.value.keys, {"y": [1, 2]})
+    async with ranks(stream, fields=["x", "y"], **options) as consumers:
+        assert await together(take, consumers) == [["a"], ["b"]]
+
+
 async def namesakes(sq, stream):
     options = {"rank": 0, "world_size": 1, "ack": "manual", **GROUPS}
     await put(stream, keys := members("a", 4))
@@ -145,13 +158,13 @@ async def reuse(sq, stream):
     assert Counter(itertools.chain(*before, *await drain(stream, **options))) == dict.fromkeys("abcd", 3)
 
 
+STORIES = groups, partial_groups, steps, other_fields, namesakes, broken_shares, rejections, versions, chunks, reuse
+
+
 @pytest.mark.parametrize("way", ["checkpoint", "kill", "kill twice"])
 async def test_everything_survives(server, sq, tmp_path, way):
     """Each story goes on from where it yields, with an engine that has only what was stored."""
-    stories = [
-        story(sq, await sq.stream(story.__name__, durable=way != "checkpoint"))
-        for story in (groups, partial_groups, steps, namesakes, broken_shares, rejections, versions, chunks, reuse)
-    ]
+    stories = [story(sq, await sq.stream(story.__name__, durable=way != "checkpoint")) for story in STORIES]
     while stories := [story for story in stories if await anext(story, "over") != "over"]:
         if way == "checkpoint":
             await sq.checkpoint(tmp_path / "saved")
