@@ -75,3 +75,25 @@ def test_a_name_is_forgotten_after_an_hour():
     prompt.put(3610)
     prompt.at(3620)
     assert prompt.drops == [("group_deadline", ["1"], "a")]
+
+
+@pytest.mark.parametrize("stragglers", [1, 3])
+def test_stale_stragglers_spoil_no_later_group_of_their_name(stragglers):
+    """Else each takes in what is left of the one before, and that prompt is never trained on again."""
+    batches = []
+    model = Model(["t"], lambda peer, plan, _: batches.append(plan.keys), lambda peer, notice: None)
+    options = {"group_by": "g", "group_size": 4, "group_policy": "drop", "max_staleness": 1}
+    task = model.stream.tasks["t"]
+    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)))
+    model.write(["failed"], [], [1], tags=[{"g": "a"}], edit=p.Edit(failure="oom"))
+    for epoch, count in enumerate([stragglers, 4, 4]):
+        model.stream.advance(5 * epoch)
+        keys = [f"{epoch}-{index}" for index in range(count)]
+        model.write(keys, ["x"], [1] * count, tags=[{"g": "a"}] * count, version=5 * epoch)
+        model.settle()
+        model.check()
+        if epoch:
+            assert batches[epoch - 1 :] == [keys], task.ledger.dropped
+            task.take(consumer, epoch)
+            task.settle(consumer, epoch, "ack")
+    assert task.ledger.dropped == {"failed": 1, "group_late": stragglers}

@@ -50,6 +50,7 @@ class Groups:
         ledger: Ledger,
         verdicts: list[Verdict],
         on_whole: Callable[[Sequence[Sample], Any], None],
+        is_stale: Callable[[Sequence[Sample]], bool],
     ) -> None:
         assert options.group_by is not None and options.group_size is not None
         self.tag, self.size = options.group_by, options.group_size
@@ -57,6 +58,7 @@ class Groups:
         self._ledger = ledger
         self._verdicts = verdicts
         self._on_whole = on_whole
+        self._is_stale = is_stale
         self.forming: OrderedDict[str, Group] = OrderedDict()
         self.ready = 0  # samples, in groups that are forming
         self._of: dict[Sample, Group] = {}
@@ -109,7 +111,7 @@ class Groups:
                 if (group := self.see(sample, now)) is not None:
                     group.ready.append(sample)
                     self.ready += 1
-                    if len(group.ready) + group.vacant >= self.size:
+                    if len(group.ready) + group.vacant >= self.size and not self._drop_stale_stragglers(group, now):
                         self._complete(group, now)
 
     def discard(self, samples: Sequence[Sample], reason: str, now: float) -> None:
@@ -204,6 +206,21 @@ class Groups:
             self._owe(group.name, 0, now)
             self._maybe_late.pop(group, None)
             self._maybe_late[group] = None
+
+    def _drop_stale_stragglers(self, group: Group, now: float) -> bool:
+        """They would take a refill with them, and what was left of that would take the next."""
+        if group.vacant or (gap := self._ledger.gaps.get(group.name)) is None:
+            return False
+        stale = [sample for sample in group.ready if self._is_stale([sample])]
+        if not 0 < len(stale) <= gap.owed:
+            return False
+        for sample in stale:
+            group.ready.remove(sample)
+            del group.members[sample], self._of[sample]
+        self.ready -= len(stale)
+        self._owe(group.name, -len(stale), now)
+        self._verdicts.append(Verdict(stale, "group_late"))
+        return True
 
     def _owe(self, name: str, more: int, now: float) -> None:
         gap = self._ledger.gaps[name]

@@ -29,7 +29,8 @@ class Lineup:
     def __init__(self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, chooser: Chooser) -> None:
         self.options = options
         self.verdicts: list[Verdict] = []
-        self.groups = Groups(options, ledger, self.verdicts, self._admit) if options.group_by is not None else None
+        grouped = options.group_by is not None
+        self.groups = Groups(options, ledger, self.verdicts, self._admit, self.is_stale) if grouped else None
         self._samples = self._tokens = self._items = 0  # that wait to be picked
         self._width = options.group_size or 1
         self._table = table
