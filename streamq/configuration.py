@@ -55,6 +55,7 @@ _KUBERNETES = re.compile(r"(.*_)?(SERVICE_(HOST|PORT).*|PORT_\d+_.*|PORT=(tcp|ud
 class Configuration(NamedTuple):
     values: dict[str, Any]
     origins: dict[str, str]  # of the values that are not arguments
+    token_file: str | None  # that the token was read from, if another process could read it too
 
     def for_engine(self) -> dict[str, Any]:
         """One file or environment may serve a whole site, so an engine passes over what is meant for another role."""
@@ -92,13 +93,13 @@ def configure(config: str | os.PathLike[str] | None = None, **arguments: Any) ->
             values.pop("token_file", None)
         for name, (value, origin) in layer.items():
             values[name], origins[name] = value, origin
-    if "token_file" in values:
-        path = values.pop("token_file")
+    if (path := values.pop("token_file", None)) is not None:
         named_by = f"token_file (from {origins['token_file']})" if origins["token_file"] else "token_file"
         values["token"] = _read("/dev/stdin" if path == "-" else path, named_by).strip()
         if not values["token"]:
             raise UsageError(f"the token file {os.fspath(path)!r} is empty")
-    return Configuration(values, {name: origin for name, origin in origins.items() if origin and name in values})
+    origins = {name: origin for name, origin in origins.items() if origin and name in values}
+    return Configuration(values, origins, None if path in (None, "-") else os.path.abspath(os.path.expanduser(path)))
 
 
 def check_options(names: Collection[object], known: Collection[str], owner: str = "streamq") -> None:

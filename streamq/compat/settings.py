@@ -13,7 +13,6 @@ BACKEND = "StreamQ"
 _OWN_OPTIONS = ("address", "durable")
 PARENTS_ENGINE = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find the engine that it is on
 IN_WORKER = "_STREAMQ_IN_RAY_WORKER"  # set in a switched Ray worker, and so in its children
-_TOKEN_FILE = "STREAMQ_TOKEN_FILE"
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -28,17 +27,18 @@ class Settings(NamedTuple):
         """For `streamq.connect`."""
         names = ("token", "token_file", "fabric", "config")
         given: dict[str, Any] = {name: self.engine[name] for name in names if name in self.engine}
-        if "token" not in given and (path := os.environ.get(_TOKEN_FILE)):  # workers may lack the variable
-            given.setdefault("token_file", path)
+        if path := configure(**given).token_file:  # workers may lack the variable or the file that names it
+            given["token_file"] = path
         return given
 
 
 def variables() -> dict[str, str]:
     """What a job's other processes need of this one's environment and file. It leaves out the token."""
-    names = [*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), PARENTS_ENGINE]
-    if os.environ.get("STREAMQ_ADDRESS"):  # an engine on Ray hands its token over itself
-        names.append(_TOKEN_FILE)
-    return configure().as_variables() | {name: os.environ[name] for name in names if name in os.environ}
+    names, configuration = (*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), PARENTS_ENGINE), configure()
+    passed = configuration.as_variables() | {name: os.environ[name] for name in names if name in os.environ}
+    if passed.get("STREAMQ_ADDRESS") and configuration.token_file:  # an engine on Ray hands its token over itself
+        passed["STREAMQ_TOKEN_FILE"] = configuration.token_file
+    return passed
 
 
 def read_settings(conf: Mapping[str, Any] | None) -> Settings:

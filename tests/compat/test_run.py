@@ -79,9 +79,12 @@ def test_a_jobs_own_hooks_and_variables_are_kept(monkeypatch):
             set_up()
 
 
-def test_the_token_file_of_an_engine_at_an_address_reaches_the_job(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("variable", "value"), [("STREAMQ_TOKEN_FILE", "token"), ("STREAMQ_CONFIG", "site.toml")])
+def test_the_token_file_of_an_engine_at_an_address_reaches_the_job(monkeypatch, tmp_path, variable, value):
     (path := tmp_path / "token").write_text("secret")
-    monkeypatch.setenv("STREAMQ_TOKEN_FILE", str(path))
+    (tmp_path / "site.toml").write_text('token_file = "token"')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(variable, value)
     assert settings.variables() == {}  # the job's own engine hands its token over, and other nodes may lack the file
     in_config = settings.read_settings({"backend": {"StreamQ": {"address": "tcp://head:7700"}}})
     assert in_config.client == {"token_file": str(path)}
