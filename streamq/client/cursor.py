@@ -17,7 +17,7 @@ from streamq import protocol as p
 from streamq.client.lander import Lander, Lease, promise
 from streamq.client.landing import Contents
 from streamq.client.link import forked_error
-from streamq.engine.batching.options import bounds_staleness, has_ranks
+from streamq.engine.batching.options import has_ranks
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.net.bulk import Unreachable
 
@@ -41,7 +41,7 @@ class Cursor:
         self._request = request
         self._start = start
         self._timeout = timeout
-        self._confirms = has_ranks(request.options) or bounds_staleness(request.options)
+        self._confirms = has_ranks(request.options) or request.options.max_staleness is not None
         self._lander: Lander | None = None
         self._closed = False
         self._asked = 0.0  # when the user first asked for the batch that is due
