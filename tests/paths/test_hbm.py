@@ -142,7 +142,7 @@ async def put_and_pause(stream, device):
 
     def pause(*args):
         HbmPool._copy_out = copy_out
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # at this thread: under `os.kill` it may finish the copy first
         return copy_out(*args)
 
     HbmPool._copy_out = pause
