@@ -71,7 +71,7 @@ async def test_a_frozen_catalog_gives_an_error_and_its_cluster_forms_again(clust
     hasty = await cluster.streams(store.host, cluster.hosts[3], name="s", keep=True, connect={"engine_timeout": 3})
     (patient,) = await cluster.streams(store.host, name="s")
     keys = await fill(hasty[1], 2)
-    head.process.send_signal(signal.SIGSTOP)
+    support.freeze(head.process.pid)
     outcomes = await asyncio.gather(*(stream.get(keys) for stream in hasty), return_exceptions=True)
     assert list(map(type, outcomes)) == [streamq.EngineUnavailable] * 2
     await support.eventually(lambda: "lost the catalog" in store.log.read_text())
