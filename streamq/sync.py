@@ -22,8 +22,8 @@ from streamq.client.portal import Portal
 from streamq.client.reading import slot_for
 from streamq.client.reservation import Spec
 from streamq.client.watching import Appended, Drops, TagChanges
+from streamq.config.options import Directory
 from streamq.devices import cards_in_use
-from streamq.engine.options import Directory
 
 __all__ = ["Batch", "BatchStream", "Client", "Stream", "connect", "start"]
 

@@ -14,10 +14,10 @@ import msgspec
 from fuzz.judging import refusable
 from fuzz.mutating import MALFORMED, items
 from fuzz.targets.samples import ROWS, plan_for, read, units
-from streamq import protocol as p
 from streamq.net import bulk
 from streamq.net import frames as f
 from streamq.net.excerpts import Cutting
+from streamq.protocol import messages as p
 from streamq.units.format import UnitView
 
 

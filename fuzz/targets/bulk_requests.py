@@ -16,10 +16,10 @@ import msgspec
 from fuzz.mutating import MALFORMED, items
 from fuzz.targets.control import commit
 from fuzz.targets.engines import Client, engine_here, scratch
-from streamq import protocol as p
-from streamq.engine.cluster.serving import BulkServer, _Caller
+from streamq.engine.node.bulk_server import BulkServer, _Caller
 from streamq.net import frames as f
 from streamq.net.access import seal
+from streamq.protocol import messages as p
 
 _SPACE = 4096  # that the writer has been granted
 _decode = msgspec.msgpack.Decoder(f.Open | bytes).decode

@@ -9,7 +9,7 @@ import anyio
 from fuzz.judging import refusable
 from fuzz.targets import stored
 from fuzz.targets.engines import engine_here, quieten, scratch
-from streamq.engine.checkpoints import restore
+from streamq.engine.durable.checkpoints import restore
 
 
 def seeds() -> Iterator[bytes]:

@@ -17,8 +17,8 @@ import msgspec
 from fuzz.judging import refusable
 from fuzz.mutating import MALFORMED, items
 from fuzz.targets.engines import Client, engine_here, quieten, scratch
-from streamq import protocol as p
-from streamq.engine.cluster import messages as m
+from streamq.protocol import cluster as m
+from streamq.protocol import messages as p
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.place import Place
 

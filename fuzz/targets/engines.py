@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from streamq import protocol as p
-from streamq.engine.conversation import Conversation, Handler
-from streamq.engine.core import Engine, running_engine
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
+from streamq.engine.engine import Engine, running_engine
+from streamq.engine.node.conversation import Conversation, Handler
+from streamq.protocol import messages as p
 
 _TURNS_MAX = 50
 

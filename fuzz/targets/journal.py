@@ -9,7 +9,7 @@ import anyio
 from fuzz.judging import refusable
 from fuzz.targets import stored
 from fuzz.targets.engines import engine_here, scratch
-from streamq.engine.journal.inspection import inspect_directory
+from streamq.engine.durable.inspection import inspect_directory
 
 
 def seeds() -> Iterator[bytes]:

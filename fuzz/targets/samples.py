@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from streamq import protocol as p
 from streamq.client.landing import Reader
 from streamq.client.link import Hold
 from streamq.paths.router import Router
+from streamq.protocol import messages as p
 from streamq.units.format import Kind, UnitView
 from streamq.units.pack import Draft
 from streamq.units.values import ValueCodec

@@ -12,24 +12,24 @@ import msgspec
 
 from fuzz.mutating import items
 from fuzz.targets.engines import Client, quieten
-from streamq import protocol as p
-from streamq.engine.core import Engine
-from streamq.engine.journal import file
+from streamq.engine.durable import journal_file
+from streamq.engine.engine import Engine
+from streamq.protocol import messages as p
 from streamq.tiers.diskio import checksum
 
 _FIXTURES = Path(__file__).parents[2] / "tests/durability/fixtures/v1"
 
 
 def seeds(fixture: str) -> Iterator[bytes]:
-    yield msgspec.msgpack.encode(list(file.read_records(str(_FIXTURES / fixture))))
-    yield (_FIXTURES / fixture / file.NAME).read_bytes()
+    yield msgspec.msgpack.encode(list(journal_file.read_records(str(_FIXTURES / fixture))))
+    yield (_FIXTURES / fixture / journal_file.NAME).read_bytes()
 
 
 def lay_out(fixture: str, data: bytes, directory: Path) -> Path:
     shutil.copytree(_FIXTURES / fixture, directory := directory / fixture)
     if items(data) is not None:
-        data = struct.pack("<8sIQ4sQQ", b"SQJOURNL", file.VERSION, 0, b"SQFR", len(data), checksum(data)) + data
-    (directory / file.NAME).write_bytes(data)
+        data = struct.pack("<8sIQ4sQQ", b"SQJOURNL", journal_file.VERSION, 0, b"SQFR", len(data), checksum(data)) + data
+    (directory / journal_file.NAME).write_bytes(data)
     return directory
 
 

@@ -10,8 +10,8 @@ import msgspec
 from fuzz.judging import refusable
 from fuzz.mutating import MALFORMED
 from fuzz.targets.samples import ROWS, plan_for, read, units
-from streamq import protocol as p
 from streamq.net.excerpts import Cutting
+from streamq.protocol import messages as p
 from streamq.units.cut import cut
 from streamq.units.format import Blueprint, Column, UnitView, layout_of
 

@@ -16,7 +16,7 @@ import streamq
 from streamq.address import default_address
 from streamq.cli.bench import bench
 from streamq.cli.run import run as run_switched
-from streamq.configuration import OPTIONS, configure
+from streamq.config.sources import OPTIONS, configure
 from streamq.sizes import format_size
 
 
@@ -58,8 +58,8 @@ def serve(**flags: Any) -> None:
 
     A flag such as --spill-dir beats the variable STREAMQ_SPILL_DIR, which beats spill_dir in the file.
     """
-    from streamq.engine import server
-    from streamq.engine.options import EngineOptions
+    from streamq.config.options import EngineOptions
+    from streamq.engine.main import serve as run_engine
 
     configuration = configure(**flags)
     if "join" not in configuration.values:
@@ -68,7 +68,7 @@ def serve(**flags: Any) -> None:
         engine = EngineOptions.parse(**configuration.for_engine())
     logging.basicConfig(format="%(asctime)s %(levelname)s streamq: %(message)s", level=engine.log_level, force=True)
     verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
-    anyio.run(server.serve, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))
+    anyio.run(run_engine, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))
 
 
 def _seconds(_context: click.Context, _option: click.Parameter, value: float) -> float:
@@ -117,7 +117,7 @@ def top(address: str | None, interval: float, timeout: float, **flags: Any) -> N
 def inspect(path: str, as_json: bool) -> None:
     """Describe and verify a checkpoint or a data directory. Exits with 1 if it is damaged."""
     from streamq.cli.inspection import describe
-    from streamq.engine.journal.inspection import inspect_directory
+    from streamq.engine.durable.inspection import inspect_directory
 
     report = inspect_directory(path)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(describe(path, report)))

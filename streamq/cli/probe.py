@@ -7,11 +7,11 @@ import os
 import select
 from typing import Any
 
-from streamq import protocol as p
 from streamq.address import default_address, is_tcp
 from streamq.client.link import TICK_S, Endpoint, Link
-from streamq.configuration import configure
+from streamq.config.sources import configure
 from streamq.net.access import key_of
+from streamq.protocol import messages as p
 
 
 def locate(address: str | None, timeout_s: float, **options: Any) -> Endpoint:

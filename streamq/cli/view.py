@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from streamq.cli.text import Column, printable, table, wrap
-from streamq.protocol import nodes_in
+from streamq.protocol.messages import nodes_in
 from streamq.sizes import format_size
 
 Stats = Mapping[str, Any]

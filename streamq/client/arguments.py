@@ -13,7 +13,7 @@ import torch
 
 from streamq.client.ragged import Rows
 from streamq.errors import SchemaError, UsageError, name_some
-from streamq.protocol import NAME_CHARS_MAX, Tags
+from streamq.protocol.messages import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB
 from streamq.units.values import is_utf8
 

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from streamq import protocol as p
 from streamq.client.link import TICK_S, Disconnected, Link, forked_error, reconnect
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
+from streamq.protocol import messages as p
 
 Answer = Callable[[Any, StreamqError | None], None]
 

@@ -14,7 +14,6 @@ import anyio
 import torch
 from typing_extensions import Never, Unpack
 
-from streamq import protocol as p
 from streamq.address import is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
 from streamq.client.buffers import Buffers
@@ -26,12 +25,13 @@ from streamq.client.embedded import embedded_engine
 from streamq.client.link import Endpoint, Link
 from streamq.client.stream import Stream
 from streamq.client.waiting import in_thread
-from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
-from streamq.engine.options import Directory, EngineOptions, absolute_path
+from streamq.config.options import Directory, EngineOptions, absolute_path
+from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.net.access import key_of
 from streamq.net.fabric import parse_fabric
 from streamq.paths.router import Router
+from streamq.protocol import messages as p
 from streamq.sizes import parse_size
 
 _log = logging.getLogger(__name__)

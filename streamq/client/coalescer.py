@@ -13,7 +13,6 @@ from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any
 
-from streamq import protocol as p
 from streamq.client.arguments import check_names
 from streamq.client.capture import Captured
 from streamq.client.channel import NotApplied
@@ -22,6 +21,7 @@ from streamq.client.link import Hold
 from streamq.client.waiting import outlast
 from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
+from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
 from streamq.units.pack import Draft
 

@@ -16,7 +16,7 @@ from streamq.client.ragged import Ragged, Rows
 from streamq.errors import ProtocolError, SchemaError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import Source
-from streamq.protocol import Count, Piece
+from streamq.protocol.messages import Count, Piece
 from streamq.units.dtypes import dtype_named
 from streamq.units.format import Column, Kind, UnitView
 from streamq.units.values import NIL, ValueCodec, tensor_bytes

@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 import torch
 
-from streamq import protocol as p
 from streamq.client import arguments as check
 from streamq.client.buffers import Buffers, Claim
 from streamq.client.context import Context
@@ -18,8 +17,9 @@ from streamq.client.lander import Lander, Lease
 from streamq.client.layout_options import LayoutOptions, take_layouts
 from streamq.client.reading import check_destination
 from streamq.devices import Device, open_device
-from streamq.engine.batching.options import checked
 from streamq.errors import DeviceError, UsageError
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 
 
 class ConsumeOptions(LayoutOptions, total=False):

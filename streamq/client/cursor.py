@@ -13,13 +13,13 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from streamq import protocol as p
 from streamq.client.lander import Lander, Lease, promise
 from streamq.client.landing import Contents
 from streamq.client.link import forked_error
-from streamq.engine.batching.options import has_ranks
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.net.bulk import Unreachable
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import has_ranks
 
 _log = logging.getLogger(__name__)
 _ANSWER_PATIENCE_S = 2.0

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamq import protocol as p
 from streamq.errors import SchemaError
+from streamq.protocol import messages as p
 
 _REASON_CHARS_MAX = 65536
 

@@ -12,13 +12,13 @@ from typing import IO
 import anyio
 import msgspec
 
-from streamq.engine.options import EngineOptions, Started
+from streamq.config.options import EngineOptions, Started
 from streamq.errors import EngineUnavailable
-from streamq.protocol import Failure
+from streamq.protocol.messages import Failure
 
 _MARK = b"-- streamq engine --\n"  # what comes before it was printed by the site's start-up hooks
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from streamq.engine.server import embedded; "
+    "import sys; sys.path[:] = sys.argv[2:]; from streamq.engine.main import embedded; "
     f"print({_MARK.decode()!r}, end='', flush=True); embedded()"
 )
 _EXIT_PATIENCE_S = 5.0

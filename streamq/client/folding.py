@@ -13,7 +13,7 @@ import torch
 from streamq.client.columns import Cutter, Opened, Span, Tensors, Values, read_column, written_type
 from streamq.client.ragged import Ragged, SharedRagged
 from streamq.errors import ProtocolError, SchemaError
-from streamq.protocol import Piece, Plan
+from streamq.protocol.messages import Piece, Plan
 from streamq.units.format import Kind
 from streamq.units.values import ValueCodec
 

@@ -10,7 +10,6 @@ import threading
 
 import torch
 
-from streamq import protocol as p
 from streamq.client.link import TICK_S, Endpoint, Link
 from streamq.devices import export_block
 from streamq.errors import DeviceError, StreamqError
@@ -19,6 +18,7 @@ from streamq.paths.collective import Sender
 from streamq.paths.d2h import download
 from streamq.paths.lanes import Lane, Lanes
 from streamq.paths.peers import Beacon
+from streamq.protocol import messages as p
 from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from streamq import protocol as p
 from streamq.client.buffers import Claim, Slot
 from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
 from streamq.client.layout_options import Layout
@@ -22,6 +21,7 @@ from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, fork
 from streamq.client.spilled import Unreadable, read_spilled
 from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError
 from streamq.net.bulk import Unreachable
+from streamq.protocol import messages as p
 
 _CLOSING_PATIENCE_S = 2.0
 

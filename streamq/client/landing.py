@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from streamq import protocol as p
 from streamq.client.buffers import Slot, tensor_in
 from streamq.client.columns import Opened, TensorAt, Tensors, Values
 from streamq.client.folding import read_columns
@@ -26,6 +25,7 @@ from streamq.paths.driver import CPU, NO_MEMORY, Copy, Pool, Route, Source, Targ
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
 from streamq.paths.shm import gather
+from streamq.protocol import messages as p
 from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
 from streamq.units.values import ValueCodec

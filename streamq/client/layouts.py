@@ -14,7 +14,7 @@ from streamq.client.columns import Cutter, Span, TensorAt, Tensors, Values, lite
 from streamq.client.dense import Packed, Padded
 from streamq.client.layout_options import INT32_MAX, Layout
 from streamq.errors import CapacityError, SchemaError, name_some
-from streamq.protocol import Plan
+from streamq.protocol.messages import Plan
 from streamq.sizes import KiB, round_up
 from streamq.units.format import Kind
 from streamq.units.values import tensor_bytes

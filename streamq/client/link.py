@@ -13,9 +13,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from streamq import protocol as p
 from streamq.address import is_tcp, peer_uid, socket_name, split_tcp
 from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageError
+from streamq.protocol import messages as p
 
 if TYPE_CHECKING:
     from streamq.client.mapping import ArenaMapping

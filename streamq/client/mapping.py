@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 
 from streamq.paths.driver import Pages
-from streamq.protocol import InArena, Welcome
+from streamq.protocol.messages import InArena, Welcome
 from streamq.tiers.pages import map_arena, write_protect
 
 

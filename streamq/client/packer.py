@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from streamq import protocol as p
 from streamq.client.hbm import HbmPool
 from streamq.client.link import Link
 from streamq.devices import Event, open_device
@@ -13,6 +12,7 @@ from streamq.net.bulk import Wires
 from streamq.net.fabric import Spec
 from streamq.paths import d2h
 from streamq.paths.lanes import Lane, Lanes
+from streamq.protocol import messages as p
 from streamq.units.pack import Draft
 
 

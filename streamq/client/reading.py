@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from streamq import protocol as p
 from streamq.client.buffers import Slot, UserSlot
 from streamq.client.context import Context
 from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach
@@ -15,6 +14,7 @@ from streamq.client.spilled import Unreadable, read_spilled
 from streamq.client.waiting import in_thread
 from streamq.errors import Replan, UsageError
 from streamq.net.bulk import Unreachable
+from streamq.protocol import messages as p
 
 
 def check_destination(into: object, copy: bool) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from streamq import protocol as p
 from streamq.client.channel import Channel
 from streamq.client.coalescer import Coalescer, Write
 from streamq.client.link import Hold
 from streamq.errors import CapacityError, EngineUnavailable, SchemaError, name_some
+from streamq.protocol import messages as p
 from streamq.units.pack import Blank, Draft
 
 Spec = tuple[Sequence[int], torch.dtype]

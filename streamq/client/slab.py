@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from streamq import protocol as p
 from streamq.client.channel import Answer, Channel
 from streamq.errors import StreamqError
+from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB, round_up
 from streamq.units.format import ALIGN
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 
-from streamq import protocol as p
 from streamq.client.pool import HostPool
 from streamq.errors import StorageError
+from streamq.protocol import messages as p
 from streamq.tiers import diskio
 from streamq.units.cut import cut
 

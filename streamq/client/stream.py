@@ -9,7 +9,6 @@ from typing import Any, TypedDict, cast
 import torch
 from typing_extensions import Unpack
 
-from streamq import protocol as p
 from streamq.client import arguments as check
 from streamq.client import watching
 from streamq.client.batch import Batch
@@ -27,6 +26,7 @@ from streamq.client.reading import read, slot_for
 from streamq.client.reservation import Spec, as_blanks, reservation
 from streamq.devices import cards_in_use
 from streamq.errors import SchemaError
+from streamq.protocol import messages as p
 
 _FAIL_PATIENCE_S = 1.0  # for submitted puts, which may be stuck behind backpressure
 

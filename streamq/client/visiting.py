@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from streamq import protocol as p
 from streamq.client.columns import Opened
 from streamq.errors import ProtocolError
 from streamq.net.bulk import Visit, Wires
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import NO_MEMORY, Remote, Source
+from streamq.protocol import messages as p
 
 
 @contextlib.contextmanager

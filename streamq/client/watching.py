@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from streamq import protocol as p
 from streamq.client.channel import Channel
 from streamq.client.landing import Contents
 from streamq.errors import Timeout, UsageError
+from streamq.protocol import messages as p
 
 _log = logging.getLogger(__name__)
 _COMPLAIN_AFTER_S = 120.0

@@ -6,11 +6,11 @@ import contextlib
 import os
 from typing import Any
 
-from streamq import protocol as p
 from streamq.compat.bridge import Bridge
 from streamq.compat.engines import reach_engine
 from streamq.compat.settings import Settings
 from streamq.compat.tables import Tables
+from streamq.protocol import messages as p
 
 _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
 

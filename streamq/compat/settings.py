@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from streamq.configuration import OPTIONS, check_options, configure
+from streamq.config.sources import OPTIONS, check_options, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"

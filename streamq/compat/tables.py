@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from streamq import protocol as p
 from streamq.client.arguments import check_name, check_names
 from streamq.client.client import Client
 from streamq.client.columns import MixedField
 from streamq.client.landing import Contents
 from streamq.client.stream import Stream
 from streamq.compat.tensordicts import rows_in
-from streamq.engine.options import Directory, absolute_path
+from streamq.config.options import Directory, absolute_path
+from streamq.protocol import messages as p
 
 
 class Described(NamedTuple):

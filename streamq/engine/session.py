@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from streamq import protocol as p
-from streamq.engine.batching.options import checked
-from streamq.engine.checkpoints import checkpoint, restore
-from streamq.engine.leases import Consumer
-from streamq.engine.local import LATER, LOCAL_HANDLERS, LocalSession
-from streamq.engine.outbox import LOSS
-from streamq.engine.records import HERE, NOWHERE, Unit
-from streamq.engine.stream import Stream
-from streamq.engine.task import Task
+from streamq.engine.catalog.samples.sample import HERE, NOWHERE, Unit
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.tasks.leases import Consumer
+from streamq.engine.catalog.tasks.task import Task
+from streamq.engine.durable.checkpoints import checkpoint, restore
+from streamq.engine.node.outbox import LOSS
+from streamq.engine.node.session import LATER, LOCAL_HANDLERS, LocalSession
 from streamq.errors import (
     EngineUnavailable,
     PathError,
@@ -32,10 +30,12 @@ from streamq.errors import (
     UsageError,
     name_some,
 )
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 from streamq.units.format import parse_layout
 
 if TYPE_CHECKING:
-    from streamq.engine.core import Engine
+    from streamq.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 _COMPLAIN_AFTER_S = 30.0

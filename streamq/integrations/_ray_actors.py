@@ -23,10 +23,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from streamq.address import format_tcp
 from streamq.client.discovery import Directions
 from streamq.client.embedded import engine_process
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
 from streamq.errors import EngineUnavailable, StreamqError
 from streamq.integrations._sweeper import swept_if_killed
-from streamq.protocol import Failure
+from streamq.protocol.messages import Failure
 
 _log = logging.getLogger("streamq.ray")
 _WATCH_S = 0.1

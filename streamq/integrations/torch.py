@@ -29,7 +29,7 @@ from streamq.client.arguments import check_name, check_names
 from streamq.client.client import ConnectOptions
 from streamq.client.consuming import ConsumeOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
-from streamq.protocol import Use
+from streamq.protocol.messages import Use
 
 __all__ = ["StreamDataset", "StreamLoader"]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from streamq.errors import StreamqError
-from streamq.protocol import nodes_in
+from streamq.protocol.messages import nodes_in
 
 _log = logging.getLogger(__name__)
 SERIES_MAX = 256  # of each metric, beside the one that stands for the rest

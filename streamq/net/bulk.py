@@ -14,11 +14,11 @@ from typing import TypeVar
 
 import msgspec
 
-from streamq import protocol as p
 from streamq.address import format_tcp
 from streamq.errors import AuthError, PathError, ProtocolError, SampleLost, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES
+from streamq.protocol import messages as p
 
 _IDLE_PER_HOLDER_MAX = 32  # fewer than are in use at once, and the rest would each leave a port in TIME_WAIT
 _IDLE_MAX = 256

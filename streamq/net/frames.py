@@ -18,7 +18,7 @@ from typing import Annotated
 import msgspec
 
 from streamq.net.access import seal
-from streamq.protocol import GREETING, VERSION, Count, Fabric, Failure, Message, Positive
+from streamq.protocol.messages import GREETING, VERSION, Count, Fabric, Failure, Message, Positive
 
 HELLO = GREETING.pack(b"SQBK", VERSION)
 NONCE_BYTES = 16

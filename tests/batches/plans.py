@@ -2,11 +2,11 @@
 
 import uuid
 
-from streamq import protocol as p
 from streamq.client.batch import Batch
 from streamq.client.layout_options import take_layouts
 from streamq.client.link import Hold
 from streamq.client.stream import slot_for
+from streamq.protocol import messages as p
 
 
 async def land(stream, values, rows, *, shared=False, unsealed=(), into=None, copy=True, lease=None, **options):

@@ -8,14 +8,14 @@ from itertools import count
 
 import msgspec
 
-from streamq import protocol as p
-from streamq.engine.catalog import Catalog
-from streamq.engine.effects import Deliver, Free, Log
-from streamq.engine.journal import records
-from streamq.engine.journal.replay import Replay
-from streamq.engine.journal.snapshot import Snapshot
-from streamq.engine.records import NOWHERE, Unit
+from streamq.engine.catalog import records
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.effects import Deliver, Free, Log
+from streamq.engine.catalog.journal.replay import Replay
+from streamq.engine.catalog.journal.snapshot import Snapshot
+from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.errors import StreamqError
+from streamq.protocol import messages as p
 from streamq.units.format import Column, Kind, layout_of
 from streamq.units.place import Place
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from streamq import protocol as p
-from streamq.engine.batching.options import checked
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 

@@ -3,11 +3,11 @@
 from array import array
 from random import Random
 
-from streamq import protocol as p
-from streamq.engine.batching.options import checked
-from streamq.engine.catalog import Catalog
-from streamq.engine.effects import Deliver
-from streamq.engine.records import NOWHERE, Away, Unit
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.effects import Deliver
+from streamq.engine.catalog.samples.sample import NOWHERE, Away, Unit
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 from streamq.units.format import Column, Kind, layout_of
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from streamq import protocol as p
-from streamq.engine.batching.options import checked
-from streamq.engine.pacing import holding_back
+from streamq.engine.catalog.pacing import holding_back
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 

@@ -7,9 +7,9 @@ from random import Random
 
 import pytest
 
-from streamq import protocol as p
-from streamq.engine.batching.options import checked, has_ranks
 from streamq.errors import LeaseExpired
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked, has_ranks
 from tests.catalog.model import Model
 
 GROUPS = {"group_by": "g", "group_size": 3, "batch_size": 6}

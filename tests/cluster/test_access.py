@@ -12,13 +12,13 @@ import zmq
 from msgspec.structs import replace
 
 import streamq
-from streamq import protocol as p
 from streamq.client.link import Link
-from streamq.engine.cluster import messages as m
 from streamq.net import access, tunnel
 from streamq.net import frames as f
 from streamq.net.bulk import Wire
 from streamq.net.excerpts import ExcerptView
+from streamq.protocol import cluster as m
+from streamq.protocol import messages as p
 from tests import support
 from tests.cluster.rig import BULK_PORT, PORT, TOKEN, KiB, MiB, checked
 from tests.support import fill, payload

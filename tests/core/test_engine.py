@@ -16,8 +16,8 @@ import pytest
 
 import streamq
 from streamq import AuthError, CapacityError, EngineUnavailable, ProtocolError, UsageError
-from streamq import protocol as p
 from streamq.address import socket_name
+from streamq.protocol import messages as p
 from streamq.sizes import MiB
 from tests.support import drain, fill, payload, python, serve
 

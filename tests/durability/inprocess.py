@@ -8,8 +8,8 @@ import sniffio
 import torch
 
 import streamq
-from streamq.engine import server
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
+from streamq.engine import main
 from tests.support import payload
 
 ROW_BYTES = 4096
@@ -20,7 +20,7 @@ async def engine_here(**options):
     sniffio.current_async_library_cvar.set("asyncio")  # as `anyio.run` does in an engine's own process
     options, ready = EngineOptions.parse(**{"listen": None, "memory": "1MiB", **options}), asyncio.Event()
     serving, waiting = (
-        asyncio.create_task(server.serve(options, lambda _: ready.set())),
+        asyncio.create_task(main.serve(options, lambda _: ready.set())),
         asyncio.create_task(ready.wait()),
     )
     await asyncio.wait([serving, waiting], return_when=asyncio.FIRST_COMPLETED)

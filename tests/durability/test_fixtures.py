@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import streamq
-from streamq.engine.journal.file import read_records
-from streamq.engine.journal.inspection import inspect_directory
-from streamq.engine.journal.records import AnyRecord
+from streamq.engine.catalog.records import AnyRecord
+from streamq.engine.durable.inspection import inspect_directory
+from streamq.engine.durable.journal_file import read_records
 from tests.durability.fixtures.make import REPLAY, VALUES, ranks, replica
 from tests.support import assert_same, task_stats
 

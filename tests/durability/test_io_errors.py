@@ -11,7 +11,7 @@ import socket
 import pytest
 
 import streamq
-from streamq.engine.journal.inspection import inspect_directory
+from streamq.engine.durable.inspection import inspect_directory
 from streamq.tiers import diskio
 from tests.durability.inprocess import Script, after_restart, after_restore, contents, engine_here
 from tests.support import drain, fill, until_equal, used_bytes

@@ -4,8 +4,6 @@ import asyncio
 import logging
 
 import streamq
-from streamq.engine import tidying
-from streamq.engine.journal import writer
 from streamq.tiers import diskio
 from tests.durability.inprocess import Script, after_restart, after_restore, engine_here
 from tests.durability.powerloss import Recorder, crash_states, rebuild

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamq.engine.cluster import lending
-from streamq.engine.cluster.lending import Lender, Loan
-from streamq.engine.records import Unit
+from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.node import fabric
+from streamq.engine.node.fabric import Lender, Loan
 from streamq.net.fabric import ENTRIES_PER_CALL, calls
 from streamq.paths.fabric import Piece, coalesce, locate
 from streamq.tiers.dram import Arena
@@ -44,7 +44,7 @@ class Nic:
 
 @pytest.fixture
 def lender(monkeypatch):
-    monkeypatch.setattr(lending, "_REGION_BYTES_MAX", 2 * MiB)
+    monkeypatch.setattr(fabric, "_REGION_BYTES_MAX", 2 * MiB)
     arena = Arena(9 * MiB + 12 * KiB)
     nic, release = Nic(arena), arena.release
     arena.release = lambda *extent: (release(*extent), nic.lose(*extent))

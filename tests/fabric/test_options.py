@@ -6,7 +6,7 @@ import pytest
 
 import streamq
 from streamq.cli.doctor import report
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
 from streamq.errors import PathError, UsageError
 from streamq.net import fabric
 from streamq.paths.router import Router

@@ -2,13 +2,13 @@
 
 import pytest
 
-from streamq import protocol as p
-from streamq.engine.activity import WINDOW_S, Activity
-from streamq.engine.batching.options import checked
-from streamq.engine.bottlenecks import bottlenecks
-from streamq.engine.catalog import Catalog
-from streamq.engine.records import Unit
-from streamq.engine.stream import Stream
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.stats.activity import WINDOW_S, Activity
+from streamq.engine.stats.bottlenecks import bottlenecks
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
 from streamq.units.format import Column, Kind, layout_of
 
 

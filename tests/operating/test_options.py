@@ -12,8 +12,8 @@ from streamq import UsageError
 from streamq.cli import serve as serve_command
 from streamq.client.client import StartOptions
 from streamq.compat import settings
-from streamq.configuration import CLIENT_ARGUMENTS, OPTIONS, configure
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
+from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, configure
 from streamq.sizes import MiB
 from tests.support import ROOT, payload, python, serve
 

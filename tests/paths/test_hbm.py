@@ -107,8 +107,8 @@ async def test_whoever_waits_on_a_frozen_owner_is_told_and_nothing_is_lost(rig, 
         async with stream.consume(["x"], batch_size=3, timeout=0.1, on_lost="skip") as batches:
             with monkeypatch.context() as hurried, contextlib.ExitStack() as thaw:
                 thaw.callback(peer.child.kill if fate == "killed" else lambda: os.kill(peer.child.pid, signal.SIGCONT))
-                hurried.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
-                hurried.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+                hurried.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
+                hurried.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
                 with pytest.raises(streamq.DeviceError, match=cause):
                     await stream.get(["k1"])
                 with pytest.raises(streamq.StorageError, match=cause):
@@ -152,8 +152,8 @@ async def put_and_pause(stream, device):
 async def test_a_durable_put_outlasts_a_pause_of_its_own_process(rig, card, tmp_path, monkeypatch):
     tries, copy = [], Session._copy
     monkeypatch.setattr(Session, "_copy", lambda *args: (tries.append(None), copy(*args))[1])
-    monkeypatch.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
-    monkeypatch.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+    monkeypatch.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
+    monkeypatch.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
     monkeypatch.setattr("streamq.engine.session._PAUSE_S", 0)
     async with engine_here(memory="8MiB", data_dir=tmp_path) as sq:
         stream = await sq.stream("s", keep=True, durable=True)
@@ -171,8 +171,8 @@ async def test_a_durable_put_outlasts_a_pause_of_its_own_process(rig, card, tmp_
 
 
 async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(card, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("streamq.engine.hbm._SILENCE_S_MAX", 0.1)
-    monkeypatch.setattr("streamq.engine.hbm._NOTABLE_SILENCE_S", 0.1)
+    monkeypatch.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
+    monkeypatch.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
     monkeypatch.setattr("streamq.engine.session._PAUSE_S", 1)
     monkeypatch.setattr("streamq.client.hbm._COMPLAIN_AFTER_S", 0.1)
     async with engine_here(memory="8MiB", data_dir=tmp_path) as sq, contextlib.AsyncExitStack() as connected:

@@ -14,7 +14,7 @@ import ray
 
 import streamq
 from streamq.client.discovery import job_name, supervisor_of
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
 from streamq.integrations import ray as on_ray
 from streamq.integrations._ray_actors import Setup, create
 from tests.support import drain, eventually, fill

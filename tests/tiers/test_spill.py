@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import streamq
-from streamq.engine.core import running_engine
-from streamq.engine.options import EngineOptions
-from streamq.engine.records import Unit
+from streamq.config.options import EngineOptions
+from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.engine import running_engine
 from tests import support
 from tests.support import drain, eventually, fill, payload, until_equal, used_bytes
 from tests.tiers.helpers import KiB, MiB, bytes_in, check_rows, fill_up, put_rows, segments, settled, spill_stats

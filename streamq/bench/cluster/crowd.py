@@ -15,7 +15,7 @@ from streamq.bench.systems import STREAMQ
 from streamq.bench.systems.streamq import Rollouts
 from streamq.bench.workloads import host
 from streamq.client.embedded import embedded_engine
-from streamq.engine.options import EngineOptions
+from streamq.config.options import EngineOptions
 
 _AT_ONCE = 8  # connections or stores being opened
 _FILES_PER_CLIENT = 9  # over TCP; one through a store

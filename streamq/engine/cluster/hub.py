@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from streamq import protocol as p
 from streamq.address import format_tcp, is_wildcard, split_tcp
-from streamq.engine.cluster import messages as m
-from streamq.engine.cluster.addressing import Reach
-from streamq.engine.cluster.gate import Gate
-from streamq.engine.cluster.links import Arrival, NodeLink
-from streamq.engine.cluster.moving import Mover
+from streamq.engine.catalog.samples.sample import HERE, Unit
+from streamq.engine.cluster.grants import Reach
+from streamq.engine.cluster.listener import Gate
+from streamq.engine.cluster.peers import Arrival, NodeLink
+from streamq.engine.cluster.replication import Mover
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.listener import listen_tcp
-from streamq.engine.records import HERE, Unit
 from streamq.net.access import bulk_key
+from streamq.net.listener import listen_tcp
+from streamq.protocol import cluster as m
+from streamq.protocol import messages as p
 
 if TYPE_CHECKING:
-    from streamq.engine.core import Engine
+    from streamq.engine.engine import Engine
 
 _GRACE_PER_TIMEOUT = 3
 _TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's

@@ -13,15 +13,15 @@ from typing import Any
 
 import msgspec
 
-from streamq import protocol as p
-from streamq.engine.catalog import Catalog
-from streamq.engine.cluster import messages as m
-from streamq.engine.cluster.calls import Calls
-from streamq.engine.records import HERE, Away, Unit
-from streamq.engine.store import Store
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.samples.sample import HERE, Away, Unit
+from streamq.engine.node.tiers.copies import Store
 from streamq.errors import EngineUnavailable
 from streamq.net.access import seal
 from streamq.net.frames import Grant
+from streamq.protocol import cluster as m
+from streamq.protocol import messages as p
+from streamq.protocol.calls import Calls
 from streamq.units.place import Place
 
 _log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Which ready samples make up a batch."""

@@ -1,0 +1,56 @@
+"""The ready samples of a task that has no batching option: the fast path."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from streamq.engine.catalog.samples.sample import Sample
+
+
+class Queue:
+    """Samples in the order of readiness."""
+
+    def __init__(self, position: Callable[[Sample], int]) -> None:
+        self._position = position
+        self._queue: deque[Sample] = deque()
+        self._discarded: set[Sample] = set()  # still queued: removing from the middle would scan the backlog
+
+    def __len__(self) -> int:
+        return len(self._queue) - len(self._discarded)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for sample in self._queue if sample not in self._discarded)
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        self._queue.extend(samples)
+
+    def restore(self, samples: Sequence[Sample]) -> None:
+        """Put samples that were picked back in their places, which are near the front."""
+        queue, front = self._queue, list(samples)
+        last = max(map(self._position, samples), default=-1)
+        while queue and self._position(queue[0]) < last:
+            front.append(queue.popleft())
+        queue.extendleft(sorted(front, key=self._position, reverse=True))
+
+    def discard(self, samples: Sequence[Sample]) -> None:
+        self._discarded.update(samples)
+        if 2 * len(self._discarded) > len(self._queue):
+            self._queue = deque(queued for queued in self._queue if queued not in self._discarded)
+            self._discarded.clear()
+
+    def pick(self, count: int, flush: bool) -> list[Sample]:
+        """A full batch or nothing; with `flush`, whatever there is."""
+        if len(self) < count and not flush:
+            return []
+        count, pop = min(count, len(self)), self._queue.popleft
+        if not self._discarded:
+            return [pop() for _ in range(count)]
+        picked: list[Sample] = []
+        while len(picked) < count:
+            sample = pop()
+            if sample in self._discarded:
+                self._discarded.remove(sample)
+            else:
+                picked.append(sample)
+        return picked

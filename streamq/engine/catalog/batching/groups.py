@@ -1,0 +1,274 @@
+"""Gathers samples into groups, and applies the policy to those that cannot be whole.
+
+A group that is given up is still owed some members. Nothing tells those stragglers from a refill under the same name,
+so both gather in a new group. It is *late* while it has no more members than are owed, and breaks without a report.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice, takewhile
+from typing import Any
+
+from streamq.engine.catalog.batching.items import Verdict
+from streamq.engine.catalog.ledger import Ledger
+from streamq.engine.catalog.samples.sample import Sample
+from streamq.protocol.messages import ConsumeOptions
+
+_LATE_WINDOW_S = 3600.0
+_GROUPS_NAMED = 4
+_CAUSES = {
+    "group_deadline": "its group_deadline passed",
+    "group_unfinished": "the stream finished",
+    "group_failed": "a member failed or was lost",
+}
+
+
+def name_of(value: Any) -> str:
+    """Any tag may name a group, and 1, 1.0 and "1" are three."""
+    return value if type(value) is str and not value.startswith("\0") else f"\0{value!r}"
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    name: str
+    value: Any
+    born: float
+    vacant: int = 0  # members that will not come
+    members: dict[Sample, None] = field(default_factory=dict)
+    ready: list[Sample] = field(default_factory=list)
+
+
+class Groups:
+    """It holds a sample from the moment that its tag is known until its group is whole or given up."""
+
+    def __init__(
+        self,
+        options: ConsumeOptions,
+        ledger: Ledger,
+        verdicts: list[Verdict],
+        on_whole: Callable[[Sequence[Sample], Any], None],
+        is_stale: Callable[[Sequence[Sample]], bool],
+    ) -> None:
+        assert options.group_by is not None and options.group_size is not None
+        self.tag, self.size = options.group_by, options.group_size
+        self._deadline_s, self._policy = options.group_deadline, options.group_policy
+        self._ledger = ledger
+        self._verdicts = verdicts
+        self._on_whole = on_whole
+        self._is_stale = is_stale
+        self.forming: OrderedDict[str, Group] = OrderedDict()
+        self.ready = 0  # samples, in groups that are forming
+        self._of: dict[Sample, Group] = {}
+        self._maybe_late: dict[Group, None] = {}  # all that are late, the least recently joined first
+        self._unclaimed = {name for name, gap in ledger.gaps.items() if gap.vacant}  # from before this lineup
+
+    @property
+    def members(self) -> int:
+        return len(self._of)
+
+    def late(self) -> list[Group]:
+        self._maybe_late = dict.fromkeys(filter(self._is_late, self._maybe_late))
+        return list(self._maybe_late)
+
+    def shed(self, now: float) -> bool:
+        """Drop the older half of the late groups, if there are any."""
+        late = self.late()
+        for group in late[: (len(late) + 1) // 2]:
+            self._close(group, "group_late", now)
+        return bool(late)
+
+    def completable(self, spare: int) -> int:
+        """The members of the groups that have all theirs, or could get them from `spare` samples of no known group."""
+        sizes = ((len(group.members), group.vacant) for group in self.forming.values())
+        return sum(members for members, vacant in sizes if members + vacant + spare >= self.size)
+
+    def see(self, sample: Sample, now: float) -> Group | None:
+        group = self._of.get(sample)
+        if group is not None or not sample.tags or (value := sample.tags.get(self.tag)) is None:
+            return group
+        if (group := self.forming.get(name := name_of(value))) is None:
+            group = self.forming[name] = Group(name, value, now)
+            if name in self._unclaimed and (gap := self._ledger.gaps.get(name)) is not None:
+                self._unclaimed.remove(name)
+                group.vacant = gap.vacant
+        if name in self._ledger.gaps:
+            self._wait_afresh(group, now)
+        group.members[sample] = None
+        self._of[sample] = group
+        return group
+
+    def add(self, samples: Sequence[Sample], now: float) -> None:
+        """They are ready. A group that arrives whole is never gathered."""
+        tag = self.tag
+        for value, neighbours in groupby(samples, lambda sample: (sample.tags or {}).get(tag)):
+            if len(run := list(neighbours)) == self.size and self._is_new(value, run):
+                self._on_whole(run, value)
+                continue
+            for sample in run:
+                if (group := self.see(sample, now)) is not None:
+                    group.ready.append(sample)
+                    self.ready += 1
+                    if len(group.ready) + group.vacant >= self.size and not self._drop_stale_stragglers(group, now):
+                        self._complete(group, now)
+
+    def discard(self, samples: Sequence[Sample], reason: str, now: float) -> None:
+        """A deleted member may be put again, so its group goes on waiting."""
+        touched: dict[Group, str | None] = {}
+        for sample in samples:
+            if (group := self._of.pop(sample, None)) is not None:
+                late = self._is_late(group)
+                del group.members[sample]
+                if sample in group.ready:
+                    group.ready.remove(sample)
+                    self.ready -= 1
+                if late and reason != "deleted":
+                    self._owe(group.name, -1, now)
+                group.vacant += reason != "deleted" and not late
+                touched[group] = sample.failure
+        for group, failure in touched.items():
+            if reason == "deleted" or not group.vacant:
+                if not group.members and not group.vacant:
+                    del self.forming[group.name]
+                    self._maybe_late.pop(group, None)
+            elif self._policy != "partial" or group.vacant >= self.size:
+                self._close(group, "group_failed", now, failure)
+            else:
+                self._set_vacant(group.value, group.vacant, now)
+                if len(group.ready) + group.vacant >= self.size:
+                    self._complete(group, now)
+
+    def mend(self, value: Any, rest: Sequence[Sample], reason: str, now: float) -> None:
+        """A group that was ready has lost members."""
+        partial = (gap := self._ledger.gaps.get(name_of(value))) is not None and gap.vacant
+        if reason == "deleted" and not partial:
+            self.add(rest, now)
+        elif self._policy == "partial" and rest:
+            self._set_vacant(value, self.size - len(rest), now)
+            self._on_whole(rest, value)
+        else:
+            self.retire(value, now)
+            if reason != "deleted":
+                alarm = self._alarm(value, len(rest), "group_failed", None) if rest else None
+                self._verdicts.append(Verdict(list(rest), "group_failed", value, alarm))
+
+    def claim(self, value: Any) -> None:
+        self._unclaimed.discard(name_of(value))
+
+    def retire(self, value: Any, now: float) -> None:
+        """A group that was delivered in part has gone, so another of its name has to be whole."""
+        if name_of(value) in self._ledger.gaps:
+            self._set_vacant(value, 0, now)
+
+    def tick(self, now: float) -> None:
+        if (deadline_s := self._deadline_s) is not None:
+            for group in list(takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())):
+                self._close(group, "group_deadline", now)
+        for name, gap in list(takewhile(lambda entry: entry[1].at + _LATE_WINDOW_S <= now, self._ledger.gaps.items())):
+            if name in self.forming and self._is_late(self.forming[name]):
+                self._close(self.forming[name], "group_late", now)
+            self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0, now)
+            self._unclaimed.discard(name)
+
+    def finish(self, now: float) -> None:
+        for group in list(self.forming.values()):
+            self._close(group, "group_unfinished", now)
+
+    def explain(self) -> list[str]:
+        if not self.forming:
+            return []
+        oldest = islice(self.forming.values(), _GROUPS_NAMED)
+        named = ", ".join(f"{group.value!r:.80} has {len(group.ready)} of {self.size}" for group in oldest)
+        more = ", ..." * (len(self.forming) > _GROUPS_NAMED)
+        facts = [f"{len(self.forming)} groups are incomplete ({named}{more})"]
+        if late := self.late():
+            facts.append(f"{len(late)} of those may be only the stragglers of groups that were given up")
+        return facts
+
+    def _is_new(self, value: Any, run: list[Sample]) -> bool:
+        """Other values than strings may be equal, as 1 and 1.0 are, and yet name different groups."""
+        if type(value) is not str or (name := name_of(value)) in self.forming or name in self._ledger.gaps:
+            return False
+        return self._of.keys().isdisjoint(run)
+
+    def _is_late(self, group: Group) -> bool:
+        gap = self._ledger.gaps.get(group.name)
+        is_open = self.forming.get(group.name) is group and not group.vacant
+        return is_open and gap is not None and len(group.members) <= gap.owed
+
+    def _wait_afresh(self, group: Group, now: float) -> None:
+        """A late group's next member may be the first of a refill, which must have all its time."""
+        if self._is_late(group):
+            group.born = now
+            self.forming.move_to_end(group.name)
+            self._owe(group.name, 0, now)
+            self._maybe_late.pop(group, None)
+            self._maybe_late[group] = None
+
+    def _drop_stale_stragglers(self, group: Group, now: float) -> bool:
+        """They would take a refill with them, and what was left of that would take the next."""
+        if group.vacant or (gap := self._ledger.gaps.get(group.name)) is None:
+            return False
+        stale = [sample for sample in group.ready if self._is_stale([sample])]
+        if not 0 < len(stale) <= gap.owed:
+            return False
+        for sample in stale:
+            group.ready.remove(sample)
+            del group.members[sample], self._of[sample]
+        self.ready -= len(stale)
+        self._owe(group.name, -len(stale), now)
+        self._verdicts.append(Verdict(stale, "group_late"))
+        return True
+
+    def _owe(self, name: str, more: int, now: float) -> None:
+        gap = self._ledger.gaps[name]
+        self._ledger.set_gap(name, gap.vacant, gap.owed + more, now)
+
+    def _complete(self, group: Group, now: float) -> None:
+        """Members beyond the group's size begin the next group of its name."""
+        whole, group.ready = group.ready, []
+        self.ready -= len(whole)
+        for sample in whole:
+            del group.members[sample], self._of[sample]
+        del self.forming[group.name]
+        self._maybe_late.pop(group, None)
+        if group.members:
+            self.forming[group.name], group.born, group.vacant = group, now, 0
+            self._wait_afresh(group, now)
+        self._on_whole(whole, group.value)
+
+    def _close(self, group: Group, reason: str, now: float, detail: str | None = None) -> None:
+        late, name = self._is_late(group), group.name
+        del self.forming[name]
+        self._maybe_late.pop(group, None)
+        self.ready -= len(group.ready)
+        for sample in group.members:
+            del self._of[sample]
+        owed = max(self.size - len(group.members) - group.vacant, 0)
+        if (gap := self._ledger.gaps.get(name)) is not None:
+            owed = min(gap.owed + owed, self.size - 1)
+        if late:
+            self._owe(name, -len(group.members), now)
+            self._verdicts.append(Verdict(list(group.members), "group_late"))
+        elif self._policy == "partial" and group.ready:
+            self._ledger.set_gap(name, self.size - len(group.ready), owed, now)
+            self._verdicts.append(Verdict([sample for sample in group.members if sample not in group.ready], reason))
+            self._on_whole(group.ready, group.value)
+        else:
+            self._ledger.set_gap(name, 0, owed, now)
+            alarm = self._alarm(group.value, len(group.ready), reason, detail)
+            self._verdicts.append(Verdict(list(group.members), reason, group.value, alarm))
+
+    def _alarm(self, value: Any, ready: int, reason: str, detail: str | None) -> str | None:
+        if self._policy != "raise":
+            return None
+        return (
+            f"group {value!r:.200} had {ready} of its {self.size} samples when {_CAUSES[reason]}"
+            f"{f' ({detail})' if detail else ''}; group_policy='drop' or 'partial' goes on without raising"
+        )
+
+    def _set_vacant(self, value: Any, vacant: int, now: float) -> None:
+        gap = self._ledger.gaps.get(name := name_of(value))
+        self._ledger.set_gap(name, vacant, gap.owed if gap else 0, now)

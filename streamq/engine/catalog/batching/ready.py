@@ -1,0 +1,297 @@
+"""A task's ready samples as items, from which a selector fills batches. Its work never follows the backlog's size."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from operator import attrgetter
+from typing import Any, cast
+
+from streamq.engine.catalog.batching import balance
+from streamq.engine.catalog.batching.groups import Groups, name_of
+from streamq.engine.catalog.batching.items import Item, Verdict
+from streamq.engine.catalog.batching.locality import localise
+from streamq.engine.catalog.batching.selector import Chooser
+from streamq.engine.catalog.ledger import Ledger
+from streamq.engine.catalog.samples.sample import Sample, total_length
+from streamq.engine.catalog.samples.table import Table
+from streamq.protocol.consume_options import bounds_staleness
+from streamq.protocol.messages import ConsumeOptions
+from streamq.selectors import Fifo
+from streamq.units.format import Kind
+
+
+class Lineup:
+    """It drops nothing itself: what it gives up collects in `verdicts`."""
+
+    def __init__(self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, chooser: Chooser) -> None:
+        self.options = options
+        self.verdicts: list[Verdict] = []
+        grouped = options.group_by is not None
+        self.groups = Groups(options, ledger, self.verdicts, self._admit, self.is_stale) if grouped else None
+        self._samples = self._tokens = self._items = 0  # that wait to be picked
+        self._width = options.group_size or 1
+        self._table = table
+        self._ledger = ledger
+        self._chooser = chooser
+        self._item_of: dict[Sample, Item] = {}
+        self._orders = count()
+        self._by_version: dict[int, dict[Item, None]] | None = {} if bounds_staleness(options) else None
+        self._by_age = None if options.capacity is None else Fifo(_rank=attrgetter("age"))
+        # With no length_field, ranks are balanced by the lengths of all the fields that they read.
+        balanced = table.schema.names(need) if (options.world_size or 1) > 1 else []
+        names = balanced if options.length_field is None else [options.length_field]
+        self._measured = [(name, table.schema.bits[name]) for name in names]
+
+    def __len__(self) -> int:
+        return self._samples + (self.groups.ready if self.groups else 0)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for item in self._chooser.upcoming() for sample in item.samples)
+
+    @property
+    def count(self) -> int:
+        """Places in a batch that it can fill. A partial group takes a whole one's, so no batch waits for its rest."""
+        return self._items * self._width
+
+    @property
+    def fault(self) -> str | None:
+        """Why no batch can be formed with these options."""
+        column = self._table.schema.columns.get(self.options.length_field or "")
+        if column is not None and column.kind in (Kind.SCALAR, Kind.OBJECT):
+            return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors of rank 1 and up"
+        return self._chooser.fault
+
+    @property
+    def _version_min(self) -> float:
+        staleness = self.options.max_staleness
+        return -math.inf if self._by_version is None or staleness is None else self._table.version - staleness
+
+    def see(self, samples: Iterable[Sample]) -> None:
+        """Samples that are not ready, or were written to again."""
+        for sample in samples:
+            if (item := self._item_of.get(sample)) is not None:
+                if item.waiting:
+                    self._withdraw(item)
+                    self._enter(item)
+            elif self.groups is not None:
+                self.groups.see(sample, self._table.now)
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        if self.groups is not None:
+            self.groups.add(samples, self._table.now)
+            return
+        for sample in samples:
+            self._admit((sample,), None)
+
+    def adopt(self, samples: Sequence[Sample]) -> None:
+        """A rank's share from before this lineup. It may have several groups of one name."""
+        items: dict[object, tuple[Any, list[Sample]]] = {}
+        for sample in samples:
+            value = None if self.groups is None else (sample.tags or {}).get(self.groups.tag)
+            items.setdefault(sample if value is None else name_of(value), (value, []))[1].append(sample)
+        for value, members in items.values():
+            for first in range(0, len(members), self._width):
+                item = self._new_item(members[first : first + self._width], value)
+                if len(item.samples) < self._width and self.options.group_policy != "partial":
+                    item.short = "lost"
+            if self.groups is not None:
+                self.groups.claim(value)
+
+    def restore(self, samples: Sequence[Sample]) -> None:
+        for item in self._items_of(samples):
+            if item.short is None:
+                self._enter(item)
+            else:
+                self._mend(item)
+
+    def discard(self, samples: Sequence[Sample], reason: str) -> None:
+        """Samples that the task has dropped, wherever they stood."""
+        if self.groups is not None:
+            self.groups.discard(samples, reason, self._table.now)
+        gone = set(samples)
+        for item in self._items_of(samples):
+            if waiting := item.waiting:
+                self._withdraw(item)
+            for sample in gone.intersection(item.samples):
+                del self._item_of[sample]
+            item.samples = tuple(sample for sample in item.samples if sample not in gone)
+            item.short = reason if item.short in (None, "deleted") else item.short
+            if waiting or not item.samples:
+                self._mend(item)
+
+    def spend(self, samples: Sequence[Sample]) -> list[Sample]:
+        """They were acknowledged. Returns those with no use left; the others wait again."""
+        spent: list[Sample] = []
+        again = []
+        for item in self._items_of(samples):
+            item.uses += 1
+            if item.uses < self.options.max_uses and item.short is None:
+                again.append(item)
+            else:
+                spent += item.samples
+                self._forget(item)
+                if self.groups is not None and item.short is None and len(item.samples) < self.groups.size:
+                    self.verdicts.append(Verdict([], None, item.group))
+        self._ledger.count_use([sample for item in again for sample in item.samples])
+        for item in again:
+            item.order = next(self._orders)
+            self._enter(item)
+        return spent
+
+    def reject(self, samples: Sequence[Sample]) -> None:
+        for item in self._items_of(samples):
+            self._forget(item)
+            self.verdicts.append(Verdict(list(item.samples), "rejected", item.group))
+
+    def broken(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Those of these leased samples whose groups have lost a member."""
+        return [sample for item in self._items_of(samples) if item.short for sample in item.samples]
+
+    def places(self, samples: Sequence[Sample]) -> int:
+        return len(self._items_of(samples)) * self._width
+
+    def is_stale(self, samples: Iterable[Sample]) -> bool:
+        least = self._version_min
+        return least > -math.inf and any(s.version is not None and s.version < least for s in samples)
+
+    def advance(self) -> None:
+        for version, items in list((self._by_version or {}).items()):
+            if version < self._version_min:
+                self._give_up(list(items), "stale")
+
+    def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
+        """A share for each rank, on its node, or nothing. With `flush`, the batch need not be full."""
+        ranks, most, budget = options.world_size or 1, options.batch_size or math.inf, options.max_tokens
+        full = self.count >= most or (budget is not None and self._tokens >= budget and self._items >= ranks)
+        if not (full or (flush and self.count)) or self.fault:
+            return []
+        self._chooser.serve(nodes)
+        shares = self._fill(most, budget, ranks)
+        picked = [item for share in shares for _, item in share]
+        if self.fault:
+            for item in picked:
+                self._enter(item)
+            return []
+        if options.drop_last and not full:
+            self._give_up(picked, "drop_last")
+            return []
+        if ranks > 1:
+            shares = shares if budget else balance.deal(shares[0], ranks)
+            balance.even_out(shares)
+            if len(set(nodes) - {None}) > 1:
+                shares = localise(shares, nodes, budget // ranks if budget else math.inf)
+            shares = [sorted(share, key=lambda entry: entry[1].order) for share in shares]
+        return [[sample for _, item in share for sample in item.samples] for share in shares]
+
+    def explain(self, options: ConsumeOptions) -> list[str]:
+        whole = " in whole groups" * (self.groups is not None)
+        facts = []
+        if options.batch_size is not None:
+            facts.append(f"{self.count} of the {options.batch_size} samples of a batch are ready{whole}")
+        if options.max_tokens is not None:
+            facts.append(
+                f"{self._samples} samples with {self._tokens} of max_tokens={options.max_tokens} are ready{whole}"
+            )
+        if self.groups is not None:
+            facts += self.groups.explain()
+        if stale := self._ledger.dropped["stale"]:
+            table = self._table
+            facts.append(
+                f"{stale} were dropped as stale: the stream is at version {table.version}, so max_staleness="
+                f"{options.max_staleness} needs version {self._version_min} or later, and the newest put has version "
+                f"{table.newest_version}"
+            )
+        return facts
+
+    def _fill(self, most: float, budget: int | None, ranks: int) -> list[list[tuple[int, Item]]]:
+        """With a budget, each item goes to the lightest rank, until one does not fit. Without, there is one share."""
+        shares: list[list[tuple[int, Item]]] = [[] for _ in range(ranks if budget else 1)]
+        loads = [(0, 0, rank) for rank in range(len(shares))]
+        while most and self._items and (item := self._chooser.pick(self._is_waiting)) is not None:
+            tokens, items, rank = loads[0]
+            if budget and items and tokens + item.tokens > budget // ranks:
+                break
+            self._withdraw(item)
+            most -= self._width
+            shares[rank].append((item.tokens, item))
+            heapq.heapreplace(loads, (tokens + item.tokens, items + 1, rank))
+        return shares
+
+    def _is_waiting(self, item: Item) -> bool:
+        return item.waiting and self._item_of.get(item.samples[0]) is item
+
+    def _items_of(self, samples: Iterable[Sample]) -> list[Item]:
+        return [item for item in dict.fromkeys(map(self._item_of.get, samples)) if item is not None]
+
+    def _new_item(self, samples: Sequence[Sample], group: Any) -> Item:
+        order = next(self._orders)
+        item = Item(tuple(samples), group, order, order, self._ledger.uses.get(samples[0], 0))
+        for sample in samples:
+            self._item_of[sample] = item
+        return item
+
+    def _admit(self, samples: Sequence[Sample], group: Any) -> None:
+        self._enter(self._new_item(samples, group))
+
+    def _enter(self, item: Item) -> None:
+        samples = item.samples
+        item.version = min([s.version for s in samples if s.version is not None], default=None)
+        if item.version is not None and self._by_version is not None:
+            if item.version < self._version_min:
+                self._give_up([item], "stale")
+                return
+            self._by_version.setdefault(item.version, {})[item] = None
+        item.tokens = sum([total_length(samples, name, bit) for name, bit in self._measured])
+        self._tally(item, 1)
+        self._chooser.add(item)
+        if self._by_age is not None:
+            self._by_age.add(item)
+            while self.count > (self.options.capacity or 0):
+                self._give_up([cast(Item, self._by_age.pick())], "evicted")
+
+    def _withdraw(self, item: Item) -> None:
+        self._tally(item, -1)
+        self._chooser.discard(item)
+        if self._by_age is not None:
+            self._by_age.discard(item)
+        if item.version is not None and self._by_version is not None:
+            del self._by_version[item.version][item]
+            if not self._by_version[item.version]:
+                del self._by_version[item.version]
+
+    def _tally(self, item: Item, sign: int) -> None:
+        item.waiting = sign > 0
+        self._samples += sign * len(item.samples)
+        self._tokens += sign * item.tokens
+        self._items += sign
+
+    def _give_up(self, items: Sequence[Item], reason: str) -> None:
+        """What has been trained on once counts as acknowledged, not as dropped."""
+        singles: list[Sample] = []
+        for item in items:
+            if item.waiting:
+                self._withdraw(item)
+            self._forget(item)
+            if item.uses:
+                self.verdicts.append(Verdict(list(item.samples), None))
+            elif self.groups is not None:
+                self.verdicts.append(Verdict(list(item.samples), reason, item.group))
+            else:
+                singles += item.samples
+        if singles:
+            self.verdicts.append(Verdict(singles, reason))
+
+    def _forget(self, item: Item) -> None:
+        for sample in item.samples:
+            del self._item_of[sample]
+        if self.groups is not None and len(item.samples) < self.groups.size:
+            self.groups.retire(item.group, self._table.now)
+
+    def _mend(self, item: Item) -> None:
+        for sample in item.samples:
+            del self._item_of[sample]
+        if self.groups is not None and item.short is not None:
+            self.groups.mend(item.group, item.samples, item.short, self._table.now)

@@ -1,0 +1,1 @@
+"""Streams as journal records, and back."""

@@ -1,0 +1,95 @@
+"""A stream as it was at one moment, read out a little at a time while it goes on changing. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from streamq.engine.catalog import records as r
+from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.tasks.task import Task
+from streamq.units.place import Place
+
+_CHUNK = 1024
+
+
+class Snapshot:
+    def __init__(self, stream: Stream) -> None:
+        table = self._table = stream.table
+        self.units = list(table.units)
+        self._samples = list(table.samples.values())
+        self._originals = table.watch(self)
+        self._head = r.StreamImage(
+            stream.name,
+            stream.declared,
+            stream.keep,
+            stream.durable,
+            table.closed,
+            table.failure,
+            table.seq,
+            (stream.units_written, stream.samples_written, stream.bytes_written),
+            list(table.schema.columns.values()),
+            list(map(_task_image, stream.tasks.values())),
+            table.version,
+            table.newest_version,
+            list(table.drops.recent),
+            table.drops.count,
+            table.schema.loose,
+            stream.replicas,
+        )
+
+    def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
+        """`places` says where each of `units` is stored."""
+        name, index = self._head.stream, {}
+        yield self._head
+        for first in range(0, len(self.units), _CHUNK):
+            units = self.units[first : first + _CHUNK]
+            index.update({unit: first + i for i, unit in enumerate(units)})
+            yield r.Units(name, [_unit_image(unit, places[index[unit]]) for unit in units])
+        for first in range(0, len(self._samples), _CHUNK):
+            samples = (self._originals.get(sample, sample) for sample in self._samples[first : first + _CHUNK])
+            yield r.Samples(name, [_sample_image(sample, index) for sample in samples])
+
+    def close(self) -> None:
+        self._table.unwatch(self)
+
+
+def _task_image(task: Task) -> r.TaskImage:
+    ledger = task.ledger
+    return r.TaskImage(
+        task.name,
+        ledger.admitted,
+        ledger.acked,
+        ledger.redelivered,
+        dict(ledger.dropped),
+        {sample.key: count for sample, count in ledger.attempts.items()},
+        ledger.reused,
+        {sample.key: count for sample, count in ledger.uses.items()},
+        dict(ledger.groups),
+        {group: (gap.vacant, gap.owed) for group, gap in ledger.gaps.items()},
+        {step: ledger.keys_of(shares) for step, shares in ledger.steps.items()},
+        ledger.next_step,
+        ledger.trained,
+        [sample.key for sample in ledger.rejected],
+        {id: (loss.why, list(loss.keys)) for id, loss in ledger.alarms.items()},
+        ledger.last_alarm,
+        {id: loss.step for id, loss in ledger.alarms.items() if loss.step is not None},
+        ledger.standings.image(),
+    )
+
+
+def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:
+    return r.UnitImage(unit.rows, f"{unit.mask:x}", place, unit.shared, unit.measured, bytes(unit.lengths or b""))
+
+
+def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
+    parts = list(chain.from_iterable((index[unit], row) for unit, row in sample.whole_rows()))
+    grown, done = [f"{number:x}" for number in sample.grown], f"{sample.done:x}"
+    image = r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, done, None, sample.failure)
+    if sample.chunked:
+        image.chunked = {
+            name: r.ChunksImage(c.form, c.sealed, c.bounds[:], [(index[u], row) for u, row in c.rows], c.versions[:])
+            for name, c in sample.chunked.items()
+        }
+    return image

@@ -1,0 +1,137 @@
+"""What a task has done with a stream's samples. It is journalled, and outlasts consumers and their options."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from streamq.engine.catalog import records as r
+from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.table import Table
+from streamq.engine.catalog.standings import Standings
+from streamq.engine.catalog.tasks.leases import Loss
+from streamq.protocol.messages import Drop
+
+
+class Gap(NamedTuple):
+    """What is remembered of a group that could not be whole."""
+
+    vacant: int  # members that it is delivered without
+    owed: int  # members that are yet to arrive, too late
+    at: float
+
+
+class Ledger:
+    """At all times, admitted == acked + dropped + held."""
+
+    def __init__(self, task: str, table: Table, bit: int) -> None:
+        self.task = task
+        self.bit = bit
+        self._table = table
+        self.admitted = len(table.samples)
+        self.acked = self.redelivered = self.reused = 0
+        self.dropped: Counter[str] = Counter()
+        self.groups: Counter[str] = Counter()  # that were dropped, by reason, or "partial"
+        self.attempts: dict[Sample, int] = {}
+        self.uses: dict[Sample, int] = {}
+        self.gaps: dict[str, Gap] = {}  # by group, the least recently changed first
+        self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
+        self.next_step = 0
+        self.rejected: dict[Sample, None] = {}  # in steps that are not over
+        self.alarms: dict[int, Loss] = {}  # that are yet to be raised, oldest first
+        self.last_alarm = 0
+        self.standings = Standings(task, table)
+        self.trained = 0  # samples that had been taken when the version last advanced
+
+    @property
+    def held(self) -> int:
+        return self.admitted - self.acked - self.dropped.total()
+
+    def count_attempt(self, samples: Sequence[Sample]) -> None:
+        self.attempts.update((sample, self.attempts.get(sample, 0) + 1) for sample in samples)
+        self.redelivered += len(samples)
+        if self._table.journalled:
+            self._table.log(r.Tried(self._table.name, self.task, _keys(samples)))
+
+    def count_use(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self.uses[sample] = self.uses.get(sample, 0) + 1
+            self.attempts.pop(sample, None)
+        self.reused += len(samples)
+        if samples and self._table.journalled:
+            self._table.log(r.Used(self._table.name, self.task, _keys(samples)))
+
+    def conclude(self, samples: Sequence[Sample], dropped: str | None, group: Any = None) -> None:
+        """The task is done with samples that are in none of its queues: acknowledged, or `dropped` for a reason."""
+        if not samples and group is None:
+            return
+        table = self._table
+        if group is not None:
+            self.groups[dropped or "partial"] += 1
+        if dropped is None:
+            self.acked += len(samples)
+        else:
+            self.dropped.update({dropped: len(samples)} if samples else {})
+            self.redelivered -= len(samples) * (dropped == "max_attempts")
+            if dropped != "deleted":
+                table.drops.add(Drop(self.task, dropped, _keys(samples), [s.tags or {} for s in samples], group))
+        for counts in (self.attempts, self.uses, self.rejected):
+            for sample in samples if counts else ():
+                counts.pop(sample, None)
+        if table.journalled:
+            table.log(r.Done(table.name, self.task, _keys(samples), dropped, group))
+        table.mark_done(samples, self.bit)
+
+    def set_gap(self, group: str, vacant: int, owed: int, now: float) -> None:
+        old = self.gaps.pop(group, None)
+        if vacant or owed:
+            self.gaps[group] = Gap(vacant, owed, now)
+        if (old[:2] if old else (0, 0)) != (vacant, owed):
+            self._table.log(r.Gapped(self._table.name, self.task, group, vacant, owed))
+
+    def set_step(self, step: int, shares: list[list[Sample]]) -> None:
+        """With no shares, the step is over."""
+        if shares:
+            self.steps[step], self.next_step = shares, max(self.next_step, step + 1)
+            self.standings.acked.setdefault(step, set())
+        else:
+            del self.steps[step], self.standings.acked[step]
+        if self._table.journalled:
+            self._table.log(r.Dealt(self._table.name, self.task, step, self.keys_of(shares)))
+
+    def mark_rejected(self, samples: Sequence[Sample]) -> None:
+        self.rejected.update(dict.fromkeys(samples))
+        self._table.log(r.Rejected(self._table.name, self.task, _keys(samples)))
+
+    def set_alarm(self, id: int, why: str | None, keys: list[str], step: int | None = None) -> None:
+        """Start an alarm, add keys to it, or place it before a step. With no `why`, it has been raised."""
+        if why is None:
+            del self.alarms[id]
+        else:
+            loss = self.alarms.setdefault(id, Loss(id, why, []))
+            loss.keys += keys
+            loss.step, self.last_alarm = step, max(self.last_alarm, id)
+        if step is None:
+            self.standings.raised.pop(id, None)
+        else:
+            self.standings.raised[id] = set()
+        self._table.log(r.Alarmed(self._table.name, self.task, id, why, keys, step))
+
+    def keys_of(self, shares: list[list[Sample]]) -> list[list[str]]:
+        return [[sample.key for sample in share if not sample.done & self.bit] for share in shares]
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "admitted": self.admitted,
+            "held": self.held,
+            "acked": self.acked,
+            "dropped": dict(self.dropped),
+            "redelivered": self.redelivered,
+            "reused": self.reused,
+            "broken_groups": dict(self.groups),
+        }
+
+
+def _keys(samples: Sequence[Sample]) -> list[str]:
+    return [sample.key for sample in samples]

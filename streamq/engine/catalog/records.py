@@ -1,0 +1,236 @@
+"""What a journal holds: images of streams, and the changes since. Sets of fields or tasks are hexadecimal masks."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from streamq.protocol.messages import MESSAGE_BYTES_MAX, Commit, Drop, Edit, Loose, Tags
+from streamq.units.format import Column
+from streamq.units.place import Place
+
+Tally = Annotated[int, msgspec.Meta(ge=-(1 << 56), le=1 << 56)]  # counting on from it cannot overflow
+Seat = tuple[int, int]  # rank, replica_rank
+RankEvent = Literal["acked", "raised", "rewound", "rejoined", "decided"]
+
+
+class Record(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class TaskImage(msgspec.Struct):
+    name: str
+    admitted: Tally
+    acked: Tally
+    redelivered: Tally
+    dropped: dict[str, Tally]
+    attempts: dict[str, Tally]
+    reused: Tally
+    uses: dict[str, Tally]
+    groups: dict[str, Tally]
+    gaps: dict[str, tuple[int, int]]  # vacant, owed
+    steps: dict[Tally, list[list[str]]]
+    next_step: Tally
+    trained: int
+    rejected: list[str]
+    alarms: dict[Tally, tuple[str, list[str]]]  # why, keys
+    last_alarm: Tally = 0
+    alarm_steps: dict[Tally, Tally] = {}  # as in `Alarmed`
+    ranks: list[tuple[RankEvent, list[Seat], Tally]] = []  # as in `Ranked`
+
+
+class StreamImage(Record):
+    """Starts a stream afresh. Its `Units`, then its `Samples`, follow."""
+
+    stream: str
+    declared: list[str] | None
+    keep: bool | None
+    durable: bool | None
+    closed: bool
+    failure: str | None
+    seq: Tally
+    written: tuple[Tally, Tally, Tally]  # units, samples, bytes
+    columns: list[Column]  # in the order of their bits
+    tasks: list[TaskImage]  # likewise
+    version: int
+    newest_version: int | None
+    drops: list[Drop]  # the latest
+    drop_count: Tally
+    loose: Loose | None = None
+    replicas: int | None = None
+
+
+class UnitImage(msgspec.Struct, array_like=True, gc=False):
+    rows: Annotated[int, msgspec.Meta(gt=0, le=MESSAGE_BYTES_MAX // 2)]  # each had a key in one commit
+    mask: str
+    place: Place | None  # None if it was lost
+    shared: bool
+    measured: tuple[str, ...]
+    lengths: bytes
+
+
+class Units(Record):
+    stream: str
+    units: list[UnitImage]
+
+
+class ChunksImage(msgspec.Struct, array_like=True):
+    form: str
+    sealed: bool
+    bounds: list[int]
+    rows: list[tuple[int, int]]  # unit index, row
+    versions: list[int | None]
+
+
+class SampleImage(msgspec.Struct, array_like=True, gc=False):
+    key: str
+    seq: int
+    parts: list[int]  # unit index, row, ...
+    tags: Tags | None
+    version: int | None
+    grown: list[str]
+    done: str
+    chunked: dict[str, ChunksImage] | None
+    failure: str | None
+
+
+class Samples(Record):
+    stream: str
+    samples: list[SampleImage]
+
+
+class Receipts(Record):
+    """Commits that were applied, by writer, whose answers may not have arrived."""
+
+    commits: dict[str, list[int]]
+
+
+class Whole(Record):
+    """The images before this are complete. A journal without it is damaged."""
+
+
+class Configured(Record):
+    stream: str
+    tasks: list[str]  # all of them, in the order of their bits
+    declared: list[str] | None
+    keep: bool | None
+    loose: Loose | None = None
+    replicas: int | None = None
+
+
+class Put(Record):
+    stream: str
+    place: Place | None  # None if it has tags only
+    layout: bytes
+    keys: list[str]
+    tags: list[Tags | None] | None
+    versions: list[int | None] | None
+    lengths: bytes
+    edits: list[Edit | None] | None
+    shared: bool
+
+    @classmethod
+    def of(cls, c: Commit, place: Place | None) -> Put:
+        return cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared)
+
+    def commit(self) -> Commit:
+        commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)
+        commit.lengths, commit.edits, commit.shared = self.lengths, self.edits, self.shared
+        return commit
+
+
+class Done(Record):
+    stream: str
+    task: str
+    keys: list[str]
+    dropped: str | None  # the reason, or None for an acknowledgement
+    group: Any  # that was given up, or delivered in part
+
+
+class Tried(Record):
+    stream: str
+    task: str
+    keys: list[str]
+
+
+class Used(Record):
+    """They were acknowledged, and wait to be used again."""
+
+    stream: str
+    task: str
+    keys: list[str]
+
+
+class Gapped(Record):
+    stream: str
+    task: str
+    group: str
+    vacant: int
+    owed: int
+
+
+class Dealt(Record):
+    stream: str
+    task: str
+    step: Tally
+    shares: list[list[str]]  # none once the step is over
+
+
+class Ranked(Record):
+    """Ranks have acknowledged step `number`, or raised alarm `number`; or they are rewound, to do all that again.
+
+    After a restart, "rejoined" marks those that came back as new consumers, until it is "decided" whether all did.
+    """
+
+    stream: str
+    task: str
+    event: RankEvent
+    seats: list[Seat]
+    number: Tally
+
+
+class Rejected(Record):
+    """They will count as rejected, once their step is over."""
+
+    stream: str
+    task: str
+    keys: list[str]
+
+
+class Alarmed(Record):
+    """Starts, or adds keys to, a loss that a consumer must be told of."""
+
+    stream: str
+    task: str
+    alarm: Tally
+    why: str | None  # None once one has been told, or every rank
+    keys: list[str]
+    step: Tally | None = None  # before which every rank raises it
+
+
+class Advanced(Record):
+    stream: str
+    version: int
+    trained: list[int]  # by task
+
+
+class Deleted(Record):
+    stream: str
+    keys: list[str]
+
+
+class Finished(Record):
+    stream: str
+    failure: str | None
+
+
+class Moved(Record):
+    old: Place
+    new: Place
+
+
+AnyRecord = (
+    StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
+    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced
+)  # fmt: skip

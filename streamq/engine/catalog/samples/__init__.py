@@ -1,0 +1,1 @@
+"""A stream's samples, and the rows of units that they refer to."""

@@ -1,0 +1,94 @@
+"""Says which rows of which units make up a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.schema import Schema
+from streamq.protocol.messages import Chunked, Piece, Plan
+
+_CHUNKS_PER_PLAN_MAX = 4096
+
+
+class Read(NamedTuple):
+    """A plan whose `units` the store has yet to pin and locate."""
+
+    plan: Plan
+    units: list[Unit]
+    mirrored: tuple[str, ...] = ()  # if its node has several readers of these samples: all the fields that they read
+
+
+def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema) -> Read:
+    """Runs of rows merge into one piece, so the reader's work follows the units, not the samples."""
+    bits = [schema.bits[name] for name in fields]
+    wanted = sum(bits)
+    units: dict[Unit, int] = {}
+    fieldsets: dict[int, int] = {}
+    pieces: list[Piece] = []
+    latest: dict[int, tuple[Unit, Piece]] = {}
+    chunked: list[Chunked] = []
+    for at, sample in enumerate(samples):  # the engine's hottest loop, kept flat to save calls
+        missing, parts, index = wanted, sample.parts, 0
+        if sample.chunked is not None:
+            for name, chunks in sample.chunked.items():
+                if (bit := schema.bits[name]) & wanted:
+                    missing ^= bit
+                    fieldset = fieldsets.setdefault(bit, len(fieldsets))
+                    pieces += [Piece(units.setdefault(u, len(units)), fieldset, row, at, 1) for u, row in chunks.rows]
+                    lengths = [end - start for start, end in pairwise(chunks.bounds)]
+                    chunked.append(Chunked(at, name, chunks.sealed, lengths, list(chunks.versions)))
+        while missing:
+            unit, row = parts[index], parts[index + 1]
+            index += 2
+            mask = unit.mask & missing
+            if not mask:
+                continue
+            missing ^= mask
+            run = latest.get(mask)
+            if run is not None and run[0] is unit:
+                piece = run[1]
+                if piece.count == row - piece.row == at - piece.at:
+                    piece.count += 1
+                    continue
+            piece = Piece(units.setdefault(unit, len(units)), fieldsets.setdefault(mask, len(fieldsets)), row, at, 1)
+            pieces.append(piece)
+            latest[mask] = unit, piece
+    plan = Plan(
+        id,
+        [sample.key for sample in samples],
+        [sample.tags for sample in samples],
+        [sample.version for sample in samples],
+        [schema.columns[name] for name in fields],
+        [[index for index, bit in enumerate(bits) if bit & mask] for mask in fieldsets],
+        pieces,
+        [],
+        chunks=chunked,
+        shared=[index for unit, index in units.items() if unit.shared],
+    )
+    return Read(plan, list(units))
+
+
+def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) -> Read:
+    """A field's chunks from the `first` on, each as a row whose tags say where it starts, and if it is the last."""
+    chunks = (sample.chunked or {}).get(name)
+    if chunks is None:
+        read = plan_read(id, [sample], [name], schema)
+        read.plan.tags = [{"offset": 0, "last": True}]
+        return read
+    units: dict[Unit, int] = {}
+    indexes = range(first, min(len(chunks.rows), first + _CHUNKS_PER_PLAN_MAX))
+    rows = [chunks.rows[index] for index in indexes]
+    plan = Plan(
+        id,
+        [sample.key] * len(indexes),
+        [{"offset": chunks.bounds[i], "last": chunks.sealed and i == len(chunks.rows) - 1} for i in indexes],
+        [chunks.versions[index] for index in indexes],
+        [schema.columns[name]],
+        [[0]],
+        [Piece(units.setdefault(unit, len(units)), 0, row, at, 1) for at, (unit, row) in enumerate(rows)],
+        [],
+    )
+    return Read(plan, list(units))

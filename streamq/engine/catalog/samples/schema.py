@@ -1,0 +1,73 @@
+"""A stream's fields: each has a bit, and a kind and dtype that its first value fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from streamq.errors import CapacityError, SchemaError
+from streamq.protocol.messages import FIELDS_MAX, Loose
+from streamq.units.format import Column, Kind, parse_layout
+
+_LAYOUTS_CACHED = 1024
+
+
+@lru_cache(maxsize=_LAYOUTS_CACHED)
+def measured_fields(layout: bytes) -> tuple[str, ...]:
+    return tuple(column.name for column in parse_layout(layout).columns if column.kind == Kind.RAGGED)
+
+
+class Schema:
+    def __init__(self, stream: str) -> None:
+        self.stream = stream
+        self.bits: dict[str, int] = {}
+        self.columns: dict[str, Column] = {}
+        self.loose: Loose | None = None
+        self._masks: dict[bytes, int] = {}
+
+    def mask_of(self, names: Iterable[str]) -> int:
+        """Names that nobody has written yet get their bits here."""
+        unique = dict.fromkeys(names)
+        new = [name for name in unique if name not in self.bits]
+        if len(self.bits) + len(new) > FIELDS_MAX:
+            raise CapacityError(f"stream {self.stream!r} would have more than {FIELDS_MAX} fields, the limit")
+        for name in new:
+            self.bits[name] = 1 << len(self.bits)
+            self.columns[name] = Column(name, Kind.NONE)
+        return sum(self.bits[name] for name in unique)
+
+    def names(self, mask: int) -> list[str]:
+        return [name for name, bit in self.bits.items() if bit & mask]
+
+    def admit(self, layout: bytes, is_held: Callable[[int], bool] = bool) -> int:
+        """The mask of a unit's fields. Raises, having changed nothing, if one contradicts an earlier write.
+
+        In a loose stream a field's dtype is fixed only while its bit `is_held`, and its kind never is.
+        """
+        mask = self._masks.get(layout)
+        if mask is None:
+            if len(self._masks) >= _LAYOUTS_CACHED:
+                self._masks.clear()
+            columns = [column for column in parse_layout(layout).columns if column.kind != Kind.SHAPES]
+            mask = self._masks[layout] = self.extend(columns, is_held)
+        return mask
+
+    def extend(self, columns: list[Column], is_held: Callable[[int], bool] = bool) -> int:
+        typed = [column for column in columns if column.kind != Kind.NONE]
+        for column in typed:
+            known = self.columns.get(column.name, column)
+            if known.kind == Kind.NONE or known == column:
+                continue
+            cast = self.loose == "kinds" and known.dtype and column.dtype and known.dtype != column.dtype
+            if not self.loose or (cast and is_held(self.bits[column.name])):
+                raise SchemaError(
+                    f"field {column.name!r} of stream {self.stream!r} holds {known.describe()}, not "
+                    f"{column.describe()}: convert the value first, since nothing is cast"
+                )
+        mask = self.mask_of(column.name for column in columns)
+        for column in typed:
+            if (known := self.columns[column.name]).dtype and column.dtype and known.dtype != column.dtype:
+                self._masks.clear()
+            if column.dtype or not known.dtype:
+                self.columns[column.name] = column
+        return mask

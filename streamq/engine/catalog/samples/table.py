@@ -1,0 +1,245 @@
+"""A stream's samples, by key, and the rows of units that they refer to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from streamq.engine.catalog.effects import Effect, Free, Log
+from streamq.engine.catalog.records import Record
+from streamq.engine.catalog.samples.appends import apply_edit
+from streamq.engine.catalog.samples.changelog import DropLog, TagLog
+from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.schema import Schema
+from streamq.errors import SampleNotFound, name_some
+from streamq.protocol.messages import Commit
+
+FREED_WINDOW_S = 60.0
+_FREED_KEYS_MAX = 65536
+
+
+class FreedKeys:
+    """Keys freed in the last `FREED_WINDOW_S`, or the last `_FREED_KEYS_MAX` if fewer; and at most twice that."""
+
+    def __init__(self) -> None:
+        self.recent: set[str] = set()
+        self._older: set[str] = set()
+        self._since = 0.0
+
+    def age(self, now: float) -> None:
+        if now - self._since >= FREED_WINDOW_S or len(self.recent) >= _FREED_KEYS_MAX:
+            self.recent, self._older, self._since = set(), self.recent, now
+
+    def among(self, keys: Sequence[str]) -> list[str]:
+        if self.recent.isdisjoint(keys) and self._older.isdisjoint(keys):
+            return []
+        return [key for key in keys if key in self.recent or key in self._older]
+
+    def forget(self, keys: Sequence[str]) -> None:
+        self.recent.difference_update(keys)
+        self._older.difference_update(keys)
+
+
+@dataclass(slots=True)
+class Clock:
+    """The catalog is told the time through this."""
+
+    now: float = 0.0
+
+
+class Written(NamedTuple):
+    created: list[Sample]
+    updated: list[tuple[Sample, int]]  # each with the fields that it had
+    failed: list[Sample]
+
+
+class Table:
+    def __init__(self, name: str, effects: list[Effect], clock: Clock) -> None:
+        self.name = name
+        self.effects = effects
+        self.clock = clock
+        self.schema = Schema(name)
+        self.samples: dict[str, Sample] = {}
+        self.units: dict[Unit, None] = {}  # oldest first
+        self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
+        self.journalled = False
+        self._watchers: dict[object, dict[Sample, Sample]] = {}
+        self.freed = FreedKeys()
+        self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
+        self.closed = False
+        self.failure: str | None = None
+        self.written_at = 0.0
+        self.seq = 0
+        self.version = 0  # the trainer's
+        self.newest_version: int | None = None  # that was put
+        self.tag_log = TagLog()
+        self.drops = DropLog()
+        self.followed: dict[str, None] = {}  # keys that a reader is waiting on
+        self.stirred: set[str] = set()  # those of them that have changed
+        self._lent: Counter[Sample] = Counter()  # which keep their rows, even once they are removed
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
+
+    @property
+    def ending(self) -> str:
+        """How it was closed, for a message."""
+        return "is finished" if self.failure is None else f"has failed ({self.failure})"
+
+    def write(self, unit: Unit, commit: Commit) -> Written:
+        samples, mask, seq, now = self.samples, unit.mask, self.seq, self.now
+        keys, written = commit.keys, Written([], [], [])
+        nothing = [None] * len(keys)
+        unit.live = len(keys) if mask else 0
+        if mask:
+            self.units[unit] = None
+        else:
+            self.effects.append(Free(unit))
+        rows = [0] * len(keys) if unit.shared else range(len(keys))
+        columns = commit.tags or nothing, commit.versions or nothing, commit.edits or nothing
+        for row, key, tags, version, edit in zip(rows, keys, *columns, strict=True):
+            seq += 1
+            sample = samples.get(key)
+            if sample is None and edit is None:
+                samples[key] = sample = Sample(key, now, seq, mask, (unit, row) if mask else (), tags, version)
+                written.created.append(sample)
+                continue
+            if sample is None:
+                samples[key] = sample = Sample(key, now, seq, 0, ())
+                written.created.append(sample)
+            else:
+                written.updated.append((sample, sample.mask))
+            if self._watchers:
+                self._preserve(sample)
+            gained = self._overwrite(sample, unit, row) if mask and not (edit and edit.append) else 0
+            if edit is not None:
+                sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema)
+                gained |= sealed
+                if edit.append and not kept:
+                    self._let_go(unit, row)
+                if edit.failure is not None:
+                    sample.failure = edit.failure
+                    written.failed.append(sample)
+            if gained & ~sample.mask:
+                sample.grown += (sample.mask, seq)
+                sample.mask |= gained
+            if tags:
+                sample.tags = {**sample.tags, **tags} if sample.tags else tags
+            if version is not None and (sample.version is None or version < sample.version):
+                sample.version = version
+        self.seq, self.written_at = seq, now
+        self._announce(commit, written)
+        return written
+
+    def lookup(self, keys: Sequence[str]) -> list[Sample]:
+        try:
+            return [self.samples[key] for key in keys]
+        except KeyError:
+            absent = [key for key in keys if key not in self.samples]
+            raise SampleNotFound(f"stream {self.name!r} has no key {name_some(absent)}", absent) from None
+
+    def mark_done(self, samples: Iterable[Sample], task_bit: int) -> None:
+        free_when, freed = self.free_when, self.freed.recent
+        for sample in samples:
+            if self._watchers:
+                self._preserve(sample)
+            sample.done |= task_bit
+            if sample.done == free_when:
+                self.remove(sample)
+                freed.add(sample.key)
+
+    def remove(self, sample: Sample) -> None:
+        if self._watchers:
+            self._preserve(sample)
+        del self.samples[sample.key]
+        sample.gone = True
+        if self.tag_log.active:
+            self.tag_log.note(sample.key, len(self.samples), removed=True)
+        if sample.key in self.followed:
+            self.stirred.add(sample.key)
+        if not (self._lent and sample in self._lent):
+            self._release(sample)
+
+    def lend(self, sample: Sample) -> None:
+        self._lent[sample] += 1
+
+    def unlend(self, sample: Sample) -> None:
+        self._lent[sample] -= 1
+        if not self._lent[sample]:
+            del self._lent[sample]
+            if sample.gone:
+                self._release(sample)
+
+    def log(self, record: Record) -> None:
+        if self.journalled:
+            self.effects.append(Log(record))
+
+    def watch(self, watcher: object) -> dict[Sample, Sample]:
+        """From now on, a sample that changes first leaves a copy of itself in this dict."""
+        return self._watchers.setdefault(watcher, {})
+
+    def unwatch(self, watcher: object) -> None:
+        del self._watchers[watcher]
+
+    def _preserve(self, sample: Sample) -> None:
+        for originals in self._watchers.values():
+            if sample not in originals:
+                originals[sample] = original = copy(sample)
+                if sample.chunked:
+                    original.chunked = {name: chunks.copy() for name, chunks in sample.chunked.items()}
+
+    def _announce(self, commit: Commit, written: Written) -> None:
+        if commit.versions:
+            known = [version for version in (*commit.versions, self.newest_version) if version is not None]
+            self.newest_version = max(known, default=None)
+        if self.followed:
+            self.stirred.update(self.followed.keys() & commit.keys)
+        if self.tag_log.active:
+            tagged = [key for key, tags in zip(commit.keys, commit.tags or (), strict=False) if tags]
+            for key in dict.fromkeys([*(sample.key for sample in written.created), *tagged]):
+                self.tag_log.note(key, len(self.samples))
+
+    def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:
+        """Make a row the sample's newest, and let go of those that it hides. Returns its fields."""
+        if sample.chunked:
+            before, bits = sample.chunk_rows(), self.schema.bits
+            sample.chunked = {name: c for name, c in sample.chunked.items() if not bits[name] & unit.mask} or None
+            for hidden in before.keys() - sample.chunk_rows().keys():
+                self._let_go(*hidden)
+        if not unit.mask & sample.mask:
+            sample.parts = (unit, row, *sample.parts)
+            return unit.mask
+        kept, covered = [unit, row], unit.mask
+        for older, older_row in sample.whole_rows():
+            if older.mask & ~covered:
+                kept += older, older_row
+                covered |= older.mask
+            else:
+                self._let_go(older, older_row)
+        sample.parts = tuple(kept)
+        return unit.mask
+
+    def _release(self, sample: Sample) -> None:
+        parts = sample.parts
+        for index in range(0, len(parts), 2):
+            self._let_go(parts[index], parts[index + 1])
+        if sample.chunked:
+            for unit, row in sample.chunk_rows():
+                self._let_go(unit, row)
+        sample.parts, sample.chunked = (), None
+
+    def _let_go(self, unit: Unit, row: int) -> None:
+        unit.live -= 1
+        if not unit.live:
+            del self.units[unit]
+            self.frayed.discard(unit)
+            self.effects.append(Free(unit))
+        elif not unit.shared:
+            if unit.dead is None:
+                unit.dead = bytearray(unit.rows)
+            unit.dead[row] = 1
+            self.frayed.add(unit)

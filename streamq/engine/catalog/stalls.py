@@ -1,0 +1,73 @@
+"""Works out why a full engine is full, and whether anything that is running could ever make room."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.tasks.task import Task
+
+_HOLDERS_NAMED = 4
+
+
+def holders(streams: Iterable[Stream]) -> str:
+    """Who holds the samples, the largest first."""
+    found: list[tuple[int, str]] = []
+    for stream in streams:
+        count = len(stream.table.samples)
+        if stream.keep:
+            found.append((count, f"stream {stream.name!r} keeps {count} samples until they are deleted"))
+        elif not stream.tasks:
+            found.append((count, f"stream {stream.name!r} holds {count} samples and has no task yet"))
+        else:
+            found += [(task.ledger.held, _holding(task)) for task in stream.tasks.values()]
+    named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
+    return "; ".join(named) or "no stream holds samples: the space is pinned by reads, copy=False views or reservations"
+
+
+def _holding(task: Task) -> str:
+    backlog = task.backlog
+    facts = [f"{len(task.consumers)} consumers", f"{backlog.leased} leased"]
+    facts += [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
+    return f"{task.label} holds {task.ledger.held} samples ({', '.join(facts)})"
+
+
+def deadlock(streams: Iterable[Stream], completions_blocked: bool) -> str | None:
+    """Describe a consumer that can never get its batch while the engine stays full, if nobody else can free space."""
+    stuck: list[Task] = []
+    for stream in streams:
+        here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked)]
+        floor = max((task.ledger.held for task in here), default=0)
+        if any(_can_free(stream, task, floor, completions_blocked) for task in stream.tasks.values()):
+            return None
+        stuck += here
+    stuck.sort(key=lambda task: task.ledger.held)
+    return stuck[-1].explain(stuck[-1].starved()[0]) if stuck else None
+
+
+def _reachable(task: Task, completions_blocked: bool) -> int:
+    return len(task.backlog.ready) if completions_blocked and task.consumers else task.ledger.held
+
+
+def _is_stuck(task: Task, completions_blocked: bool) -> bool:
+    sizes = [consumer.options.batch_size or 1 for consumer in task.starved()]
+    if sizes and (lineup := task.backlog.lineup) is not None:  # it has what is ready, and cannot make a batch of it
+        if lineup.groups is not None and lineup.groups.forming and lineup.options.group_deadline is not None:
+            return False
+        coming = 0 if completions_blocked else task.backlog.completable()
+        return not coming or lineup.count + coming < min(sizes)
+    return bool(sizes) and _reachable(task, completions_blocked) < min(sizes)
+
+
+def _can_free(stream: Stream, task: Task, floor: int, completions_blocked: bool) -> bool:
+    """`floor` is what the stream's stuck tasks hold: acknowledging only those samples frees nothing."""
+    if task.backlog.leased:
+        return True
+    if _is_stuck(task, completions_blocked):
+        return False
+    if task.starved():
+        return True
+    if not task.consumers:
+        return not stream.keep and task.ledger.held > floor
+    size = 1 if stream.table.closed else min(consumer.options.batch_size or 1 for consumer in task.consumers)
+    return task.ledger.held > floor and _reachable(task, completions_blocked) >= size

@@ -1,0 +1,50 @@
+"""How far each rank of a task has got with the steps and alarms that are not over. It is journalled."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from streamq.engine.catalog.records import Ranked, RankEvent, Seat
+from streamq.engine.catalog.samples.table import Table
+
+
+class Standings:
+    def __init__(self, task: str, table: Table) -> None:
+        self._task = task
+        self._table = table
+        self.acked: dict[int, set[Seat]] = {}  # for each of the ledger's steps
+        self.raised: dict[int, set[Seat]] = {}  # for each of its alarms that has a place among them
+        self.rejoined: set[Seat] = set()  # afresh, since a restart that no rank is yet known to have outlived
+
+    @property
+    def ahead(self) -> set[Seat]:
+        return set[Seat]().union(*self.acked.values(), *self.raised.values())
+
+    def note(self, event: RankEvent, seats: Collection[Seat], number: int = 0) -> None:
+        if not seats:
+            return
+        seats = sorted(seats)
+        if event == "acked":
+            self.acked[number].update(seats)
+        elif event == "raised":
+            self.raised[number].update(seats)
+        elif event == "rewound":
+            for past in (*self.acked.values(), *self.raised.values()):
+                past.difference_update(seats)
+        elif event == "rejoined":
+            self.rejoined.update(seats)
+        else:
+            self.rejoined.difference_update(seats)
+        self._table.log(Ranked(self._table.name, self._task, event, seats, number))
+
+    def rewind(self) -> None:
+        """Every rank starts from the oldest step."""
+        self.note("rewound", self.ahead)
+        self.note("decided", self.rejoined)
+
+    def image(self) -> list[tuple[RankEvent, list[Seat], int]]:
+        """What to `note` to get the same again."""
+        notes: list[tuple[RankEvent, set[Seat], int]] = [("rejoined", self.rejoined, 0)]
+        notes += [("acked", seats, step) for step, seats in self.acked.items()]
+        notes += [("raised", seats, alarm) for alarm, seats in self.raised.items()]
+        return sorted((event, sorted(seats), number) for event, seats, number in notes if seats)

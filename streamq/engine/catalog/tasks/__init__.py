@@ -1,0 +1,1 @@
+"""Which consumer gets which batch, and what happens when it does not acknowledge it."""

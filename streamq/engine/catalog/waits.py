@@ -1,0 +1,182 @@
+"""Requests that are answered when a stream changes, so that no client polls."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from streamq.engine.catalog import pacing
+from streamq.engine.catalog.effects import Deliver, Notify
+from streamq.engine.catalog.samples.plan import Read, plan_chunks
+from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.stopwatch import Stopwatch
+from streamq.errors import ProducerFailed, SampleNotFound, StreamClosed, StreamqError, Timeout
+from streamq.protocol import messages as p
+
+if TYPE_CHECKING:
+    from streamq.engine.catalog.stream import Stream
+
+Ticket = tuple[int, int]  # a peer, and a number of its choosing
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    peer: int
+    request: p.Watch
+    deadline: float | None
+
+
+class Waits:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._all: dict[Ticket, _Wait] = {}
+        self._by_key: dict[str, dict[_Wait, None]] = {}
+        self._feeds: dict[_Wait, None] = {}
+        self._paced: deque[_Wait] = deque()
+        self._permits: dict[Ticket, int] = {}  # the samples that each producer has leave to make
+        self.permitted = 0
+        self.stopwatch = Stopwatch("pace")  # runs while any producer is held back
+        self._followed: dict[Ticket, Sample] = {}
+        self._seen: object = None
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def add(self, peer: int, request: p.Watch) -> None:
+        table = self._stream.table
+        wait = _Wait(peer, request, None if request.timeout is None else table.now + request.timeout)
+        self._all[peer, request.id] = wait
+        if isinstance(request, p.Follow):
+            self._by_key.setdefault(request.key, {})[wait] = None
+            table.followed[request.key] = None
+        elif isinstance(request, p.Pace):
+            self._paced.append(wait)
+            self.stopwatch.mark(None, "pace", table.now)
+        else:
+            self._feeds[wait] = None
+        self._try(wait)
+
+    def withdraw(self, peer: int, id: int) -> None:
+        """End a wait, a permit or a following."""
+        if (wait := self._all.get((peer, id))) is not None:
+            self._answer(wait, p.Reply(id))
+        self.permitted -= self._permits.pop((peer, id), 0)
+        if (sample := self._followed.pop((peer, id), None)) is not None:
+            self._stream.table.unlend(sample)
+
+    def leave(self, peer: int) -> None:
+        for ticket in [ticket for held in (self._all, self._permits, self._followed) for ticket in held]:
+            if ticket[0] == peer:
+                self.withdraw(*ticket)
+
+    def move_to(self, stream: Stream) -> None:
+        """A restore has replaced the stream."""
+        self._stream, self._seen, stream.waits = stream, None, self
+        self._followed.clear()
+        stream.table.followed.update(dict.fromkeys(self._by_key))
+
+    def wake(self) -> None:
+        table = self._stream.table
+        state = table.closed, table.failure
+        keys = list(table.stirred if state == self._seen else self._by_key)
+        self._seen = state
+        table.stirred.clear()
+        for wait in [*(wait for key in keys for wait in self._by_key.get(key, ())), *self._feeds]:
+            self._try(wait)
+        while self._paced and self._try(self._paced[0]):
+            pass
+
+    def tick(self) -> None:
+        now = self._stream.table.now
+        for wait in [wait for wait in self._all.values() if wait.deadline is not None and wait.deadline <= now]:
+            self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request))))
+
+    def _try(self, wait: _Wait) -> bool:
+        request, table = wait.request, self._stream.table
+        answer: object = None
+        try:
+            if isinstance(request, p.Follow):
+                answer = self._follow(wait.peer, request)
+            elif isinstance(request, p.Pace):
+                answer = self._pace(wait, request)
+            elif isinstance(request, p.ListTags):
+                if not request.wait or request.since != table.tag_log.cursor:
+                    answer = table.tag_log.since(request.since, table.samples)
+                elif table.failure is not None or not table.samples:
+                    self._check_open("there are no more changes to wait for")
+            elif isinstance(request, p.ListDrops):
+                if not request.wait or request.since != table.drops.count:
+                    answer = table.drops.since(request.since)
+                else:
+                    self._check_open("no drop can be refilled: list_drops() still lists them")
+        except StreamqError as error:
+            self._answer(wait, p.Failure.of(request.id, error))
+            return True
+        if answer is not None:
+            self._answer(wait, answer if isinstance(answer, Read) else p.Reply(request.id, answer))
+        return answer is not None
+
+    def _answer(self, wait: _Wait, answer: p.Message | Read) -> None:
+        request, table = wait.request, self._stream.table
+        del self._all[wait.peer, request.id]
+        if isinstance(request, p.Follow):
+            del self._by_key[request.key][wait]
+            if not self._by_key[request.key]:
+                del self._by_key[request.key], table.followed[request.key]
+        elif isinstance(request, p.Pace):
+            self._paced.remove(wait)
+            self.stopwatch.mark(None, "pace" if self._paced else None, table.now)
+        else:
+            del self._feeds[wait]
+        table.effects.append(Deliver(wait.peer, answer) if isinstance(answer, Read) else Notify(wait.peer, answer))
+
+    def _check_open(self, consequence: str) -> None:
+        if (table := self._stream.table).closed:
+            raise StreamClosed(f"stream {table.name!r} {table.ending}, so {consequence}")
+
+    def _pace(self, wait: _Wait, request: p.Pace) -> int | None:
+        stream = self._stream
+        self._check_open("it takes no new samples")
+        if self._paced[0] is not wait or pacing.holding_back(stream, self.permitted, request.samples):
+            return None
+        self._permits[wait.peer, request.id] = request.samples
+        self.permitted += request.samples
+        return stream.table.version
+
+    def _follow(self, peer: int, request: p.Follow) -> Read | bool | None:
+        """The chunks from an offset on, or False at the end. A sample that is followed outlasts its being freed."""
+        table, key, name = self._stream.table, request.key, request.field
+        where = f"{key!r} of stream {table.name!r}"
+        sample = self._followed.get((peer, request.follower))
+        if sample is None and (sample := table.samples.get(key)) is not None:
+            self._followed[peer, request.follower] = sample
+            table.lend(sample)
+        if sample is not None:
+            chunks = (sample.chunked or {}).get(name)
+            if chunks is not None and request.offset < chunks.length:
+                return plan_chunks(
+                    request.id, sample, name, bisect_right(chunks.bounds, request.offset) - 1, table.schema
+                )
+            if sample.mask & table.schema.bits.get(name, 0):
+                return False if chunks else plan_chunks(request.id, sample, name, 0, table.schema)
+            if sample.failure is not None:
+                raise ProducerFailed(f"{where} was marked failed: {sample.failure}", [key])
+        if table.failure is not None:
+            raise ProducerFailed(f"stream {table.name!r} failed: {table.failure}", [key])
+        if sample.gone if sample is not None else table.closed or table.freed.among([key]):
+            raise SampleNotFound(f"{where} was freed, deleted or never put, so field {name!r} will not grow", [key])
+        return None
+
+    def _explain(self, request: p.Watch) -> str:
+        stream = self._stream
+        within = f"within {request.timeout:g} s"
+        if isinstance(request, p.Follow):
+            absent = "" if request.key in stream.table.samples else ": the key has not been put"
+            return f"field {request.field!r} of {request.key!r} did not grow past {request.offset} {within}{absent}"
+        if isinstance(request, p.Pace):
+            why = pacing.holding_back(stream, self.permitted, request.samples) or "other producers were ahead"
+            return f"stream {stream.name!r} had no room for {request.samples} more samples {within}: {why}"
+        what = "no key or tag changed" if isinstance(request, p.ListTags) else "nothing was dropped"
+        return f"{what} in stream {stream.name!r} {within}"

@@ -1,0 +1,195 @@
+"""The catalog's TCP listener: ZeroMQ with CURVE, which admits only those who have the token."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import socket
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from streamq.address import resolve
+from streamq.errors import EngineUnavailable
+from streamq.net.access import curve_pair
+from streamq.net.tunnel import CHUNK_BYTES, has_mail, tune
+from streamq.protocol import messages as p
+
+_BIND_PATIENCE_S = 2.0  # an engine that was just killed needs a moment to go
+_READS_PER_TURN = 256
+_SUSPICION_S = 1.0
+_LINGER_MS = 500
+# As plain integers: arithmetic on pyzmq's enums costs more than the call that they are for.
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+
+class Listener(Protocol):
+    def receive(self, data: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Line:
+    """One peer's byte stream. What is sent in one turn of the loop leaves as one message."""
+
+    def __init__(self, gate: Gate, identity: bytes, fd: int, ip: str) -> None:
+        self.identity = identity
+        self.fd = fd
+        self.ip = ip
+        self.listener: Listener | None = None  # None once it has been hung up on
+        self.outbox = bytearray()
+        self._gate = gate
+
+    def write(self, data: bytes) -> None:
+        if self.listener is not None:
+            self.outbox += data
+            self._gate.flush_soon(self)
+
+    def send(self, message: p.Message) -> None:
+        self.write(p.frame(message))
+
+    def hang_up(self) -> None:
+        listener, self.listener = self.listener, None
+        if listener is not None:
+            self._gate.flush_soon(self)
+            listener.close()
+
+
+class Gate:
+    def __init__(self, address: str, key: bytes, timeout_s: float) -> None:
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._client_key = z85.decode(curve_pair(key, b"client")[0])
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._router = router = self._context.socket(zmq.ROUTER)
+        tune(router, timeout_s)
+        router.curve_server, router.curve_secretkey = True, curve_pair(key, b"server")[1]
+        router.router_mandatory, router.maxmsgsize, router.backlog = True, 2 * CHUNK_BYTES, socket.SOMAXCONN
+        self._events = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._lines: dict[bytes, Line] = {}
+        self._by_fd: dict[int, set[Line]] = {}
+        self._suspects: dict[Line, float] = {}
+        self._unflushed: dict[Line, None] = {}
+        self._loop = asyncio.get_running_loop()
+        self._accept: Callable[[Line], Listener] | None = None
+        self._settle: Callable[[], None] = lambda: None
+        self._due = False
+        try:
+            self.port = self._bind(address)
+        except (OSError, zmq.ZMQError) as error:
+            self._context.destroy(linger=0)
+            raise EngineUnavailable(f"cannot listen at {address}: {error}") from None
+
+    def open(self, accept: Callable[[Line], Listener], settle: Callable[[], None]) -> None:
+        self._accept, self._settle = accept, settle
+        for sock, handler in ((self._router, self._turn), (self._zap, self._authorise), (self._events, self.tick)):
+            self._loop.add_reader(sock.fd, handler)  # type: ignore[arg-type]
+            handler()
+
+    def close(self) -> None:
+        self._flush()
+        self._accept = None
+        for sock in (self._router, self._zap, self._events):
+            self._loop.remove_reader(sock.fd)  # type: ignore[arg-type]
+        self._router.disable_monitor()
+        self._context.destroy(linger=_LINGER_MS)
+
+    def flush_soon(self, line: Line) -> None:
+        self._unflushed[line] = None
+        self._turn_soon()
+
+    def tick(self) -> None:
+        """ZeroMQ names only the descriptor that closed, which may be in use again. A probe tells who has gone."""
+        now = time.monotonic()
+        while self._events.poll(0):
+            lines = self._by_fd.get(recv_monitor_message(self._events)["value"], ())
+            self._suspects.update(dict.fromkeys(lines, now + _SUSPICION_S))
+        if self._suspects:
+            self._turn()
+        for line, until in list(self._suspects.items()):
+            if self._send(line, b"") and until < now:
+                del self._suspects[line]
+            self._turn_soon()
+
+    def _bind(self, address: str) -> int:
+        family, host, port = resolve(address)
+        self._router.ipv6 = family == socket.AF_INET6
+        deadline = time.monotonic() + _BIND_PATIENCE_S
+        while True:
+            try:
+                self._router.bind(f"tcp://{f'[{host}]' if self._router.ipv6 else host}:{port or '*'}")
+                return int(self._router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EADDRINUSE or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+
+    def _authorise(self) -> None:
+        while self._zap.poll(0):
+            version, id, *_, key = self._zap.recv_multipart()
+            status = b"200" if hmac.compare_digest(key, self._client_key) else b"400"
+            self._zap.send_multipart([version, id, status, b"", b"", b""])
+
+    def _turn_soon(self) -> None:
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        """The descriptor signals edges, and any use of the socket may swallow one, so a turn ends with a look."""
+        if self._accept is None:
+            return
+        self._due, heard = True, False
+        for _ in range(_READS_PER_TURN):
+            if not has_mail(self._router):
+                break
+            self._hear(self._router.recv(_NOBLOCK), self._router.recv(copy=False))
+            heard = True
+        if heard:
+            self._settle()
+        self._flush()
+        self._due = False
+        if self._unflushed or has_mail(self._router):
+            self._turn_soon()
+
+    def _hear(self, identity: bytes, frame: zmq.Frame) -> None:
+        data, more = frame.bytes, frame.more
+        while more:
+            data, more = b"", self._router.recv(copy=False).more
+        if (line := self._lines.get(identity)) is None:
+            assert self._accept is not None
+            ip = str(frame.get("Peer-Address"))
+            line = self._lines[identity] = Line(self, identity, int(frame.get(zmq.SRCFD)), ip)
+            self._by_fd.setdefault(line.fd, set()).add(line)
+            self._suspects[line] = 0.0  # it may have gone before it was heard
+            line.listener = self._accept(line)
+        if not data:
+            line.hang_up()
+        elif line.listener is not None:
+            line.listener.receive(data)
+
+    def _flush(self) -> None:
+        lines, self._unflushed = self._unflushed, {}
+        for line in lines:
+            data, line.outbox = line.outbox, bytearray()
+            if (not data or self._send(line, data)) and line.listener is None:
+                self._send(line, b"", b"")
+
+    def _send(self, line: Line, *parts: bytes | bytearray) -> bool:
+        try:
+            for part in (line.identity, *parts[:-1]):
+                self._router.send(part, _MORE)
+            self._router.send(parts[-1], _NOBLOCK)
+        except zmq.ZMQError:
+            if self._lines.get(line.identity) is line:
+                del self._lines[line.identity]
+                self._by_fd[line.fd].remove(line)
+                self._suspects.pop(line, None)
+                line.hang_up()
+                self._settle()
+            return False
+        return True

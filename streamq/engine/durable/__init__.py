@@ -1,0 +1,1 @@
+"""What outlives the engine: durable streams and checkpoints."""

@@ -1,0 +1,53 @@
+"""Describes a checkpoint or a data directory, and checks every byte of it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from streamq.engine.catalog.journal.replay import Replay
+from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.durable import journal_file
+from streamq.engine.node.tiers.disk import groups, in_disk_order, places_of
+from streamq.errors import StorageError
+from streamq.tiers import diskio
+from streamq.tiers.ssd import segment_path
+
+
+def inspect_directory(directory: str) -> dict[str, Any]:
+    """Blocking, and changes nothing. Raises `StorageError` if the journal is damaged, or a file is out of reach."""
+    lock = None
+    try:
+        lock = diskio.lock_directory(directory, 0, shared=True)  # first, or a new checkpoint could pass for damage
+        replay = Replay(journal_file.read_records(directory), directory, 0.0)
+        streams = {name: _describe(directory, stream) for name, stream in replay.catalog.streams.items()}
+    except OSError as error:
+        raise StorageError(f"cannot inspect {directory!r}: {error}") from None
+    finally:
+        if lock is not None:
+            os.close(lock)
+    intact = not any(stream["damaged_keys"] for stream in streams.values())
+    return {"format_version": journal_file.VERSION, "in_use": lock is None, "intact": intact, "streams": streams}
+
+
+def _describe(directory: str, stream: Stream) -> dict[str, Any]:
+    table = stream.table
+    damaged: set[Unit] = {unit for unit in table.units if unit.lost}
+    for group in groups(in_disk_order(unit for unit in table.units if not unit.lost)):
+        places = places_of(group)
+        verdicts = diskio.verify_units(segment_path(directory, places[0].segment), places)
+        damaged.update(unit for unit, intact in zip(group, verdicts, strict=True) if not intact)
+    stats = stream.stats()
+    return {
+        "state": stats["state"],
+        "durable": bool(stream.durable),
+        "samples": len(table.samples),
+        "units": len(table.units),
+        "bytes": sum(unit.nbytes for unit in table.units),
+        "fields": {name: column.describe() for name, column in table.schema.columns.items()},
+        "tasks": {
+            name: {key: task[key] for key in ("held", "acked", "dropped")} for name, task in stats["tasks"].items()
+        },
+        "damaged_keys": [key for key, s in table.samples.items() if any(unit in damaged for unit, _ in s.rows())],
+    }

@@ -1,0 +1,1 @@
+"""One node's bytes, and the clients and other nodes that read and write them."""

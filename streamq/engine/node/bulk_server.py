@@ -1,0 +1,330 @@
+"""A node's bulk listener: sends readers the ranges that they were granted, and takes in remote writers' units."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import os
+import secrets
+import socket
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Awaitable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import anyio
+import msgspec
+
+from streamq.address import format_tcp
+from streamq.engine.catalog.samples.sample import NOWHERE, Unit
+from streamq.engine.node.fabric import Lender, Loan
+from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, StreamqError
+from streamq.net import frames as f
+from streamq.net.access import SEAL_BYTES, is_sealed
+from streamq.net.excerpts import Cutting
+from streamq.protocol import messages as p
+from streamq.sizes import KiB, format_size
+from streamq.tiers import diskio
+from streamq.tiers.ssd import off_loop
+from streamq.units.format import UnitView
+
+if TYPE_CHECKING:
+    from streamq.engine.node.node import Host
+
+_log = logging.getLogger(__name__)
+_ON_THE_LOOP_BYTES_MAX = 1280 * KiB
+_THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
+_THREADS = 16
+_SLOW_READ_S = 1.0
+
+
+class BulkServer:
+    def __init__(self, host: Host, listener: socket.socket, key: bytes) -> None:
+        self.host = host
+        self.key = key
+        self.port: int = listener.getsockname()[1]
+        self.grant_key = secrets.token_bytes(32)
+        self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
+        self.threads = ThreadPoolExecutor(_THREADS, "streamq-serve")
+        self.connections = self.sent_bytes = self.received_bytes = 0
+        self.listener = listener
+        self.reading: dict[_Caller, float] = {}  # those that have units pinned, and since when, the oldest first
+
+    async def run(self) -> None:
+        with self.threads:
+            while True:
+                try:
+                    sock, peer = await asyncio.get_running_loop().sock_accept(self.listener)
+                except OSError as error:
+                    _log.warning("cannot accept a bulk connection: %s", error)
+                    await anyio.sleep(1)
+                else:
+                    self.host.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
+
+    def stalled(self) -> str | None:
+        """The oldest read, if it is slow. It is not cut off: the catalog would keep its units for the reader anyway."""
+        caller, since = next(iter(self.reading.items()), (None, 0.0))
+        if caller is None or (age_s := time.monotonic() - since) < _SLOW_READ_S:
+            return None
+        size = format_size(caller.pinned_bytes)
+        return f"{size} is pinned by a reader at {caller.address}, which began {age_s:.0f} s ago and may be frozen"
+
+    def stats(self) -> dict[str, int]:
+        return {"connections": self.connections, "sent_bytes": self.sent_bytes, "received_bytes": self.received_bytes}
+
+
+class _Caller:
+    def __init__(self, server: BulkServer, sock: socket.socket, address: str) -> None:
+        self.address = address
+        self._server = server
+        self._host = server.host
+        self._socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._timeout_s = server.host.options.node_timeout_s
+        self._pinned: list[Unit] = []
+        self._loan: Loan | None = None
+        self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(unit.nbytes for unit in self._pinned)
+
+    async def serve(self) -> None:
+        self._server.connections += 1
+        try:
+            with contextlib.suppress(OSError):
+                f.configure(self._socket, _THREAD_PATIENCE_S, self._timeout_s)
+                with anyio.fail_after(self._timeout_s):
+                    trusted = await self._authenticate()
+                if trusted:
+                    await self._converse()
+        except Exception:  # noqa: BLE001 - one peer must not stop the node
+            _log.exception("a bulk request failed inside the engine")
+        finally:
+            self._server.connections -= 1
+            f.hang_up(self._socket)
+            self._let_go()
+
+    async def _authenticate(self) -> bool:
+        key, ours = self._server.key, os.urandom(f.NONCE_BYTES)
+        await self._move([memoryview(f.HELLO + ours)], True)
+        theirs = bytes(await self._read(f.NONCE_BYTES + SEAL_BYTES))
+        nonces = ours + theirs[: f.NONCE_BYTES]
+        trusted = hmac.compare_digest(theirs[f.NONCE_BYTES :], f.proof(key, b"reader", nonces))
+        await self._move([memoryview(f.proof(key, b"holder", nonces) if trusted else bytes(SEAL_BYTES))], True)
+        return trusted
+
+    async def _converse(self) -> None:
+        try:
+            while True:
+                request = await self._receive()
+                if isinstance(request, f.Pull):
+                    await self._pull(request)
+                elif isinstance(request, f.Push):
+                    await self._push(request)
+                elif isinstance(request, f.Open):
+                    await self._open(request)
+                else:
+                    self._let_go()
+                    if request.confirm:
+                        await self._send(f.Ready())
+        except StreamqError as error:
+            await self._send(p.Failure.of(0, error))
+
+    async def _receive(self) -> f.Request:
+        (length,) = f.LENGTH.unpack(await self._read(f.LENGTH.size))
+        if length > p.MESSAGE_BYTES_MAX:
+            raise ProtocolError(f"a bulk frame of {length} bytes is over the limit of {p.MESSAGE_BYTES_MAX}")
+        try:
+            request: f.Request = f.decode_request(await self._read(length))
+        except (msgspec.DecodeError, RecursionError, ValueError) as error:
+            raise ProtocolError(f"malformed bulk frame: {error}") from None
+        return request
+
+    async def _open(self, request: f.Open) -> None:
+        self._let_go()
+        if not is_sealed(self._server.grant_key, request.grant, request.seal):
+            raise AuthError("this grant is not for this node, or is from before it rejoined")
+        grant, store = _grant_in(request), self._host.store
+        units = {excerpt.unit: store.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
+        if None in units.values():
+            raise SampleLost("a unit is no longer here")
+        lender = self._host.lender
+        if lender is not None and lender.transport.spec.kind != request.fabric:
+            lender = None
+        memories = await self._reach([unit for unit in units.values() if unit is not None], lender)
+        fieldsets = list(map(frozenset, grant.fieldsets))
+        views = {id: UnitView(memories[unit]) for id, unit in units.items() if unit is not None}
+        cuttings: list[tuple[Unit, Cutting | None]] = []
+        for id, fieldset, row, count in map(msgspec.structs.astuple, grant.excerpts):
+            unit = store.numbered[id]
+            row = row if unit.kept is None else _row_among(unit.kept, row, count)
+            cuttings.append((unit, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
+            unit.was_read |= bool(count)
+        await self._send(self._describe(cuttings, memories, lender))
+
+    def _describe(
+        self, cuttings: list[tuple[Unit, Cutting | None]], memories: dict[Unit, memoryview], lender: Lender | None
+    ) -> f.Opened:
+        inline = all(c for _, c in cuttings) and sum(c.tensor_bytes for _, c in cuttings if c) <= f.INLINE_BYTES_MAX
+        if lender is not None and not (inline := inline and all(unit.tail is None for unit, _ in cuttings)):
+            self._loan = Loan(lender, [unit for unit, _ in cuttings])
+        layouts: dict[bytes, int] = {}
+        heads = []
+        for unit, cutting in cuttings:
+            offset, memory = None if unit.offset == NOWHERE else unit.offset, memories[unit]
+            if cutting is None:
+                heads.append(f.Head(0, b"", b"", unit.nbytes, offset, unit.kept))
+            else:
+                layout = layouts.setdefault(cutting.layout.encoded, len(layouts))
+                heads.append(f.Head(layout, cutting.table, cutting.cells(inline), unit.nbytes, offset))
+            self._granted.append((memory, cutting.spans if cutting else [(0, len(memory))]))
+        self._server.sent_bytes += sum(len(head.cells) for head in heads)
+        if inline:
+            self._let_go()
+        return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
+
+    async def _reach(self, units: list[Unit], lender: Lender | None) -> dict[Unit, memoryview]:
+        """Pin units in host memory, but for tails that are on the fabric.
+
+        One that the arena has no room for is read into a buffer of its own.
+        """
+        host, store = self._host, self._host.store
+        if on_cards := [unit for unit in units if unit.tail is not None and not (lender and lender.pool_of(unit))]:
+            store.hold(units)
+            try:
+                await self._patiently(host.hbm.demote(on_cards))
+                store.pin(units)
+            finally:
+                store.unhold(units)
+        else:
+            store.pin(units)
+        self._pinned, self._server.reading[self] = units, time.monotonic()
+        if loads := host.transfers.load(units, store.budget_bytes):
+            await self._patiently(asyncio.wait(loads))
+        memories: dict[Unit, memoryview] = {}
+        for unit in units:
+            if unit.offset == NOWHERE and unit.disk is not None:
+                await self._patiently(self._read_aside(unit, memories))
+        for unit in units:  # after the last wait, in which a unit with a tail may have moved
+            if unit.offset != NOWHERE:
+                memories[unit] = store.arena.memory[unit.offset : unit.offset + unit.nbytes]
+        if missing := [unit for unit in units if unit not in memories]:
+            host.report_damage(missing)
+            raise SampleLost("a unit here is damaged, or has moved")
+        return memories
+
+    async def _read_aside(self, unit: Unit, memories: dict[Unit, memoryview]) -> None:
+        place, store = unit.disk, self._host.store
+        assert place is not None
+        start, nbytes = diskio.cover([place])
+        buffer = diskio.aligned_buffer(nbytes)
+        try:
+            (intact,) = await off_loop(diskio.read_units, store.segment_of(place).path, [place], buffer)
+        except OSError as error:
+            raise StorageError(f"a unit cannot be read from disk: {error}") from None
+        if intact:
+            memories[unit] = buffer[place.offset - start :][: place.nbytes]
+        else:
+            store.damaged(unit, place)
+
+    async def _patiently(self, work: Awaitable[object]) -> None:
+        """Tell the reader meanwhile that this node is alive."""
+        timer: asyncio.TimerHandle | None = None
+
+        def beat() -> None:
+            nonlocal timer
+            with contextlib.suppress(OSError):
+                if timer is not None:
+                    self._socket.send(p.frame(f.Busy()), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            timer = self._loop.call_later(self._timeout_s / 4, beat)
+
+        beat()
+        try:
+            await work
+        finally:
+            assert timer is not None
+            timer.cancel()
+
+    async def _pull(self, request: f.Pull) -> None:
+        views = []
+        for index, offset, nbytes in request.ranges:
+            memory, spans = self._granted[index] if index < len(self._granted) else (memoryview(b""), ())
+            if not any(start <= offset <= end - nbytes for start, end in spans):
+                raise AuthError("that range was not granted to this reader")
+            if offset + nbytes > len(memory) and self._loan is not None:
+                await self._patiently(self._demote(self._loan))
+                memory = self._granted[index][0]
+            views.append(memory[offset : offset + nbytes])
+        self._server.sent_bytes += sum(map(len, views))
+        await self._send(f.Ready(), views)
+
+    async def _demote(self, loan: Loan) -> None:
+        for index, memory in (await loan.demote()).items():
+            self._granted[index] = memory, self._granted[index][1]
+
+    async def _push(self, request: f.Push) -> None:
+        if (peer := self._server.writers.get(request.writer)) is None:
+            raise AuthError("this writer is not connected to the catalog")
+        with self._host.admission.filling(peer, request.offset, request.nbytes):
+            memory = self._host.store.arena.memory[request.offset : request.offset + request.nbytes]
+            await self._move([memory], False)
+        self._server.received_bytes += request.nbytes
+        await self._send(f.Ready())
+
+    def _let_go(self) -> None:
+        pinned, self._pinned, self._granted = self._pinned, [], []
+        self._server.reading.pop(self, None)
+        if self._loan is not None:
+            self._loan.end()
+            self._loan = None
+        if pinned:
+            self._host.store.unpin(pinned)
+            self._host.settle()
+
+    async def _read(self, nbytes: int) -> bytearray:
+        await self._move([memoryview(data := bytearray(nbytes))], False)
+        return data
+
+    async def _send(self, message: p.Message, payload: Iterable[memoryview] = ()) -> None:
+        await self._move([memoryview(p.frame(message)), *payload], True)
+
+    async def _move(self, vectors: list[memoryview], sending: bool) -> None:
+        views, large = deque(vectors), sum(map(len, vectors)) > _ON_THE_LOOP_BYTES_MAX
+        while not (
+            await self._loop.run_in_executor(self._server.threads, f.pump, self._socket, views, sending)
+            if large
+            else f.pump(self._socket, views, sending, socket.MSG_DONTWAIT)
+        ):
+            await self._ready(sending)
+
+    async def _ready(self, sending: bool) -> None:
+        loop, ready = self._loop, self._loop.create_future()
+        add, remove = (loop.add_writer, loop.remove_writer) if sending else (loop.add_reader, loop.remove_reader)
+        add(self._socket, lambda: None if ready.done() else ready.set_result(None))
+        try:
+            await ready
+        finally:
+            remove(self._socket)
+
+
+def _grant_in(request: f.Open) -> f.Grant:
+    try:
+        grant = f.decode_grant(request.grant)
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        raise ProtocolError(f"malformed grant: {error}") from None
+    if any(excerpt.count and excerpt.fieldset >= len(grant.fieldsets) for excerpt in grant.excerpts):
+        raise ProtocolError("malformed grant: an excerpt has no fields")
+    return grant
+
+
+def _row_among(kept: list[int], row: int, count: int) -> int:
+    """A grant can outlive its lease, and then its rows may have been cut out."""
+    first = bisect_left(kept, row)
+    if count and kept[first + count - 1 : first + count] != [row + count - 1]:
+        raise SampleLost("those rows are no longer here")
+    return first

@@ -1,0 +1,178 @@
+"""Brings other nodes' bytes into this arena: whole units to keep, and excerpts that several readers here want."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+
+from streamq.engine.catalog.samples.plan import Read
+from streamq.engine.catalog.samples.sample import HERE, Unit
+from streamq.errors import CapacityError, StreamqError, Timeout
+from streamq.net.bulk import Visit, Wires
+from streamq.net.excerpts import ExcerptView
+from streamq.net.frames import decode_grant
+from streamq.protocol import messages as p
+from streamq.sizes import format_size
+from streamq.tiers import diskio
+from streamq.units.format import Blueprint
+
+if TYPE_CHECKING:
+    from streamq.engine.node.node import Host
+
+_THREADS = 16
+_MIRROR_S = 60.0  # for a reader that never comes
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class _Mirror:
+    readers: int  # that have yet to ask for it
+    expires: float
+    unit: Unit | None = None
+    waiters: int = 0
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Fetcher:
+    def __init__(self, host: Host, network: p.Network) -> None:
+        self._host = host
+        self._store = host.store
+        self._network = network
+        self._wires = Wires()
+        self._threads = ThreadPoolExecutor(_THREADS, "streamq-fetch")
+        self._mirrors: dict[object, _Mirror] = {}
+        self.fetched_bytes = 0
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._wires.close()
+
+    async def copy(self, holder: p.Holder, rows: Sequence[int], patience_s: float) -> list[Unit]:
+        """Whole units, which nothing refers to yet."""
+        units: list[Unit] = []
+        try:
+            async with self._visit(holder) as visit:
+                for count, head in zip(rows, visit.opened.heads, strict=True):
+                    units.append(Unit(count, head.nbytes, await self._acquire(head.nbytes, patience_s), kept=head.kept))
+                await self._pull(visit, [(index, 0, self._memory(unit)) for index, unit in enumerate(units)])
+                if holder.node == HERE:  # or the catalog might find them still pinned, and keep its own copies too
+                    await self._in_thread(lambda: visit.close(confirm=True))
+        except StreamqError:
+            for unit in units:
+                self._store.drop(unit)
+            raise
+        return units
+
+    async def read_aside(self, holder: p.Holder) -> tuple[memoryview, list[tuple[int, int, list[int] | None]]]:
+        """Whole units, in a buffer that a disk can take; and for each its offset, its length and its rows."""
+        async with self._visit(holder) as visit:
+            extents, end = [], 0
+            for head in visit.opened.heads:
+                extents.append((end, head.nbytes, head.kept))
+                end += head.nbytes
+            buffer = diskio.aligned_buffer(end)
+            await self._pull(visit, [(index, 0, buffer[at : at + n]) for index, (at, n, _) in enumerate(extents)])
+        return buffer, extents
+
+    async def mirror(self, read: Read) -> Read:
+        """The same read, from this node's arena alone; or as it was, for want of room or of a way to a holder."""
+        plan, grants = read.plan, [decode_grant(holder.grant) for holder in read.plan.holders]
+        mirrors, missing = list[_Mirror](), dict[int, dict[int, _Mirror]]()
+        for spot in plan.units:
+            assert isinstance(spot, p.AtNode)
+            grant = grants[spot.holder]
+            excerpt = grant.excerpts[spot.excerpt]
+            key = plan.holders[spot.holder].node, excerpt, frozenset(grant.fieldsets[excerpt.fieldset])
+            if key not in self._mirrors:
+                self._mirrors[key] = _Mirror(plan.readers, time.monotonic() + _MIRROR_S)
+                missing.setdefault(spot.holder, {})[spot.excerpt] = self._mirrors[key]
+            mirrors.append(mirror := self._mirrors[key])
+            mirror.waiters += 1
+        async with anyio.create_task_group() as tasks:
+            for holder, wanted in missing.items():
+                tasks.start_soon(self._fill, plan.holders[holder], wanted)
+        for mirror in mirrors:
+            await mirror.tried.wait()
+        for mirror in mirrors:
+            mirror.waiters, mirror.readers = mirror.waiters - 1, mirror.readers - 1
+        if len(units := [mirror.unit for mirror in mirrors if mirror.unit is not None]) < len(mirrors):
+            return read
+        plan.units, plan.holders = [], []
+        return read._replace(units=read.units + units)
+
+    def tick(self, now: float) -> None:
+        pressed = bool(self._host.admission.waiting)
+        for key, mirror in list(self._mirrors.items()):
+            if not mirror.waiters and (pressed or mirror.readers <= 0 or mirror.expires < now or mirror.unit is None):
+                del self._mirrors[key]
+                self._store.unhold([mirror.unit] if mirror.unit else [])
+
+    async def _fill(self, holder: p.Holder, wanted: dict[int, _Mirror]) -> None:
+        units: list[Unit] = []
+        try:
+            async with self._visit(holder) as visit:
+                ranges = []
+                for index in wanted:
+                    view = ExcerptView(visit.opened, index)
+                    ranges += [(index, *missing) for missing in self._rebuild(view, units)]
+                await self._pull(visit, ranges)
+            for mirror, unit in zip(wanted.values(), units, strict=True):
+                mirror.unit = unit
+        except StreamqError:  # each reader goes to the holder itself, and learns why if that fails too
+            self._store.unhold(units)
+        for mirror in wanted.values():
+            mirror.tried.set()
+
+    def _rebuild(self, view: ExcerptView, units: list[Unit]) -> list[tuple[int, memoryview]]:
+        """Make a unit of an excerpt. Returns the parts of it that are still to come, and from where."""
+        rows, columns = view.stride - 1, range(len(view.layout.columns))
+        sizes = [[end - start for start, end in pairwise(view.bounds(column, 0, rows))] for column in columns]
+        blueprint, store = Blueprint(view.layout, rows, sizes), self._store
+        roomy = store.used_bytes + blueprint.nbytes <= self._host.admission.new_key_bytes_max
+        if not roomy or (offset := store.allocate(blueprint.nbytes)) is None:
+            raise CapacityError("there is no room for a copy")
+        units.append(Unit(rows, blueprint.nbytes, offset, holds=1))
+        blueprint.write_head(memory := self._memory(units[-1]))
+        missing = []
+        for column, (start, end) in zip(columns, blueprint.regions, strict=True):
+            if view.has_cells(column):
+                memory[start:end] = view.cells(column, 0, rows)
+            elif end > start:
+                missing.append((view.span(column)[0], memory[start:end]))
+        return missing
+
+    @contextlib.asynccontextmanager
+    async def _visit(self, holder: p.Holder) -> AsyncIterator[Visit]:
+        visit = await self._in_thread(lambda: self._wires.visit(self._network, holder))
+        try:
+            yield visit
+        finally:
+            visit.close()
+
+    async def _pull(self, visit: Visit, ranges: list[tuple[int, int, memoryview]]) -> None:
+        await self._in_thread(lambda: visit.pull(ranges))
+        self.fetched_bytes += sum(len(view) for _, _, view in ranges)
+
+    async def _acquire(self, nbytes: int, patience_s: float) -> int:
+        """Raises `Timeout` if there may be room later, and `CapacityError` if there never will."""
+        admission, budget_bytes = self._host.admission, self._store.budget_bytes
+        no_room = f"node {self._network.node!r} has no room for {format_size(nbytes)}"
+        if nbytes > budget_bytes:
+            raise CapacityError(f"{no_room}, more than its whole memory={format_size(budget_bytes)}: raise that")
+        with anyio.move_on_after(patience_s):
+            return await admission.acquire(nbytes, self._host.settle)
+        raise Timeout(f"{no_room}: {admission.explain()}")
+
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+
+    def _memory(self, unit: Unit) -> memoryview:
+        return self._store.arena.memory[unit.offset : unit.offset + unit.nbytes]

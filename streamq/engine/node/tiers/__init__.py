@@ -1,0 +1,1 @@
+"""Where a node keeps its copies of units: HBM, DRAM or SSD."""

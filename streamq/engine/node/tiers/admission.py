@@ -1,0 +1,248 @@
+"""Backpressure: decides which writer gets arena space, and when."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from streamq.engine.catalog.effects import Notify
+from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.demand import Demand
+from streamq.engine.stopwatch import Stopwatch
+from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError, name_some
+from streamq.protocol.messages import Failure, Message, Recall, Reply, Reserve
+from streamq.sizes import format_size
+from streamq.units.format import ALIGN
+
+_HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
+_SLAB_SHARE = 16
+_DEADLOCK_GRACE_S = 1.0
+_ENGINE = 0  # in place of a peer
+
+
+class Grant(NamedTuple):
+    nbytes: int
+    slab: bool
+
+
+class Admission:
+    def __init__(self, demand: Demand, store: Store, explain_node: Callable[[], str]) -> None:
+        self._explain_node = explain_node
+        self._demand = demand
+        self._store = store
+        self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // _HEADROOM_SHARE
+        self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
+        self.stopwatch = Stopwatch("room")  # runs while any write waits
+        self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
+        self._slab_holders: set[int] = set()
+        self._abandoned: set[tuple[int, int]] = set()
+        self.slab_bytes = self.reserved_bytes = 0
+        self.completions_blocked = self._found_only_holes = False
+        self._stuck_since: float | None = None
+        self._own: dict[int, asyncio.Future[Reply | Failure]] = {}
+        self._own_ids = itertools.count(1)
+
+    @property
+    def demand_bytes(self) -> int:
+        return max((request.nbytes for request in self.waiting.values()), default=0)
+
+    @property
+    def fragmented(self) -> bool:
+        """Whether a write waits though the budget has room for it, because that room is scattered between units."""
+        return self._found_only_holes and bool(self.waiting)
+
+    def reserve(self, peer: int, request: Reserve) -> None:
+        """Join the queue; `pump` answers."""
+        _check_aligned(request.nbytes)
+        if request.nbytes > self._store.budget_bytes:
+            raise CapacityError(
+                f"{name_some(request.keys)} of stream {request.stream!r} needs {format_size(request.nbytes)}, more "
+                f"than the whole memory budget of {format_size(self._store.budget_bytes)}: raise memory=",
+                request.keys,
+            )
+        self.waiting[peer, request.id] = request
+
+    async def acquire(self, nbytes: int, settle: Callable[[], None]) -> int:
+        """Space for the engine's own use. It waits as a write that completes a sample would."""
+        id = next(self._own_ids)
+        self.waiting[_ENGINE, id] = Reserve(id, "", nbytes, [], False, False)
+        self._own[id] = answer = asyncio.get_running_loop().create_future()
+        try:
+            settle()
+            reply = await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            self.waiting.pop((_ENGINE, id), None)
+            if answer.done() and isinstance(late := answer.result(), Reply):
+                self.give_back(_ENGINE, late.value[0])
+            raise
+        finally:
+            del self._own[id]
+        if isinstance(reply, Failure):
+            raise reply.error()
+        self.claim(_ENGINE, reply.value[0], nbytes)
+        return int(reply.value[0])
+
+    def withdraw(self, peer: int, ticket: int) -> None:
+        if self.waiting.pop((peer, ticket), None) is not None:
+            self._send(peer, Reply(ticket))
+
+    def take_slab(self, peer: int, nbytes: int) -> int | None:
+        """Space ahead of need is given only while there is plenty, since its holder may be slow to give it back."""
+        _check_aligned(nbytes)
+        store = self._store
+        if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // _SLAB_SHARE:
+            return None
+        if store.used_bytes + nbytes > self.new_key_bytes_max - store.budget_bytes // _SLAB_SHARE:
+            return None
+        offset = store.allocate(nbytes)
+        if offset is not None:
+            self._add_grant(peer, offset, Grant(nbytes, slab=True))
+            self._slab_holders.add(peer)
+        return offset
+
+    def claim(self, peer: int, offset: int, nbytes: int) -> None:
+        """Take a unit's bytes from the front of a grant. The rest of a slab stays with its holder."""
+        _check_aligned(nbytes)
+        grant = self._pop_grant(peer, offset, nbytes)
+        if grant.nbytes > nbytes and grant.slab:
+            self._add_grant(peer, offset + nbytes, Grant(grant.nbytes - nbytes, slab=True))
+        elif grant.nbytes > nbytes:
+            self._store.free(offset + nbytes, grant.nbytes - nbytes)
+
+    @contextlib.contextmanager
+    def filling(self, peer: int, offset: int, nbytes: int) -> Iterator[None]:
+        """A remote writer's bytes are arriving in its grant, which must not be freed meanwhile, even if it goes."""
+        if (grant := self._grants.get(peer, {}).get(offset)) is None or grant.nbytes < nbytes:
+            raise AuthError("that space was not granted to this writer")
+        self._add_grant(_ENGINE, offset, self._pop_grant(peer, offset))
+        try:
+            yield
+        finally:
+            if peer in self._grants and (peer, offset) not in self._abandoned:
+                self._add_grant(peer, offset, self._pop_grant(_ENGINE, offset))
+            else:
+                self.give_back(_ENGINE, offset)
+            self._abandoned.discard((peer, offset))
+
+    def give_back(self, peer: int, offset: int) -> None:
+        if peer != _ENGINE and offset in self._grants.get(_ENGINE, ()):  # its push has failed, but is not yet over
+            self._abandoned.add((peer, offset))
+        else:
+            self._store.free(offset, self._pop_grant(peer, offset).nbytes)
+
+    def leave(self, peer: int, *, gone: bool) -> None:
+        """Until a peer is `gone` it may still be writing into its grants."""
+        self.waiting = {key: request for key, request in self.waiting.items() if key[0] != peer}
+        if gone:
+            for offset in list(self._grants.get(peer, ())):
+                self.give_back(peer, offset)
+            self._grants.pop(peer, None)
+            self._slab_holders.discard(peer)
+
+    def pump(self) -> None:
+        """Grant in arrival order, except that writes to existing samples pass new keys."""
+        self.completions_blocked = self._found_only_holes = False
+        new_keys = []
+        for ticket, request in list(self.waiting.items()):
+            try:
+                known = self._demand.known(request) if request.keys else 0
+            except StreamqError as error:
+                self._refuse(ticket, error)
+                continue
+            if known < len(request.keys):
+                new_keys.append((ticket, known > 0 and request.divisible))
+            elif not self._grant(ticket, self._store.budget_bytes):
+                self.completions_blocked = True
+        blocked = self.completions_blocked
+        for ticket, mixed in new_keys:
+            huge = self.waiting[ticket].nbytes > self.new_key_bytes_max
+            blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self.new_key_bytes_max)
+            if blocked and mixed:  # its writer splits it, so that the completing writes among it can pass
+                self._refuse(ticket, CapacityError("the engine is full"))
+        self._time_wait()
+        if self.waiting:
+            for peer in self._slab_holders:
+                self._send(peer, Recall())
+            self._slab_holders.clear()
+
+    def explain(self) -> str:
+        store, holes = self._store, self.fragmented
+        return (
+            f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
+            f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{_HEADROOM_SHARE} free; "
+            f"{self._explain_node()}; {self._demand.holders()}"
+        )
+
+    def tick(self, now: float, disk_busy: bool) -> None:
+        """Fail the waiting puts of an engine that has been deadlocked for a moment."""
+        self._time_wait()  # a writer may have given up
+        self.completions_blocked &= bool(self.waiting)
+        idle = self.waiting and not self.reserved_bytes and not disk_busy
+        stuck = self._demand.deadlock(self.completions_blocked) if idle else None
+        if stuck is None:
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = now
+        elif now - self._stuck_since >= _DEADLOCK_GRACE_S:
+            why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
+            for ticket, request in list(self.waiting.items()):
+                self._refuse(ticket, CapacityError(why, request.keys))
+
+    def _time_wait(self) -> None:
+        self.stopwatch.mark(None, "room" if self.waiting else None, time.monotonic())
+
+    def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
+        """Whether the request was answered."""
+        nbytes = self.waiting[ticket].nbytes
+        if self._store.used_bytes + nbytes > ceiling:
+            return False
+        try:
+            offset = self._store.allocate(nbytes)
+        except CapacityError as error:
+            self._refuse(ticket, error)
+            return True
+        if offset is None:
+            self._found_only_holes = True
+            return False
+        del self.waiting[ticket]
+        self._stuck_since = None
+        self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
+        self._send(ticket[0], Reply(ticket[1], (offset, self._store.arena.epoch_of(offset, nbytes))))
+        return True
+
+    def _refuse(self, ticket: tuple[int, int], error: StreamqError) -> None:
+        del self.waiting[ticket]
+        self._send(ticket[0], Failure.of(ticket[1], error))
+
+    def _add_grant(self, peer: int, offset: int, grant: Grant) -> None:
+        self._grants.setdefault(peer, {})[offset] = grant
+        self._count(grant, 1)
+
+    def _pop_grant(self, peer: int, offset: int, at_least: int = 0) -> Grant:
+        grant = self._grants.get(peer, {}).get(offset)
+        if grant is None or grant.nbytes < at_least:
+            raise ProtocolError(f"the space at offset {offset} was not granted to this client")
+        del self._grants[peer][offset]
+        self._count(grant, -1)
+        return grant
+
+    def _count(self, grant: Grant, sign: int) -> None:
+        if grant.slab:
+            self.slab_bytes += sign * grant.nbytes
+        else:
+            self.reserved_bytes += sign * grant.nbytes
+
+    def _send(self, peer: int, message: Message) -> None:
+        if peer == _ENGINE and isinstance(message, Reply | Failure):
+            self._own[message.id].set_result(message)
+        else:
+            self._demand.effects.append(Notify(peer, message))
+
+
+def _check_aligned(nbytes: int) -> None:
+    if nbytes % ALIGN:
+        raise ProtocolError(f"a unit's size must be a multiple of {ALIGN}, not {nbytes}")

@@ -1,0 +1,181 @@
+"""Moves units between the arena and segment files, many at a time. Whoever asks decides which, and why."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+
+import anyio
+from anyio.abc import TaskGroup
+
+from streamq.engine.catalog.samples.sample import NOWHERE, Unit
+from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.hbm import Hbm
+from streamq.errors import CapacityError, DeviceError
+from streamq.sizes import MiB
+from streamq.tiers import diskio
+from streamq.tiers.ssd import Segments, off_loop
+from streamq.tiers.turns import Turns
+from streamq.units.place import Place
+
+_GROUP_BYTES_MAX = 8 * MiB
+_GROUP_UNITS_MAX = 2048
+_GAP_BYTES_MAX = 2 * diskio.BLOCK
+_READ_BYTES_MAX = 20 * MiB  # in flight
+_READERS = 8  # the other threads stay free for writes and syncs
+_RETRY_S = 0.1
+_LULL_S = 0.1
+
+
+def places_of(units: Iterable[Unit]) -> list[Place]:
+    return [unit.disk for unit in units if unit.disk is not None]
+
+
+def groups(units: Iterable[Unit], bytes_max: int = _GROUP_BYTES_MAX) -> Iterator[list[Unit]]:
+    """Split units, in order, into those that one system call can move: resident ones, or neighbours on disk."""
+    group: list[Unit] = []
+    nbytes = 0
+    for unit in units:
+        if group and not (
+            nbytes + unit.nbytes <= bytes_max and len(group) < _GROUP_UNITS_MAX and _go_together(group[-1], unit)
+        ):
+            yield group
+            group, nbytes = [], 0
+        group.append(unit)
+        nbytes += unit.nbytes
+    if group:
+        yield group
+
+
+def _go_together(first: Unit, second: Unit) -> bool:
+    if first.tail is not None or second.tail is not None:
+        return False
+    if first.offset != NOWHERE or second.offset != NOWHERE:
+        return first.offset != NOWHERE and second.offset != NOWHERE
+    one, two = first.disk, second.disk
+    if one is None or two is None or one.segment != two.segment:
+        return False
+    return 0 <= two.offset - one.offset - one.nbytes <= _GAP_BYTES_MAX
+
+
+def in_disk_order(units: Iterable[Unit]) -> list[Unit]:
+    """Units that are on disk, each run of them in one segment sorted by offset."""
+    runs = groupby(units, lambda unit: unit.disk and unit.disk.segment)
+    return [unit for _, run in runs for unit in sorted(run, key=lambda unit: unit.disk.offset if unit.disk else 0)]
+
+
+class Transfers:
+    def __init__(self, store: Store, hbm: Hbm, tasks: TaskGroup, settle: Callable[[], None]) -> None:
+        self._store = store
+        self._hbm = hbm
+        self._tasks = tasks
+        self._settle = settle
+        self.group_bytes = min(_GROUP_BYTES_MAX, store.budget_bytes // 16)
+        self.loading: dict[Unit, asyncio.Future[None]] = {}
+        self.loads = self.read_bytes = 0
+        self._loaded_at = float("-inf")
+        self._readers = asyncio.Semaphore(_READERS)
+        self._turns = Turns(_READ_BYTES_MAX)
+
+    @property
+    def reading(self) -> bool:
+        return bool(self.loads) or time.monotonic() - self._loaded_at < _LULL_S
+
+    def load(self, units: Iterable[Unit], ceiling: int, loads_max: int | None = None) -> set[asyncio.Future[None]]:
+        """Start reading into the arena those that are only on disk, while it has room below `ceiling`.
+
+        Returns what to wait for. Afterwards a unit is resident, or lost, or still on disk for want of room.
+        """
+        absent = [unit for unit in units if unit.offset == NOWHERE and unit.disk is not None]
+        for group in groups(in_disk_order(unit for unit in absent if unit not in self.loading), self.group_bytes):
+            if (loads_max is not None and self.loads >= loads_max) or not self._start_load(group, ceiling):
+                break
+        return {self.loading[unit] for unit in absent if unit in self.loading}
+
+    async def save(self, group: Sequence[Unit], disk: Segments) -> list[Place | None]:
+        """Write one of `groups` to `disk`, from wherever it is. A lost unit gets no place."""
+        if group[0].tail is not None:
+            try:
+                async with self._hbm.whole(group[0]) as whole:
+                    return await self.save([whole], disk)
+            except (CapacityError, DeviceError) as error:
+                raise OSError(errno.EIO, str(error)) from error
+        store = self._store
+        store.pin(group)
+        try:
+            if group[0].offset != NOWHERE:
+                places = await disk.append(store.arena.memory, [(unit.offset, unit.nbytes) for unit in group])
+                return [
+                    Place(place.segment, place.offset, place.nbytes, place.checksum, unit.kept)
+                    for place, unit in zip(places, group, strict=True)
+                ]
+            if not (old := places_of(group)):
+                return [None]
+            copies = await disk.copy(store.segment_of(old[0]).path, old)
+            for unit, place, copy in zip(group, old, copies, strict=True):
+                if copy is None:
+                    store.damaged(unit, place)
+            return copies
+        finally:
+            store.unpin(group)
+
+    async def verify(self, path: str, place: Place) -> bool:
+        """A reader could not read this copy. Returns whether the engine can; if not, the copy is given up."""
+        store = self._store
+        segments = [disk.all[place.segment] for disk in store.disks if place.segment in disk.all]
+        units = [unit for segment in segments for unit in segment.units if unit.disk == place and segment.path == path]
+        if not units:
+            return False
+        known = places_of(units)
+        (intact,) = await off_loop(diskio.verify_units, path, known)
+        if not intact:
+            store.damaged(units[0], known[0])
+        return intact
+
+    def _start_load(self, group: list[Unit], ceiling: int) -> bool:
+        nbytes = diskio.cover(places_of(group))[1]
+        try:
+            offset = self._store.allocate(nbytes, diskio.BLOCK) if self._store.used_bytes + nbytes <= ceiling else None
+        except CapacityError:
+            offset = None
+        if offset is None:
+            return False
+        done = asyncio.get_running_loop().create_future()
+        self.loading.update(dict.fromkeys(group, done))
+        self.loads += 1
+        self._store.pin(group)
+        self._tasks.start_soon(self._load, group, places_of(group), offset, offset + nbytes, done)
+        return True
+
+    async def _load(
+        self, group: list[Unit], places: list[Place], start: int, end: int, done: asyncio.Future[None]
+    ) -> None:
+        store, base = self._store, start
+        first, nbytes = diskio.cover(places)
+        verdicts: Sequence[bool | None] = [None] * len(group)
+        try:
+            if group[0].disk is places[0]:
+                path, memory = store.segment_of(places[0]).path, store.arena.memory[base : base + nbytes]
+                async with self._readers:
+                    verdicts = await off_loop(diskio.salvage_units, path, places, memory, self._turns.take(nbytes))
+                self.read_bytes += nbytes
+        except OSError:  # the file is out of reach for now, and prefetch would try again at once
+            await anyio.sleep(_RETRY_S)
+        for unit, place, intact in zip(group, places, verdicts, strict=True):
+            del self.loading[unit]
+            if intact and unit.disk is place:
+                offset = base + place.offset - first
+                store.free(start, offset - start)
+                store.set_offset(unit, offset)
+                start = offset + place.nbytes
+            elif intact is False:
+                store.damaged(unit, place)
+        store.free(start, end - start)
+        store.unpin(group)
+        self.loads -= 1
+        self._loaded_at = time.monotonic()
+        done.set_result(None)
+        self._settle()

@@ -1,0 +1,235 @@
+"""Applies the placement policy to DRAM and SSD: spills what is needed last, and prefetches what is needed next."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import anyio
+
+from streamq.engine.catalog.samples.sample import NOWHERE, Unit
+from streamq.engine.node.tiers.admission import Admission
+from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.demand import Demand
+from streamq.engine.node.tiers.disk import Transfers, groups
+from streamq.sizes import format_size
+from streamq.tiers import diskio
+from streamq.tiers.placement import Placement
+from streamq.tiers.ssd import Segments
+
+_log = logging.getLogger(__name__)
+_WRITERS = 3
+_PREFETCH_LOADS_MAX = 4
+_RETRY_S = 0.5
+
+
+class Tiering:
+    def __init__(
+        self, demand: Demand, store: Store, admission: Admission, transfers: Transfers, settle: Callable[[], None]
+    ) -> None:
+        self._demand = demand
+        self._store = store
+        self._admission = admission
+        self._transfers = transfers
+        self._settle = settle
+        self._policy = Placement(store.budget_bytes, store.heat)
+        self.spill: Segments | None = None
+        self.limit_bytes = 0  # of spill files, and of durable units that have left DRAM
+        self._error: str | None = None
+        self._failed_at = float("-inf")
+        self._wake = asyncio.Event()
+        self._futile: object = None  # how things stood after a round that freed nothing
+        self._futile_until = 0.0
+        self._prefetched: object = None  # how they stood after the last look ahead
+        self._prefetch_after = 0.0
+        self._prefetch_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._transfers.loads) or bool(self.spill and self.spill.writes and not self._error)
+
+    @property
+    def disk_bytes(self) -> int:
+        absent = self._store.disk_only_bytes  # a checkpoint that is being restored has no directory here
+        durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.spill and disk.directory)
+        return durable + (self.spill.nbytes if self.spill else 0)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether spilling is making room, or is about to."""
+        spare = self.limit_bytes - self.disk_bytes
+        return self.busy or (self.spill is not None and not self._error and spare > self._store.budget_bytes // 8)
+
+    def last_needed(self, nbytes: int) -> list[Unit]:
+        """Resident units to give up: `nbytes`, and an eighth of the budget more."""
+        store, found = self._store, []
+        nbytes += store.budget_bytes // 8
+        upcoming = self._demand.upcoming(store.budget_bytes, open_only=False)
+        for unit in self._policy.victims(store.resident, upcoming, spare_window=False):
+            if nbytes > 0 and not unit.pins:
+                found.append(unit)
+                nbytes -= unit.nbytes
+        return found
+
+    def poke(self) -> None:
+        """Called after every round of requests, so it only decides whether there is work."""
+        store = self._store
+        if any(store.disk_only_bytes.values()):
+            self._prefetch()
+        pressed = (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
+        if pressed and (time.monotonic() >= self._futile_until or self._pressure() != self._futile):
+            self._wake.set()
+
+    async def run(self) -> None:
+        if self.spill is not None:
+            self.spill.slack_bytes = self.limit_bytes * 3 // 4
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            started = time.monotonic()
+            moved = await self._spill_round()
+            if moved:
+                self._settle()
+            else:  # everything is pinned, or the disk is full: do not rank the units again for every request
+                spent = time.monotonic() - started
+                pause = min(100 * spent, _RETRY_S) if self._admission.waiting else 100 * spent
+                self._futile, self._futile_until = self._pressure(), started + pause
+                await anyio.sleep(0.005 + min(10 * spent, _RETRY_S))
+
+    def admit_recovered(self) -> None:
+        """With no spill_dir, durable units that arrived on disk must still be able to leave DRAM after a read."""
+        if self.spill is None:
+            self.limit_bytes = max(self.limit_bytes, self.disk_bytes)
+
+    def explain(self) -> str:
+        if self.spill is None:
+            return "there is no spill_dir"
+        failing = f", and writing there fails ({self._error})" if self._error else ""
+        return f"{format_size(self.disk_bytes)} of spill_limit={format_size(self.limit_bytes)} is in use{failing}"
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "directory": self.spill and self.spill.directory.encode(errors="replace").decode(),
+            "limit_bytes": self.limit_bytes if self.spill else 0,
+            "used_bytes": self.disk_bytes,
+            "only_on_disk_bytes": self._store.disk_only_bytes.total(),
+            "written_bytes": self.spill.written_bytes if self.spill else 0,
+            "read_bytes": self._transfers.read_bytes,
+            "lost_units": self._store.lost_units,
+            "error": self._error,
+        }
+
+    def _is_crowded(self) -> bool:
+        """Whether a waiting write needs even the space of the next batches."""
+        admission, low_bytes = self._admission, self._policy.low_bytes
+        scattered = admission.fragmented and self._store.used_bytes <= low_bytes
+        return admission.completions_blocked or admission.demand_bytes > low_bytes or scattered
+
+    def _pressure(self) -> object:
+        return self._store.used_bytes, self.disk_bytes, len(self._admission.waiting)
+
+    def _progress(self) -> object:
+        """Changes whenever there may be something new to prefetch."""
+        return (
+            self._demand.progress(),
+            self._store.used_bytes,
+            self._store.disk_only_bytes.total(),
+            self._transfers.loads,
+        )
+
+    def _window(self) -> Sequence[Unit]:
+        return self._policy.window(self._demand.upcoming(self._policy.window_bytes, open_only=True))
+
+    def _prefetch(self) -> None:
+        started = time.monotonic()
+        if started < self._prefetch_after:
+            if self._prefetch_timer is None:
+                self._prefetch_timer = asyncio.get_running_loop().call_at(self._prefetch_after, self._prefetch_late)
+        elif self._transfers.loads < _PREFETCH_LOADS_MAX and not self._is_crowded():
+            if self._progress() == self._prefetched:
+                return
+            # Half of the headroom lets prefetch go on while writers take every byte that they may.
+            ceiling = (self._store.budget_bytes + self._admission.new_key_bytes_max) // 2
+            # Looking ahead gets an eighth of the loop's time. Waits for a core or for fresh pages are not its cost.
+            spent = -time.thread_time()
+            window = self._window()
+            spent += time.thread_time()
+            self._transfers.load(window, ceiling, _PREFETCH_LOADS_MAX)
+            self._prefetched = self._progress()
+            self._prefetch_after = started + 8 * spent
+
+    def _prefetch_late(self) -> None:
+        self._prefetch_timer = None
+        self._prefetch()
+
+    async def _spill_round(self) -> bool:
+        """Bring DRAM down to the low watermark, or lower if a waiting write needs it. Returns whether any was freed."""
+        store, policy, admission = self._store, self._policy, self._admission
+        if store.used_bytes <= policy.high_bytes and not admission.waiting:
+            return False
+        excess = store.used_bytes - min(policy.low_bytes, admission.new_key_bytes_max - admission.demand_bytes)
+        if admission.fragmented:  # the count of bytes cannot say how many units stand in the way
+            excess = max(excess, admission.demand_bytes, store.used_bytes // 4)
+        room = self.limit_bytes - self.disk_bytes
+        can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
+        dirty, freed = [], []
+        # What prefetch wants comes first, or the two would move the same units in and out for ever.
+        upcoming = list(dict.fromkeys([*self._window(), *self._demand.upcoming(store.budget_bytes, open_only=False)]))
+        for unit in policy.victims(store.resident, upcoming, spare_window=not self._is_crowded()):
+            if excess <= 0:
+                break
+            cost = (
+                unit.nbytes if unit.disk is None else 0 if store.disk_of(unit.disk) is self.spill else unit.disk.nbytes
+            )
+            if unit.pins or cost > max(room, 0) or (unit.disk is None and not can_write):
+                continue
+            excess, room = excess - unit.nbytes, room - cost
+            if unit.disk is None:
+                dirty.append(unit)
+            else:
+                store.set_offset(unit, NOWHERE)
+                freed.append(unit)
+        # Written in the order of need, they are read back in long runs.
+        work = groups(self._still_dirty(dirty[::-1]), self._transfers.group_bytes)
+        async with anyio.create_task_group() as writers:
+            for _ in range(_WRITERS if dirty else 0):
+                writers.start_soon(self._write, work, freed)
+        return bool(freed)
+
+    def _still_dirty(self, units: list[Unit]) -> Iterator[Unit]:
+        return (unit for unit in units if unit.offset != NOWHERE and unit.disk is None and not unit.pins)
+
+    async def _write(self, work: Iterator[list[Unit]], freed: list[Unit]) -> None:
+        store, spill = self._store, self.spill
+        assert spill is not None
+        for chosen in work:
+            group = list(self._still_dirty(chosen))
+            while (
+                group
+                and self.disk_bytes + diskio.written_size([(u.offset, u.nbytes) for u in group]) > self.limit_bytes
+            ):
+                del group[len(group) * 3 // 4 :]
+            if not group:
+                continue
+            store.hold(group)
+            try:
+                places = await self._transfers.save(group, spill)
+            except OSError as error:
+                if self._error is None:
+                    _log.warning("cannot spill to %s, so the data stays in memory: %s", spill.directory, error)
+                self._error, self._failed_at = error.strerror, time.monotonic()
+                return
+            else:
+                self._error = None
+                for unit, place in zip(group, places, strict=True):
+                    if unit.disk is None:
+                        store.set_place(unit, place)
+                    if not unit.pins:
+                        store.set_offset(unit, NOWHERE)
+                        freed.append(unit)
+            finally:
+                store.unhold(group)
+            self._settle()

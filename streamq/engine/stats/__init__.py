@@ -1,0 +1,1 @@
+"""Rates, bottlenecks and the metrics endpoint."""

@@ -1,0 +1,105 @@
+"""What has happened lately: rates, and shares of time spent waiting, from totals that are noted once a second."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from streamq.engine.catalog.catalog import Catalog
+
+WINDOW_S = 10
+_PATHS_MAX = 64
+
+Nodes = Mapping[str, Mapping[str, Any]]  # each one's stats, by name
+_Totals = dict[tuple[str, ...], dict[str, float]]
+
+
+class Activity:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._paths: dict[str, list[int]] = {}  # reads and bytes
+        self._notes: deque[tuple[float, _Totals]] = deque(maxlen=WINDOW_S)
+        self._installs = catalog.installs
+
+    @property
+    def is_due(self) -> bool:
+        catalog = self._catalog
+        return not self._notes or catalog.clock.now >= self._notes[-1][0] + 1 or catalog.installs != self._installs
+
+    def count_read(self, paths: Sequence[tuple[str, int]]) -> None:
+        for name, nbytes in paths:
+            if (counts := self._paths.get(name)) is not None:
+                counts[0] += 1
+                counts[1] += nbytes
+            elif len(self._paths) < _PATHS_MAX:
+                self._paths[name] = [1, nbytes]
+
+    def note(self, nodes: Nodes, cpu_s: float) -> None:
+        if self._installs != self._catalog.installs:  # a restore makes counters jump, which is no rate
+            self._installs = self._catalog.installs
+            self._notes.clear()
+        self._notes.append((self._catalog.clock.now, self._totals(nodes, cpu_s)))
+
+    def stats(self, nodes: Nodes, cpu_s: float) -> dict[str, Any]:
+        if self.is_due:
+            self.note(nodes, cpu_s)
+        (since, before), totals = self._notes[0], self._totals(nodes, cpu_s)
+        window_s = self._catalog.clock.now - since
+        stats: dict[str, Any] = {"window_s": window_s, "nodes": {}, "paths": {}, "streams": {}}
+        for key, total in totals.items():
+            old = before.get(key, {})
+            rate = {name: _ratio(value - old.get(name, 0), window_s) for name, value in total.items()}
+            match key:
+                case ("engine",):
+                    stats["cpu_share"] = rate["cpu_s"]
+                case ("node", name):
+                    stats["nodes"][name] = {
+                        "room_wait_s": total["room"],
+                        "room_wait_share": min(rate["room"], 1.0),
+                        "spill_written_bytes_per_s": rate["written"],
+                        "spill_read_bytes_per_s": rate["read"],
+                    }
+                case ("path", name):
+                    stats["paths"][name] = {**total, "reads_per_s": rate["reads"], "bytes_per_s": rate["bytes"]}
+                case ("stream", name):
+                    stats["streams"][name] = {
+                        "samples_written_per_s": rate["samples"],
+                        "bytes_written_per_s": rate["bytes"],
+                        "pace_wait_s": total["pace"],
+                        "pace_wait_share": min(rate["pace"], 1.0),
+                        "tasks": {},
+                    }
+                case ("task", stream, name):
+                    stats["streams"][stream]["tasks"][name] = {
+                        "acked_per_s": rate["acked"],
+                        "consumer_s": total["open"],
+                        "sample_wait_s": total["samples"],
+                        "sample_wait_share": min(_ratio(rate["samples"], rate["open"]), 1.0),
+                        "transfer_wait_s": total["transfer"],
+                        "transfer_wait_share": min(_ratio(rate["transfer"], rate["open"]), 1.0),
+                    }
+        return stats
+
+    def _totals(self, nodes: Nodes, cpu_s: float) -> _Totals:
+        now = self._catalog.clock.now
+        totals: _Totals = {("engine",): {"cpu_s": cpu_s}}
+        for name, node in nodes.items():
+            totals["node", name] = {
+                "room": node["memory"]["room_wait_s"],
+                "written": node["spill"]["written_bytes"],
+                "read": node["spill"]["read_bytes"],
+            }
+        for name, (reads, nbytes) in self._paths.items():
+            totals["path", name] = {"reads": reads, "bytes": nbytes}
+        for name, stream in self._catalog.streams.items():
+            written = {"samples": stream.samples_written, "bytes": stream.bytes_written}
+            totals["stream", name] = {**written, **stream.waits.stopwatch.read(now)}
+            for task in stream.tasks.values():
+                totals["task", name, task.name] = {"acked": task.ledger.acked, **task.stopwatch.read(now)}
+        return totals
+
+
+def _ratio(part: float, whole: float) -> float:
+    """A store that has joined again counts from zero, so a difference can be negative."""
+    return max(part, 0.0) / whole if whole > 1e-6 else 0.0

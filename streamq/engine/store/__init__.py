@@ -1,0 +1,1 @@
+"""A store: a node that has joined a catalog elsewhere."""

@@ -1,0 +1,1 @@
+"""What clients, engines and stores say to each other."""

@@ -1,0 +1,158 @@
+"""What the catalog and a store say to each other. One ordered connection carries it, and all the node's clients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from streamq.protocol import messages as p
+from streamq.units.place import Place
+
+GREETING = p.GREETING.pack(b"SQND", p.VERSION)
+
+
+class Ask(p.Message):
+    """Either side may ask. It gets one `Answer`."""
+
+    id: int
+
+
+class Answer(p.Message):
+    id: int
+    value: Any = None
+    failure: p.Failure | None = None
+
+
+class Report(p.Message):
+    """Sent often, so it is also the sign that the store's loop is alive."""
+
+    room_bytes: int  # that it could take from another node
+    window_bytes: int  # of upcoming units that it wants to be told of; 0 unless it may spill or prefetch
+    stats: dict[str, Any]
+
+
+# A store to the catalog.
+
+
+class Join(p.Message):
+    name: str
+    host: str  # empty for the catalog's own
+    port: int
+    grant_key: bytes
+    report: Report
+    segments: list[int] | None  # in its data directory, if it has one
+    owner: str | None  # the identity of the catalog that those were written for
+    process: str = ""  # the same each time that it joins
+
+
+class Up(p.Message):
+    """From a client, which is new if its number is."""
+
+    peer: int
+    request: p.Request
+
+
+class Left(p.Message):
+    peer: int
+
+
+class Damaged(p.Message):
+    units: list[int]
+
+
+class Moved(p.Message):
+    old: Place
+    new: Place
+
+
+class Goodbye(p.Message):
+    """It was told to stop. The catalog answers by hanging up."""
+
+
+class Sync(Ask):
+    """Answered when the journal has everything that was sent before."""
+
+
+class Full(Ask):
+    """Writes are waiting. Answered with a `Counsel`."""
+
+    waiting: list[p.Reserve]
+    completions_blocked: bool
+    victims: list[int]  # units that may move to another node
+
+
+class Counsel(msgspec.Struct, array_like=True):
+    known: list[int | p.Failure]  # for each write, how many of its keys exist
+    holders: str
+    deadlock: str | None
+    moved: bool
+
+
+# The catalog to a store.
+
+
+class Adoption(msgspec.Struct, array_like=True):
+    rows: int
+    place: Place
+
+
+class Joined(p.Message):
+    catalog: str
+    identity: str | None
+    network: p.Network
+    adopted: list[Adoption]  # units 1 and up
+    bound: str  # the address that the catalog listens on, which may be a wildcard
+
+
+class Down(p.Message):
+    peer: int
+    notice: p.Notice
+
+
+class Forget(p.Message):
+    units: list[int]
+
+
+class Thin(p.Message):
+    """Units that have lost rows, and a mark for each row that is dead."""
+
+    units: list[tuple[int, bytes]]
+
+
+class Hints(p.Message):
+    """The node's units, in the order that tasks will read them: those with consumers, and all."""
+
+    wanted: list[int]
+    upcoming: list[int]
+
+
+class Save(Ask):
+    """Answered with the units' places in the data directory."""
+
+    units: list[int]
+
+
+class Fetch(Ask):
+    """Copy whole units from another node. Answered with their numbers here."""
+
+    holder: p.Holder
+    rows: list[int]
+    patience_s: float  # for room
+
+
+class Probe(Ask):
+    pass
+
+
+FromStore = Join | Up | Left | Report | Damaged | Moved | Goodbye | Sync | Full | Answer
+FromCatalog = Joined | Down | Forget | Thin | Hints | Save | Fetch | Probe | Answer | p.Failure
+_BYTES_MAX = (1 << 32) - 1
+
+
+def from_store() -> p.Deframer[FromStore]:
+    return p.Deframer(msgspec.msgpack.Decoder(FromStore), _BYTES_MAX)
+
+
+def from_catalog() -> p.Deframer[FromCatalog]:
+    return p.Deframer(msgspec.msgpack.Decoder(FromCatalog), _BYTES_MAX)
