@@ -30,14 +30,14 @@ from streamq.errors import (
 
 if TYPE_CHECKING:
     from streamq import sync
-    from streamq.client.batch import Batch, Chunk, Shared
-    from streamq.client.buffers import Buffers
+    from streamq.client.batch.batch import Batch, Chunk, Shared
+    from streamq.client.batch.dense import Packed, Padded
+    from streamq.client.batch.ragged import Ragged
     from streamq.client.client import Client, connect, start
-    from streamq.client.consumer import BatchStream
-    from streamq.client.dense import Packed, Padded
-    from streamq.client.ragged import Ragged
+    from streamq.client.consume.batches import BatchStream
+    from streamq.client.read.slots import Buffers
     from streamq.client.stream import Stream
-    from streamq.client.watching import Appended, Drop, Drops, TagChanges
+    from streamq.client.watch import Appended, Drop, Drops, TagChanges
 
 __version__ = "0.1.0"
 __all__ = [
@@ -78,20 +78,20 @@ __all__ = [
 
 # These need torch, which the engine process must not import, so they load on first use.
 _LAZY = {
-    "Appended": "watching",
-    "Batch": "batch",
-    "BatchStream": "consumer",
-    "Buffers": "buffers",
-    "Chunk": "batch",
+    "Appended": "watch",
+    "Batch": "batch.batch",
+    "BatchStream": "consume.batches",
+    "Buffers": "read.slots",
+    "Chunk": "batch.batch",
     "Client": "client",
-    "Drop": "watching",
-    "Drops": "watching",
-    "Packed": "dense",
-    "Padded": "dense",
-    "Ragged": "ragged",
-    "Shared": "batch",
+    "Drop": "watch",
+    "Drops": "watch",
+    "Packed": "batch.dense",
+    "Padded": "batch.dense",
+    "Ragged": "batch.ragged",
+    "Shared": "batch.batch",
     "Stream": "stream",
-    "TagChanges": "watching",
+    "TagChanges": "watch",
     "connect": "client",
     "start": "client",
 }

@@ -14,14 +14,14 @@ from typing_extensions import Unpack
 from streamq.client import client as _client
 from streamq.client import stream as _stream
 from streamq.client.arguments import check_names
-from streamq.client.batch import BatchBase
-from streamq.client.buffers import Buffers
-from streamq.client.consuming import ConsumeOptions
-from streamq.client.cursor import Cursor, Steps
-from streamq.client.portal import Portal
-from streamq.client.reading import slot_for
-from streamq.client.reservation import Spec
-from streamq.client.watching import Appended, Drops, TagChanges
+from streamq.client.batch.batch import BatchBase
+from streamq.client.connection.portal import Portal
+from streamq.client.consume.cursor import Cursor, Steps
+from streamq.client.consume.options import ConsumeOptions
+from streamq.client.read.get import slot_for
+from streamq.client.read.slots import Buffers
+from streamq.client.watch import Appended, Drops, TagChanges
+from streamq.client.write.reserve import Spec
 from streamq.config.options import Directory
 from streamq.devices import cards_in_use
 

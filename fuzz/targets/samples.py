@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from streamq.client.landing import Reader
-from streamq.client.link import Hold
+from streamq.client.connection.link import Hold
+from streamq.client.read.land import Reader
 from streamq.paths.router import Router
 from streamq.protocol import messages as p
 from streamq.units.format import Kind, UnitView

@@ -8,7 +8,7 @@ import select
 from typing import Any
 
 from streamq.address import default_address, is_tcp
-from streamq.client.link import TICK_S, Endpoint, Link
+from streamq.client.connection.link import TICK_S, Endpoint, Link
 from streamq.config.sources import configure
 from streamq.net.access import key_of
 from streamq.protocol import messages as p

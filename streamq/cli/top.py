@@ -14,7 +14,7 @@ from typing import Any
 from streamq.cli.probe import ask
 from streamq.cli.text import head
 from streamq.cli.view import Line, Style, describe, sentence
-from streamq.client.link import Endpoint, Link
+from streamq.client.connection.link import Endpoint, Link
 from streamq.errors import StreamqError, UsageError
 
 _KEY_WAIT_MS = 100

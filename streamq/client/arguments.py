@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamq.client.ragged import Rows
+from streamq.client.batch.ragged import Rows
 from streamq.errors import SchemaError, UsageError, name_some
 from streamq.protocol.messages import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB

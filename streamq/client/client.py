@@ -16,15 +16,15 @@ from typing_extensions import Never, Unpack
 
 from streamq.address import is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
-from streamq.client.buffers import Buffers
-from streamq.client.channel import Channel
-from streamq.client.consumer import drive
+from streamq.client.connection.channel import Channel
+from streamq.client.connection.embedded import embedded_engine
+from streamq.client.connection.link import Endpoint, Link
+from streamq.client.connection.ray_discovery import reach
+from streamq.client.connection.waiting import in_thread
+from streamq.client.consume.batches import drive
 from streamq.client.context import Context
-from streamq.client.discovery import reach
-from streamq.client.embedded import embedded_engine
-from streamq.client.link import Endpoint, Link
+from streamq.client.read.slots import Buffers
 from streamq.client.stream import Stream
-from streamq.client.waiting import in_thread
 from streamq.config.options import Directory, EngineOptions, absolute_path
 from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-from streamq.client.channel import Channel
-from streamq.client.cursor import Cursor
-from streamq.client.landing import Reader
-from streamq.client.packer import Packer
-from streamq.client.slab import Slab
+from streamq.client.connection.channel import Channel
+from streamq.client.consume.cursor import Cursor
+from streamq.client.read.land import Reader
+from streamq.client.write.packer import Packer
+from streamq.client.write.slab import Slab
 from streamq.paths.router import Router
 from streamq.units.values import ValueCodec
 

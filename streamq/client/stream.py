@@ -10,20 +10,20 @@ import torch
 from typing_extensions import Unpack
 
 from streamq.client import arguments as check
-from streamq.client import watching
-from streamq.client.batch import Batch
-from streamq.client.buffers import Slot
-from streamq.client.capture import Captured, capture
-from streamq.client.coalescer import Coalescer, Write
-from streamq.client.consumer import BatchStream
-from streamq.client.consuming import ConsumeOptions, open_cursor
+from streamq.client import watch
+from streamq.client.batch.batch import Batch
+from streamq.client.consume.batches import BatchStream
+from streamq.client.consume.cursor import Cursor
+from streamq.client.consume.options import ConsumeOptions, open_cursor
 from streamq.client.context import Context
-from streamq.client.cursor import Cursor
-from streamq.client.edits import check_offset, chunks_of, reason_text
-from streamq.client.landing import Contents
-from streamq.client.pipeline import Pipeline
-from streamq.client.reading import read, slot_for
-from streamq.client.reservation import Spec, as_blanks, reservation
+from streamq.client.read.get import read, slot_for
+from streamq.client.read.land import Contents
+from streamq.client.read.slots import Slot
+from streamq.client.write.appends import check_offset, chunks_of, reason_text
+from streamq.client.write.capture import Captured, capture
+from streamq.client.write.coalescer import Coalescer, Write
+from streamq.client.write.reserve import Spec, as_blanks, reservation
+from streamq.client.write.submit import Pipeline
 from streamq.devices import cards_in_use
 from streamq.errors import SchemaError
 from streamq.protocol import messages as p
@@ -186,31 +186,31 @@ class Stream:
 
     def pace(self, samples: int = 1, *, timeout: float | None = None) -> contextlib.AbstractAsyncContextManager[int]:
         """Wait until `samples` more would be used within `max_staleness`, and give the version. Put them inside."""
-        return watching.permit(self._channel, self.name, samples, check.check_timeout(timeout))
+        return watch.permit(self._channel, self.name, samples, check.check_timeout(timeout))
 
     def follow(
         self, key: str, field: str, *, offset: int = 0, timeout: float | None = None
-    ) -> AsyncGenerator[watching.Appended, None]:
+    ) -> AsyncGenerator[watch.Appended, None]:
         """A field's chunks from `offset` on, as they arrive, until it is sealed. `timeout` is per chunk."""
         key, field = check.check_name(key, "key"), check.check_name(field, "field name")
         request = p.Follow(0, self.name, check.check_timeout(timeout), 0, key, field, check_offset(offset) or 0)
-        return watching.follow(self._channel, self._read, request)
+        return watch.follow(self._channel, self._read, request)
 
-    async def list_tags(self, since: str | None = None) -> watching.TagChanges:
+    async def list_tags(self, since: str | None = None) -> watch.TagChanges:
         """Every key with its tags, as of one moment; or, `since` an earlier listing's cursor, what has changed."""
-        return await watching.tag_changes(self._channel, self.name, since, False, None)
+        return await watch.tag_changes(self._channel, self.name, since, False, None)
 
-    async def wait_tags(self, since: str | None, *, timeout: float | None = None) -> watching.TagChanges:
+    async def wait_tags(self, since: str | None, *, timeout: float | None = None) -> watch.TagChanges:
         """`list_tags`, as soon as a key has been created, tagged or removed since the cursor."""
-        return await watching.tag_changes(self._channel, self.name, since, True, check.check_timeout(timeout))
+        return await watch.tag_changes(self._channel, self.name, since, True, check.check_timeout(timeout))
 
-    async def list_drops(self, since: int = 0) -> watching.Drops:
+    async def list_drops(self, since: int = 0) -> watch.Drops:
         """What the stream's tasks have dropped, and why, so that producers can refill."""
-        return await watching.drops(self._channel, self.name, since, False, None)
+        return await watch.drops(self._channel, self.name, since, False, None)
 
-    async def wait_drops(self, since: int, *, timeout: float | None = None) -> watching.Drops:
+    async def wait_drops(self, since: int, *, timeout: float | None = None) -> watch.Drops:
         """`list_drops`, as soon as there is one after the cursor."""
-        return await watching.drops(self._channel, self.name, since, True, check.check_timeout(timeout))
+        return await watch.drops(self._channel, self.name, since, True, check.check_timeout(timeout))
 
     async def finish(self) -> None:
         """Flush, then take no new keys. Consumers get what is left, and stop."""

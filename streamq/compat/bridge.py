@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from streamq.client.portal import Portal
+from streamq.client.connection.portal import Portal
 from streamq.errors import EngineUnavailable
 
 P = ParamSpec("P")

@@ -15,14 +15,14 @@ from typing import Any
 
 import anyio
 
-from streamq.client import discovery
 from streamq.client.client import Client, connect, start
+from streamq.client.connection import ray_discovery
 from streamq.compat.settings import IN_WORKER, PARENTS_ENGINE, Settings
 from streamq.errors import EngineUnavailable, UsageError
 
 
 def on_ray() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not discovery.is_forked_from_ray()
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not ray_discovery.is_forked_from_ray()
 
 
 @contextlib.asynccontextmanager
@@ -38,7 +38,7 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
                 client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
         # Only a Ray worker itself can ask Ray for the job's engine, and it cannot ask for an embedded one.
-        cut_off = discovery.is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
+        cut_off = ray_discovery.is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)
         if client is None and cut_off:
@@ -60,7 +60,7 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:
     from streamq.integrations import ray
 
-    if told := await anyio.to_thread.run_sync(_notice_board()._internal_kv_get, discovery.job_name()):
+    if told := await anyio.to_thread.run_sync(_notice_board()._internal_kv_get, ray_discovery.job_name()):
         return await stack.enter_async_context(connect(**json.loads(told), allow_pickle=True))
     if not (may_start or await anyio.to_thread.run_sync(ray.is_running)):
         return None
@@ -71,11 +71,11 @@ async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any
 
 def _tell_job(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
     """Blocking. Tell the job's workers of an engine that is not on Ray. The token stays here."""
-    if (job := discovery.job_name()) is None:
+    if (job := ray_discovery.job_name()) is None:
         return
 
     def take_back() -> None:
-        if discovery.job_name() == job:
+        if ray_discovery.job_name() == job:
             _notice_board()._internal_kv_del(job)
 
     told = json.dumps({name: str(value) for name, value in arguments.items() if name != "token"})

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from streamq.client.arguments import check_name, check_names
 from streamq.client.client import Client
-from streamq.client.columns import MixedField
-from streamq.client.landing import Contents
+from streamq.client.read.land import Contents
+from streamq.client.read.resolve import MixedField
 from streamq.client.stream import Stream
 from streamq.compat.tensordicts import rows_in
 from streamq.config.options import Directory, absolute_path

@@ -11,10 +11,10 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from streamq.client.arguments import as_columns
-from streamq.client.capture import capture
-from streamq.client.columns import Tensors
-from streamq.client.landing import Contents
-from streamq.client.ragged import Ragged
+from streamq.client.batch.ragged import Ragged
+from streamq.client.read.land import Contents
+from streamq.client.read.resolve import Tensors
+from streamq.client.write.capture import capture
 from streamq.compat import containers
 from streamq.devices import cards_in_use
 from streamq.errors import SchemaError, UsageError

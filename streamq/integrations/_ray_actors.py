@@ -21,8 +21,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from streamq.address import format_tcp
-from streamq.client.discovery import Directions
-from streamq.client.embedded import engine_process
+from streamq.client.connection.embedded import engine_process
+from streamq.client.connection.ray_discovery import Directions
 from streamq.config.options import EngineOptions
 from streamq.errors import EngineUnavailable, StreamqError
 from streamq.integrations._sweeper import swept_if_killed

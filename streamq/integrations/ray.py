@@ -19,7 +19,7 @@ from typing_extensions import Never
 
 import streamq
 from streamq.address import format_tcp, is_tcp, is_wildcard, socket_name, split_tcp
-from streamq.client.discovery import Directions, answer_of, job_name, supervisor_of
+from streamq.client.connection.ray_discovery import Directions, answer_of, job_name, supervisor_of
 from streamq.config.options import Directory, EngineOptions
 from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
 from streamq.errors import EngineUnavailable, UsageError

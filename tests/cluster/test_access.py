@@ -12,7 +12,7 @@ import zmq
 from msgspec.structs import replace
 
 import streamq
-from streamq.client.link import Link
+from streamq.client.connection.link import Link
 from streamq.net import access, tunnel
 from streamq.net import frames as f
 from streamq.net.bulk import Wire

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import streamq
-from streamq.client.hbm import HbmPool
+from streamq.client.write.hbm_pool import HbmPool
 from streamq.net.bulk import Visit
 from tests import support
 from tests.cluster.rig import KiB, MiB, checked

@@ -4,6 +4,8 @@ import asyncio
 import logging
 
 import streamq
+from streamq.engine.durable import journal
+from streamq.engine.node.tiers import compaction
 from streamq.tiers import diskio
 from tests.durability.inprocess import Script, after_restart, after_restore, engine_here
 from tests.durability.powerloss import Recorder, crash_states, rebuild
@@ -54,7 +56,7 @@ _SYNCS = [("sync", ".seg"), ("sync", ".new"), ("sync_directory", "d"), ("sync_di
 
 async def _journal_trial(_, root):
     trial = Trial(root, after_restart)
-    tidying._QUIET_S, writer.COMPACT_BYTES_MIN = 0.05, 0
+    compaction._QUIET_S, journal.COMPACT_BYTES_MIN = 0.05, 0
     async with engine_here(data_dir=trial.live / "d") as sq:
         script = Script(await sq.stream("s", tasks=["default"], durable=True), trial.returned)
         for unit in range(6):

@@ -5,7 +5,7 @@ import weakref
 
 import torch
 
-from streamq.client import hbm
+from streamq.client.write import hbm_pool
 from streamq.net import fabric
 from tests import support
 from tests.standin.memory import Block
@@ -73,7 +73,7 @@ class _Engine:
 def give_cards_addresses(patch):
     """A stand-in card's bytes are in host memory, so with their true address the TCP transport can play a NIC."""
     patch.setattr(Block, "address", property(lambda block: block.memory.data_ptr(), lambda *_: None), raising=False)
-    for module in (fabric, hbm):
+    for module in (fabric, hbm_pool):
         patch.setattr(module, "reaches", lambda spec, vendor: True)
 
 

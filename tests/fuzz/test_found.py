@@ -9,7 +9,7 @@ from msgspec.msgpack import Ext, decode, encode
 from fuzz.judging import check
 from fuzz.targets import bulk_answers, bulk_requests, checkpoint, control, journal, samples, unit
 from streamq import CapacityError, ProtocolError
-from streamq.client.pool import HostPool
+from streamq.client.read.private_memory import HostPool
 from streamq.protocol import messages as p
 from streamq.units.cut import cut
 from streamq.units.format import UnitView

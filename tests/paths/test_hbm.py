@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import streamq
-from streamq.client.hbm import HbmPool
+from streamq.client.write.hbm_pool import HbmPool
 from streamq.engine.session import Session
 from streamq.paths.ipc import DeviceIpcPath
 from tests import support
@@ -174,7 +174,7 @@ async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(car
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
     monkeypatch.setattr("streamq.engine.session._PAUSE_S", 1)
-    monkeypatch.setattr("streamq.client.hbm._COMPLAIN_AFTER_S", 0.1)
+    monkeypatch.setattr("streamq.client.write.hbm_pool._COMPLAIN_AFTER_S", 0.1)
     async with engine_here(memory="8MiB", data_dir=tmp_path) as sq, contextlib.AsyncExitStack() as connected:
         owner = await connected.enter_async_context(streamq.connect(sq.address, hbm="1MiB"))
         await fill(await owner.stream("s", keep=True), card, ["kept"])
@@ -191,7 +191,7 @@ async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(car
 async def test_a_consumers_timeout_runs_while_its_first_batch_waits_on_a_card(card, start, monkeypatch):
     stream = await (await start(hbm="1MiB")).stream("s", keep=True)
     await fill(stream, card, ["k"])
-    monkeypatch.setattr("streamq.client.cursor._ANSWER_PATIENCE_S", 0.1)
+    monkeypatch.setattr("streamq.client.consume.cursor._ANSWER_PATIENCE_S", 0.1)
     async with contextlib.AsyncExitStack() as consuming:
         with holding_up(monkeypatch, DeviceIpcPath, "move"):
             opening = consuming.enter_async_context(stream.consume(["x"], batch_size=1, device=card, timeout=0.1))
@@ -252,7 +252,7 @@ async def test_a_checkpoint_that_cannot_read_a_card_fails_and_harms_nothing(card
     stream, durable = await sq.stream("s", keep=True), await sq.stream("d", keep=True, durable=True)
     await fill(stream, card, names(2))
     with monkeypatch.context() as broken:
-        broken.setattr("streamq.client.hbm.HbmPool._copy_out", lambda *_: "ECC error")
+        broken.setattr("streamq.client.write.hbm_pool.HbmPool._copy_out", lambda *_: "ECC error")
         with pytest.raises(streamq.StorageError, match="ECC error"):
             await sq.checkpoint(tmp_path / "checkpoint")
         with pytest.raises(streamq.StorageError, match="ECC error; the put was not applied"):

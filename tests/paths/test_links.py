@@ -139,7 +139,7 @@ async def test_a_failed_path_gives_way_to_the_next_and_then_to_host_memory(rig, 
 
 
 async def test_a_pool_that_cannot_be_exported_is_read_through_host_memory(card, start, monkeypatch):
-    monkeypatch.setattr("streamq.client.hbm.export_block", refuse)
+    monkeypatch.setattr("streamq.client.write.hbm_pool.export_block", refuse)
     stream = await (await start(hbm="8MiB")).stream("s", keep=True)
     await fill(stream, card, names(2))
     batch = await stream.get(names(2), into=slot_on(card))

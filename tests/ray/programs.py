@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import streamq
-from streamq.client.discovery import job_name, supervisor_of
+from streamq.client.connection.ray_discovery import job_name, supervisor_of
 from streamq.config.options import EngineOptions
 from streamq.integrations import ray as on_ray
 from streamq.integrations._ray_actors import Setup, create

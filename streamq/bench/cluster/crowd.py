@@ -14,7 +14,7 @@ from streamq.bench.results import Figure
 from streamq.bench.systems import STREAMQ
 from streamq.bench.systems.streamq import Rollouts
 from streamq.bench.workloads import host
-from streamq.client.embedded import embedded_engine
+from streamq.client.connection.embedded import embedded_engine
 from streamq.config.options import EngineOptions
 
 _AT_ONCE = 8  # connections or stores being opened

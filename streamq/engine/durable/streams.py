@@ -68,9 +68,9 @@ class Durability(Keeper):
 
     async def recover(self) -> None:
         """Only the journal is read. Units stay on disk until they are needed, and are checked then."""
-        directory = self.disk.directory
+        directory, name = self.disk.directory, journal_file.NAME
         self.scan()
-        if os.path.exists(os.path.join(directory, journal_file.NAME)):
+        if os.path.exists(os.path.join(directory, name)):
             replay = Replay(journal_file.read_records(directory), directory, time.monotonic())
             self._engine.receipts.load(replay.receipts)
             for stream in replay.catalog.streams.values():

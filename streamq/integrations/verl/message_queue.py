@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from streamq.client.client import Client
-from streamq.client.consumer import BatchStream
+from streamq.client.consume.batches import BatchStream
 from streamq.compat.attachment import Attachment
 from streamq.compat.transfer_queue.lifecycle import attached, init
 from streamq.errors import LeaseExpired, SampleNotFound, StreamClosed, UsageError

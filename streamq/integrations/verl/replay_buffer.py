@@ -12,7 +12,7 @@ from typing import Any
 
 from verl.trainer.ppo.v1 import replay_buffer as verl
 
-from streamq.client.watching import TagChanges
+from streamq.client.watch import TagChanges
 from streamq.compat import switch
 from streamq.compat.tables import Tables
 from streamq.compat.transfer_queue.kv import shown

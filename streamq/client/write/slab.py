@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from streamq.client.channel import Answer, Channel
+from streamq.client.connection.channel import Answer, Channel
 from streamq.errors import StreamqError
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB, round_up

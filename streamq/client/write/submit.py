@@ -7,7 +7,7 @@ import time
 from functools import partial
 from typing import Any
 
-from streamq.client.coalescer import UNIT_BYTES_MAX, UNIT_ROWS_MAX, Coalescer, Write
+from streamq.client.write.coalescer import UNIT_BYTES_MAX, UNIT_ROWS_MAX, Coalescer, Write
 from streamq.errors import StreamqError, name_some
 
 _BYTES_MAX = 4 * UNIT_BYTES_MAX

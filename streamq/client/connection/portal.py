@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from typing import Any, TypeVar
 
-from streamq.client.link import forked_error
+from streamq.client.connection.link import forked_error
 from streamq.errors import EngineUnavailable
 
 T = TypeVar("T")

@@ -14,11 +14,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from streamq.client.buffers import Claim, Slot
-from streamq.client.landing import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
-from streamq.client.layout_options import Layout
-from streamq.client.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
-from streamq.client.spilled import Unreadable, read_spilled
+from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
+from streamq.client.read.from_disk import Unreadable, read_spilled
+from streamq.client.read.land import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
+from streamq.client.read.padding_options import Layout
+from streamq.client.read.slots import Claim, Slot
 from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p

@@ -15,7 +15,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from streamq.address import default_address
-from streamq.client.link import Endpoint, Link, reconnect
+from streamq.client.connection.link import Endpoint, Link, reconnect
 from streamq.errors import AuthError, EngineUnavailable, UsageError
 
 _log = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 from streamq.client.arguments import check_names
-from streamq.client.capture import Captured
-from streamq.client.channel import NotApplied
+from streamq.client.connection.channel import NotApplied
+from streamq.client.connection.link import Hold
+from streamq.client.connection.waiting import outlast
 from streamq.client.context import Context
-from streamq.client.link import Hold
-from streamq.client.waiting import outlast
+from streamq.client.write.capture import Captured
 from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p

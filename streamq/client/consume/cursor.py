@@ -13,9 +13,9 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from streamq.client.lander import Lander, Lease, promise
-from streamq.client.landing import Contents
-from streamq.client.link import forked_error
+from streamq.client.connection.link import forked_error
+from streamq.client.consume.prefetcher import Lander, Lease, promise
+from streamq.client.read.land import Contents
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from streamq.client.link import TICK_S, Disconnected, Link, forked_error, reconnect
+from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_error, reconnect
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
 from streamq.protocol import messages as p
 

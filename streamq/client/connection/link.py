@@ -18,7 +18,7 @@ from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageErr
 from streamq.protocol import messages as p
 
 if TYPE_CHECKING:
-    from streamq.client.mapping import ArenaMapping
+    from streamq.client.connection.arena import ArenaMapping
 
 TICK_S = 0.5
 _RECONNECT_S = 0.05
@@ -189,7 +189,7 @@ class Link:
                 raise ProtocolError(f"the engine at {address} sent no shared memory: is this process out of files?")
             self.welcome = welcome
             if self.attached and self.endpoint.maps_arena:
-                from streamq.client.mapping import mapping_of
+                from streamq.client.connection.arena import mapping_of
 
                 self._arena = mapping_of(welcome, fds[0])
             elif not self.attached and welcome.network is not None:

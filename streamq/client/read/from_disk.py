@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 
-from streamq.client.pool import HostPool
+from streamq.client.read.private_memory import HostPool
 from streamq.errors import StorageError
 from streamq.protocol import messages as p
 from streamq.tiers import diskio

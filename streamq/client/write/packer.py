@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from streamq.client.hbm import HbmPool
-from streamq.client.link import Link
+from streamq.client.connection.link import Link
+from streamq.client.write.hbm_pool import HbmPool
 from streamq.devices import Event, open_device
 from streamq.net.bulk import Wires
 from streamq.net.fabric import Spec

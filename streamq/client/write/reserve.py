@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from streamq.client.channel import Channel
-from streamq.client.coalescer import Coalescer, Write
-from streamq.client.link import Hold
+from streamq.client.connection.channel import Channel
+from streamq.client.connection.link import Hold
+from streamq.client.write.coalescer import Coalescer, Write
 from streamq.errors import CapacityError, EngineUnavailable, SchemaError, name_some
 from streamq.protocol import messages as p
 from streamq.units.pack import Blank, Draft

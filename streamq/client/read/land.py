@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from streamq.client.buffers import Slot, tensor_in
-from streamq.client.columns import Opened, TensorAt, Tensors, Values
-from streamq.client.folding import read_columns
-from streamq.client.layout_options import Layout
-from streamq.client.layouts import lay_out
-from streamq.client.link import Hold, Link
-from streamq.client.mapping import ArenaMapping
-from streamq.client.pool import HostPool
-from streamq.client.ragged import Ragged, Rows
-from streamq.client.visiting import visiting
+from streamq.client.batch.ragged import Ragged, Rows
+from streamq.client.connection.arena import ArenaMapping
+from streamq.client.connection.link import Hold, Link
+from streamq.client.read.chunks import read_columns
+from streamq.client.read.from_nodes import visiting
+from streamq.client.read.padding import lay_out
+from streamq.client.read.padding_options import Layout
+from streamq.client.read.private_memory import HostPool
+from streamq.client.read.resolve import Opened, TensorAt, Tensors, Values
+from streamq.client.read.slots import Slot, tensor_in
 from streamq.devices import Device
 from streamq.errors import PathError, SchemaError
 from streamq.net.bulk import Wires

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import anyio
 
-from streamq.client.batch import Batch
-from streamq.client.cursor import Cursor, Steps
-from streamq.client.waiting import wait_for
+from streamq.client.batch.batch import Batch
+from streamq.client.connection.waiting import wait_for
+from streamq.client.consume.cursor import Cursor, Steps
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from streamq.client.ragged import Rows
+from streamq.client.batch.ragged import Rows
 
 
 class Padded(Rows):

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from streamq.client import arguments as check
-from streamq.client.buffers import Buffers, Claim
+from streamq.client.consume.cursor import Cursor
+from streamq.client.consume.prefetcher import Lander, Lease
 from streamq.client.context import Context
-from streamq.client.cursor import Cursor
-from streamq.client.lander import Lander, Lease
-from streamq.client.layout_options import LayoutOptions, take_layouts
-from streamq.client.reading import check_destination
+from streamq.client.read.get import check_destination
+from streamq.client.read.padding_options import LayoutOptions, take_layouts
+from streamq.client.read.slots import Buffers, Claim
 from streamq.devices import Device, open_device
 from streamq.errors import DeviceError, UsageError
 from streamq.protocol import messages as p

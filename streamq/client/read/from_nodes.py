@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from streamq.client.columns import Opened
+from streamq.client.read.resolve import Opened
 from streamq.errors import ProtocolError
 from streamq.net.bulk import Visit, Wires
 from streamq.net.excerpts import ExcerptView

@@ -10,7 +10,7 @@ import threading
 
 import torch
 
-from streamq.client.link import TICK_S, Endpoint, Link
+from streamq.client.connection.link import TICK_S, Endpoint, Link
 from streamq.devices import export_block
 from streamq.errors import DeviceError, StreamqError
 from streamq.net.fabric import Spec, Transport, reaches

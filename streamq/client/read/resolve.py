@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
-from streamq.client.ragged import Ragged, Rows
+from streamq.client.batch.ragged import Ragged, Rows
 from streamq.errors import ProtocolError, SchemaError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import Source

@@ -1,0 +1,1 @@
+"""What readers get: batches and their columns."""

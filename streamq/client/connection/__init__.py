@@ -1,0 +1,1 @@
+"""How a client finds, starts and speaks to its engine."""

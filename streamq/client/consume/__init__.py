@@ -1,0 +1,1 @@
+"""A consumer: its options, its prefetching thread, and the rules of iteration."""

@@ -1,0 +1,1 @@
+"""A put, from the user's values to a committed unit."""
