@@ -108,7 +108,7 @@ class Model:
         for name in life.cells.keys() - life.growing:
             life.written_at.setdefault(name, now)
 
-    def settle(self):
+    def apply_effects(self):
         """Carry out the effects, checking each plan against what was written."""
         effects, self.catalog.effects[:] = self.catalog.effects[:], []
         for effect in effects:

@@ -55,5 +55,5 @@ def test_the_longest_waiting_consumer_whose_batch_is_ready_is_served_first():
     crowd.wait()
     for count in 2, 5, 3:
         crowd.put(count)
-        crowd.model.settle()
+        crowd.model.apply_effects()
     assert [peer for peer, _ in crowd.plans] == [1, 4, 0, 3, 2]

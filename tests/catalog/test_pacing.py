@@ -15,7 +15,7 @@ def test_a_batch_in_hand_counts_as_trained_on_even_if_advance_overtakes_the_word
     stream, task = model.stream, model.stream.tasks["t"]
     consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=2, max_staleness=0)))
     model.write(["a", "b"], ["x"], [1, 1])
-    model.settle()
+    model.apply_effects()
     assert holding_back(stream, 0, 2) is not None
     assert task.confirm(consumer, plans[0].id)
     events = [lambda: task.take(consumer, plans[0].id), lambda: stream.advance(1)]

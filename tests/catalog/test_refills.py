@@ -22,7 +22,7 @@ class Prompt:
 
     def at(self, now):
         self.model.catalog.tick(now)
-        self.model.settle()
+        self.model.apply_effects()
         self.model.check()
 
     def put(self, *times, edit=None):
@@ -90,7 +90,7 @@ def test_stale_stragglers_spoil_no_later_group_of_their_name(stragglers):
         model.stream.advance(5 * epoch)
         keys = [f"{epoch}-{index}" for index in range(count)]
         model.write(keys, ["x"], [1] * count, tags=[{"g": "a"}] * count, version=5 * epoch)
-        model.settle()
+        model.apply_effects()
         model.check()
         if epoch:
             assert batches[epoch - 1 :] == [keys], task.ledger.dropped

@@ -199,7 +199,7 @@ class Run:
                 trainer.held = [(id, step, lives) for id, (_, step, lives) in enumerate(trainer.held, 1)]
                 steps = [step for _, step, _ in trainer.held]
                 self.join(trainer, p.Resumed(steps, trainer.next_step, alarm=trainer.alarm))
-                self.model.settle()
+                self.model.apply_effects()
 
     # What producers do.
 
@@ -254,7 +254,7 @@ class Run:
         model = self.model
         model.stream.finish(None)
         for _ in range(2000):
-            model.settle()
+            model.apply_effects()
             if all(trainer.ended and not (trainer.held or trainer.inbox) for trainer in self.trainers):
                 break
             for trainer in self.trainers:
@@ -264,12 +264,12 @@ class Run:
                     self.settle(trainer, "ack")
                 elif trainer.inbox or not trainer.ended:
                     self.take(trainer)
-                model.settle()
+                model.apply_effects()
             model.catalog.tick(model.catalog.clock.now + 1)
         model.check()
         assert all(trainer.ended for trainer in self.trainers)
         assert not model.lives and not model.units
-        assert not model.stream.tasks["train"].ledger.steps and not model.stream.tasks["train"].ledger.alarms
+        assert not model.stream.tasks["train"].ledger.steps and not model.stream.tasks["train"].ledger.losses
         for task, serial, reason in model.concluded:
             assert reason is not None or self.acks[task, serial]
         if has_ranks(self.options):
@@ -289,7 +289,7 @@ def test_the_catalog_agrees_with_the_model(options, request):
         run = Run(seed, options)
         for _ in range(400):
             run.act()
-            run.model.settle()
+            run.model.apply_effects()
             run.model.check()
         run.drain()
         acked += run.model.stream.tasks["train"].ledger.acked

@@ -24,11 +24,11 @@ def test_nothing_overtakes_a_share_that_has_yet_to_land(later, outcome):
         model.write(["b"], ["x"], [1])
     else:
         model.write(["b"], ["y"], [1])
-        model.settle()
+        model.apply_effects()
         task.backlog.lose(model.stream.table.lookup(["b"]), "lost", "its node died")
         task.dispatch()
     model.write(["c"], ["x"], [1])
-    model.settle()
+    model.apply_effects()
     order = [0, 1, 2] if later == "step" else [0, "loss", 1]
     assert dealt == dict(enumerate(order, 1))
 
@@ -37,14 +37,14 @@ def test_nothing_overtakes_a_share_that_has_yet_to_land(later, outcome):
         task.settle(rank, id, "retry")
     task.want(rank, True)
     model.write(["d"], ["x"], [1])
-    model.settle()
+    model.apply_effects()
     assert len(dealt) == 3, "it would be landed and refused again and again"
 
     if outcome == "planned again":
         task.settle(rank, 1, "retry")
     turns = []
     for _ in range(3):
-        model.settle()
+        model.apply_effects()
         id = next(id for id, lease in rank.leases.items() if lease.untaken)
         assert task.confirm(rank, id)
         task.take(rank, id)

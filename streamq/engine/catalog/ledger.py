@@ -39,8 +39,8 @@ class Ledger:
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
         self.rejected: dict[Sample, None] = {}  # in steps that are not over
-        self.alarms: dict[int, Loss] = {}  # that are yet to be raised, oldest first
-        self.last_alarm = 0
+        self.losses: dict[int, Loss] = {}  # that are yet to be raised, oldest first
+        self.last_loss = 0
         self.standings = Standings(task, table)
         self.trained = 0  # samples that had been taken when the version last advanced
 
@@ -104,14 +104,14 @@ class Ledger:
         self.rejected.update(dict.fromkeys(samples))
         self._table.log(r.Rejected(self._table.name, self.task, _keys(samples)))
 
-    def set_alarm(self, id: int, why: str | None, keys: list[str], step: int | None = None) -> None:
-        """Start an alarm, add keys to it, or place it before a step. With no `why`, it has been raised."""
+    def set_loss(self, id: int, why: str | None, keys: list[str], step: int | None = None) -> None:
+        """Start a loss, add keys to it, or place it before a step. With no `why`, it has been raised."""
         if why is None:
-            del self.alarms[id]
+            del self.losses[id]
         else:
-            loss = self.alarms.setdefault(id, Loss(id, why, []))
+            loss = self.losses.setdefault(id, Loss(id, why, []))
             loss.keys += keys
-            loss.step, self.last_alarm = step, max(self.last_alarm, id)
+            loss.step, self.last_loss = step, max(self.last_loss, id)
         if step is None:
             self.standings.raised.pop(id, None)
         else:

@@ -1,4 +1,4 @@
-"""How far each rank of a task has got with the steps and alarms that are not over. It is journalled."""
+"""How far each rank of a task has got with the steps and losses that are not over. It is journalled."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Standings:
         self._task = task
         self._table = table
         self.acked: dict[int, set[Seat]] = {}  # for each of the ledger's steps
-        self.raised: dict[int, set[Seat]] = {}  # for each of its alarms that has a place among them
+        self.raised: dict[int, set[Seat]] = {}  # for each of its losses that has a place among them
         self.rejoined: set[Seat] = set()  # afresh, since a restart that no rank is yet known to have outlived
 
     @property
@@ -46,5 +46,5 @@ class Standings:
         """What to `note` to get the same again."""
         notes: list[tuple[RankEvent, set[Seat], int]] = [("rejoined", self.rejoined, 0)]
         notes += [("acked", seats, step) for step, seats in self.acked.items()]
-        notes += [("raised", seats, alarm) for alarm, seats in self.raised.items()]
+        notes += [("raised", seats, loss) for loss, seats in self.raised.items()]
         return sorted((event, sorted(seats), number) for event, seats, number in notes if seats)

@@ -13,7 +13,7 @@ _PARTNERS_TRIED = 8
 _weight = itemgetter(0)
 
 
-def deal(weighed: Sequence[tuple[int, T]], ranks: int) -> list[list[tuple[int, T]]]:
+def spread(weighed: Sequence[tuple[int, T]], ranks: int) -> list[list[tuple[int, T]]]:
     """In rounds, the heaviest to the lightest rank, so the counts differ by one at most."""
     shares: list[list[tuple[int, T]]] = [[] for _ in range(ranks)]
     loads, ordered = [0] * ranks, sorted(weighed, key=_weight, reverse=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from streamq.engine.catalog.samples.sample import Sample
 
 
-class Queue:
+class ReadyQueue:
     """Samples in the order of readiness."""
 
     def __init__(self, position: Callable[[Sample], int]) -> None:

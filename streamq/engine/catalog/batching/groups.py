@@ -151,8 +151,8 @@ class Groups:
         else:
             self.retire(value, now)
             if reason != "deleted":
-                alarm = self._alarm(value, len(rest), "group_failed", None) if rest else None
-                self._verdicts.append(Verdict(list(rest), "group_failed", value, alarm))
+                why_lost = self._why_lost(value, len(rest), "group_failed", None) if rest else None
+                self._verdicts.append(Verdict(list(rest), "group_failed", value, why_lost))
 
     def claim(self, value: Any) -> None:
         self._unclaimed.discard(name_of(value))
@@ -258,10 +258,10 @@ class Groups:
             self._on_whole(group.ready, group.value)
         else:
             self._ledger.set_gap(name, 0, owed, now)
-            alarm = self._alarm(group.value, len(group.ready), reason, detail)
-            self._verdicts.append(Verdict(list(group.members), reason, group.value, alarm))
+            why_lost = self._why_lost(group.value, len(group.ready), reason, detail)
+            self._verdicts.append(Verdict(list(group.members), reason, group.value, why_lost))
 
-    def _alarm(self, value: Any, ready: int, reason: str, detail: str | None) -> str | None:
+    def _why_lost(self, value: Any, ready: int, reason: str, detail: str | None) -> str | None:
         if self._policy != "raise":
             return None
         return (

@@ -37,4 +37,4 @@ class Verdict(NamedTuple):
     samples: list[Sample]
     reason: str | None  # None counts them as acknowledged
     group: Any = None  # set once for each group that is given up, or was delivered in part
-    alarm: str | None = None  # what a consumer must be told
+    why_lost: str | None = None  # what a consumer must be told

@@ -13,7 +13,7 @@ from streamq.engine.catalog.batching import balance
 from streamq.engine.catalog.batching.groups import Groups, name_of
 from streamq.engine.catalog.batching.items import Item, Verdict
 from streamq.engine.catalog.batching.locality import localise
-from streamq.engine.catalog.batching.selector import Chooser
+from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample, total_length
 from streamq.engine.catalog.samples.table import Table
@@ -23,10 +23,12 @@ from streamq.selectors import Fifo
 from streamq.units.format import Kind
 
 
-class Lineup:
+class ReadyItems:
     """It drops nothing itself: what it gives up collects in `verdicts`."""
 
-    def __init__(self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, chooser: Chooser) -> None:
+    def __init__(
+        self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, selector: GuardedSelector
+    ) -> None:
         self.options = options
         self.verdicts: list[Verdict] = []
         grouped = options.group_by is not None
@@ -35,7 +37,7 @@ class Lineup:
         self._width = options.group_size or 1
         self._table = table
         self._ledger = ledger
-        self._chooser = chooser
+        self._selector = selector
         self._item_of: dict[Sample, Item] = {}
         self._orders = count()
         self._by_version: dict[int, dict[Item, None]] | None = {} if bounds_staleness(options) else None
@@ -49,7 +51,7 @@ class Lineup:
         return self._samples + (self.groups.ready if self.groups else 0)
 
     def __iter__(self) -> Iterator[Sample]:
-        return (sample for item in self._chooser.upcoming() for sample in item.samples)
+        return (sample for item in self._selector.upcoming() for sample in item.samples)
 
     @property
     def count(self) -> int:
@@ -62,7 +64,7 @@ class Lineup:
         column = self._table.schema.columns.get(self.options.length_field or "")
         if column is not None and column.kind in (Kind.SCALAR, Kind.OBJECT):
             return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors of rank 1 and up"
-        return self._chooser.fault
+        return self._selector.fault
 
     @property
     def _version_min(self) -> float:
@@ -168,7 +170,7 @@ class Lineup:
         full = self.count >= most or (budget is not None and self._tokens >= budget and self._items >= ranks)
         if not (full or (flush and self.count)) or self.fault:
             return []
-        self._chooser.serve(nodes)
+        self._selector.serve(nodes)
         shares = self._fill(most, budget, ranks)
         picked = [item for share in shares for _, item in share]
         if self.fault:
@@ -179,7 +181,7 @@ class Lineup:
             self._give_up(picked, "drop_last")
             return []
         if ranks > 1:
-            shares = shares if budget else balance.deal(shares[0], ranks)
+            shares = shares if budget else balance.spread(shares[0], ranks)
             balance.even_out(shares)
             if len(set(nodes) - {None}) > 1:
                 shares = localise(shares, nodes, budget // ranks if budget else math.inf)
@@ -210,7 +212,7 @@ class Lineup:
         """With a budget, each item goes to the lightest rank, until one does not fit. Without, there is one share."""
         shares: list[list[tuple[int, Item]]] = [[] for _ in range(ranks if budget else 1)]
         loads = [(0, 0, rank) for rank in range(len(shares))]
-        while most and self._items and (item := self._chooser.pick(self._is_waiting)) is not None:
+        while most and self._items and (item := self._selector.pick(self._is_waiting)) is not None:
             tokens, items, rank = loads[0]
             if budget and items and tokens + item.tokens > budget // ranks:
                 break
@@ -246,7 +248,7 @@ class Lineup:
             self._by_version.setdefault(item.version, {})[item] = None
         item.tokens = sum([total_length(samples, name, bit) for name, bit in self._measured])
         self._tally(item, 1)
-        self._chooser.add(item)
+        self._selector.add(item)
         if self._by_age is not None:
             self._by_age.add(item)
             while self.count > (self.options.capacity or 0):
@@ -254,7 +256,7 @@ class Lineup:
 
     def _withdraw(self, item: Item) -> None:
         self._tally(item, -1)
-        self._chooser.discard(item)
+        self._selector.discard(item)
         if self._by_age is not None:
             self._by_age.discard(item)
         if item.version is not None and self._by_version is not None:

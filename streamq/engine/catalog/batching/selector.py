@@ -16,7 +16,7 @@ from streamq.protocol.messages import ConsumeOptions
 _BUILT_IN = {"fifo": selectors.Fifo, "uniform": selectors.Uniform, "priority": selectors.Priority, "local": Local}
 
 
-class Chooser:
+class GuardedSelector:
     """After a fault it does nothing more. The samples stay with the task, for a consumer that starts afresh."""
 
     def __init__(self, options: ConsumeOptions, progress: int) -> None:

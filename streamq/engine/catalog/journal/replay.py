@@ -68,13 +68,13 @@ class Replay:
             ledger = stream.tasks[task.name].ledger
             ledger.admitted, ledger.acked, ledger.redelivered = task.admitted, task.acked, task.redelivered
             ledger.reused, ledger.next_step, ledger.trained = task.reused, task.next_step, task.trained
-            ledger.last_alarm = task.last_alarm
+            ledger.last_loss = task.last_alarm
             ledger.dropped.update(task.dropped)
             ledger.groups.update(task.groups)
             for group, (vacant, owed) in task.gaps.items():
                 ledger.set_gap(group, vacant, owed, self._now)
             for id, (why, keys) in task.alarms.items():
-                ledger.set_alarm(id, why, keys, task.alarm_steps.get(id))
+                ledger.set_loss(id, why, keys, task.alarm_steps.get(id))
             self._tasks.append((ledger, task))
         self._steps += [(image.stream, task) for task in image.tasks]
 
@@ -167,7 +167,7 @@ class Replay:
         self._ledger(record).mark_rejected(self._lookup(record))
 
     def _alarmed(self, record: r.Alarmed) -> None:
-        self._ledger(record).set_alarm(record.alarm, record.why, record.keys, record.step)
+        self._ledger(record).set_loss(record.alarm, record.why, record.keys, record.step)
 
     def _advanced(self, record: r.Advanced) -> None:
         stream = self.catalog.stream(record.stream)

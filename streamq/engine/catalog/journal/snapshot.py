@@ -72,9 +72,9 @@ def _task_image(task: Task) -> r.TaskImage:
         ledger.next_step,
         ledger.trained,
         [sample.key for sample in ledger.rejected],
-        {id: (loss.why, list(loss.keys)) for id, loss in ledger.alarms.items()},
-        ledger.last_alarm,
-        {id: loss.step for id, loss in ledger.alarms.items() if loss.step is not None},
+        {id: (loss.why, list(loss.keys)) for id, loss in ledger.losses.items()},
+        ledger.last_loss,
+        {id: loss.step for id, loss in ledger.losses.items() if loss.step is not None},
         ledger.standings.image(),
     )
 

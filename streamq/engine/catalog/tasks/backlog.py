@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from streamq.engine.catalog.batching.fifo import Queue
-from streamq.engine.catalog.batching.ready import Lineup
-from streamq.engine.catalog.batching.selector import Chooser
+from streamq.engine.catalog.batching.fifo import ReadyQueue
+from streamq.engine.catalog.batching.ready import ReadyItems
+from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample, Unit
 from streamq.engine.catalog.samples.table import Table, Written
@@ -28,18 +28,18 @@ class Backlog:
         self._bit = ledger.bit
         self.need: int | None = None  # the fields that make a sample ready; unknown before the first consumer
         self._tag: str | None = None  # and the tag
-        self.lineup: Lineup | None = None
-        self.ready: Queue | Lineup = Queue(self._position)
+        self.lineup: ReadyItems | None = None
+        self.ready: ReadyQueue | ReadyItems = ReadyQueue(self._position)
         self.incomplete: dict[Sample, None] = {}
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
         self.leased = 0
-        self.losses: list[Loss] = []  # the ledger's alarms that are not dealt
+        self.unoffered: list[Loss] = []  # the ledger's losses that are not dealt
 
-    def bind(self, need: int, options: ConsumeOptions, chooser: Chooser | None) -> None:
+    def bind(self, need: int, options: ConsumeOptions, selector: GuardedSelector | None) -> None:
         """Set what the task reads, and how. This is the one scan of the backlog."""
         self.need, self._tag = need, options.group_by
-        self.lineup = None if chooser is None else Lineup(options, need, self._table, self.ledger, chooser)
-        self.ready = Queue(self._position) if self.lineup is None else self.lineup
+        self.lineup = None if selector is None else ReadyItems(options, need, self._table, self.ledger, selector)
+        self.ready = ReadyQueue(self._position) if self.lineup is None else self.lineup
         self.incomplete, self._masks = {}, Counter()
         held = sorted((s for s in self._table.samples.values() if not s.done & self._bit), key=self._position)
         if self.lineup is not None and self.leased:
@@ -74,7 +74,7 @@ class Backlog:
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         """Lease a batch, as a share for the rank on each of `nodes`; or nothing."""
-        if isinstance(self.ready, Queue):
+        if isinstance(self.ready, ReadyQueue):
             shares = [samples] if (samples := self.ready.pick(options.batch_size or 1, flush)) else []
         else:
             shares = self.ready.pick(options, flush, nodes)
@@ -120,14 +120,14 @@ class Backlog:
     def lose(self, samples: Sequence[Sample], reason: str, why: str) -> None:
         """Drop samples, and have the task raise `SampleLost` for them."""
         if keys := [sample.key for sample in samples if not sample.done & self._bit]:
-            self._alarm(keys, why)
+            self._report_loss(keys, why)
             self.drop(samples, reason)
 
     def drop(self, samples: Sequence[Sample], reason: str) -> None:
         """Give up on samples, wherever they stand."""
         samples = [sample for sample in samples if not sample.done & self._bit]
         queued = self._unfile(samples)
-        if isinstance(self.ready, Lineup):
+        if isinstance(self.ready, ReadyItems):
             self.ready.discard(samples, reason)
         elif self.need is not None:
             self.ready.discard(queued)
@@ -138,11 +138,11 @@ class Backlog:
         """Conclude what the lineup has given up."""
         if self.lineup is None or not self.lineup.verdicts:
             return
-        for samples, reason, group, alarm in self.lineup.verdicts:
+        for samples, reason, group, why_lost in self.lineup.verdicts:
             samples = [sample for sample in samples if not sample.done & self._bit]
             self._unfile(samples)
-            if alarm is not None:
-                self._alarm([sample.key for sample in samples], alarm)
+            if why_lost is not None:
+                self._report_loss([sample.key for sample in samples], why_lost)
             self.ledger.conclude(samples, reason, group)
         self.lineup.verdicts.clear()
 
@@ -244,9 +244,9 @@ class Backlog:
                 queued.append(sample)
         return queued
 
-    def _alarm(self, keys: list[str], why: str) -> None:
-        alarms, joins = self.ledger.alarms, self.losses and self.losses[-1].why == why
-        id = self.losses[-1].id if joins else self.ledger.last_alarm + 1
-        self.ledger.set_alarm(id, why, keys)
+    def _report_loss(self, keys: list[str], why: str) -> None:
+        losses, joins = self.ledger.losses, self.unoffered and self.unoffered[-1].why == why
+        id = self.unoffered[-1].id if joins else self.ledger.last_loss + 1
+        self.ledger.set_loss(id, why, keys)
         if not joins:
-            self.losses.append(alarms[id])
+            self.unoffered.append(losses[id])

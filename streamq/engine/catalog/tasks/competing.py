@@ -15,7 +15,7 @@ def _demand(consumer: Consumer) -> Hashable:
     return options.batch_size, options.max_tokens, options.on_incomplete, options.finish_grace
 
 
-class Line:
+class WaitingList:
     """Consumers in the order that they came. Of those with the same demand, the first stands for all."""
 
     def __init__(self) -> None:
@@ -23,11 +23,11 @@ class Line:
         self._lane_of: dict[Consumer, Hashable] = {}
         self._tickets = count()
 
-    def mark(self, consumer: Consumer, in_line: bool) -> None:
-        if in_line and consumer not in self._lane_of:
+    def mark(self, consumer: Consumer, listed: bool) -> None:
+        if listed and consumer not in self._lane_of:
             demand = self._lane_of[consumer] = _demand(consumer)
             self._lanes.setdefault(demand, OrderedDict())[consumer] = next(self._tickets)
-        elif not in_line and (demand := self._lane_of.pop(consumer, None)) is not None:
+        elif not listed and (demand := self._lane_of.pop(consumer, None)) is not None:
             del self._lanes[demand][consumer]
             if not self._lanes[demand]:
                 del self._lanes[demand]
@@ -43,10 +43,10 @@ class Line:
         return next(iter(wanting.values()), None)
 
 
-class Lines:
+class WaitingLists:
     def __init__(self) -> None:
-        self.starved = Line()  # their users are waiting, and nothing is on its way
-        self.prefetching = Line()  # they have credit
+        self.starved = WaitingList()  # their users are waiting, and nothing is on its way
+        self.prefetching = WaitingList()  # they have credit
         self.stocked: dict[Consumer, None] = {}  # they have a batch that their users have not asked for
 
     def review(self, consumer: Consumer, waiting: bool) -> None:

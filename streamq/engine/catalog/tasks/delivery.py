@@ -13,20 +13,20 @@ from streamq.engine.catalog.tasks.leases import Consumer, Lease, Loss, State
 Void = Callable[[Consumer, Lease], None]  # ends a lease whose samples are already seen to, and asks for its slot
 
 
-class Hand(NamedTuple):
+class Offer(NamedTuple):
     samples: list[Sample]
     step: int | None = None
     loss: Loss | None = None
 
 
-class Dealer(Protocol):
+class Delivery(Protocol):
     """No lease that it is given has expired."""
 
     @property
     def in_use(self) -> int:
         """Samples that trainers have taken, and that are not yet acknowledged or dropped."""
 
-    def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
+    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
         """A batch, or a loss to raise."""
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
@@ -57,10 +57,10 @@ class Competition:
         self._table = table
         self._consumers = consumers
         self._void = void
-        backlog.losses = list(backlog.ledger.alarms.values())
-        for loss in backlog.losses:
+        backlog.unoffered = list(backlog.ledger.losses.values())
+        for loss in backlog.unoffered:
             if loss.step is not None:
-                backlog.ledger.set_alarm(loss.id, loss.why, [])
+                backlog.ledger.set_loss(loss.id, loss.why, [])
 
     @property
     def in_use(self) -> int:
@@ -70,14 +70,14 @@ class Competition:
         taken = (sample for lease in in_hand for sample in lease.samples)
         return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
 
-    def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
-        losses = self._backlog.losses
+    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
+        losses = self._backlog.unoffered
         while losses and consumer.options.on_lost == "skip":
             self.raised(consumer, losses.pop())
         if losses:
-            return Hand([], loss=losses.pop(0))
+            return Offer([], loss=losses.pop(0))
         shares = self._backlog.pick(consumer.options, flush, [consumer.node])
-        return Hand(shares[0]) if shares else None
+        return Offer(shares[0]) if shares else None
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
         if (lineup := self._backlog.lineup) is not None and lineup.is_stale(lease.samples):
@@ -88,14 +88,14 @@ class Competition:
         self._backlog.ack(lease.samples)
 
     def raised(self, consumer: Consumer, loss: Loss) -> None:
-        self._backlog.ledger.set_alarm(loss.id, None, [])
+        self._backlog.ledger.set_loss(loss.id, None, [])
 
     def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
         self._backlog.reject(samples)
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
         if lease.loss is not None:
-            self._backlog.losses.insert(0, lease.loss)
+            self._backlog.unoffered.insert(0, lease.loss)
             return
         if lease.used:
             self._backlog.charge(lease.samples, consumer.options.max_attempts)

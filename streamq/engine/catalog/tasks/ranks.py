@@ -16,7 +16,7 @@ from itertools import product
 from streamq.engine.catalog.records import Seat
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.backlog import Backlog
-from streamq.engine.catalog.tasks.delivery import Hand, Void
+from streamq.engine.catalog.tasks.delivery import Offer, Void
 from streamq.engine.catalog.tasks.leases import Consumer, Lease, Loss, State
 from streamq.errors import SchemaError, UsageError
 from streamq.protocol.messages import ConsumeOptions, Resumed
@@ -56,7 +56,7 @@ class Ranks:
         self.fields: dict[int, list[str]] = {}  # by rank within the replica
         self._seats: dict[Seat, Consumer] = {}
         self._nodes: list[int | None] = [None] * self._ranks
-        self.formed = 0  # steps and alarms, those that were dissolved included
+        self.formed = 0  # steps and losses, those that were dissolved included
         self._crashed: set[Seat] = set()
         self._final = False  # a seat has been told that there are no more steps
         self._steps: dict[int, Step] = {}
@@ -68,11 +68,11 @@ class Ranks:
                 share[:] = [sample for sample in share if not (sample.done | sample.leased) & ledger.bit]
                 backlog.lease(share)
             self._steps[id] = Step(id, shares, standings.acked[id])
-        self._alarms = {loss: loss.step for loss in ledger.alarms.values() if loss.step is not None}  # and their places
-        backlog.losses = [loss for loss in ledger.alarms.values() if loss.step is None]
+        self._placed = {loss: loss.step for loss in ledger.losses.values() if loss.step is not None}  # and their places
+        backlog.unoffered = [loss for loss in ledger.losses.values() if loss.step is None]
         # Whether these stay ahead depends on whether any rank has outlived the engine. Until that is known, they wait.
         self._doubted = standings.ahead
-        if self._steps or self._alarms:  # whoever does not come back went down with the engine
+        if self._steps or self._placed:  # whoever does not come back went down with the engine
             self._crashed.update(self._all_seats())
 
     @property
@@ -97,7 +97,7 @@ class Ranks:
                 f"{self.fields[replica_rank]}: only ranks with another replica_rank may differ"
             )
 
-    def sit(self, consumer: Consumer, resumed: Resumed | None) -> None:
+    def join(self, consumer: Consumer, resumed: Resumed | None) -> None:
         """After the engine's restart, a rank says where it stands, and its batches in hand stay its own."""
         self._seats[seat := _seat_of(consumer.options)] = consumer
         self._crashed.discard(seat)
@@ -105,9 +105,9 @@ class Ranks:
         self.fields[seat[1]] = consumer.options.fields
         self._weigh(seat, resumed is not None)
         if consumer.options.on_lost == "skip":
-            for loss in self._alarms:
-                self._ledger.set_alarm(loss.id, None, [])
-            self._alarms.clear()
+            for loss in self._placed:
+                self._ledger.set_loss(loss.id, None, [])
+            self._placed.clear()
         if resumed is None:
             return
         # After a mere cut, the catalog may have had an acknowledgement that the rank never saw answered.
@@ -120,7 +120,7 @@ class Ranks:
         for step in owed.values():
             if step.id < resumed.next_step:
                 self._standings.note("acked", [seat], step.id)
-        for loss in self._alarms:
+        for loss in self._placed:
             if loss.step is not None and loss.id <= resumed.alarm:
                 self._standings.note("raised", [seat], loss.id)
 
@@ -135,10 +135,10 @@ class Ranks:
         replica = (self._seats.get((rank, index)) for index in range(self._replicas))
         return [other for other in replica if other and consumer.node is not None and other.node == consumer.node]
 
-    def settle(self) -> None:
+    def conclude_finished(self) -> None:
         for step in list(self._steps.values()):
             self._conclude_if_acked(step)
-        for loss in list(self._alarms):
+        for loss in list(self._placed):
             self._conclude_if_raised(loss)
 
     def leave(self, consumer: Consumer, clean: bool) -> None:
@@ -167,16 +167,16 @@ class Ranks:
         self._steps.clear()
         self._standings.rewind()
 
-    def deal(self, consumer: Consumer, flush: bool) -> Hand | None:
+    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
         seat = _seat_of(consumer.options)
         held = {lease.loss or lease.step for lease in consumer.leases.values() if lease.state is not State.EXPIRED}
         due = (step for step in self._steps.values() if seat not in step.acked and step.id not in held)
         if (step := next(due, None)) is None:
             self._place_losses(consumer.options)
-        for loss, place in self._alarms.items():
+        for loss, place in self._placed.items():
             is_owed = seat not in self._standings.raised.get(loss.id, ()) and loss not in held
             if is_owed and (step is None or place <= step.id):
-                return Hand([], place, loss)
+                return Offer([], place, loss)
         if step is None:
             if self._final or len(self.fields) < self._replicas:
                 return None
@@ -185,7 +185,7 @@ class Ranks:
             id = self._next_id
             step = self._steps[id] = Step(id, shares)
             self.formed += 1
-        return Hand(self._share(step, seat[0]), step.id)
+        return Offer(self._share(step, seat[0]), step.id)
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
         """A share that cannot be read is in doubt for a while, and what was prefetched after it lands meanwhile."""
@@ -196,7 +196,7 @@ class Ranks:
                 self._void(consumer, later)
         elif (loss := lease.loss) is not None:
             if loss.step is None:
-                self._ledger.set_alarm(loss.id, loss.why, [], lease.step)
+                self._ledger.set_loss(loss.id, loss.why, [], lease.step)
         elif (step := self._step(lease)).id not in self._ledger.steps:
             self._ledger.set_step(step.id, step.shares)
             step.acked = self._standings.acked[step.id]
@@ -282,13 +282,13 @@ class Ranks:
 
     def _place_losses(self, options: ConsumeOptions) -> None:
         """After the steps that are formed, some of which ranks may have taken."""
-        for loss in self._backlog.losses:
+        for loss in self._backlog.unoffered:
             if options.on_lost == "skip":
-                self._ledger.set_alarm(loss.id, None, [])
+                self._ledger.set_loss(loss.id, None, [])
             else:
-                self._alarms[loss] = self._next_id
+                self._placed[loss] = self._next_id
                 self.formed += 1
-        self._backlog.losses.clear()
+        self._backlog.unoffered.clear()
 
     def _is_everyone(self, seats: set[Seat]) -> bool:
         return len(seats) >= self._ranks * self._replicas and seats.issuperset(self._all_seats())
@@ -322,23 +322,23 @@ class Ranks:
 
     def _conclude_if_raised(self, loss: Loss) -> None:
         if self._is_everyone(self._standings.raised.get(loss.id, set())) and not self._doubted:
-            del self._alarms[loss]
-            self._ledger.set_alarm(loss.id, None, [])
+            del self._placed[loss]
+            self._ledger.set_loss(loss.id, None, [])
 
     def _conclude(self, samples: list[Sample]) -> None:
         self._backlog.reject([sample for sample in samples if sample in self._ledger.rejected])
         self._backlog.ack(samples)
 
     def _dissolve(self, first: int) -> None:
-        """Undo the steps from `first` on, and the alarms among them, which nobody has taken."""
-        losses = [loss for loss, place in self._alarms.items() if place >= first and loss.step is None]
+        """Undo the steps from `first` on, and the losses among them, which nobody has taken."""
+        losses = [loss for loss, place in self._placed.items() if place >= first and loss.step is None]
         for consumer in self._seats.values():
             for lease in consumer.leases.values():
                 later = lease.loss in losses if lease.loss else lease.step is not None and lease.step >= first
                 if lease.untaken and later:
                     self._void(consumer, lease)
         for loss in losses:
-            del self._alarms[loss]
-        self._backlog.losses[:0] = losses
+            del self._placed[loss]
+        self._backlog.unoffered[:0] = losses
         for id in [id for id in self._steps if id >= first]:
             self._backlog.give_back(self._steps.pop(id).samples)

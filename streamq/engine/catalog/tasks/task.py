@@ -7,14 +7,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from streamq.engine.catalog.batching.selector import Chooser
+from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.effects import Deliver, Notify
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.tasks.backlog import Backlog
-from streamq.engine.catalog.tasks.competing import Lines
-from streamq.engine.catalog.tasks.delivery import Competition, Dealer
+from streamq.engine.catalog.tasks.competing import WaitingLists
+from streamq.engine.catalog.tasks.delivery import Competition, Delivery
 from streamq.engine.catalog.tasks.leases import Consumer, Lease, State
 from streamq.engine.catalog.tasks.ranks import Ranks
 from streamq.engine.stopwatch import Stopwatch
@@ -43,10 +43,10 @@ class Task:
         self.last_batch = 1  # samples
         self.stopwatch = Stopwatch("open", "samples", "transfer")  # a peer is open, and its consumer may wait
         self._table = table
-        self._dealer: Dealer = Competition(self.backlog, table, self.consumers, self._void)
+        self._delivery: Delivery = Competition(self.backlog, table, self.consumers, self._void)
         self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
         self._hungry: dict[Consumer, None] = {}  # ranks with credit, that have had every step so far
-        self._lines = Lines()  # for consumers that compete
+        self._lists = WaitingLists()  # for consumers that compete
         self._warned_at = float("-inf")
 
     # What consumers do.
@@ -58,7 +58,7 @@ class Task:
         self._check_terms(options)
         faulty = backlog.lineup is not None and backlog.lineup.fault is not None and not self.consumers
         same = self.options is not None and terms(options) == terms(self.options)
-        need, ranks = self._need(options), self._dealer if same and isinstance(self._dealer, Ranks) else None
+        need, ranks = self._need(options), self._delivery if same and isinstance(self._delivery, Ranks) else None
         if ranks is not None:
             ranks.check(options, self.label)
             others = (fields for index, fields in ranks.fields.items() if index != (options.replica_rank or 0))
@@ -68,19 +68,19 @@ class Task:
                 f"{self.label} is being consumed with the fields {self.consumers[0].options.fields}, not "
                 f"{options.fields}: its consumers share the work, so use the same fields or another task"
             )
-        if has_ranks(options) and (same or not isinstance(self._dealer, Ranks)):  # else no step is kept
+        if has_ranks(options) and (same or not isinstance(self._delivery, Ranks)):  # else no step is kept
             self._check_steps(options)
         if faulty or not same or need != backlog.need:
-            chooser = Chooser(options, self.ledger.acked + self.ledger.reused) if terms(options) else None
+            selector = GuardedSelector(options, self.ledger.acked + self.ledger.reused) if terms(options) else None
             if not same:
-                self._change_dealer(options)
-            backlog.bind(need, options, chooser)
+                self._change_delivery(options)
+            backlog.bind(need, options, selector)
         self.options = options
         self.consumers.append(consumer)
         self.stopwatch.mark(peer, "open", self._table.now)
-        if isinstance(self._dealer, Ranks):
-            self._dealer.sit(consumer, resumed)
-            self._dealer.settle()
+        if isinstance(self._delivery, Ranks):
+            self._delivery.join(consumer, resumed)
+            self._delivery.conclude_finished()
             self.dispatch()
         else:
             for _ in resumed.held if resumed else ():
@@ -96,9 +96,9 @@ class Task:
         leases, consumer.leases = consumer.leases, {}
         for lease in leases.values():
             self._give_back(consumer, lease)
-        self._dealer.leave(consumer, clean)
-        self._lines.remove(consumer)
-        self.dispatch(None if isinstance(self._dealer, Ranks) else ())
+        self._delivery.leave(consumer, clean)
+        self._lists.remove(consumer)
+        self.dispatch(None if isinstance(self._delivery, Ranks) else ())
 
     def want(self, consumer: Consumer, waiting: bool) -> None:
         if waiting:
@@ -112,7 +112,7 @@ class Task:
         """Whether the user may take this batch. If so, it is no longer taken back for being stale."""
         lease = consumer.lease(id)
         if lease.untaken:
-            self._dealer.confirm(consumer, lease)
+            self._delivery.confirm(consumer, lease)
         lease.confirmed = True
         self.dispatch([consumer])
         return lease.state is not State.EXPIRED
@@ -120,21 +120,21 @@ class Task:
     def take(self, consumer: Consumer, id: int, used: bool = True) -> None:
         lease = consumer.lease(id)
         if lease.step is not None and lease.untaken:
-            self._dealer.confirm(consumer, lease)
+            self._delivery.confirm(consumer, lease)
         lease.apply("take")
         lease.used = used
         consumer.start_clock(lease, self._table.now)
         if lease.loss is not None:
             del consumer.leases[id]
             if lease.state is State.TAKEN:
-                self._dealer.raised(consumer, lease.loss)
+                self._delivery.raised(consumer, lease.loss)
         self.want(consumer, False)
 
     def settle(self, consumer: Consumer, id: int, outcome: str) -> None:
         lease = consumer.lease(id)
         del consumer.leases[id]
         if outcome == "ack" and lease.state is not State.EXPIRED and lease.loss is None:
-            self._dealer.ack(consumer, lease)
+            self._delivery.ack(consumer, lease)
         else:
             self._give_back(consumer, lease)
         self.dispatch([consumer])
@@ -145,7 +145,7 @@ class Task:
         lease, chosen = consumer.lease(id), set(keys)
         self._check_in_force(consumer, lease)
         if lease.loss is None:
-            self._dealer.reject(lease, [sample for sample in lease.samples if sample.key in chosen])
+            self._delivery.reject(lease, [sample for sample in lease.samples if sample.key in chosen])
         self.dispatch([consumer])
 
     # What happens to them.
@@ -159,11 +159,11 @@ class Task:
         self.dispatch()
 
     def advance(self) -> None:
-        self.ledger.trained = self.ledger.acked + self._dealer.in_use
+        self.ledger.trained = self.ledger.acked + self._delivery.in_use
         if (lineup := self.backlog.lineup) is not None:
             lineup.advance()
             self.backlog.enforce()
-            self._dealer.advance()
+            self._delivery.advance()
 
     def tick(self) -> None:
         now, lineup, expired = self._table.now, self.backlog.lineup, []
@@ -180,17 +180,17 @@ class Task:
 
     def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
         """`changed` are the consumers whose credit or leases have changed, if that is known."""
-        lineup, dealer = self.backlog.lineup, self._dealer
-        if isinstance(dealer, Ranks):
+        lineup, delivery = self.backlog.lineup, self._delivery
+        if isinstance(delivery, Ranks):
             ending = self._table.closed or (lineup is not None and lineup.fault is not None)
-            self._feed_ranks(dealer, self.consumers if changed is None or ending else changed)
+            self._feed_ranks(delivery, self.consumers if changed is None or ending else changed)
             return
         for consumer in self.consumers if changed is None else changed:
             self._review(consumer)
-        if (starved := self._lines.starved.serve(partial(self._attend, self._serve))) is not None:
+        if (starved := self._lists.starved.serve(partial(self._attend, self._serve))) is not None:
             self._reclaim(starved)  # prefetch happens only when no consumer is left wanting
         else:
-            self._lines.prefetching.serve(partial(self._attend, self._prefetch))
+            self._lists.prefetching.serve(partial(self._attend, self._prefetch))
 
     def starved(self) -> list[Consumer]:
         return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
@@ -206,7 +206,7 @@ class Task:
             facts.append(f"{backlog.leased} are leased and not yet acknowledged")
         if not self.ledger.admitted:
             facts.append("nothing has been put")
-        return f"{self.label}: {', '.join(facts + self._dealer.explain())}"
+        return f"{self.label}: {', '.join(facts + self._delivery.explain())}"
 
     def stats(self) -> dict[str, Any]:
         starved = self.starved()
@@ -246,15 +246,15 @@ class Task:
                     keys,
                 )
 
-    def _change_dealer(self, options: ConsumeOptions) -> None:
-        if isinstance(self._dealer, Ranks):
-            self._dealer.disband()
+    def _change_delivery(self, options: ConsumeOptions) -> None:
+        if isinstance(self._delivery, Ranks):
+            self._delivery.disband()
         if has_ranks(options):
-            self._dealer = Ranks(self.backlog, options, self._void)
+            self._delivery = Ranks(self.backlog, options, self._void)
             return
         for step in list(self.ledger.steps):
             self.ledger.set_step(step, [])
-        self._dealer = Competition(self.backlog, self._table, self.consumers, self._void)
+        self._delivery = Competition(self.backlog, self._table, self.consumers, self._void)
 
     def _check_in_force(self, consumer: Consumer, lease: Lease) -> None:
         if lease.state is State.EXPIRED:
@@ -266,7 +266,7 @@ class Task:
             )
 
     def _review(self, consumer: Consumer) -> None:
-        self._lines.review(consumer, consumer in self._waiting)
+        self._lists.review(consumer, consumer in self._waiting)
 
     def _attend(self, satisfy: Callable[[Consumer], bool], consumer: Consumer) -> bool:
         satisfied = satisfy(consumer)
@@ -315,7 +315,7 @@ class Task:
             return False
         if table.failure is None and self.backlog.incomplete:
             return self._outwait(consumer)
-        if not self._dealer.may_end(consumer, lambda other: other in self._waiting and not other.untaken):
+        if not self._delivery.may_end(consumer, lambda other: other in self._waiting and not other.untaken):
             return False
         failed = table.failure is not None
         self._end(consumer, ProducerFailed(f"stream {table.name!r} failed: {table.failure}") if failed else None)
@@ -359,18 +359,18 @@ class Task:
             self._close_groups()
         if options.max_uses > 1 and backlog.leased:  # those will be ready again, so a prefetch does not go short
             last = last and consumer in self._waiting and not (consumer.untaken or options.drop_last)
-        if (hand := self._dealer.deal(consumer, flush or last)) is None:
-            # Dealing may have dropped the last ready samples, which were all that put off the alarm.
+        if (offer := self._delivery.offer(consumer, flush or last)) is None:
+            # Dealing may have dropped the last ready samples, which were all that put off the loss.
             return last and table.failure is None and self._close_groups() and self._offer(consumer)
-        lease = consumer.issue(hand.samples, hand.loss, hand.step)
-        if (loss := hand.loss) is not None:
+        lease = consumer.issue(offer.samples, offer.loss, offer.step)
+        if (loss := offer.loss) is not None:
             error = SampleLost(f"{self.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
             self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
         else:
-            self.last_batch = len(hand.samples) * (options.world_size or 1) or 1
-            read = plan_read(lease.id, hand.samples, options.fields, table.schema)
-            read.plan.step, read.plan.group_by = hand.step, options.group_by
-            if isinstance(self._dealer, Ranks) and len(beside := self._dealer.beside(consumer)) > 1:
+            self.last_batch = len(offer.samples) * (options.world_size or 1) or 1
+            read = plan_read(lease.id, offer.samples, options.fields, table.schema)
+            read.plan.step, read.plan.group_by = offer.step, options.group_by
+            if isinstance(self._delivery, Ranks) and len(beside := self._delivery.beside(consumer)) > 1:
                 read.plan.readers = len(beside)
                 read = read._replace(mirrored=tuple({name for other in beside for name in other.options.fields}))
             table.effects.append(Deliver(consumer.peer, read))
@@ -380,7 +380,7 @@ class Task:
         return True
 
     def _close_groups(self) -> bool:
-        """No group can grow any more. An alarm comes after the whole groups, so that it costs the trainer none."""
+        """No group can grow any more. A loss comes after the whole groups, so that it costs the trainer none."""
         lineup = self.backlog.lineup
         if lineup is None or lineup.groups is None or not lineup.groups.forming:
             return False
@@ -392,7 +392,7 @@ class Task:
 
     def _reclaim(self, starved: Consumer) -> None:
         """Ask for another consumer's prefetched batch, if that would end a wait."""
-        spare = [(other, lease) for other in self._lines.stocked for lease in other.leases.values() if lease.untaken]
+        spare = [(other, lease) for other in self._lists.stocked for lease in other.leases.values() if lease.untaken]
         if not spare:
             return
         ready = len(self.backlog.ready) if self.backlog.lineup is None else self.backlog.lineup.count
@@ -417,7 +417,7 @@ class Task:
 
     def _give_back(self, consumer: Consumer, lease: Lease) -> None:
         if lease.state is not State.EXPIRED:
-            self._dealer.give_back(consumer, lease)
+            self._delivery.give_back(consumer, lease)
 
     def _notify(self, consumer: Consumer, message: Message) -> None:
         self._table.effects.append(Notify(consumer.peer, message))
