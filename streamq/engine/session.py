@@ -19,6 +19,7 @@ from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.durable.checkpoints import checkpoint, restore
 from streamq.engine.node.outbox import LOSS
 from streamq.engine.node.session import LATER, LOCAL_HANDLERS, LocalSession
+from streamq.engine.selectors import load_selector
 from streamq.errors import (
     EngineUnavailable,
     PathError,
@@ -301,7 +302,8 @@ class Session(LocalSession):
         stream, options = self._catalog.stream(request.stream), checked(request.options)
         self.outbox.vendor = request.vendor
         task, self._durable_seat = stream.task(options.task), bool(stream.durable)
-        self._seat, self.consuming = (task, task.join(self.peer, options, resumed, self._node)), True
+        consumer = task.join(self.peer, options, resumed, self._node, load_selector=load_selector)
+        self._seat, self.consuming = (task, consumer), True
 
     def _seated(self) -> tuple[Task, Consumer]:
         if self._seat is None:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
@@ -15,7 +16,11 @@ class Crowd:
         self.model = Model(["t"], lambda peer, plan, _: self.plans.append((peer, plan.id)), None)
         self.task = self.model.stream.tasks["t"]
         self.consumers = [
-            self.task.join(peer, checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=size, **options)))
+            self.task.join(
+                peer,
+                checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=size, **options)),
+                load_selector=load_selector,
+            )
             for peer, size in enumerate(sizes)
         ]
 

@@ -6,6 +6,7 @@ from random import Random
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.effects import Deliver
 from streamq.engine.catalog.samples.sample import NOWHERE, Away, Unit
+from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 from streamq.units.format import Column, Kind, layout_of
@@ -19,7 +20,13 @@ def first_batches(samples, nodes, **options):
     task = stream.task("default")
     for peer, node in enumerate(nodes):
         seat = {"rank": peer} if "world_size" in options else {}
-        task.join(peer, checked(p.ConsumeOptions(fields=["x"], prefetch=0, **options, **seat)), None, node)
+        task.join(
+            peer,
+            checked(p.ConsumeOptions(fields=["x"], prefetch=0, **options, **seat)),
+            None,
+            node,
+            load_selector=load_selector,
+        )
     for number, (node, length) in enumerate(samples):
         commit = p.Commit(0, "s", 0, 64, layout, [f"{node}-{number}-{length}"], None, None, True)
         commit.lengths = array("q", [length]).tobytes()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
@@ -14,7 +15,9 @@ class Prompt:
         self.batches, self._written = [], 0
         self.model = Model(["t"], lambda peer, plan, _: self.batches.append(plan.keys), None)
         options = {"group_by": "g", "group_size": 4, "group_deadline": 10, "group_policy": policy, "prefetch": 9}
-        self.model.stream.tasks["t"].join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)))
+        self.model.stream.tasks["t"].join(
+            1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector
+        )
         self.put(0)
         self.at(10)
         self.batches.clear()
@@ -84,7 +87,7 @@ def test_stale_stragglers_spoil_no_later_group_of_their_name(stragglers):
     model = Model(["t"], lambda peer, plan, _: batches.append(plan.keys), lambda peer, notice: None)
     options = {"group_by": "g", "group_size": 4, "group_policy": "drop", "max_staleness": 1}
     task = model.stream.tasks["t"]
-    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)))
+    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector)
     model.write(["failed"], [], [1], tags=[{"g": "a"}], edit=p.Edit(failure="oom"))
     for epoch, count in enumerate([stragglers, 4, 4]):
         model.stream.advance(5 * epoch)

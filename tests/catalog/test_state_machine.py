@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from streamq.engine.selectors import load_selector
 from streamq.errors import LeaseExpired
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked, has_ranks
@@ -123,7 +124,9 @@ class Run:
 
     def join(self, trainer, resumed=None):
         trainer.peer, trainer.inbox, trainer.ended = next(self.peers), [], False
-        trainer.consumer = self.task(trainer).join(trainer.peer, trainer.options, resumed, trainer.options.rank)
+        trainer.consumer = self.task(trainer).join(
+            trainer.peer, trainer.options, resumed, trainer.options.rank, load_selector=load_selector
+        )
 
     def crash(self, trainer):
         self.task(trainer).leave(trainer.consumer)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
@@ -18,7 +19,11 @@ def test_nothing_overtakes_a_share_that_has_yet_to_land(later, outcome):
 
     model = Model(["t"], lambda peer, plan, _: dealt.update({plan.id: plan.step}), on_notice)
     task = model.stream.tasks["t"]
-    rank = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", rank=0, world_size=1, prefetch=3)))
+    rank = task.join(
+        1,
+        checked(p.ConsumeOptions(fields=["x"], task="t", rank=0, world_size=1, prefetch=3)),
+        load_selector=load_selector,
+    )
     model.write(["a"], ["x"], [1])
     if later == "step":
         model.write(["b"], ["x"], [1])

@@ -5,6 +5,7 @@ import pytest
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.catalog.stream import Stream
+from streamq.engine.selectors import load_selector
 from streamq.engine.stats.activity import WINDOW_S, Activity
 from streamq.engine.stats.bottlenecks import bottlenecks
 from streamq.protocol import messages as p
@@ -24,7 +25,7 @@ class Job:
 
     def join(self, **options):
         options = checked(p.ConsumeOptions(fields=["x", "reward"], task="train", **{"batch_size": 4, **options}))
-        return self.task.join(len(self.task.consumers) + 1, options)
+        return self.task.join(len(self.task.consumers) + 1, options, load_selector=load_selector)
 
     def put(self, keys, *fields, tags=None):
         keys = list(map(str, keys))

@@ -1,40 +1,25 @@
-"""Finds a selector by name, and keeps its faults from the catalog."""
+"""Keeps the faults of a selector, which may be anybody's code, from the catalog."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import entry_points
-from random import Random
 from typing import Any
 
-from streamq import selectors
 from streamq.engine.catalog.batching.items import Item
 from streamq.engine.catalog.batching.locality import Local
-from streamq.errors import UsageError
 from streamq.protocol.messages import ConsumeOptions
+from streamq.selectors import Selector
 
-_BUILT_IN = {"fifo": selectors.Fifo, "uniform": selectors.Uniform, "priority": selectors.Priority, "local": Local}
+SelectorLoader = Callable[[ConsumeOptions, int], Selector]  # also given the task's progress, to seed it with
 
 
 class GuardedSelector:
     """After a fault it does nothing more. The samples stay with the task, for a consumer that starts afresh."""
 
-    def __init__(self, options: ConsumeOptions, progress: int) -> None:
-        """`progress` goes into the seed, so that a restored task does not repeat its first draws."""
-        self._name = name = options.selector
+    def __init__(self, name: str, selector: Selector) -> None:
+        self._name = name
+        self._selector: Any = selector
         self.fault: str | None = None
-        plugins = {} if name in _BUILT_IN else {point.name: point for point in entry_points(group="streamq.selectors")}
-        if name not in _BUILT_IN and name not in plugins:
-            raise UsageError(
-                f"there is no selector {name!r}, only {[*_BUILT_IN, *plugins]}: install it where the engine runs, "
-                "under the entry-point group 'streamq.selectors'"
-            )
-        random = Random(None if options.seed is None else f"{options.seed}:{progress}")
-        try:
-            factory = _BUILT_IN.get(name) or plugins[name].load()
-            self._selector: Any = factory(random, **options.selector_options)
-        except (Exception, SystemExit) as error:
-            raise UsageError(f"cannot make selector {name!r}: {error!r}") from error
 
     def serve(self, nodes: Sequence[int | None]) -> None:
         if isinstance(self._selector, Local):

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from streamq.engine.catalog.batching.selector import GuardedSelector
+from streamq.engine.catalog.batching.selector import GuardedSelector, SelectorLoader
 from streamq.engine.catalog.effects import Deliver, Notify
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.plan import plan_read
@@ -52,7 +52,13 @@ class Task:
     # What consumers do.
 
     def join(
-        self, peer: int, options: ConsumeOptions, resumed: Resumed | None = None, node: int | None = None
+        self,
+        peer: int,
+        options: ConsumeOptions,
+        resumed: Resumed | None = None,
+        node: int | None = None,
+        *,
+        load_selector: SelectorLoader,
     ) -> Consumer:
         consumer, backlog = Consumer(peer, options, node), self.backlog
         self._check_terms(options)
@@ -71,7 +77,8 @@ class Task:
         if has_ranks(options) and (same or not isinstance(self._delivery, Ranks)):  # else no step is kept
             self._check_steps(options)
         if faulty or not same or need != backlog.need:
-            selector = GuardedSelector(options, self.ledger.acked + self.ledger.reused) if terms(options) else None
+            progress = self.ledger.acked + self.ledger.reused
+            selector = GuardedSelector(options.selector, load_selector(options, progress)) if terms(options) else None
             if not same:
                 self._change_delivery(options)
             backlog.bind(need, options, selector)
