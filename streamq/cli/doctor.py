@@ -17,7 +17,7 @@ from streamq.errors import DeviceError, PathError, StreamqError
 from streamq.net import fabric
 from streamq.paths.router import Router, plugins
 from streamq.sizes import MiB, format_size
-from streamq.tiers.dram import free_huge_bytes
+from streamq.tiers.host_memory import free_huge_bytes
 from streamq.tiers.pages import address_of
 
 

@@ -53,6 +53,7 @@ class StartOptions(ConnectOptions, total=False):
     memory: int | str | None
     spill_dir: Directory | None
     spill_limit: int | str | None
+    full_timeout: float | None
     data_dir: Directory | None
     listen: str | None
     join: str | None
@@ -185,6 +186,7 @@ async def start(
     memory: int | str | None = None,
     spill_dir: Directory | None = None,
     spill_limit: int | str | None = None,
+    full_timeout: float | None = None,
     data_dir: Directory | None = None,
     listen: str | None = None,
     join: str | None = None,
@@ -208,6 +210,7 @@ async def start(
         memory=memory,
         spill_dir=spill_dir,
         spill_limit=spill_limit,
+        full_timeout=full_timeout,
         data_dir=data_dir,
         join=join,
         node_name=node_name,

@@ -12,6 +12,7 @@ from streamq.client.read.resolve import MixedField
 from streamq.client.stream import Stream
 from streamq.compat.tensordicts import rows_in
 from streamq.config.options import Directory, absolute_path
+from streamq.errors import CapacityError
 from streamq.protocol import messages as p
 
 
@@ -39,7 +40,7 @@ class Tables:
         return stream
 
     async def names(self) -> list[str]:
-        """The tables that have been written to."""
+        """The tables that have been written to. It raises, once, if another process's put has found no room."""
         names: list[str] = await self._channel.call(p.ListLoose(0))
         return names
 
@@ -58,7 +59,13 @@ class Tables:
         else:
             write = stream._many(check_names(keys, "key", unique=True), values, None, None, create)
         write.tags = tags or write.tags
-        return await stream._coalescer.write(write, None)
+        try:
+            return await stream._coalescer.write(write, None)
+        except CapacityError as error:
+            # veRL's rollout workers only log a failed put. Its trainer would go on without the samples, or ask for
+            # new ones for ever. It polls the listing, so that is where the error can reach it and end the job.
+            await self._channel.call(p.Alarm(0, f"another process could not put into partition {table!r}: {error}"))
+            raise
 
     async def put(
         self, table: str, keys: list[str], values: dict[str, Any], tags: Sequence[p.Tags | None] | None, create: bool

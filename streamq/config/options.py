@@ -15,9 +15,10 @@ from streamq.metrics.endpoint import parse_endpoint
 from streamq.net.access import key_of
 from streamq.net.fabric import Spec, parse_fabric
 from streamq.sizes import MiB, format_size, parse_size
-from streamq.tiers.dram import default_budget_bytes, free_huge_bytes, host_memory_bytes
+from streamq.tiers.host_memory import HostMemory, default_budget_bytes, free_huge_bytes
 
 _MEMORY_BYTES_MIN = MiB // 4
+_FULL_TIMEOUT_S = 3600.0  # well beyond a slow training step, during which nothing is read
 _LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 Directory = str | os.PathLike[str]
@@ -44,6 +45,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     fabric: Spec | None = None
     metrics: tuple[str, int] | None = None
     log_level: int = logging.WARNING
+    full_timeout_s: float = _FULL_TIMEOUT_S
 
     def __repr__(self) -> str:
         return f"EngineOptions({self.address!r})"  # the key stays out of logs
@@ -56,6 +58,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
         memory: int | str | None = None,
         spill_dir: Directory | None = None,
         spill_limit: int | str | None = None,
+        full_timeout: float | None = None,
         data_dir: Directory | None = None,
         join: str | None = None,
         token: str | None = None,
@@ -98,6 +101,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
             fabric=spec if networked else None,
             metrics=None if metrics is None else parse_endpoint(metrics),
             log_level=level,
+            full_timeout_s=_full_timeout(full_timeout),
         )
 
 
@@ -110,6 +114,14 @@ def _check_node(networked: bool, name: object, bulk_port: object, timeout: objec
         raise UsageError(f"bulk_port={bulk_port!r} must be a port number")
     if timeout is True or not (timeout is None or (isinstance(timeout, int | float) and 0.1 <= timeout < math.inf)):
         raise UsageError(f"node_timeout={timeout!r} must be a finite number of seconds, 0.1 or more")
+
+
+def _full_timeout(seconds: object) -> float:
+    if seconds is None:
+        return _FULL_TIMEOUT_S
+    if seconds is True or not (isinstance(seconds, int | float) and 1 <= seconds < math.inf):
+        raise UsageError(f"full_timeout={seconds!r} must be a finite number of seconds, 1 or more")
+    return float(seconds)
 
 
 def absolute_path(path: Directory, option: str) -> bytes:
@@ -125,7 +137,7 @@ def absolute_path(path: Directory, option: str) -> bytes:
 
 def _budget(memory: int | str | None) -> int:
     nbytes = default_budget_bytes() if memory is None else parse_size(memory, "memory")
-    most = max(host_memory_bytes(), free_huge_bytes())
+    most = max(HostMemory().total_bytes, free_huge_bytes())
     if not _MEMORY_BYTES_MIN <= nbytes <= most:
         raise UsageError(
             f"memory={memory!r} must be between {format_size(_MEMORY_BYTES_MIN)} and the {format_size(most)} that "

@@ -31,9 +31,10 @@ class Option(NamedTuple):
 
 
 OPTIONS = {
-    "memory": Option("SIZE", "The DRAM budget, such as 4GiB.  [default: a quarter of the host's]"),
+    "memory": Option("SIZE", "The DRAM budget, such as 4GiB.  [default: what the host has free]"),
     "spill_dir": Option("DIR", "Where to put what does not fit in memory."),
     "spill_limit": Option("SIZE", "The most to spill.  [default: 90% of the free space]"),
+    "full_timeout": Option("SECONDS", "Until puts fail in a full store that nobody reads.  [default: 3600]", float),
     "data_dir": Option("DIR", "Where durable streams are kept."),
     "listen": Option("ADDRESS", "ipc://@name, ipc:///path/to/socket or tcp://host:port."),
     "join": Option("ADDRESS", "Be a store of the engine at this tcp:// address."),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import time
@@ -21,6 +20,7 @@ from streamq.engine.node.outbox import LOSS
 from streamq.engine.node.session import LATER, LOCAL_HANDLERS, LocalSession
 from streamq.engine.selectors import load_selector
 from streamq.errors import (
+    CapacityError,
     EngineUnavailable,
     PathError,
     ProtocolError,
@@ -38,8 +38,7 @@ from streamq.units.format import parse_layout
 if TYPE_CHECKING:
     from streamq.engine.engine import Engine
 
-_log = logging.getLogger(__name__)
-_COMPLAIN_AFTER_S = 30.0
+_USES = {p.Get, p.Release, p.Take, p.Settle, p.Delete}  # the signs that a full store may yet get room
 _PAUSE_S = 5.0  # a client that runs, and waits for an answer, is heard from far more often
 _RETRY_S = 0.2
 _ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they have all been found full
@@ -61,12 +60,14 @@ class Session(LocalSession):
         self._impatient: set[int] = set()  # those of them that were withdrawn before they were found to wait for room
         self._seat: tuple[Task, Consumer] | None = None
         self._heard_at = self._woke_at = -math.inf
+        self._heard_alarm = self._catalog.alarm
 
     def dispatch(self, request: p.Request) -> object:
         now = self._catalog.clock.now = time.monotonic()
         if now - self._heard_at > _PAUSE_S:
             self._woke_at = now
         self._heard_at = now
+        self._catalog.uses += type(request) in _USES
         return _HANDLERS[type(request)](self, request)
 
     def reply(self, request: p.Request, answer: p.Reply | p.Failure) -> None:
@@ -145,7 +146,6 @@ class Session(LocalSession):
     async def _secure(self, request: p.Commit, unit: Unit) -> object:
         """Make the copies that the stream promises, and only then apply the commit."""
         engine, stream = self._engine, self._catalog.stream(request.stream)
-        complain_at = time.monotonic() + _COMPLAIN_AFTER_S
         try:
             while request.id in self._securing and not (self.closed or unit.lost):
                 try:
@@ -162,9 +162,7 @@ class Session(LocalSession):
                         raise timeout from None
                     if request.id in self._securing:
                         self._securing[request.id] = timeout
-                    if time.monotonic() > complain_at:
-                        complain_at = math.inf
-                        _log.warning("a put to stream %r has waited %g s: %s", stream.name, _COMPLAIN_AFTER_S, error)
+                    self._admission.warn(self.peer, partial(str, error))
             if request.id not in self._securing:  # it was withdrawn, and has had its answer
                 return LATER
             if self.closed or unit.lost:  # its writer may have been told already that it was not applied
@@ -237,7 +235,13 @@ class Session(LocalSession):
     def _describe(self, request: p.Describe) -> p.Description:
         return self._catalog.stream(request.stream).describe(request.keys)
 
+    def _alarm(self, request: p.Alarm) -> None:
+        self._catalog.alarm = self._heard_alarm = request
+
     def _list_loose(self, _: p.ListLoose) -> list[str]:
+        heard, self._heard_alarm = self._heard_alarm, self._catalog.alarm
+        if self._heard_alarm is not None and self._heard_alarm is not heard:
+            raise CapacityError(self._heard_alarm.why)
         return [name for name, s in self._catalog.streams.items() if s.table.schema.loose and s.table.seq]
 
     def _watch(self, request: p.Watch) -> object:
@@ -352,6 +356,7 @@ _HANDLERS: dict[type, Callable[[Any, Any], object]] = {
     p.Get: Session._get,
     p.Release: Session._release,
     p.Describe: Session._describe,
+    p.Alarm: Session._alarm,
     p.ListLoose: Session._list_loose,
     p.Follow: Session._watch,
     p.ListTags: Session._watch,

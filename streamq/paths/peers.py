@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from streamq.errors import PathError
 from streamq.paths.driver import Copy, Pool
 from streamq.paths.lanes import Range
+from streamq.tiers.pages import memory_file
 
 IDLE_MAX = 16
 _IDLE_S = 60.0
@@ -28,7 +29,7 @@ class Beacon:
     """Names a pool uniquely on the host. From the name, any process can tell whether the pool still exists."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("streamq-pool")
+        self._fd = memory_file("streamq-pool")
         parts = _pid_namespace(), os.getpid(), self._fd, os.fstat(self._fd).st_ino, time.monotonic_ns()
         self.name = "-".join(map(str, parts))
 

@@ -87,6 +87,7 @@ class Counsel(msgspec.Struct, array_like=True):
     holders: str
     deadlock: str | None
     moved: bool
+    uses: int
 
 
 # The catalog to a store.

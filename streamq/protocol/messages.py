@@ -16,7 +16,7 @@ from streamq.errors import BY_CODE, CapacityError, ProtocolError, StreamqError
 from streamq.sizes import MiB, format_size
 from streamq.units.place import Place
 
-VERSION = 1
+VERSION = 2
 ONLY_NODE = "local"  # the name of the one node of an engine without TCP
 GREETING = struct.Struct("<4sI")
 MAGIC = b"SQCP"
@@ -153,6 +153,12 @@ class Description(msgspec.Struct, array_like=True):
     fieldsets: list[list[str]]
     fields: list[int | None]  # for each key, an index into `fieldsets`, or None if it is absent
     tags: list[Tags | None]
+
+
+class Alarm(Call):
+    """A put was refused for lack of room. The next `ListLoose` of each other client fails, and says why."""
+
+    why: str
 
 
 class ListLoose(Call):
@@ -585,17 +591,24 @@ class Recall(Message):
     """Give back unused slab space."""
 
 
+class Stalled(Message):
+    """This client's puts are waiting for room, which it should log."""
+
+    why: str
+
+
 Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
-    | Describe | ListLoose
+    | Describe | ListLoose | Alarm
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip
 Notice = (
     Welcome | Reply | Failure | Plan | Lost | Undeliverable | End | Revoke | Recall | CopyOut | Vacated | SendRanges
-)
+    | Stalled
+)  # fmt: skip
 
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -97,6 +97,13 @@ class Allocator:
         self.used_bytes -= nbytes
         self._warm.add(start, start + nbytes)
 
+    def trim(self, most_bytes: int) -> None:
+        """After the budget was lowered, release the warm pages beyond it, whole huge ones only."""
+        page = max(_HUGE_PAGE_BYTES, self._page_bytes)
+        excess = round_up(min(self.resident_bytes - self.budget_bytes, most_bytes), page)
+        while excess > 0 and not self._shrink(excess, page):
+            excess = excess // 2 // page * page
+
     def backed_around(self, offset: int) -> tuple[int, int]:
         """The start and the end of the run of pages that a byte in use lies in."""
         cold = list(self._cold.largest_first())

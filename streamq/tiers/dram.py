@@ -5,65 +5,26 @@ It has no name, so it vanishes with its last user however they die, and the size
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import math
 import mmap
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from streamq.errors import CapacityError
-from streamq.sizes import GiB, KiB, MiB, format_size, round_up
+from streamq.sizes import GiB, MiB, format_size, round_up
 from streamq.tiers.allocator import Allocator
-from streamq.tiers.pages import HUGE_PAGE_BYTES, MADV_COLLAPSE, advise, map_arena, size_arena
+from streamq.tiers.host_memory import HostMemory, free_huge_bytes
+from streamq.tiers.pages import HUGE_PAGE_BYTES, MADV_COLLAPSE, advise, map_arena, memory_file, size_arena
 
 _SPAN_PER_BUDGET = 8
 _CHUNK_BYTES_MAX = 16 * MiB
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_SPAN_BYTES_AMPLE = 1024 * GiB
+_LOOK_EVERY_S = 0.25
+_RETURNED_BYTES_MAX = 256 * MiB  # at a time, since the engine waits while the kernel takes pages back
 _COLLAPSE_PAUSE_S = 30.0  # a host that is short of huge pages makes each request wait while it compacts memory
-
-
-def meminfo(field: str) -> int:
-    """A figure of /proc/meminfo, in bytes where it is a size."""
-    for line in Path("/proc/meminfo").read_text().splitlines():
-        name, value, *unit = line.split()
-        if name == f"{field}:":
-            return int(value) * (KiB if unit else 1)
-    return 0
-
-
-def host_memory_bytes() -> int:
-    """The host's memory, or the control group's limit if that is lower."""
-    limits = [meminfo("MemTotal")]
-    for path in _limit_files():
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(path.read_text()))
-    return min(limits)
-
-
-def _limit_files() -> Iterator[Path]:
-    """Those of this process's control group and of its ancestors: a batch scheduler sets its limit below the root."""
-    groups = {""}
-    with contextlib.suppress(OSError):
-        rows = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
-        groups |= {path.lstrip("/") for _, controllers, path in rows if controllers in ("", "memory")}
-    for group in map(Path, groups):
-        for level in (group, *group.parents):
-            yield _CGROUPS / level / "memory.max"
-            yield _CGROUPS / "memory" / level / "memory.limit_in_bytes"
-
-
-def default_budget_bytes() -> int:
-    return min(host_memory_bytes() // 4, 64 * GiB)
-
-
-def free_huge_bytes() -> int:
-    if meminfo("Hugepagesize") != HUGE_PAGE_BYTES:
-        return 0
-    return (meminfo("HugePages_Free") - meminfo("HugePages_Rsvd")) * HUGE_PAGE_BYTES
 
 
 def _open_huge(budget_bytes: int) -> int | None:
@@ -71,9 +32,14 @@ def _open_huge(budget_bytes: int) -> int | None:
     if not 32 * HUGE_PAGE_BYTES <= budget_bytes <= free_huge_bytes():
         return None
     try:
-        return os.memfd_create("streamq", os.MFD_CLOEXEC | os.MFD_HUGETLB)
+        return memory_file("streamq", hugetlb=True)
     except OSError:
         return None
+
+
+def _span_bytes(budget_bytes: int) -> int:
+    """A client maps the span twice, in 128 TiB of address space, so a large budget gets a smaller multiple."""
+    return min(_SPAN_PER_BUDGET * budget_bytes, max(_SPAN_BYTES_AMPLE, 2 * budget_bytes))
 
 
 class Arena:
@@ -81,8 +47,8 @@ class Arena:
         huge = _open_huge(budget_bytes)
         self.huge_pages = huge is not None  # or, later, whether the kernel has given any transparent ones
         self._collapse_after = math.inf if self.huge_pages else 0.0
-        self.fd = os.memfd_create("streamq") if huge is None else huge
-        self.span_bytes = round_up(budget_bytes * _SPAN_PER_BUDGET, HUGE_PAGE_BYTES)
+        self.fd = memory_file("streamq") if huge is None else huge
+        self.span_bytes = round_up(_span_bytes(budget_bytes), HUGE_PAGE_BYTES)
         size_arena(self.fd, self.span_bytes)
         self.memory = map_arena(self.fd, self.span_bytes)
         page_bytes = HUGE_PAGE_BYTES if self.huge_pages else mmap.PAGESIZE
@@ -92,6 +58,23 @@ class Arena:
         self._epoch = 1
         self.on_release: Callable[[int, int], None] = lambda start, end: None  # before the pages go
         self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
+        self.full_budget_bytes = self.space.budget_bytes
+        self._host = HostMemory()
+        # The hugetlb pool is not the host's to use, and a small budget is not what would exhaust the host.
+        self._assured_bytes = budget_bytes if huge is not None else self._host.spared_bytes
+        self._look_at = 0.0
+
+    def follow_host(self, now: float) -> None:
+        """Keep the budget within what the host's other processes leave, and hand back idle pages that they need.
+
+        Writers then wait, or units spill, where the kernel or Ray would have killed a process of the job.
+        """
+        space = self.space
+        if now >= self._look_at and self.full_budget_bytes > self._assured_bytes:
+            self._look_at = now + _LOOK_EVERY_S
+            room = max(space.resident_bytes + self._host.spare_bytes(), self._assured_bytes)
+            space.budget_bytes = min(round_up(room, HUGE_PAGE_BYTES), self.full_budget_bytes)
+        space.trim(_RETURNED_BYTES_MAX)
 
     def epoch_of(self, start: int, nbytes: int) -> int:
         step = self.chunk_bytes

@@ -1,4 +1,4 @@
-"""Maps an arena, with the system calls that the `mmap` module lacks."""
+"""Maps an arena, with the system calls that Python lacks, or that some builds of it do, such as conda's."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from streamq.sizes import MiB, format_size
 HUGE_PAGE_BYTES = 2 * MiB
 MADV_COLLAPSE = 25  # Linux 6.1. It gives shared memory huge pages though `shmem_enabled` is at its default, `never`.
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC, _MFD_HUGETLB = 0x1, 0x4
 _FLAGS = mmap.MAP_SHARED | 0x4000  # MAP_NORESERVE: without it, mapping hugetlb pages would claim the whole span
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
+_libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
 
 
 def _check(result: int) -> None:
@@ -44,6 +46,12 @@ def _refusal(nbytes: int, error: OSError, limit: str) -> CapacityError:
         f"the arena needs {format_size(nbytes)} of address space, only a part of it memory, and cannot have it "
         f"({error.strerror}): raise `ulimit {limit}`, or lower memory="
     )
+
+
+def memory_file(label: str, *, hugetlb: bool = False) -> int:
+    """The descriptor of an empty file in memory, which has no path. Its `label` shows in /proc."""
+    _check(fd := _libc.memfd_create(label.encode(), _MFD_CLOEXEC | _MFD_HUGETLB * hugetlb))
+    return int(fd)
 
 
 def size_arena(fd: int, nbytes: int) -> None:

@@ -39,11 +39,14 @@ class Placement(Generic[U]):
     """`upcoming` is always the units that tasks will read, the soonest first."""
 
     def __init__(self, budget_bytes: int, heat: Heat[U], size: Callable[[U], int] = attrgetter("nbytes")) -> None:
+        self._heat = heat
+        self._size = size
+        self.resize(budget_bytes)
+
+    def resize(self, budget_bytes: int) -> None:
         self.high_bytes = budget_bytes * 3 // 4
         self.low_bytes = budget_bytes // 2
         self.window_bytes = budget_bytes // 4
-        self._heat = heat
-        self._size = size
 
     def window(self, upcoming: Sequence[U]) -> Sequence[U]:
         """What is needed next, and so should be fetched and kept."""

@@ -199,3 +199,31 @@ async def test_a_checkpoint_that_fits_nowhere_leaves_nothing_on_the_stores(clust
     with pytest.raises(streamq.CapacityError, match="no other node has room"):
         await (await cluster.connect(cluster.hosts[1])).restore(tmp_path / "saved")
     await cluster.until_empty()
+
+
+async def test_a_full_store_waits_while_any_node_is_read_and_then_gives_up(cluster, caplog):
+    head, store = await cluster.start(1, memory="4MiB", full_timeout=3)
+    reader, writer = await cluster.streams(head.host, store.host, keep=True)
+    on_head = await fill(reader, 3, MiB, "head")
+    await fill(writer, 3, MiB, "store")
+    put = asyncio.ensure_future(writer.put("more", {"x": payload("more", MiB)}))
+
+    async def has_waited_long():
+        await reader.get(on_head[:1])
+        return put.done() or (await cluster.counter("nodes"))[store.name]["memory"]["room_wait_s"] > 5
+
+    await support.eventually(has_waited_long)
+    assert not put.done()
+    with pytest.raises(streamq.CapacityError, match=r"keeps 6 samples.*full_timeout=3 s: raise memory="):
+        await put
+    assert caplog.text.count("puts are waiting") == 1
+
+
+async def test_a_put_gives_up_when_the_node_for_its_replica_stays_full(cluster, caplog):
+    head, store = await cluster.start(1, memory="16MiB", catalog={"memory": "4MiB", "full_timeout": 2})
+    (hog,), (writer,) = await cluster.streams(head.host, keep=True), await cluster.streams(store.host, replicas=2)
+    pinning = await hog.get(await fill(hog, 3, MiB), copy=False)
+    with pytest.raises(streamq.CapacityError, match=r"second replica.*full_timeout=2 s"):
+        await writer.put("k", {"x": payload("k", MiB)})
+    assert caplog.text.count("puts are waiting") == 1 and f"node '{head.name}' has no room" in caplog.text
+    del pinning

@@ -162,3 +162,25 @@ def test_the_metrics_endpoint_is_that_of_this_run(tmp_path):
     init()
     tq.load_checkpoint(tmp_path)
     assert tq.get_metrics_endpoint() is None
+
+
+_FILLS_THE_STORE = """
+import itertools, streamq, torch
+from streamq.compat import transfer_queue as tq
+try:
+    for key in map(str, itertools.count()):
+        tq.kv_put(key, "train", {"x": torch.zeros(1 << 18)})
+except streamq.CapacityError:
+    tq.kv_put("0", "train", tag={"status": "failure"})
+    print(len(tq.kv_list()["train"]))
+"""
+
+
+def test_a_put_that_a_worker_gives_up_on_reaches_the_trainer_that_polls():
+    """Like veRL's, this worker sets up no logging, and turns the error into a tag."""
+    init(full_timeout=2)
+    worker = python("-c", _FILLS_THE_STORE)
+    assert worker.returncode == 0 and worker.stderr.count("streamq: puts are waiting, as the engine is full") == 1
+    with pytest.raises(streamq.CapacityError, match=r"could not put into partition 'train'.*raise memory="):
+        tq.kv_list()
+    assert len(tq.kv_list()["train"]) == int(worker.stdout)

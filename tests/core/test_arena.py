@@ -11,7 +11,7 @@ import pytest
 
 from streamq import CapacityError
 from streamq.sizes import KiB, MiB
-from streamq.tiers import dram, pages
+from streamq.tiers import dram, host_memory, pages
 from tests.support import fill, python
 
 
@@ -32,7 +32,7 @@ def huge_mapped_bytes():
 
 
 def kernel_gives_huge_pages():
-    with open(os.memfd_create("probe"), "rb") as file:
+    with open(pages.memory_file("probe"), "rb") as file:
         pages.size_arena(file.fileno(), pages.HUGE_PAGE_BYTES)
         memory = pages.map_arena(file.fileno(), pages.HUGE_PAGE_BYTES)
     assert pages.address_of(memory) % pages.HUGE_PAGE_BYTES == 0
@@ -40,7 +40,7 @@ def kernel_gives_huge_pages():
     try:
         pages.advise(memory, pages.MADV_COLLAPSE)
     except OSError:
-        return dram.free_huge_bytes() >= 64 * MiB
+        return host_memory.free_huge_bytes() >= 64 * MiB
     return True
 
 
@@ -113,16 +113,3 @@ except streamq.CapacityError as error:
 def test_a_limit_that_the_span_exceeds_is_named(limit, flag):
     run = python("-c", _LIMITED.format(limit))
     assert f"raise `ulimit {flag}`" in run.stdout and not run.stderr
-
-
-@pytest.mark.parametrize(
-    ("own", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")]
-)
-def test_the_default_budget_follows_a_limit_below_the_root_group(tmp_path, monkeypatch, own, file):
-    (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text(f"{400 * MiB}\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    (tmp_path / "own").write_text(f"3:cpu:/other\n{own}\n")
-    monkeypatch.setattr(dram, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(dram, "_OWN_CGROUPS", tmp_path / "own")
-    assert dram.default_budget_bytes() == 100 * MiB

@@ -1,8 +1,9 @@
 import contextlib
 import mmap
-import os
 
 import torch
+
+from streamq.tiers.pages import memory_file
 
 
 def pattern(nbytes, seed=0):
@@ -11,7 +12,7 @@ def pattern(nbytes, seed=0):
 
 def arena(nbytes):
     """Shared memory, as the engine maps it."""
-    fd = os.memfd_create("arena")
+    fd = memory_file("arena")
     with contextlib.closing(open(fd, "r+b")) as file:
         file.truncate(nbytes)
         return torch.frombuffer(mmap.mmap(fd, nbytes), dtype=torch.uint8)

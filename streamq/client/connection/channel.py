@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_er
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
 from streamq.protocol import messages as p
 
+_log = logging.getLogger(__name__)
 Answer = Callable[[Any, StreamqError | None], None]
 
 
@@ -121,6 +123,8 @@ class Channel:
         for notice in notices:
             if isinstance(notice, p.Recall):
                 self.on_recall()
+            elif isinstance(notice, p.Stalled):
+                _log.warning("streamq: puts are waiting, as %s", notice.why)
             elif isinstance(notice, p.Reply | p.Plan | p.Failure) and (entry := self._pending.pop(notice.id, None)):
                 if isinstance(notice, p.Failure):
                     entry[1](None, notice.error())

@@ -7,7 +7,6 @@ is applied whole or not at all; one that fails is halved and tried again, until 
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
@@ -25,12 +24,10 @@ from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
 from streamq.units.pack import Draft
 
-_log = logging.getLogger(__name__)
 UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
 UNIT_ROWS_MAX = 1024
 _CARRIED_BYTES_MAX = 320 * KiB  # with no store, such a unit goes in its commit: one round trip, not three
 _COMMITS_IN_FLIGHT_MAX = 2
-_COMPLAIN_AFTER_S = 30.0
 _RECHECK_S = 0.01
 _ANSWER_PATIENCE_S = 2.0
 
@@ -78,7 +75,6 @@ class _Ticket:
     def __init__(self, writes: list[Write], request: p.Reserve) -> None:
         self.writes = writes
         self.request = request
-        self.complaint: asyncio.TimerHandle | None = None
 
 
 @lru_cache(maxsize=256)
@@ -196,15 +192,12 @@ class Coalescer:
         ticket = _Ticket(writes, p.Reserve(0, self._stream, draft.nbytes, keys, writes[0].create, len(writes) > 1))
         self._channel.request((ticket.request, lambda grant, error: self._reserved(ticket, draft, grant, error)))
         self._reserving += 1
-        ticket.complaint = self._channel.loop.call_later(_COMPLAIN_AFTER_S, self._complain, ticket)
         for write in writes:
             write.ticket = ticket
 
     def _reserved(self, ticket: _Ticket, draft: Draft, grant: Any, error: StreamqError | None) -> None:
         offset, epoch = grant or (None, 0)
         self._reserving -= 1
-        if ticket.complaint is not None:
-            ticket.complaint.cancel()
         for write in ticket.writes:
             write.ticket = None
         writes = self._still_wanted(ticket.writes)
@@ -364,10 +357,3 @@ class Coalescer:
         loop = self._channel.loop
         silence = loop.call_later(_ANSWER_PATIENCE_S, expire, "the engine does not answer")
         self._channel.request((p.WhyFull(0, head.ticket.request.id if head.ticket else 0), answered))
-
-    def _complain(self, ticket: _Ticket) -> None:
-        def answered(reason: str | None, _: StreamqError | None) -> None:
-            if reason is not None:
-                _log.warning("a put to stream %r has waited %g s: %s", self._stream, _COMPLAIN_AFTER_S, reason)
-
-        self._channel.request((p.WhyFull(0, ticket.request.id), answered))

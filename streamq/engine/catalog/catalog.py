@@ -11,7 +11,7 @@ from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
 from streamq.errors import UsageError
-from streamq.protocol.messages import Attach, Reserve
+from streamq.protocol.messages import Alarm, Attach, Reserve
 
 
 class Catalog:
@@ -19,7 +19,8 @@ class Catalog:
         self.clock = Clock(now)
         self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
-        self.installs = 0
+        self.installs = self.uses = 0
+        self.alarm: Alarm | None = None  # the latest
         self.frayed: set[Unit] = set()  # beside those that the streams know of
         self.frayed_away: set[Unit] = set()  # whose copies on other nodes have yet to be told
 

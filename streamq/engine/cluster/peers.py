@@ -192,4 +192,4 @@ class NodeLink(Conversation[m.FromStore]):
             except StreamqError as error:
                 known.append(p.Failure.of(0, error))
         stuck = catalog.deadlock(full.completions_blocked, shed=bool(victims) and not moved)
-        return m.Counsel(known, catalog.holders(), stuck, moved)
+        return m.Counsel(known, catalog.holders(), stuck, moved, catalog.uses)

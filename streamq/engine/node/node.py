@@ -64,7 +64,7 @@ class Host:
         self.tasks = tasks
         self.store = store
         self._demand = demand
-        self.admission = Admission(demand, store, self._explain)
+        self.admission = Admission(demand, store, self._explain, options.full_timeout_s)
         self.hbm = Hbm(demand, store, self.admission, tasks, self.settle)
         self.transfers = Transfers(store, self.hbm, tasks, self.settle)
         self.tiering: Tiering = Tiering(demand, store, self.admission, self.transfers, self.settle)
@@ -164,6 +164,7 @@ class Host:
 
     def tick(self) -> None:
         now = time.monotonic()
+        self.store.arena.follow_host(now)
         self.store.heat.cool(now)
         self.hbm.tick(now)
         if self.fetcher is not None:

@@ -19,7 +19,8 @@ class Holdings:
         self.effects: list[Effect] = []
         self.frayed: set[Unit] = set()
         self.hints = m.Hints([], [])
-        self._counsel = m.Counsel([], "the catalog has not yet said who holds the samples", None, False)
+        self._counsel = m.Counsel([], "the catalog has not yet said who holds the samples", None, False, 0)
+        self.uses = 0
         self._known: dict[int, tuple[p.Reserve, int | p.Failure]] = {}
 
     def keep(self, unit: Unit) -> int:
@@ -46,6 +47,7 @@ class Holdings:
         """Returns whether units were moved to another node."""
         self._counsel = counsel = msgspec.convert(value, m.Counsel)
         self._known = {id(request): (request, known) for request, known in zip(asked, counsel.known, strict=True)}
+        self.uses = counsel.uses
         return counsel.moved
 
     # As the tiers ask of the catalog.

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from streamq.engine.catalog.effects import Notify
 from streamq.engine.node.tiers.copies import Store
 from streamq.engine.node.tiers.demand import Demand
+from streamq.engine.node.tiers.patience import Patience
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError, name_some
-from streamq.protocol.messages import Failure, Message, Recall, Reply, Reserve
+from streamq.protocol.messages import Failure, Message, Recall, Reply, Reserve, Stalled
 from streamq.sizes import format_size
 from streamq.units.format import ALIGN
 
@@ -30,11 +31,11 @@ class Grant(NamedTuple):
 
 
 class Admission:
-    def __init__(self, demand: Demand, store: Store, explain_node: Callable[[], str]) -> None:
+    def __init__(self, demand: Demand, store: Store, explain_node: Callable[[], str], full_timeout_s: float) -> None:
+        self._patience = Patience(full_timeout_s)
         self._explain_node = explain_node
         self._demand = demand
         self._store = store
-        self.new_key_bytes_max = store.budget_bytes - store.budget_bytes // _HEADROOM_SHARE
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self.stopwatch = Stopwatch("room")  # runs while any write waits
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
@@ -45,6 +46,10 @@ class Admission:
         self._stuck_since: float | None = None
         self._own: dict[int, asyncio.Future[Reply | Failure]] = {}
         self._own_ids = itertools.count(1)
+
+    @property
+    def new_key_bytes_max(self) -> int:
+        return (budget_bytes := self._store.budget_bytes) - budget_bytes // _HEADROOM_SHARE
 
     @property
     def demand_bytes(self) -> int:
@@ -58,10 +63,10 @@ class Admission:
     def reserve(self, peer: int, request: Reserve) -> None:
         """Join the queue; `pump` answers."""
         _check_aligned(request.nbytes)
-        if request.nbytes > self._store.budget_bytes:
+        if request.nbytes > (budget_bytes := self._store.arena.full_budget_bytes):
             raise CapacityError(
                 f"{name_some(request.keys)} of stream {request.stream!r} needs {format_size(request.nbytes)}, more "
-                f"than the whole memory budget of {format_size(self._store.budget_bytes)}: raise memory=",
+                f"than the whole memory budget of {format_size(budget_bytes)}: raise memory=",
                 request.keys,
             )
         self.waiting[peer, request.id] = request
@@ -171,16 +176,58 @@ class Admission:
 
     def explain(self) -> str:
         store, holes = self._store, self.fragmented
+        squeezed = " (all that the node's other processes leave)" * self._is_squeezed()
         return (
-            f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)} is in "
-            f"use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave 1/{_HEADROOM_SHARE} free; "
-            f"{self._explain_node()}; {self._demand.holders()}"
+            f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)}"
+            f"{squeezed} is in use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave "
+            f"1/{_HEADROOM_SHARE} free; {self._explain_node()}; {self._demand.holders()}"
         )
 
+    def warn(self, peer: int, why: Callable[[], str]) -> None:
+        """Have a writer log why it waits, unless it has lately. The engine's own log is not one that users watch."""
+        if peer != _ENGINE and self._patience.take_turn_to_warn(peer):
+            self._send(peer, Stalled(why()))
+
     def tick(self, now: float, disk_busy: bool) -> None:
-        """Fail the waiting puts of an engine that has been deadlocked for a moment."""
         self._time_wait()  # a writer may have given up
         self.completions_blocked &= bool(self.waiting)
+        self._end_deadlock(now, disk_busy)
+        self._end_standstill(now)
+
+    def _end_standstill(self, now: float) -> None:
+        """Warn the writers of a full store that nobody uses, and in the end fail their puts.
+
+        Those who read by key never say what they wait for, so only time can tell that they wait for these very puts.
+        """
+        patience, held_bytes = self._patience, self._store.used_bytes - self.slab_bytes - self.reserved_bytes
+        patience.tick(now, self.waiting, self._demand.uses, held_bytes)
+        for peer in patience.worrying():
+            self.warn(peer, self._explain_wait)
+        if hopeless := patience.hopeless():
+            why = (
+                f"{self.explain()}. Nothing was read, cleared or freed for full_timeout={patience.timeout_s:g} s: "
+                f"{self._remedy()}. If a training step takes longer than that, raise full_timeout="
+            )
+            for ticket in hopeless:
+                self._refuse(ticket, CapacityError(why, self.waiting[ticket].keys))
+
+    def _explain_wait(self) -> str:
+        if not self._patience.is_still:
+            return f"{self.explain()}. Readers are slower than writers"
+        return (
+            f"{self.explain()}. Nothing is being read or cleared, and if that lasts for "
+            f"full_timeout={self._patience.timeout_s:g} s the puts will fail. To make room, {self._remedy()}"
+        )
+
+    def _is_squeezed(self) -> bool:
+        return self._store.budget_bytes < self._store.arena.full_budget_bytes
+
+    def _remedy(self) -> str:
+        memory = "free some of the node's memory" if self._is_squeezed() else "raise memory="
+        return f"{memory}, give a spill_dir= with room, or hold fewer samples at a time"
+
+    def _end_deadlock(self, now: float, disk_busy: bool) -> None:
+        """Fail the waiting puts of an engine that has been deadlocked for a moment."""
         idle = self.waiting and not self.reserved_bytes and not disk_busy
         stuck = self._demand.deadlock(self.completions_blocked) if idle else None
         if stuck is None:
@@ -210,6 +257,7 @@ class Admission:
             return False
         del self.waiting[ticket]
         self._stuck_since = None
+        self._patience.granted(ticket)
         self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
         self._send(ticket[0], Reply(ticket[1], (offset, self._store.arena.epoch_of(offset, nbytes))))
         return True

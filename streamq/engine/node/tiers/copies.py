@@ -22,7 +22,6 @@ _log = logging.getLogger(__name__)
 class Store:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self.budget_bytes = arena.space.budget_bytes
         self.allocate = arena.allocate
         self.free = arena.space.free
         self.resident: dict[Unit, None] = {}
@@ -35,6 +34,11 @@ class Store:
         self.on_dropped_away: Callable[[Unit], None] = lambda _: None
         self.numbered: dict[int, Unit] = {}
         self._numbers = itertools.count(1)
+
+    @property
+    def budget_bytes(self) -> int:
+        """It is less than `memory=` while the host's other processes leave less."""
+        return self.arena.space.budget_bytes
 
     @property
     def used_bytes(self) -> int:

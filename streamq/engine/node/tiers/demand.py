@@ -13,6 +13,7 @@ from streamq.protocol.messages import Reserve
 class Demand(Protocol):
     effects: list[Effect]
     frayed: set[Unit]
+    uses: int  # how often samples have been read or cleared, on any node
 
     def known(self, request: Reserve) -> int:
         """How many of a write's keys exist. Raises if they cannot be written."""

@@ -66,6 +66,7 @@ class Tiering:
     def last_needed(self, nbytes: int) -> list[Unit]:
         """Resident units to give up: `nbytes`, and an eighth of the budget more."""
         store, found = self._store, []
+        self._policy.resize(store.budget_bytes)
         nbytes += store.budget_bytes // 8
         upcoming = self._demand.upcoming(store.budget_bytes, open_only=False)
         for unit in self._policy.victims(store.resident, upcoming, spare_window=False):
@@ -77,6 +78,7 @@ class Tiering:
     def poke(self) -> None:
         """Called after every round of requests, so it only decides whether there is work."""
         store = self._store
+        self._policy.resize(store.budget_bytes)
         if any(store.disk_only_bytes.values()):
             self._prefetch()
         pressed = (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
