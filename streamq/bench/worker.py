@@ -13,7 +13,7 @@ import msgspec
 from streamq.bench import sandbox
 from streamq.bench.drivers import Driver
 from streamq.bench.results import Figure, Settings
-from streamq.bench.systems import SYSTEMS
+from streamq.bench.systems import SYSTEMS, module_of
 from streamq.bench.workloads import WORKLOADS
 
 
@@ -28,7 +28,7 @@ async def opened(kind: Callable[..., Driver], *arguments: object) -> AsyncIterat
 async def measure(figures: Path, name: str, settings: Settings, workloads: list[str]) -> None:
     if SYSTEMS[name].needs_sandbox:
         sandbox.require_loopback_only()
-    module = importlib.import_module(f"streamq.bench.systems.{name}")
+    module = importlib.import_module(module_of(name))
     async with module.start() as client:
         for workload in workloads:
             for label, driver in module.DRIVERS[workload].items():

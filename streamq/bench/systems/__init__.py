@@ -4,6 +4,7 @@ A module has `start()`, an async context manager that starts the system and give
 workload, its driver classes by row label.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -76,3 +77,8 @@ SYSTEMS = {
     "yuanrong": System(["roundtrip", "bulk"], _YUANRONG, ("yr",)),
     "ray": System(["roundtrip", "rollout", "bulk"], _RAY_STORE, ("ray",)),
 }
+
+
+def module_of(name: str) -> str:
+    """The variants of streamq and of TransferQueue have a folder each: `streamq_tiers` is in streamq/tiers.py."""
+    return f"{__name__}." + re.sub(r"^(streamq|transferqueue)_", r"\1.", name)
