@@ -1,6 +1,7 @@
 """That the benchmarks run, check their results and report them. No test here looks at a time."""
 
 import json
+import re
 
 import pytest
 
@@ -16,7 +17,9 @@ def test_a_run_shows_progress_writes_figures_and_draws_them(tmp_path):
         "-m", "streamq", "bench", *options, cwd=tmp_path, env={"STREAMQ_DATA_DIR": str(tmp_path / "d")}
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "streamq: roundtrip, 40 MB:" in done.stderr and "| roundtrip, ms | 32 KB |" in done.stdout
+    assert "streamq: roundtrip, 40 MB:" in done.stderr
+    assert re.search(r"^\| roundtrip, ms +\| 32 KB +\|.* 40 MB +\|\n\|-+\|", done.stdout, re.M)
+    assert "\x1b" not in done.stdout + done.stderr
     figures = json.loads((tmp_path / "run.json").read_text())["figures"]
     assert [figure["case"] for figure in figures if figure["system"] == "streamq"] == [
         *ROUNDTRIP_BYTES,

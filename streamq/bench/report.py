@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from rich import box
+from rich.table import Table
 
+from streamq import terminal
 from streamq.bench.results import Figure, Run
 from streamq.bench.systems import (
     BASELINES,
@@ -171,4 +174,9 @@ def _number(value: float) -> str:
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    table, console = Table(*header, box=box.MARKDOWN), terminal.console(plain=True)
+    for row in rows:
+        table.add_row(*row)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get().strip()

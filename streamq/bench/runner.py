@@ -14,7 +14,9 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from rich.progress import Progress
 
+from streamq import terminal
 from streamq.bench import disk, machine, sandbox
 from streamq.bench.results import Figure, Run, Settings
 from streamq.bench.systems import SYSTEMS, System
@@ -36,14 +38,19 @@ def run(systems: list[str], workloads: list[str], settings: Settings) -> Run:
             del plan[name]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running system is ended too
     result.methods = {name: METHODS[name] for chosen in plan.values() for name in chosen if name in METHODS}
-    start = time.monotonic()
+    start, console = time.monotonic(), terminal.console(stderr=True)
+    # With no thread to refresh it, the bar takes no time from the system that is being measured.
+    progress = Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
 
     def say(number: int, what: str) -> None:
-        print(f"[{number}/{len(plan)}, {time.monotonic() - start:3.0f} s] {what}", file=sys.stderr)
+        console.print(f"[{number}/{len(plan)}, {time.monotonic() - start:3.0f} s] {what}")
 
-    for number, (name, chosen) in enumerate(plan.items(), 1):
-        say(number, f"starting {name}: {', '.join(chosen)}")
-        _run_system(prefix if SYSTEMS[name].needs_sandbox else [], name, chosen, result, partial(say, number))
+    with progress:
+        bar = progress.add_task("", total=len(plan))
+        for number, (name, chosen) in enumerate(plan.items(), 1):
+            progress.update(bar, description=name, completed=number - 1, refresh=True)
+            say(number, f"starting {name}: {', '.join(chosen)}")
+            _run_system(prefix if SYSTEMS[name].needs_sandbox else [], name, chosen, result, partial(say, number))
     result.elapsed_s = round(time.monotonic() - start, 1)
     return result
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import shutil
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -91,11 +89,10 @@ def stats(address: str | None, as_json: bool, timeout: float, **flags: Any) -> N
     """Print an engine's rates, backlog, waits and bottleneck."""
     from streamq.cli.probe import ask_once, locate
     from streamq.cli.view import describe
+    from streamq.terminal import console
 
-    found = ask_once(locate(address, timeout, **flags))
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 120
-    text = json.dumps(found, indent=2) if as_json else "\n".join(line.text for line in describe(found, width))
-    click.echo(text.encode(sys.stdout.encoding, "backslashreplace"))
+    found, out = ask_once(locate(address, timeout, **flags)), console()
+    click.echo(json.dumps(found, indent=2)) if as_json else out.print(describe(found, out.width))
 
 
 @main.command()
@@ -118,8 +115,10 @@ def inspect(path: str, as_json: bool) -> None:
     """Describe and verify a checkpoint or a data directory. Exits with 1 if it is damaged."""
     from streamq.cli.inspection import describe
     from streamq.engine.durable.inspection import inspect_directory
+    from streamq.terminal import console
 
-    report = inspect_directory(path)
+    with console(stderr=True).status("Checking every byte"):
+        report = inspect_directory(path)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(describe(path, report)))
     raise SystemExit(0 if report["intact"] else 1)
 

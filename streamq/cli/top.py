@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import curses
 import logging
+import os
+import re
+import select
 import signal
 import sys
+import termios
 import threading
 import time
+import tty
 from typing import Any
 
+from rich.console import Console, Group
+from rich.live import Live
+from rich.segment import Segment, SegmentLines
+from rich.styled import Styled
+from rich.text import Text
+
+from streamq import terminal
 from streamq.cli.probe import ask
-from streamq.cli.text import head
-from streamq.cli.view import Line, Style, describe, sentence
+from streamq.cli.view import FAULT, describe, sentence
 from streamq.client.connection.link import Endpoint, Link
 from streamq.errors import StreamqError, UsageError
 
-_KEY_WAIT_MS = 100
-_QUIT = (ord("q"), ord("Q"))
+_KEY_WAIT_S = 0.1
+_KEY = re.compile(rb"\x1b[\[O](\d~|[A-Z])")  # the group tells the arrows, Page Up, Page Down, Home and End apart
+_HOME, _END = (b"H", b"1~", b"7~"), (b"F", b"4~", b"8~")
 
 
 class _Watcher:
@@ -43,57 +54,49 @@ class _Watcher:
 def top(endpoint: Endpoint, interval_s: float) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("top needs a terminal: `streamq stats` prints the same once, and `--json` is for scripts")
-    watcher = _Watcher(endpoint, interval_s)
+    if (console := terminal.console()).is_dumb_terminal:
+        raise UsageError("top cannot draw on this terminal: set TERM, or use `streamq stats`")
+    watcher, modes, suspended = _Watcher(endpoint, interval_s), termios.tcgetattr(sys.stdin), threading.Event()
     logging.disable()  # a line on standard error would tear the screen
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        curses.setupterm()
-        if curses.tigetstr("cup") is None:
-            raise curses.error("it cannot move its cursor")
-    except curses.error as error:
-        raise UsageError(f"top cannot draw on this terminal ({error}): set TERM, or use `streamq stats`") from None
+    signal.signal(signal.SIGTSTP, lambda *_: suspended.set())  # Ctrl-Z gives the terminal back before it stops
     with contextlib.suppress(KeyboardInterrupt):
-        curses.wrapper(_run, watcher)
+        while True:
+            try:
+                tty.setcbreak(sys.stdin)
+                with Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False) as live:
+                    _run(live, watcher, suspended)
+            finally:
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+            if not suspended.is_set():
+                return
+            suspended.clear()
+            signal.raise_signal(signal.SIGSTOP)
 
 
-def _run(screen: curses.window, watcher: _Watcher) -> None:
-    styles = _styles()
-    screen.timeout(_KEY_WAIT_MS)
-    first, drawn, lines = 0, None, list[Line]()
-    while sys.stdin.isatty():  # which a terminal that has hung up is not
-        (height, width), news = screen.getmaxyx(), watcher.news
-        if drawn is None or drawn[0] is not news or drawn[1] != width:
-            drawn, lines = (news, width), _lines(*news, width)
-        page = max(height - 1, 1)
-        first = max(min(first, len(lines) - page), 0)
-        more = f"lines {first + 1}-{first + page} of {len(lines)}, arrows scroll  " * (len(lines) > page)
-        screen.erase()
-        for row, line in enumerate(lines[first : first + page]):
-            _put(screen, row, line.text, curses.A_DIM if news[1] and line.style != "fault" else styles[line.style])
-        _put(screen, page, f"q quits  {more}(rates over {news[0]['activity']['window_s']:.0f} s)", curses.A_DIM)
-        if (key := screen.getch()) in _QUIT:
-            return
-        moves = {curses.KEY_DOWN: 1, curses.KEY_UP: -1, curses.KEY_NPAGE: page, curses.KEY_PPAGE: -page}
-        first += (moves | {curses.KEY_END: len(lines), curses.KEY_HOME: -len(lines)}).get(key, 0)
+def _run(live: Live, watcher: _Watcher, suspended: threading.Event) -> None:
+    """Draws whenever the figures, the size or the scrolling have changed, until q or Ctrl-Z."""
+    first, keys, drawn, lines = 0, b"", None, list[list[Segment]]()
+    while not suspended.is_set():
+        news, (width, height) = now = watcher.news, live.console.size
+        if now != drawn:
+            lines = _lines(live.console, *news)
+        if now != drawn or keys:
+            drawn, page = now, max(height - 1, 1)
+            moves = {b"A": -1, b"B": 1, b"5~": -page, b"6~": page}
+            moves |= dict.fromkeys(_HOME, -len(lines)) | dict.fromkeys(_END, len(lines))
+            first = max(min(first + sum(moves.get(key, 0) for key in _KEY.findall(keys)), len(lines) - page), 0)
+            more = f"lines {first + 1}-{first + page} of {len(lines)}, arrows scroll  " * (len(lines) > page)
+            footer = f"q quits  {more}(rates over {news[0]['activity']['window_s']:.0f} s)"
+            shown = SegmentLines([*lines[first : first + page], *[[]] * (page - len(lines))], new_lines=True)
+            live.update(Group(shown, Text(footer[:width], "dim")), refresh=True)
+        keys = b""
+        if select.select([sys.stdin], [], [], _KEY_WAIT_S)[0]:
+            keys = os.read(sys.stdin.fileno(), 1024)
+            if not keys or b"q" in _KEY.sub(b"", keys).lower():  # a terminal that has hung up gives no keys
+                return
 
 
-def _lines(stats: dict[str, Any], trouble: str | None, width: int) -> list[Line]:
-    lines = list(describe(stats, width))
-    return lines if trouble is None else [*sentence(trouble, width, "fault"), Line(""), *lines]
-
-
-def _styles() -> dict[Style, int]:
-    styles: dict[Style, int] = {"plain": 0, "title": curses.A_REVERSE, "notice": curses.A_BOLD, "fault": curses.A_BOLD}
-    with contextlib.suppress(curses.error):
-        curses.curs_set(0)
-    with contextlib.suppress(curses.error, ValueError):  # no colours
-        curses.use_default_colors()
-        curses.init_pair(1, curses.COLOR_RED, -1)
-        styles["fault"] |= curses.color_pair(1)
-    return styles
-
-
-def _put(screen: curses.window, row: int, text: str, style: int) -> None:
-    text = text.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
-    with contextlib.suppress(curses.error):  # the last cell, or a row that a resize has just taken away
-        screen.addstr(row, 0, head(text, screen.getmaxyx()[1]), style)
+def _lines(console: Console, stats: dict[str, Any], trouble: str | None) -> list[list[Segment]]:
+    view = describe(stats, console.width)
+    return console.render_lines(view if trouble is None else Group(sentence(trouble, FAULT), "", Styled(view, "dim")))

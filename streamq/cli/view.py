@@ -1,57 +1,90 @@
-"""`stats()` as lines for people: what `streamq stats` prints and `streamq top` draws."""
+"""`stats()` for people: what `streamq stats` prints and `streamq top` draws."""
 
 from __future__ import annotations
 
 import datetime
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from streamq.cli.text import Column, printable, table, wrap
+from rich.cells import cell_len, set_cell_size
+from rich.console import RenderableType, group
+from rich.table import Column, Table
+from rich.text import Text
+
 from streamq.protocol.messages import nodes_in
 from streamq.sizes import format_size
+from streamq.terminal import printable
 
 Stats = Mapping[str, Any]
-Style = Literal["plain", "title", "notice", "fault"]
+FAULT = "bold red"
 _BOTTLENECKS_SHOWN = 3
 _SENTENCE_CHARS_MAX = 400
+_GAP_CELLS = 2
+_NAME_CELLS_MIN, _NAME_CELLS_MAX = 12, 48
+
+# The columns after the name, each with how much it is needed. A narrow terminal drops the least needed first.
+_TASK_COLUMNS = {
+    "CONSUMERS": 3, "LACKING": 7, "READY": 8, "LEASED": 2, "ACKED/S": 6, "ACKED": 1, "DROPPED": 5, "STARVED": 9,
+    "LANDING": 4,
+}  # fmt: skip
+_STREAM_COLUMNS = {"STATE": 3, "VERSION": 1, "SAMPLES": 6, "WRITES/S": 5, "BYTES/S": 4, "PACED": 2}
+_NODE_COLUMNS = {"DRAM": 6, "HBM": 3, "SSD": 4, "TO SSD/S": 2, "FROM SSD/S": 1, "BLOCKED": 5}
+_PATH_COLUMNS = {"READS/S": 2, "BYTES/S": 3, "BYTES": 1}
 
 
-class Line(NamedTuple):
-    text: str
-    style: Style = "plain"
-
-
-def describe(stats: Stats, width: int) -> Iterator[Line]:
+@group()
+def describe(stats: Stats, width: int) -> Iterator[RenderableType]:
     engine, activity, nodes = stats["engine"], stats["activity"], nodes_in(stats)
     uptime = datetime.timedelta(seconds=int(engine["uptime_s"]))
     facts = f"up {uptime}, cpu {activity['cpu_share']:.0%}, {engine['connections']} connections"
-    yield from sentence(f"streamq at {engine['address']}: {facts}", width, "plain")
-    yield Line("")
-    for fault in _faults(stats, nodes):
-        yield from sentence(f"Fault: {fault}", width, "fault")
+    yield from (sentence(f"streamq at {engine['address']}: {facts}"), "")
+    yield from (sentence(f"Fault: {fault}", FAULT) for fault in _faults(stats, nodes))
     first, *others = [found["text"] for found in stats["bottlenecks"][:_BOTTLENECKS_SHOWN]] or [None]
-    yield from sentence(f"Bottleneck: {first or 'none, as nothing is waiting'}", width, "notice" if first else "plain")
-    for text in others:
-        yield from sentence(f"Also: {text}", width, "plain")
-    yield from _section(_TASK_COLUMNS, list(_tasks(stats)), width)
-    yield from _section(_STREAM_COLUMNS, list(_streams(stats)), width)
-    yield from _section(_NODE_COLUMNS, [_node(name, nodes[name], activity["nodes"][name]) for name in nodes], width)
-    yield from _section(_PATH_COLUMNS, [_path(name, path) for name, path in activity["paths"].items()], width)
+    yield sentence(f"Bottleneck: {first or 'none, as nothing is waiting'}", "bold" if first else "")
+    yield from (sentence(f"Also: {text}") for text in others)
+    for title, columns, rows in [
+        ("TASK", _TASK_COLUMNS, list(_tasks(stats))),
+        ("STREAM", _STREAM_COLUMNS, list(_streams(stats))),
+        ("NODE", _NODE_COLUMNS, [_node(name, nodes[name], activity["nodes"][name]) for name in nodes]),
+        ("PATH", _PATH_COLUMNS, [_path(name, path) for name, path in activity["paths"].items()]),
+    ]:
+        if rows:
+            yield from ("", _table(title, columns, rows, width))
     if data := stats["data"]:
         sizes = f"{format_size(data['segment_bytes'])} of payload, {format_size(data['journal_bytes'])} of journal"
-        yield Line("")
-        yield from sentence(f"Durable: {sizes}", width, "plain")
+        yield from ("", sentence(f"Durable: {sizes}"))
 
 
-def sentence(text: str, width: int, style: Style) -> Iterator[Line]:
-    text = text if len(text) <= _SENTENCE_CHARS_MAX else text[:_SENTENCE_CHARS_MAX] + "..."
-    return (Line(line, style) for line in wrap(printable(text), width))
+def sentence(text: str, style: str = "") -> Text:
+    return Text(printable(text if len(text) <= _SENTENCE_CHARS_MAX else text[:_SENTENCE_CHARS_MAX] + "..."), style)
 
 
-def _section(columns: Sequence[Column], rows: list[list[str]], width: int) -> Iterator[Line]:
-    if rows:
-        title, *lines = table(columns, rows, width)
-        yield from (Line(""), Line(title, "title"), *map(Line, lines))
+def _table(title: str, needs: Mapping[str, int], rows: Sequence[Sequence[str]], width: int) -> Table:
+    """A row is a name, which may be shortened, and figures, which are shown whole or not at all."""
+    names = [printable(row[0]) for row in rows]
+    figures = dict(zip(needs, zip(*(row[1:] for row in rows), strict=True), strict=True))
+    widths = {heading: max(map(len, (heading, *cells))) for heading, cells in figures.items()}
+    name_cells = min(max(map(cell_len, (title, *names))), _NAME_CELLS_MAX)
+    while (room := width - sum(widths.values()) - _GAP_CELLS * len(widths)) < min(name_cells, 2 * _NAME_CELLS_MIN):
+        if not widths or (room >= _NAME_CELLS_MIN and len(widths) <= 4):
+            break
+        del widths[min(widths, key=needs.__getitem__)]
+    name_cells = max(min(name_cells, room), 1)
+    columns = [Column(heading, justify="right", width=cells) for heading, cells in widths.items()]
+    first = Column(title, width=name_cells, no_wrap=True, overflow="crop")
+    table = Table(first, *columns, box=None, padding=(0, _GAP_CELLS // 2), pad_edge=False, header_style="reverse")
+    # Each column is one cell of many lines, which rich lays out several times faster than a cell for each figure.
+    shown = [[_shorten(name, name_cells) for name in names], *(figures[heading] for heading in widths)]
+    table.add_row(*(Text("\n".join(cells)) for cells in shown))
+    return table
+
+
+def _shorten(name: str, width: int) -> str:
+    """The middle goes, since names often differ only at the end."""
+    if cell_len(name) <= width:
+        return name
+    end_cells = (width - 1) // 2
+    return f"{set_cell_size(name, width - 1 - end_cells)}~{set_cell_size(name[::-1], end_cells)[::-1]}"
 
 
 def _faults(stats: Stats, nodes: Stats) -> Iterator[str]:
@@ -68,23 +101,6 @@ def _faults(stats: Stats, nodes: Stats) -> Iterator[str]:
         yield f"nodes lost so far: {cluster['lost_nodes']}, with {cluster['lost_units']:,} units"
     if cluster and cluster["units_short_of_replicas"]:
         yield f"{cluster['units_short_of_replicas']:,} units are short of replicas"
-
-
-def _columns(*titles_and_needs: tuple[str, int]) -> list[Column]:
-    return [Column(*pair) for pair in titles_and_needs]
-
-
-_TASK_COLUMNS = _columns(
-    ("TASK", 0), ("CONSUMERS", 3), ("LACKING", 7), ("READY", 8), ("LEASED", 2), ("ACKED/S", 6), ("ACKED", 1),
-    ("DROPPED", 5), ("STARVED", 9), ("LANDING", 4),
-)  # fmt: skip
-_STREAM_COLUMNS = _columns(
-    ("STREAM", 0), ("STATE", 3), ("VERSION", 1), ("SAMPLES", 6), ("WRITES/S", 5), ("BYTES/S", 4), ("PACED", 2)
-)
-_NODE_COLUMNS = _columns(
-    ("NODE", 0), ("DRAM", 6), ("HBM", 3), ("SSD", 4), ("TO SSD/S", 2), ("FROM SSD/S", 1), ("BLOCKED", 5)
-)
-_PATH_COLUMNS = _columns(("PATH", 0), ("READS/S", 2), ("BYTES/S", 3), ("BYTES", 1))
 
 
 def _tasks(stats: Stats) -> Iterator[list[str]]:

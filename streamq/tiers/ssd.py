@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import aiofiles.ospath
+import aiofiles.os
 import msgspec
 
 from streamq.errors import StorageError
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 def off_loop(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
     """Disk I/O never runs on the engine's loop."""
-    return aiofiles.ospath.wrap(call)(*args, **kwargs)  # type: ignore[no-any-return, attr-defined, unused-ignore]
+    return aiofiles.os.wrap(call)(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def segment_path(directory: str, id: int) -> str:

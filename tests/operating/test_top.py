@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import select
 import signal
 import struct
@@ -13,11 +14,13 @@ import sys
 import termios
 import uuid
 
+import psutil
 import pyte
 import pytest
+from rich.cells import cell_len
+from rich.console import Console
 
 import streamq
-from streamq.cli.text import cells
 from streamq.cli.view import describe
 from tests.operating.helpers import HOSTILE
 from tests.support import ROOT, eventually_sync, python, serve
@@ -116,6 +119,42 @@ def test_top_can_be_ended_while_its_engine_is_frozen(terminal):
         top.check_exit()
 
 
+def test_ctrl_z_gives_the_terminal_back_until_top_goes_on(terminal):
+    with serve("--memory", "8MiB") as engine:
+        top = terminal("top", engine.address)
+        top.until("q quits")
+        top.process.send_signal(signal.SIGTSTP)
+        eventually_sync(lambda: top.text() and psutil.Process(top.process.pid).status() == psutil.STATUS_STOPPED, 60)
+        assert termios.tcgetattr(top.device) == top.modes and not top.screen.cursor.hidden
+        top.screen.reset()
+        top.process.send_signal(signal.SIGCONT)
+        top.until("q quits")
+        top.press(b"q")
+        top.check_exit()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_names_stay_text_on_a_terminal_and_in_a_pipe_which_gets_plain_whole_lines(terminal, encoding):
+    names = {"[red]x[/]": "[red]x[/]", ":smile:": ":smile:", "a\x1b[31m\nb": "a\\x1b[31m\\nb", "w" * 48: "w" * 48}
+    with serve("--memory", "8MiB") as engine, streamq.sync.connect(engine.address) as sq:
+        for name in [*names, "奖"]:
+            sq.stream(name, tasks=["t"]).put("k", {"x": 1})
+        env = {"FORCE_COLOR": "1", "COLUMNS": "80", "PYTHONIOENCODING": encoding}
+        piped = python("-m", "streamq", "stats", engine.address, "--timeout=60", env=env, check=True).stdout
+        shown = terminal("stats", engine.address, "--timeout=60")
+        shown.check_exit()
+    for text in (piped, shown.text()):
+        assert all(re.search(rf"^{re.escape(name)} +open ", text, re.M) for name in names.values()), text
+    assert re.search(r"^(奖|\\u5956) +open ", piped, re.M) and "\x1b" not in piped
+    assert re.search(r"^TASK {46}CONSUMERS  LACKING .* LANDING$", piped, re.M)
+    assert {cell.fg for line in shown.screen.buffer.values() for cell in line.values()} == {"default"}
+
+
+def test_neither_an_engine_nor_a_client_loads_rich():
+    code = "import sys, streamq.sync, streamq.cli, streamq.engine.main; print('rich' in sys.modules)"
+    assert python("-c", code, check=True).stdout.strip() == "False"
+
+
 async def test_stats_prints_the_same_over_tcp_and_loads_no_torch(start, tmp_path):
     (tmp_path / "token").write_text("secret")
     (config := tmp_path / "streamq.toml").write_text('token_file = "token"')
@@ -129,8 +168,9 @@ async def test_stats_prints_the_same_over_tcp_and_loads_no_torch(start, tmp_path
     assert printed.keys() == stats.keys() and printed["streams"] == stats["streams"]
     assert "streamq.cli.probe" in run.stderr and "torch" not in run.stderr
     for width in (8, 21, 40, 80, 200):
-        lines = [line.text for line in describe(printed, width)]
-        assert all(line.isprintable() and cells(line) <= width for line in lines)
+        drawn = Console(width=width).render_lines(describe(printed, width), pad=False)
+        lines = ["".join(segment.text for segment in line) for line in drawn]
+        assert all(line.isprintable() and cell_len(line) <= width for line in lines)
     assert "has no consumer, and holds 1 sample" in lines[2]
 
 

@@ -4,8 +4,11 @@ import random
 from statistics import fmean
 
 import torch
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 import streamq
+from streamq import terminal
 from streamq.cli.demo import cipher
 
 ROLLOUT_WORKERS = ["rollout-0", "rollout-1"]
@@ -68,7 +71,7 @@ def trainer(sq: streamq.sync.Client, name: str, steps: int) -> None:
             _update(policy, optimiser, batch)
             rewards.append(batch["reward"].mean().item())
             if step in (1, steps) or step % max(1, steps // _PROGRESS_LINES) == 0:
-                print(_progress_line(step, steps, rewards[-1], batch), flush=True)
+                terminal.console().print(_progress_line(step, steps, rewards[-1], batch))
     print(_verdict(rewards), flush=True)
 
 
@@ -83,10 +86,14 @@ def _update(policy: torch.Tensor, optimiser: torch.optim.Optimizer, batch: strea
     optimiser.step()
 
 
-def _progress_line(step: int, steps: int, mean_reward: float, batch: streamq.sync.Batch) -> str:
-    bar = ("#" * round(mean_reward * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-    example = f"{batch['answer'][0]} read as {cipher.spell(batch['guess'][0])}"
-    return f"step {step:{len(str(steps))}}/{steps}  reward {mean_reward:.2f} [{bar}]  {example}"
+def _progress_line(step: int, steps: int, mean_reward: float, batch: streamq.sync.Batch) -> Table:
+    line = Table.grid(padding=(0, 2))
+    line.add_row(
+        f"step {step:{len(str(steps))}}/{steps}  reward {mean_reward:.2f}",
+        ProgressBar(total=1, completed=mean_reward, width=_BAR_WIDTH),
+        f"{batch['answer'][0]} read as {cipher.spell(batch['guess'][0])}",
+    )
+    return line
 
 
 def _verdict(rewards: list[float]) -> str:
