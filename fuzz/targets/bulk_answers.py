@@ -36,7 +36,7 @@ def run(data: bytes) -> bool:
     plan = plan_for(script[0][0] if script else 0, p.AtNode(0, 0))
     plan.holders = [p.Holder(1, "holder", "nowhere", 0, b"", b"")]
     ours, theirs = socket.socketpair()
-    with ours, theirs, mock.patch.object(bulk, "Wire", partial(_Paired, theirs)), refusable():
+    with ours, theirs, mock.patch.object(bulk, "BulkConnection", partial(_Paired, theirs)), refusable():
         ours.sendall(b"".join(map(_framed, script[1:])) if script else data)
         ours.shutdown(socket.SHUT_WR)
         read(plan, memoryview(b""))
@@ -50,7 +50,7 @@ def _framed(item: bytes) -> bytes:
     return f.LENGTH.pack(len(item)) + item
 
 
-class _Paired(bulk.Wire):
+class _Paired(bulk.BulkConnection):
     """A connection that is past its handshake."""
 
     def __init__(self, sock: socket.socket, address: bulk.Address, key: bytes, timeout_s: float) -> None:

@@ -59,4 +59,4 @@ def read(plan: p.Plan, arena: memoryview, copy: bool = True) -> None:
         for name in contents.columns:
             assert len(list(contents.build(name))) == ROWS, "a column has lost or gained rows"
     finally:
-        reader.wires.close()
+        reader.bulk.close()

@@ -19,7 +19,7 @@ class Context:
         self.channel = channel
         self.codec = ValueCodec(allow_pickle)
         self.reader = Reader(router, self.codec)
-        self.packer = Packer(router.lanes, self.reader.wires, hbm_bytes, router.fabric)
+        self.packer = Packer(router.lanes, self.reader.bulk, hbm_bytes, router.fabric)
         self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
         self.slab = Slab(channel)
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
@@ -31,5 +31,5 @@ class Context:
             self.packer.close()
         finally:
             self.reader.router.close()
-            self.reader.wires.close()
+            self.reader.bulk.close()
             self.reader.pool.clear()

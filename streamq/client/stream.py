@@ -12,18 +12,18 @@ from typing_extensions import Unpack
 from streamq.client import arguments as check
 from streamq.client import watch
 from streamq.client.batch.batch import Batch
+from streamq.client.batch.contents import Contents
 from streamq.client.consume.batches import BatchStream
 from streamq.client.consume.cursor import Cursor
 from streamq.client.consume.options import ConsumeOptions, open_cursor
 from streamq.client.context import Context
 from streamq.client.read.get import read, slot_for
-from streamq.client.read.land import Contents
 from streamq.client.read.slots import Slot
 from streamq.client.write.appends import check_offset, chunks_of, reason_text
 from streamq.client.write.capture import Captured, capture
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.client.write.reserve import Spec, as_blanks, reservation
-from streamq.client.write.submit import Pipeline
+from streamq.client.write.submit import Submitter
 from streamq.devices import cards_in_use
 from streamq.errors import SchemaError
 from streamq.protocol import messages as p
@@ -55,7 +55,7 @@ class Stream:
         self._context = context
         self._channel = context.channel
         self._coalescer = Coalescer(name, context)
-        self._pipeline = Pipeline(self._coalescer)
+        self._submitter = Submitter(self._coalescer)
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -130,11 +130,11 @@ class Stream:
     ) -> None:
         """A pipelined `put`: it takes a copy of the values and returns. `flush` waits for it, and raises its error."""
         snapshot = self._fields(fields, snapshot=True)
-        await self._pipeline.submit(self._single(key, snapshot, tags, version, create), snapshot.nbytes)
+        await self._submitter.submit(self._single(key, snapshot, tags, version, create), snapshot.nbytes)
 
     async def flush(self) -> None:
         """Return when the engine has everything submitted so far. An error's `keys` are all the puts that failed."""
-        await self._pipeline.flush()
+        await self._submitter.flush()
 
     def reserve(
         self,
@@ -219,7 +219,7 @@ class Stream:
 
     async def fail(self, reason: object) -> None:
         """Take no new keys. Consumers get what is ready, and then `ProducerFailed` with this reason."""
-        await self._pipeline.settle(_FAIL_PATIENCE_S)
+        await self._submitter.wait(_FAIL_PATIENCE_S)
         await self._channel.call(p.Finish(0, self.name, reason_text(reason)))
 
     def _fields(self, fields: Any, snapshot: bool = False) -> Captured:

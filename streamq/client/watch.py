@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from streamq.client.batch.contents import Contents
 from streamq.client.connection.channel import Channel
-from streamq.client.read.land import Contents
 from streamq.errors import Timeout, UsageError
 from streamq.protocol import messages as p
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamq.client.arguments import check_name, check_names
+from streamq.client.batch.contents import Contents
+from streamq.client.batch.resolve import MixedField
 from streamq.client.client import Client
-from streamq.client.read.land import Contents
-from streamq.client.read.resolve import MixedField
 from streamq.client.stream import Stream
 from streamq.compat.tensordicts import rows_in
 from streamq.config.options import Directory, absolute_path

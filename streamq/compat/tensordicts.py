@@ -11,9 +11,9 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from streamq.client.arguments import as_columns
+from streamq.client.batch.contents import Contents
 from streamq.client.batch.ragged import Ragged
-from streamq.client.read.land import Contents
-from streamq.client.read.resolve import Tensors
+from streamq.client.batch.resolve import Tensors
 from streamq.client.write.capture import capture
 from streamq.compat import containers
 from streamq.devices import cards_in_use

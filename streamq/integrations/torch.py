@@ -291,8 +291,8 @@ class _Worker(IterableDataset[_Event]):
             except StreamqError as error:
                 yield "error", info.id, 0, error
             else:
-                if (lander := batches._cursor._lander) is not None:
-                    lander.runs_ahead = True
+                if (prefetcher := batches._cursor._prefetcher) is not None:
+                    prefetcher.runs_ahead = True
                 yield from self._events(info.id, partial(thread.submit, next, batches, None), held)
             yield "end", info.id, 0, None
             while True:
@@ -320,7 +320,7 @@ class _Worker(IterableDataset[_Event]):
 
 def _mark(batch: sync.Batch, used: bool) -> None:
     assert batch._lease is not None
-    batch._lease.lander.send(Use(batch._lease.id, used))
+    batch._lease.prefetcher.send(Use(batch._lease.id, used))
 
 
 def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:

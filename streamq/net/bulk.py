@@ -44,7 +44,7 @@ class Unreachable(PathError):
         return error
 
 
-class Wire:
+class BulkConnection:
     def __init__(self, address: Address, key: bytes, timeout_s: float) -> None:
         self.address = address
         self.socket = socket.create_connection(address, timeout_s)
@@ -91,16 +91,18 @@ class Wire:
             raise AuthError("it has another token")
 
 
-class Visit:
+class OpenGrant:
     """One grant, open at its holder. The units stay in place until it is closed."""
 
-    def __init__(self, wires: Wires, network: p.Network, holder: p.Holder, wire: Wire, opened: f.Opened) -> None:
+    def __init__(
+        self, bulk: BulkPool, network: p.Network, holder: p.Holder, connection: BulkConnection, opened: f.Opened
+    ) -> None:
         self.network = network
         self.holder = holder
         self.opened = opened
-        self.wires = wires
-        self.timeout_s = wire.timeout_s
-        self._wire = wire
+        self.bulk = bulk
+        self.timeout_s = connection.timeout_s
+        self._connection = connection
         self._open = True
 
     def pull(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
@@ -108,15 +110,15 @@ class Visit:
         with self._guard():
             for first in range(0, len(ranges), _RANGES_PER_PULL_MAX):
                 some = ranges[first : first + _RANGES_PER_PULL_MAX]
-                self._wire.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
-                self._wire.expect(f.Ready)
-                self._wire.move([view for _, _, view in some], sending=False)
+                self._connection.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
+                self._connection.expect(f.Ready)
+                self._connection.move([view for _, _, view in some], sending=False)
 
     def pull_beside(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
-        """`pull` on a connection of its own. This visit keeps the units in place, unless it has been cut unnoticed."""
-        with contextlib.closing(self.wires.visit(self.network, self.holder)) as other:
+        """`pull` on a connection of its own. This grant keeps the units in place, unless it has been cut unnoticed."""
+        with contextlib.closing(self.bulk.open(self.network, self.holder)) as other:
             if [head.table for head in other.opened.heads] != [head.table for head in self.opened.heads]:
-                raise Unreachable.at(self.holder, self._wire.address, "its units moved in the middle of a read")
+                raise Unreachable.at(self.holder, self._connection.address, "its units moved in the middle of a read")
             other.pull(ranges)
 
     def close(self, *, confirm: bool = False) -> None:
@@ -125,40 +127,40 @@ class Visit:
             return
         with contextlib.nullcontext() if confirm else contextlib.suppress(Unreachable), self._guard():
             if not self.opened.inline:
-                self._wire.send(f.Done(confirm))
+                self._connection.send(f.Done(confirm))
                 if confirm:
-                    self._wire.expect(f.Ready)
+                    self._connection.expect(f.Ready)
             self._open = False
-            self.wires.give_back(self._wire)
+            self.bulk.give_back(self._connection)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
         if not self._open:
-            raise Unreachable.at(self.holder, self._wire.address, "the connection is closed")
+            raise Unreachable.at(self.holder, self._connection.address, "the connection is closed")
         try:
             yield
         except BaseException as error:
             self._open = False
-            f.hang_up(self._wire.socket)
+            f.hang_up(self._connection.socket)
             if isinstance(error, OSError | StreamqError):
-                raise Unreachable.at(self.holder, self._wire.address, error) from None
+                raise Unreachable.at(self.holder, self._connection.address, error) from None
             raise
 
 
-class Wires:
+class BulkPool:
     """A pool of connections, for any thread. It keeps a few for each holder, and drops the longest unused."""
 
     def __init__(self, fabric: str = "") -> None:
         self._fabric = fabric
-        self._idle: dict[Address, list[Wire]] = {}
+        self._idle: dict[Address, list[BulkConnection]] = {}
         self._count = 0
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS_MAX, "streamq-bulk")
         self._closed = False
 
-    def visit(self, network: p.Network, holder: p.Holder) -> Visit:
-        wire, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
-        return Visit(self, network, holder, wire, opened)
+    def open(self, network: p.Network, holder: p.Holder) -> OpenGrant:
+        connection, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
+        return OpenGrant(self, network, holder, connection, opened)
 
     def push(self, network: p.Network, offset: int, views: Sequence[memoryview]) -> None:
         """Fill space that the catalog's own store has granted."""
@@ -174,12 +176,12 @@ class Wires:
         finally:
             wait(others)
 
-    def give_back(self, wire: Wire) -> None:
+    def give_back(self, connection: BulkConnection) -> None:
         with self._lock:
-            self._idle[wire.address] = idle = [*self._idle.pop(wire.address, ()), wire]
+            self._idle[connection.address] = idle = [*self._idle.pop(connection.address, ()), connection]
             self._count += 1
             if len(idle) > _IDLE_PER_HOLDER_MAX or self._closed:
-                self._pop(wire.address, 0).socket.close()
+                self._pop(connection.address, 0).socket.close()
             elif self._count > _IDLE_MAX:
                 self._pop(next(iter(self._idle)), 0).socket.close()
 
@@ -190,28 +192,28 @@ class Wires:
                 self._pop(next(iter(self._idle)), 0).socket.close()
         self._threads.shutdown()
 
-    def _pop(self, address: Address, index: int) -> Wire:
-        wire = self._idle[address].pop(index)
+    def _pop(self, address: Address, index: int) -> BulkConnection:
+        connection = self._idle[address].pop(index)
         self._count -= 1
         if not self._idle[address]:
             del self._idle[address]
-        return wire
+        return connection
 
     def _ask(
         self, network: p.Network, holder: p.Holder, request: p.Message, payload: Sequence[memoryview], kind: type[A]
-    ) -> tuple[Wire, A]:
+    ) -> tuple[BulkConnection, A]:
         """A connection from the pool may have been closed while it lay there, so that failure is not the last word."""
         address = holder.host or network.catalog_host, holder.port
         while True:
             with self._lock:
-                wire = pooled = self._pop(address, -1) if address in self._idle else None
+                connection = pooled = self._pop(address, -1) if address in self._idle else None
             try:
-                wire = wire or Wire(address, network.key, network.timeout_s)
-                wire.send(request, *payload)
-                return wire, wire.expect(kind)
+                connection = connection or BulkConnection(address, network.key, network.timeout_s)
+                connection.send(request, *payload)
+                return connection, connection.expect(kind)
             except BaseException as error:
-                if wire is not None:
-                    f.hang_up(wire.socket)
+                if connection is not None:
+                    f.hang_up(connection.socket)
                 if not isinstance(error, OSError | StreamqError):
                     raise
                 if pooled is None or not isinstance(error, ConnectionError):

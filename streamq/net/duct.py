@@ -11,7 +11,7 @@ from zmq.utils.monitor import recv_monitor_message
 from streamq.net.tunnel import CHUNK_BYTES, LINGER_MS, Dealer, has_mail
 
 
-class Duct:
+class Tunnel:
     def __init__(self, dealer: Dealer) -> None:
         self._socket, self._events, self._resources = dealer
         self._loop = asyncio.get_running_loop()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from streamq.errors import PathError
-from streamq.net.bulk import Visit
+from streamq.net.bulk import OpenGrant
 
 CPU = torch.device("cpu")  # comparing with it is several times quicker than asking a device for its type
 
@@ -55,7 +55,7 @@ class Pool(NamedTuple):
 class Remote(NamedTuple):
     """An excerpt of a unit on another node. Offsets in it are those of that node's unit."""
 
-    visit: Visit
+    grant: OpenGrant
     excerpt: int
 
 

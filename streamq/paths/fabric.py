@@ -12,7 +12,7 @@ from streamq.address import route_to
 from streamq.devices import open_device
 from streamq.errors import PathError
 from streamq.net import fabric
-from streamq.net.bulk import Visit
+from streamq.net.bulk import OpenGrant
 from streamq.net.fabric import Entry, Spec, Transport
 from streamq.net.frames import Lent
 from streamq.paths.driver import Copy, Declined, Offer, Remote, Route, Target
@@ -61,16 +61,16 @@ class FabricPath:
                 continue
             rest.append(copy)
             if remote is not None:
-                why, unlent_bytes = self._refusal(remote.visit), unlent_bytes + copy[3]
+                why, unlent_bytes = self._refusal(remote.grant), unlent_bytes + copy[3]
         if not lent:
             raise Declined(why or "the bytes came with their description, as they are few")
-        visits = list(dict.fromkeys(source.remote.visit for source, *_ in lent if source.remote is not None))
-        how = self._land(lent, pieces, target, visits[0])
+        grants = list(dict.fromkeys(source.remote.grant for source, *_ in lent if source.remote is not None))
+        how = self._land(lent, pieces, target, grants[0])
         if rest:  # second, since the first step may write between its copies
             self._tcp.move(rest, target._replace(exclusive=False))
         # A holder that has lost this reader has let its units go, and the fabric would have read them all the same.
-        visits[0].wires.each([partial(visit.close, confirm=True) for visit in visits])
-        arenas = {visit.opened.lent.arena.peer for visit in visits if visit.opened.lent}
+        grants[0].bulk.each([partial(grant.close, confirm=True) for grant in grants])
+        arenas = {grant.opened.lent.arena.peer for grant in grants if grant.opened.lent}
         origins = sorted({"the arena" if piece.peer in arenas else "a producer's HBM" for piece in pieces})
         others = f"; {format_size(unlent_bytes)} by tcp, as {why}" if why else ""
         return f"by Mooncake's {self._spec.kind} transport, from {' and '.join(origins)} {how}{others}"
@@ -78,21 +78,21 @@ class FabricPath:
     def close(self) -> None:
         self._receivers.close()
 
-    def _refusal(self, visit: Visit) -> str:
-        terms = visit.opened.lent
-        return f"node {visit.holder.name!r} {terms.refusal if terms else f'is not on the {self._spec.kind} fabric'}"
+    def _refusal(self, grant: OpenGrant) -> str:
+        terms = grant.opened.lent
+        return f"node {grant.holder.name!r} {terms.refusal if terms else f'is not on the {self._spec.kind} fabric'}"
 
-    def _land(self, copies: list[Copy], pieces: list[Piece], target: Target, visit: Visit) -> str:
+    def _land(self, copies: list[Copy], pieces: list[Piece], target: Target, grant: OpenGrant) -> str:
         card = None if target.tensor is None else open_device(target.device)
         if card is not None:
             card.bind()
 
         def start() -> Transport:
-            return Transport(self._spec, route_to(f"tcp://{pieces[0].peer}"), visit.timeout_s)
+            return Transport(self._spec, route_to(f"tcp://{pieces[0].peer}"), grant.timeout_s)
 
         def read(receiver: Receiver, some: Iterable[Piece], base: int, padded: bool) -> None:
             reads = coalesce(some, base, padded).items()
-            visit.wires.each([partial(receiver.transport.read, peer, entries) for peer, entries in reads])
+            grant.bulk.each([partial(receiver.transport.read, peer, entries) for peer, entries in reads])
 
         with self._receivers.use(target.device, start) as receiver:
             if card is None or fabric.reaches(self._spec, card.vendor.kind):
@@ -136,7 +136,7 @@ def _allocation(target: Target) -> tuple[object, int, int, int]:
 
 def locate(remote: Remote, offset: int, at: int, nbytes: int) -> list[Piece]:
     """A copy as pieces of registered regions, or none if some of it is not on the fabric."""
-    terms, head = remote.visit.opened.lent, remote.visit.opened.heads[remote.excerpt]
+    terms, head = remote.grant.opened.lent, remote.grant.opened.heads[remote.excerpt]
     if terms is None:
         return []
     if offset >= head.nbytes:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from streamq.devices import open_device
-from streamq.net.bulk import Visit
+from streamq.net.bulk import OpenGrant
 from streamq.paths.driver import Copy, Offer, Route, Target
 from streamq.paths.h2d import stage
 from streamq.paths.lanes import Lanes
@@ -43,29 +43,29 @@ class TcpPath:
 def receive(copies: Sequence[Copy], memory: memoryview) -> None:
     """Carry out copies into host memory, from all the holders at once."""
     near: list[Copy] = []
-    far: dict[Visit, list[Range]] = {}
+    far: dict[OpenGrant, list[Range]] = {}
     for copy in copies:
         source, offset, at, nbytes = copy
         if (remote := source.remote) is None:
             near.append(copy)
         else:
-            far.setdefault(remote.visit, []).append((remote.excerpt, offset, memory[at : at + nbytes]))
+            far.setdefault(remote.grant, []).append((remote.excerpt, offset, memory[at : at + nbytes]))
     gather(near, memory)
     if far:
-        next(iter(far)).wires.each(
+        next(iter(far)).bulk.each(
             [
-                partial(visit.pull_beside if index else visit.pull, stripe)
-                for visit, ranges in far.items()
-                for index, stripe in enumerate(_stripes(visit, ranges, _STREAMS // len(far)))
+                partial(grant.pull_beside if index else grant.pull, stripe)
+                for grant, ranges in far.items()
+                for index, stripe in enumerate(_stripes(grant, ranges, _STREAMS // len(far)))
             ]
         )
 
 
-def _stripes(visit: Visit, ranges: list[Range], most: int) -> list[list[Range]]:
+def _stripes(grant: OpenGrant, ranges: list[Range], most: int) -> list[list[Range]]:
     """One connection moves no more than one core can copy, so a large read is cut into equal parts for several."""
-    heads, nbytes = visit.opened.heads, sum([len(view) for _, _, view in ranges])
+    heads, nbytes = grant.opened.heads, sum([len(view) for _, _, view in ranges])
     count = min(most, nbytes // max(_STRIPE_BYTES_MIN, _STRIPE_BYTES_PER_HEAD * len(heads)))
-    if count < 2 or visit.opened.lent is not None or any(head.offset is None for head in heads):
+    if count < 2 or grant.opened.lent is not None or any(head.offset is None for head in heads):
         return [ranges]
     stripes, share, room = list[list[Range]](), -(-nbytes // count), 0
     for excerpt, offset, view in ranges:

@@ -3,8 +3,8 @@
 import uuid
 
 from streamq.client.batch.batch import Batch
+from streamq.client.batch.padding_options import take_layouts
 from streamq.client.connection.link import Hold
-from streamq.client.read.padding_options import take_layouts
 from streamq.client.stream import slot_for
 from streamq.protocol import messages as p
 

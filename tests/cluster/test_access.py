@@ -15,7 +15,7 @@ import streamq
 from streamq.client.connection.link import Link
 from streamq.net import access, tunnel
 from streamq.net import frames as f
-from streamq.net.bulk import Wire
+from streamq.net.bulk import BulkConnection
 from streamq.net.excerpts import ExcerptView
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
@@ -77,15 +77,15 @@ class Peer:
         with self._cluster.hosts[3].entered():
             return self._resources.enter_context(socket.create_connection(address, PATIENCE_S))
 
-    def wire(self, holder=None, key=BULK_KEY):
+    def connection(self, holder=None, key=BULK_KEY):
         with self._cluster.hosts[3].entered():
-            wire = Wire(self.address(holder), key, PATIENCE_S)
-        self._resources.enter_context(wire.socket)
-        return wire
+            connection = BulkConnection(self.address(holder), key, PATIENCE_S)
+        self._resources.enter_context(connection.socket)
+        return connection
 
     def opened(self, holder):
-        (wire := self.wire(holder)).send(f.Open(holder.grant, holder.seal))
-        return wire, wire.expect(f.Opened)
+        (connection := self.connection(holder)).send(f.Open(holder.grant, holder.seal))
+        return connection, connection.expect(f.Opened)
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ async def test_the_control_port_admits_only_the_clients_own_key(shared, mechanis
 async def test_a_grant_is_no_use_without_the_token(peer, table):
     holder = peer.holder(table, ["k0"], ["other"])
     with pytest.raises(streamq.AuthError):
-        peer.wire(holder, access.bulk_key(access.key_of("guess")))
+        peer.connection(holder, access.bulk_key(access.key_of("guess")))
     first, second = peer.socket(peer.address(holder)), peer.socket(peer.address(holder))
     ours, theirs = os.urandom(f.NONCE_BYTES), first.recv(64)[len(f.HELLO) :]
     second.recv(64)
@@ -179,27 +179,27 @@ async def test_a_reader_tells_nothing_to_a_holder_without_the_token(shared):
     with shared.hosts[3].entered(), socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         heard = pool.submit(reflect)
         with pytest.raises(streamq.AuthError, match="another token"):
-            Wire(listener.getsockname(), BULK_KEY, PATIENCE_S)
+            BulkConnection(listener.getsockname(), BULK_KEY, PATIENCE_S)
         assert heard.result() == b""
 
 
 async def test_a_reader_gets_only_the_rows_and_fields_of_its_grant(peer, table):
     holder = peer.holder(table, ["k1"], ["x"])
-    wire, opened = peer.opened(holder)
+    connection, opened = peer.opened(holder)
     start, end = ExcerptView(opened, 0).span(0)
     assert b"other" not in msgspec.msgpack.encode(opened)
-    wire.send(f.Pull([(0, start, end - start)]))
-    wire.expect(f.Ready)
-    wire.move([memoryview(row := bytearray(end - start))], sending=False)
+    connection.send(f.Pull([(0, start, end - start)]))
+    connection.expect(f.Ready)
+    connection.move([memoryview(row := bytearray(end - start))], sending=False)
     assert row == payload("k1", 256 * KiB).numpy().tobytes()
     outside = [(0, start - 1, 1), (0, end, 1), (0, start, end - start + 1), (0, 0, 64), (1, start, 1), (0, 1 << 62, 1)]
     for messages in [*([f.Pull([(0, start, 8), each])] for each in outside), [f.Done(), f.Pull([(0, start, 8)])]]:
-        wire, _ = peer.opened(holder)
+        connection, _ = peer.opened(holder)
         for message in messages:
-            wire.send(message)
+            connection.send(message)
         with pytest.raises(streamq.AuthError, match="not granted"):
-            wire.expect(f.Ready)
-        assert rest_of(wire.socket) == b""
+            connection.expect(f.Ready)
+        assert rest_of(connection.socket) == b""
 
 
 async def test_a_grant_cannot_be_widened_or_shown_to_another_node(peer, table):
@@ -237,9 +237,9 @@ async def test_a_writer_fills_only_the_space_that_it_was_granted(peer, table):
         (ours.network.writer, offset, KiB + 1),
         (ours.network.writer, offset + KiB, 64),
     ):
-        (wire := peer.wire()).send(f.Push(writer, at, nbytes))
+        (connection := peer.connection()).send(f.Push(writer, at, nbytes))
         with pytest.raises(streamq.AuthError):
-            wire.expect(f.Ready)
+            connection.expect(f.Ready)
     for client, nbytes, carried in ((theirs, KiB, KiB), (ours, KiB, 2 * KiB)):
         commit = p.Commit(2, table.name, offset, nbytes, b"", ["new"], None, None, True, unit=bytes(carried))
         assert isinstance(client.ask(commit).error(), streamq.ProtocolError)
@@ -260,10 +260,10 @@ async def test_a_malformed_frame_gets_an_error_and_harms_nobody_else(peer, table
     holder = peer.holder(table, ["k1"], ["x"])
     for name, frame in MALFORMED.items():
         assert isinstance(peer.client().ask(frame).error(), streamq.ProtocolError), name
-        for wire in (peer.wire(), peer.opened(holder)[0]):
-            wire.socket.sendall(frame)
+        for connection in (peer.connection(), peer.opened(holder)[0]):
+            connection.socket.sendall(frame)
             with pytest.raises(streamq.ProtocolError, match="bulk frame"):
-                wire.expect(f.Ready)
+                connection.expect(f.Ready)
 
 
 async def test_a_peer_that_speaks_out_of_turn_or_another_version_is_told(peer, table):

@@ -8,7 +8,7 @@ import torch
 
 import streamq
 from streamq.client.write.hbm_pool import HbmPool
-from streamq.net.bulk import Visit
+from streamq.net.bulk import OpenGrant
 from tests import support
 from tests.cluster.rig import KiB, MiB, checked
 from tests.paths.helpers import batch_or_none, times_out_with
@@ -78,10 +78,10 @@ async def test_a_put_waits_for_room_for_its_copy_until_its_timeout(cluster, prom
 
 
 async def test_a_put_that_waits_on_a_stuck_readers_pins_names_the_reader(cluster, monkeypatch):
-    (head,), bare, pull = await cluster.start(0, memory="4MiB"), cluster.hosts[3], Visit.pull
+    (head,), bare, pull = await cluster.start(0, memory="4MiB"), cluster.hosts[3], OpenGrant.pull
     writer, reader = await cluster.streams(head.host, bare, keep=True)
     keys, stuck, freed = await fill(writer, 3, MiB), threading.Event(), threading.Event()
-    monkeypatch.setattr(Visit, "pull", lambda *args: (stuck.set(), freed.wait(), pull(*args)))
+    monkeypatch.setattr(OpenGrant, "pull", lambda *args: (stuck.set(), freed.wait(), pull(*args)))
     reading = asyncio.ensure_future(reader.get(keys))
     cause, late = f"is pinned by a reader at tcp://{bare.ip}:", {"x": payload("late", MiB)}
     try:

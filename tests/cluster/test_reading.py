@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import streamq
-from streamq.net.bulk import Visit, Wire, Wires
+from streamq.net.bulk import BulkConnection, BulkPool, OpenGrant
 from streamq.paths import tcp
 from tests import support
 from tests.cluster.rig import TOKEN, KiB, MiB, checked
@@ -235,8 +235,8 @@ async def test_a_large_read_is_striped_over_a_few_connections(shared, monkeypatc
     sizes = {"a": 5 * MiB + 8, "b": 8, "c": 3 * MiB - 24, "d": MiB}  # stripes end in the middle of rows
     for key, nbytes in sizes.items():
         await writer.put(key, {"x": payload(key, nbytes)})
-    pulled, pull = [], Visit.pull
-    monkeypatch.setattr(Visit, "pull", lambda visit, ranges: (pulled.append(visit), pull(visit, ranges)))
+    pulled, pull = [], OpenGrant.pull
+    monkeypatch.setattr(OpenGrant, "pull", lambda grant, ranges: (pulled.append(grant), pull(grant, ranges)))
     for keys in itertools.islice(itertools.permutations(sizes), 0, None, 5):
         assert checked(await reader.get(keys)) == list(keys)
     assert len(set(pulled)) == 5 * 4
@@ -249,8 +249,12 @@ async def test_thousands_of_scattered_rows_come_in_one_request(shared, monkeypat
     writer, reader = await shared.streams(*shared.hosts[1:3], keep=True)
     keys, rows = [f"k{i}" for i in range(3000)], payload("rows", 3000 * 256).view(3000, -1)
     await writer.put_many(keys, {"x": rows}, tags=[{"long": key * 80} for key in keys])  # more than a control frame
-    sent, send = [], Wire.send
-    monkeypatch.setattr(Wire, "send", lambda wire, message: (sent.append(type(message).__name__), send(wire, message)))
+    sent, send = [], BulkConnection.send
+    monkeypatch.setattr(
+        BulkConnection,
+        "send",
+        lambda connection, message: (sent.append(type(message).__name__), send(connection, message)),
+    )
     batch = await reader.get(keys[::-2])
     assert_same(batch["x"].values, rows.flip(0)[::2].flatten())
     assert batch.tags == [{"long": key * 80} for key in keys[::-2]] and sent == ["Open", "Pull", "Done"]
@@ -259,8 +263,8 @@ async def test_thousands_of_scattered_rows_come_in_one_request(shared, monkeypat
 
 async def test_a_host_with_no_store_pushes_only_its_large_units(shared, monkeypatch):
     writer, reader = await shared.streams(shared.hosts[3], shared.hosts[1], keep=True)
-    pushed, push, keys = [], Wires.push, []
-    monkeypatch.setattr(Wires, "push", lambda *args: (pushed.append(sum(map(len, args[3])) // KiB), push(*args)))
+    pushed, push, keys = [], BulkPool.push, []
+    monkeypatch.setattr(BulkPool, "push", lambda *args: (pushed.append(sum(map(len, args[3])) // KiB), push(*args)))
     for nbytes in (8, 300 * KiB, 400 * KiB, 8, 257 * KiB):  # a control frame holds 256 KiB
         keys += await fill(writer, 2, nbytes, f"{len(keys)}-")
     assert pushed == [400, 400] and checked(await reader.get(keys)) == keys

@@ -54,7 +54,7 @@ def lender(monkeypatch):
 
 def pieces_of(loan, unit):
     opened = SimpleNamespace(lent=loan.terms, heads=[unit])
-    return locate(SimpleNamespace(visit=SimpleNamespace(opened=opened), excerpt=0), 0, 0, unit.nbytes)
+    return locate(SimpleNamespace(grant=SimpleNamespace(opened=opened), excerpt=0), 0, 0, unit.nbytes)
 
 
 @pytest.mark.parametrize("seed", range(3))

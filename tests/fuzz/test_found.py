@@ -9,10 +9,10 @@ from msgspec.msgpack import Ext, decode, encode
 from fuzz.judging import check
 from fuzz.targets import bulk_answers, bulk_requests, checkpoint, control, journal, samples, unit
 from streamq import CapacityError, ProtocolError
-from streamq.client.read.private_memory import HostPool
 from streamq.protocol import messages as p
 from streamq.units.cut import cut
 from streamq.units.format import UnitView
+from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
 
 pytestmark = pytest.mark.timeout(60)

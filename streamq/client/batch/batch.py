@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from streamq.client.batch.contents import Contents
 from streamq.client.batch.dense import Packed, Padded
 from streamq.client.batch.ragged import Ragged, SharedRagged
-from streamq.client.read.land import Contents
-from streamq.client.read.resolve import Values
+from streamq.client.batch.resolve import Values
 from streamq.errors import LeaseExpired, SampleNotFound, UsageError, name_some
 from streamq.paths.router import Choice
 

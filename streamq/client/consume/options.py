@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from streamq.client import arguments as check
+from streamq.client.batch.padding_options import LayoutOptions, take_layouts
 from streamq.client.consume.cursor import Cursor
-from streamq.client.consume.prefetcher import Lander, Lease
+from streamq.client.consume.prefetcher import Lease, Prefetcher
 from streamq.client.context import Context
 from streamq.client.read.get import check_destination
-from streamq.client.read.padding_options import LayoutOptions, take_layouts
 from streamq.client.read.slots import Buffers, Claim
 from streamq.devices import Device, open_device
 from streamq.errors import DeviceError, UsageError
@@ -90,10 +90,10 @@ def open_cursor(
     except (msgspec.ValidationError, OverflowError, UnicodeError, UsageError) as error:
         raise UsageError(f"bad option for consume() on stream {stream!r}: {error}") from None
 
-    def start(held: list[Lease] | None, before: Lander | None) -> Lander:
+    def start(held: list[Lease] | None, before: Prefetcher | None) -> Prefetcher:
         context.channel.check_open(stream)
         claim = into._claim() if into else Claim([], card) if card else None
-        return Lander(context.channel.link.endpoint, context.reader, request, claim, copy, held, layouts, before)
+        return Prefetcher(context.channel.link.endpoint, context.reader, request, claim, copy, held, layouts, before)
 
     cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
     context.cursors.add(cursor)

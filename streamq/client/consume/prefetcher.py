@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from streamq.client.batch.contents import Contents
+from streamq.client.batch.padding_options import Layout
 from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
 from streamq.client.read.from_disk import Unreadable, read_spilled
-from streamq.client.read.land import TRIES_PER_READ, Contents, HbmOutOfReach, Reader
-from streamq.client.read.padding_options import Layout
+from streamq.client.read.land import TRIES_PER_READ, HbmOutOfReach, Reader
 from streamq.client.read.slots import Claim, Slot
 from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError
 from streamq.net.bulk import Unreachable
@@ -36,7 +37,7 @@ def promise() -> Future[Any]:
 class Lease:
     """A plan that has landed, or the `error` that the user gets in its place."""
 
-    def __init__(self, lander: Lander, id: int, slot: Slot | None = None) -> None:
+    def __init__(self, prefetcher: Prefetcher, id: int, slot: Slot | None = None) -> None:
         self.id = id
         self.slot = slot
         self.began = time.monotonic()
@@ -46,12 +47,12 @@ class Lease:
         self.alarm: int | None = None  # the number of the loss that `error` tells of
         self.taken = False
         self.outcome: str | None = None
-        self.lander = lander
+        self.prefetcher = prefetcher
         self._confirmation: Future[Any] | None = None
 
     def settle(self, outcome: Literal["ack", "retry"], *also: p.Message) -> Future[Any]:
         """Repeating an outcome is harmless. `also` are sent in the same write."""
-        if self.lander.forked:
+        if self.prefetcher.forked:
             raise forked_error()
         if self.outcome == outcome and self._confirmation is not None:
             return self._confirmation
@@ -59,25 +60,25 @@ class Lease:
             was = "acknowledged" if self.outcome == "ack" else "given back"
             raise LeaseExpired(f"this batch was already {was}, so it is too late to {outcome} it")
         self.outcome = outcome
-        self.lander.held.pop(self.id, None)
+        self.prefetcher.held.pop(self.id, None)
         if outcome == "retry" and self.taken and self.step is not None:
-            self.lander.next_step = min(self.lander.next_step, self.step)
+            self.prefetcher.next_step = min(self.prefetcher.next_step, self.step)
         if self.slot is not None:
             if self.taken:
                 self.slot.fence()
-            self.lander.free_slots.append(self.slot)
-        self._confirmation = self.lander.call(p.Settle(0, self.id, outcome), *also)
+            self.prefetcher.free_slots.append(self.slot)
+        self._confirmation = self.prefetcher.call(p.Settle(0, self.id, outcome), *also)
         return self._confirmation
 
     def reject(self, keys: list[str]) -> Future[Any]:
-        if self.lander.forked:
+        if self.prefetcher.forked:
             raise forked_error()
         if self.outcome is not None:
             raise LeaseExpired("this batch was already acknowledged or given back: reject its groups before that")
-        return self.lander.call(p.Reject(0, self.id, keys))
+        return self.prefetcher.call(p.Reject(0, self.id, keys))
 
 
-class Lander:
+class Prefetcher:
     """It takes no locks, so that it can be closed from a finalizer: what two threads share are deques and dicts."""
 
     def __init__(
@@ -89,7 +90,7 @@ class Lander:
         copy: bool,
         inherited: list[Lease] | None,
         layouts: dict[str, Layout],
-        before: Lander | None,
+        before: Prefetcher | None,
     ) -> None:
         """`inherited` is None at first; after an engine's restart, it is the leases that the user still holds."""
         self.inbox: deque[Lease | p.End] = deque()
@@ -124,7 +125,7 @@ class Lander:
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
         self._farewell: Future[Any] | None = None
-        threading.Thread(target=self._run, name="streamq-lander", daemon=True).start()
+        threading.Thread(target=self._run, name="streamq-prefetcher", daemon=True).start()
 
     @property
     def forked(self) -> bool:
@@ -134,7 +135,7 @@ class Lander:
     def adopt(self) -> None:
         """Once open, take over the inherited leases, which the engine numbers from 1. Only a rank's are in force."""
         for id, lease in enumerate(self.inherited or (), 1):
-            outcome, lease.outcome, lease.id, lease.lander = lease.outcome, None, id, self
+            outcome, lease.outcome, lease.id, lease.prefetcher = lease.outcome, None, id, self
             self.held[id] = lease
             if outcome is not None:
                 lease.settle("ack" if outcome == "ack" and lease.step is not None else "retry")

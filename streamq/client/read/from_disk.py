@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 
-from streamq.client.read.private_memory import HostPool
 from streamq.errors import StorageError
 from streamq.protocol import messages as p
 from streamq.tiers import diskio
 from streamq.units.cut import cut
+from streamq.units.private_memory import HostPool
 
 
 class Unreadable(StorageError):

@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 
+from streamq.client.batch.contents import Contents
 from streamq.client.connection.link import Hold
 from streamq.client.connection.waiting import in_thread
 from streamq.client.context import Context
 from streamq.client.read.from_disk import Unreadable, read_spilled
-from streamq.client.read.land import TRIES_PER_READ, Contents, HbmOutOfReach
+from streamq.client.read.land import TRIES_PER_READ, HbmOutOfReach
 from streamq.client.read.slots import Slot, UserSlot
 from streamq.errors import Replan, UsageError
 from streamq.net.bulk import Unreachable

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
-from streamq.client.batch.ragged import Ragged, Rows
+from streamq.client.batch.chunks import read_columns
+from streamq.client.batch.contents import Contents, tensor_in
+from streamq.client.batch.padding import lay_out
+from streamq.client.batch.padding_options import Layout
+from streamq.client.batch.resolve import Opened, Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
-from streamq.client.read.chunks import read_columns
-from streamq.client.read.from_nodes import visiting
-from streamq.client.read.padding import lay_out
-from streamq.client.read.padding_options import Layout
-from streamq.client.read.private_memory import HostPool
-from streamq.client.read.resolve import Opened, TensorAt, Tensors, Values
-from streamq.client.read.slots import Slot, tensor_in
+from streamq.client.read.from_nodes import open_excerpts
+from streamq.client.read.slots import Slot
 from streamq.devices import Device
-from streamq.errors import PathError, SchemaError
-from streamq.net.bulk import Wires
+from streamq.errors import PathError
+from streamq.net.bulk import BulkPool
 from streamq.paths.driver import CPU, NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
@@ -28,6 +26,7 @@ from streamq.paths.shm import gather
 from streamq.protocol import messages as p
 from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
+from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
 
 TRIES_PER_READ = 2  # of a node that is alive, but that this process cannot reach
@@ -41,46 +40,6 @@ def _tensor_on(block: torch.Tensor, at: int, nbytes: int, dtype: torch.dtype) ->
 
 class HbmOutOfReach(PathError):
     """Ask for the batch again, and the engine will demote its units to DRAM first."""
-
-
-class Contents:
-    """A landed batch. Its columns become Python objects when they are first asked for."""
-
-    def __init__(
-        self,
-        plan: p.Plan,
-        columns: dict[str, Values | Tensors],
-        indexes: dict[str, list[int]],
-        codec: ValueCodec,
-        tensor_at: TensorAt | None,
-        paths: tuple[Choice, ...],
-    ) -> None:
-        self.plan = plan
-        self.columns = columns
-        self.indexes = indexes  # of each row among the distinct values, for columns in which rows may share one
-        self.paths = paths
-        self._codec = codec
-        self._tensor_at = tensor_at  # None where the spans are used in place
-
-    def note(self, why: str) -> None:
-        """Say why a better path was not taken."""
-        self.paths = tuple(choice._replace(reason=f"{choice.reason}; {why}") for choice in self.paths)
-
-    def build(self, name: str) -> torch.Tensor | Rows | list[Any]:
-        column = self.columns[name]
-        if isinstance(column, Values):
-            try:
-                return column.decode(self._codec, len(self.plan.keys))
-            except SchemaError as error:
-                raise SchemaError(f"cannot read field {name!r}: {error}", error.keys) from None
-        return self._build_views(column) if self._tensor_at is None else column.build(self._tensor_at)
-
-    def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
-        segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
-        segments = segments or [torch.empty(0, dtype=column.dtype, device=CPU)]
-        if column.bounds is None:
-            return torch.cat(segments) if len(segments) > 1 or column.shapes else segments[0]
-        return column.ragged(segments, torch.frombuffer(bytearray(column.tables), dtype=torch.int64))
 
 
 def _arrange(columns: dict[str, Values | Tensors]) -> tuple[list[Copy], int]:
@@ -133,7 +92,7 @@ class Reader:
         self.router = router
         self.codec = codec
         self.pool = HostPool()
-        self.wires = Wires(router.fabric.kind if router.fabric else "")
+        self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 
     def land(
         self,
@@ -156,7 +115,7 @@ class Reader:
             near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
             if not plan.holders:
                 return _reported(hold, self._copy(link, plan, near, [], slot, layouts))
-            with visiting(self.wires, link.welcome.network, plan) as far:
+            with open_excerpts(self.bulk, link.welcome.network, plan) as far:
                 return _reported(hold, self._copy(link, plan, near, far, slot, layouts))
         finally:
             hold.end()

@@ -19,13 +19,6 @@ from streamq.sizes import MiB, format_size, round_up
 _ALIGN = 16  # the widest element
 
 
-def tensor_in(memory: memoryview, at: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor refers to `memory` itself, and has a storage of its own, so it pickles without its neighbours."""
-    if not nbytes:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(memory, dtype=dtype, count=nbytes // dtype.itemsize, offset=at)
-
-
 class Slot:
     """`card` is None in host memory."""
 

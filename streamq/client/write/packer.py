@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from streamq.client.connection.link import Link
 from streamq.client.write.hbm_pool import HbmPool
 from streamq.devices import Event, open_device
-from streamq.net.bulk import Wires
+from streamq.net.bulk import BulkPool
 from streamq.net.fabric import Spec
 from streamq.paths import d2h
 from streamq.paths.lanes import Lane, Lanes
@@ -17,9 +17,9 @@ from streamq.units.pack import Draft
 
 
 class Packer:
-    def __init__(self, lanes: Lanes, wires: Wires, hbm_bytes: int, fabric: Spec | None) -> None:
+    def __init__(self, lanes: Lanes, bulk: BulkPool, hbm_bytes: int, fabric: Spec | None) -> None:
         self._fabric = fabric
-        self._wires = wires
+        self._bulk = bulk
         self._lanes = lanes
         self._hbm_bytes = hbm_bytes
         self._pool: HbmPool | None = None
@@ -73,7 +73,7 @@ class Packer:
                 d2h.pack(lane, block := lane.scratch(draft.nbytes - draft.head_bytes), draft.tail())
                 d2h.download(self._lanes, lane, block, memory[draft.head_bytes :], None)
         assert link.welcome.network is not None
-        self._wires.push(link.welcome.network, offset, [memory])
+        self._bulk.push(link.welcome.network, offset, [memory])
 
     def _pool_for(self, link: Link, lane: Lane) -> HbmPool | None:
         """The pool is on the card of the first device tensors that are put."""

@@ -15,7 +15,7 @@ _WRITES_MAX = 4 * UNIT_ROWS_MAX
 _YIELD_EVERY_S = 0.001
 
 
-class Pipeline:
+class Submitter:
     def __init__(self, coalescer: Coalescer) -> None:
         self._coalescer = coalescer
         self._pending: dict[asyncio.Future[Any], None] = {}
@@ -36,12 +36,12 @@ class Pipeline:
             await asyncio.sleep(0)
             self._yielded_at = time.monotonic()
 
-    async def settle(self, timeout: float | None) -> None:
+    async def wait(self, timeout: float | None) -> None:
         if self._pending:
             await asyncio.wait(list(self._pending), timeout=timeout)
 
     async def flush(self) -> None:
-        await self.settle(None)
+        await self.wait(None)
         error, keys = self._error, self._failed_keys
         self._error, self._failed_keys = None, []
         if isinstance(error, StreamqError):

@@ -16,7 +16,7 @@ import msgspec
 from streamq.address import format_tcp, is_wildcard, split_tcp
 from streamq.engine.catalog.samples.sample import HERE, Unit
 from streamq.engine.cluster.grants import Reach
-from streamq.engine.cluster.listener import Gate
+from streamq.engine.cluster.listener import TunnelListener
 from streamq.engine.cluster.peers import Arrival, NodeLink
 from streamq.engine.cluster.replication import Mover
 from streamq.engine.cluster.roster import Roster
@@ -37,14 +37,14 @@ def open_hub(engine: Engine) -> Iterator[Hub]:
     options = engine.options
     assert options.key is not None
     with (
-        contextlib.closing(Gate(options.address, options.key, options.node_timeout_s)) as gate,
+        contextlib.closing(TunnelListener(options.address, options.key, options.node_timeout_s)) as gate,
         listen_tcp(split_tcp(options.address)[0], options.bulk_port) as listener,
     ):
         yield Hub(engine, gate, listener, options.key)
 
 
 class Hub:
-    def __init__(self, engine: Engine, gate: Gate, listener: socket.socket, key: bytes) -> None:
+    def __init__(self, engine: Engine, gate: TunnelListener, listener: socket.socket, key: bytes) -> None:
         options, (host, _) = engine.options, split_tcp(engine.options.address)
         address = format_tcp(socket.gethostname() if is_wildcard(host) else host, gate.port)
         name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]

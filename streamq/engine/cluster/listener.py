@@ -27,39 +27,39 @@ _LINGER_MS = 500
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
-class Listener(Protocol):
+class Receiver(Protocol):
     def receive(self, data: bytes) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Line:
+class AcceptedTunnel:
     """One peer's byte stream. What is sent in one turn of the loop leaves as one message."""
 
-    def __init__(self, gate: Gate, identity: bytes, fd: int, ip: str) -> None:
+    def __init__(self, listener: TunnelListener, identity: bytes, fd: int, ip: str) -> None:
         self.identity = identity
         self.fd = fd
         self.ip = ip
-        self.listener: Listener | None = None  # None once it has been hung up on
+        self.receiver: Receiver | None = None  # None once it has been hung up on
         self.outbox = bytearray()
-        self._gate = gate
+        self._listener = listener
 
     def write(self, data: bytes) -> None:
-        if self.listener is not None:
+        if self.receiver is not None:
             self.outbox += data
-            self._gate.flush_soon(self)
+            self._listener.flush_soon(self)
 
     def send(self, message: p.Message) -> None:
         self.write(p.frame(message))
 
     def hang_up(self) -> None:
-        listener, self.listener = self.listener, None
-        if listener is not None:
-            self._gate.flush_soon(self)
-            listener.close()
+        receiver, self.receiver = self.receiver, None
+        if receiver is not None:
+            self._listener.flush_soon(self)
+            receiver.close()
 
 
-class Gate:
+class TunnelListener:
     def __init__(self, address: str, key: bytes, timeout_s: float) -> None:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._client_key = z85.decode(curve_pair(key, b"client")[0])
@@ -70,12 +70,12 @@ class Gate:
         router.curve_server, router.curve_secretkey = True, curve_pair(key, b"server")[1]
         router.router_mandatory, router.maxmsgsize, router.backlog = True, 2 * CHUNK_BYTES, socket.SOMAXCONN
         self._events = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._lines: dict[bytes, Line] = {}
-        self._by_fd: dict[int, set[Line]] = {}
-        self._suspects: dict[Line, float] = {}
-        self._unflushed: dict[Line, None] = {}
+        self._tunnels: dict[bytes, AcceptedTunnel] = {}
+        self._by_fd: dict[int, set[AcceptedTunnel]] = {}
+        self._suspects: dict[AcceptedTunnel, float] = {}
+        self._unflushed: dict[AcceptedTunnel, None] = {}
         self._loop = asyncio.get_running_loop()
-        self._accept: Callable[[Line], Listener] | None = None
+        self._accept: Callable[[AcceptedTunnel], Receiver] | None = None
         self._settle: Callable[[], None] = lambda: None
         self._due = False
         try:
@@ -84,7 +84,7 @@ class Gate:
             self._context.destroy(linger=0)
             raise EngineUnavailable(f"cannot listen at {address}: {error}") from None
 
-    def open(self, accept: Callable[[Line], Listener], settle: Callable[[], None]) -> None:
+    def open(self, accept: Callable[[AcceptedTunnel], Receiver], settle: Callable[[], None]) -> None:
         self._accept, self._settle = accept, settle
         for sock, handler in ((self._router, self._turn), (self._zap, self._authorise), (self._events, self.tick)):
             self._loop.add_reader(sock.fd, handler)  # type: ignore[arg-type]
@@ -98,21 +98,21 @@ class Gate:
         self._router.disable_monitor()
         self._context.destroy(linger=_LINGER_MS)
 
-    def flush_soon(self, line: Line) -> None:
-        self._unflushed[line] = None
+    def flush_soon(self, tunnel: AcceptedTunnel) -> None:
+        self._unflushed[tunnel] = None
         self._turn_soon()
 
     def tick(self) -> None:
         """ZeroMQ names only the descriptor that closed, which may be in use again. A probe tells who has gone."""
         now = time.monotonic()
         while self._events.poll(0):
-            lines = self._by_fd.get(recv_monitor_message(self._events)["value"], ())
-            self._suspects.update(dict.fromkeys(lines, now + _SUSPICION_S))
+            tunnels = self._by_fd.get(recv_monitor_message(self._events)["value"], ())
+            self._suspects.update(dict.fromkeys(tunnels, now + _SUSPICION_S))
         if self._suspects:
             self._turn()
-        for line, until in list(self._suspects.items()):
-            if self._send(line, b"") and until < now:
-                del self._suspects[line]
+        for tunnel, until in list(self._suspects.items()):
+            if self._send(tunnel, b"") and until < now:
+                del self._suspects[tunnel]
             self._turn_soon()
 
     def _bind(self, address: str) -> int:
@@ -160,36 +160,36 @@ class Gate:
         data, more = frame.bytes, frame.more
         while more:
             data, more = b"", self._router.recv(copy=False).more
-        if (line := self._lines.get(identity)) is None:
+        if (tunnel := self._tunnels.get(identity)) is None:
             assert self._accept is not None
             ip = str(frame.get("Peer-Address"))
-            line = self._lines[identity] = Line(self, identity, int(frame.get(zmq.SRCFD)), ip)
-            self._by_fd.setdefault(line.fd, set()).add(line)
-            self._suspects[line] = 0.0  # it may have gone before it was heard
-            line.listener = self._accept(line)
+            tunnel = self._tunnels[identity] = AcceptedTunnel(self, identity, int(frame.get(zmq.SRCFD)), ip)
+            self._by_fd.setdefault(tunnel.fd, set()).add(tunnel)
+            self._suspects[tunnel] = 0.0  # it may have gone before it was heard
+            tunnel.receiver = self._accept(tunnel)
         if not data:
-            line.hang_up()
-        elif line.listener is not None:
-            line.listener.receive(data)
+            tunnel.hang_up()
+        elif tunnel.receiver is not None:
+            tunnel.receiver.receive(data)
 
     def _flush(self) -> None:
-        lines, self._unflushed = self._unflushed, {}
-        for line in lines:
-            data, line.outbox = line.outbox, bytearray()
-            if (not data or self._send(line, data)) and line.listener is None:
-                self._send(line, b"", b"")
+        tunnels, self._unflushed = self._unflushed, {}
+        for tunnel in tunnels:
+            data, tunnel.outbox = tunnel.outbox, bytearray()
+            if (not data or self._send(tunnel, data)) and tunnel.receiver is None:
+                self._send(tunnel, b"", b"")
 
-    def _send(self, line: Line, *parts: bytes | bytearray) -> bool:
+    def _send(self, tunnel: AcceptedTunnel, *parts: bytes | bytearray) -> bool:
         try:
-            for part in (line.identity, *parts[:-1]):
+            for part in (tunnel.identity, *parts[:-1]):
                 self._router.send(part, _MORE)
             self._router.send(parts[-1], _NOBLOCK)
         except zmq.ZMQError:
-            if self._lines.get(line.identity) is line:
-                del self._lines[line.identity]
-                self._by_fd[line.fd].remove(line)
-                self._suspects.pop(line, None)
-                line.hang_up()
+            if self._tunnels.get(tunnel.identity) is tunnel:
+                del self._tunnels[tunnel.identity]
+                self._by_fd[tunnel.fd].remove(tunnel)
+                self._suspects.pop(tunnel, None)
+                tunnel.hang_up()
                 self._settle()
             return False
         return True

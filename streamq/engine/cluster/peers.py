@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 
 from streamq.engine.catalog.records import Moved
-from streamq.engine.cluster.listener import Line
+from streamq.engine.cluster.listener import AcceptedTunnel
 from streamq.engine.cluster.roster import Node
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.session import Session
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Arrival:
     """A line, until its greeting says whether it is a client or a store."""
 
-    def __init__(self, engine: Engine, hub: Hub, line: Line) -> None:
+    def __init__(self, engine: Engine, hub: Hub, line: AcceptedTunnel) -> None:
         self._engine = engine
         self._hub = hub
         self._line = line
@@ -45,7 +45,7 @@ class Arrival:
 
 
 class _RemoteClient(Conversation[p.Request]):
-    def __init__(self, engine: Engine, hub: Hub, line: Line) -> None:
+    def __init__(self, engine: Engine, hub: Hub, line: AcceptedTunnel) -> None:
         super().__init__(p.request_deframer(), line.send)
         self._engine = engine
         self._hub = hub
@@ -66,7 +66,7 @@ class _RemoteClient(Conversation[p.Request]):
 class NodeLink(Conversation[m.FromStore]):
     """A store, and the sessions of its clients."""
 
-    def __init__(self, engine: Engine, hub: Hub, line: Line) -> None:
+    def __init__(self, engine: Engine, hub: Hub, line: AcceptedTunnel) -> None:
         super().__init__(m.from_store(), line.send)
         self._engine = engine
         self._hub = hub

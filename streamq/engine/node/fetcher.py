@@ -16,7 +16,7 @@ import anyio
 from streamq.engine.catalog.samples.plan import Read
 from streamq.engine.catalog.samples.sample import HERE, Unit
 from streamq.errors import CapacityError, StreamqError, Timeout
-from streamq.net.bulk import Visit, Wires
+from streamq.net.bulk import BulkPool, OpenGrant
 from streamq.net.excerpts import ExcerptView
 from streamq.net.frames import decode_grant
 from streamq.protocol import messages as p
@@ -46,7 +46,7 @@ class Fetcher:
         self._host = host
         self._store = host.store
         self._network = network
-        self._wires = Wires()
+        self._wires = BulkPool()
         self._threads = ThreadPoolExecutor(_THREADS, "streamq-fetch")
         self._mirrors: dict[object, _Mirror] = {}
         self.fetched_bytes = 0
@@ -150,14 +150,14 @@ class Fetcher:
         return missing
 
     @contextlib.asynccontextmanager
-    async def _visit(self, holder: p.Holder) -> AsyncIterator[Visit]:
-        visit = await self._in_thread(lambda: self._wires.visit(self._network, holder))
+    async def _visit(self, holder: p.Holder) -> AsyncIterator[OpenGrant]:
+        visit = await self._in_thread(lambda: self._wires.open(self._network, holder))
         try:
             yield visit
         finally:
             visit.close()
 
-    async def _pull(self, visit: Visit, ranges: list[tuple[int, int, memoryview]]) -> None:
+    async def _pull(self, visit: OpenGrant, ranges: list[tuple[int, int, memoryview]]) -> None:
         await self._in_thread(lambda: visit.pull(ranges))
         self.fetched_bytes += sum(len(view) for _, _, view in ranges)
 

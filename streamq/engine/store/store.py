@@ -28,7 +28,7 @@ from streamq.engine.store.holdings import Holdings
 from streamq.engine.store.relay import Relay
 from streamq.errors import EngineUnavailable, StorageError
 from streamq.net.access import bulk_key
-from streamq.net.duct import Duct
+from streamq.net.duct import Tunnel
 from streamq.net.listener import listen_tcp
 from streamq.net.tunnel import connect
 from streamq.protocol import cluster as m
@@ -47,7 +47,7 @@ _DIAL_PATIENCE_S = _GOODBYE_PATIENCE_S = 2.0
 
 class Member(Host):
     def __init__(
-        self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, duct: Duct, stop: asyncio.Event
+        self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, duct: Tunnel, stop: asyncio.Event
     ) -> None:
         store = Store(Arena(options.memory_bytes))
         self.holdings = Holdings(store)
@@ -257,7 +257,7 @@ async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIt
     assert options.join is not None and options.key is not None
     dialling = partial(connect, options.join, options.key, options.node_timeout_s, _DIAL_PATIENCE_S)
     with contextlib.ExitStack() as resources:
-        duct = Duct(await anyio.to_thread.run_sync(dialling, abandon_on_cancel=True))
+        duct = Tunnel(await anyio.to_thread.run_sync(dialling, abandon_on_cancel=True))
         resources.callback(duct.close)
         host, port = split_tcp(options.address) if is_tcp(options.address) else (route_to(options.join), 0)
         listener = resources.enter_context(listen_tcp(host, port or options.bulk_port))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from streamq.client.batch.ragged import Ragged, SharedRagged
-from streamq.client.read.resolve import Cutter, Opened, Span, Tensors, Values, read_column, written_type
+from streamq.client.batch.resolve import Cutter, Opened, Span, Tensors, Values, read_column, written_type
 from streamq.errors import ProtocolError, SchemaError
 from streamq.protocol.messages import Piece, Plan
 from streamq.units.format import Kind

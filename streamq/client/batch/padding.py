@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from streamq.client.batch.dense import Packed, Padded
-from streamq.client.read.padding_options import INT32_MAX, Layout
-from streamq.client.read.resolve import Cutter, Span, TensorAt, Tensors, Values, literal
+from streamq.client.batch.padding_options import INT32_MAX, Layout
+from streamq.client.batch.resolve import Cutter, Span, TensorAt, Tensors, Values, literal
 from streamq.errors import CapacityError, SchemaError, name_some
 from streamq.protocol.messages import Plan
 from streamq.sizes import KiB, round_up
