@@ -34,7 +34,7 @@ def seeds() -> Iterator[bytes]:
 def run(data: bytes) -> bool:
     script = items(data)
     plan = plan_for(script[0][0] if script else 0, p.AtNode(0, 0))
-    plan.holders = [p.Holder(1, "holder", "nowhere", 0, b"", b"")]
+    plan = msgspec.structs.replace(plan, holders=[p.Holder(1, "holder", "nowhere", 0, b"", b"")])
     ours, theirs = socket.socketpair()
     with ours, theirs, mock.patch.object(bulk, "BulkConnection", partial(_Paired, theirs)), refusable():
         ours.sendall(b"".join(map(_framed, script[1:])) if script else data)

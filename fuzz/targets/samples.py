@@ -55,7 +55,7 @@ def read(plan: p.Plan, arena: memoryview, copy: bool = True) -> None:
     hold = cast(Hold, SimpleNamespace(link=link, farewell=None, end=lambda: None, until_collected=lambda _: None))
     reader = Reader(Router(["shm", "tcp"]), _CODEC)
     try:
-        contents = reader.land(hold, plan, {}, None, copy)
+        contents = reader.land(hold, plan, None, copy)
         for name in contents.columns:
             assert len(list(contents.build(name))) == ROWS, "a column has lost or gained rows"
     finally:

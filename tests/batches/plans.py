@@ -2,6 +2,8 @@
 
 import uuid
 
+from msgspec.structs import replace
+
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.padding_options import take_layouts
 from streamq.client.connection.link import Hold
@@ -18,18 +20,27 @@ async def land(stream, values, rows, *, shared=False, unsealed=(), into=None, co
     slot = slot_for(into, copy)
     plan = await stream._channel.call(p.Get(0, stream.name, keys, ["x"], slot and slot.card and slot.card.vendor.kind))
     cells = [(piece.unit, piece.row + i) for piece in plan.pieces for i in range(piece.count)]
-    plan.keys, plan.versions, plan.pieces = [f"k{at}" for at in range(len(rows))], [9] * len(rows), []
-    plan.tags, plan.step = options.pop("tags", [None] * len(rows)), options.pop("step", None)
-    plan.group_by, plan.shared = options.pop("group_by", None), list(range(len(plan.units))) if shared else []
+    pieces, chunks = [], []
     for at, row in enumerate(rows):
         if isinstance(row, list):
             lengths = [0 if values[i] is None else len(values[i]) for i in row]
-            plan.chunks.append(p.Chunked(at, "x", at not in unsealed, lengths, row))
-        plan.pieces += [p.Piece(cells[i][0], 0, cells[i][1], at, 1) for i in (row if isinstance(row, list) else [row])]
+            chunks.append(p.Chunked(at, "x", at not in unsealed, lengths, row))
+        pieces += [p.Piece(cells[i][0], 0, cells[i][1], at, 1) for i in (row if isinstance(row, list) else [row])]
+    plan = replace(
+        plan,
+        keys=[f"k{at}" for at in range(len(rows))],
+        versions=[9] * len(rows),
+        pieces=pieces,
+        chunks=chunks,
+        tags=options.pop("tags", [None] * len(rows)),
+        step=options.pop("step", None),
+        group_by=options.pop("group_by", None),
+        shared=list(range(len(plan.units))) if shared else [],
+    )
     hold = Hold(stream._channel.link, p.Release(plan.id))
     if not rows:
-        plan.units, plan.fieldsets, plan.pools = [], [], []
+        plan = replace(plan, units=[], fieldsets=[], pools=[])
     try:
-        return Batch(stream._context.reader.land(hold, plan, {}, slot, copy, take_layouts(["x"], options)), lease)
+        return Batch(stream._context.reader.land(hold, plan, slot, copy, take_layouts(["x"], options)), lease)
     finally:
         await stream.delete(keys)

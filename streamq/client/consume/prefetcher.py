@@ -17,7 +17,7 @@ import msgspec
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.padding_options import Layout
 from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, forked_error, reconnect
-from streamq.client.read.from_disk import Unreadable, read_spilled
+from streamq.client.read.from_disk import Unreadable
 from streamq.client.read.land import TRIES_PER_READ, HbmOutOfReach, Reader
 from streamq.client.read.slots import Claim, Slot
 from streamq.errors import EngineUnavailable, LeaseExpired, Replan, StreamqError
@@ -250,8 +250,7 @@ class Prefetcher:
         lease, reader = Lease(self, plan.id, self._slot()), self._reader
         hold, lease.step = Hold(link, p.Release(plan.id)), plan.step
         try:
-            spilled = read_spilled(plan, reader.pool)
-            lease.contents = reader.land(hold, plan, spilled, lease.slot, self._copy, self._layouts)
+            lease.contents = reader.land(hold, plan, lease.slot, self._copy, self._layouts)
         except (StreamqError, MemoryError, OSError, RuntimeError) as error:
             hold.end()
             lease.error = error

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from bisect import bisect_left
 
+from msgspec.structs import replace
+
 from streamq.errors import StorageError
 from streamq.protocol import messages as p
 from streamq.tiers import diskio
@@ -20,25 +22,30 @@ class Unreadable(StorageError):
         self.location = location
 
 
-def read_spilled(plan: p.Plan, pool: HostPool) -> dict[int, memoryview]:
-    """Blocking. Returns the plan's units that are on disk, by index, each cut down to the rows that it needs."""
-    pieces: dict[int, list[p.Piece]] = {}
+def read_spilled(plan: p.Plan, pool: HostPool) -> tuple[p.Plan, dict[int, memoryview]]:
+    """Blocking. Reads the units that are on disk, and cuts each down to the rows that the plan needs.
+
+    Returns a plan whose pieces count the rows that are left, and the units by their index.
+    """
+    needed = {index: set[int]() for index, unit in enumerate(plan.units) if isinstance(unit, p.OnDisk)}
     for piece in plan.pieces:
-        pieces.setdefault(piece.unit, []).append(piece)
-    units = {}
+        if piece.unit in needed:
+            needed[piece.unit].update(range(piece.row, piece.row + piece.count))
+    units, kept = {}, {index: sorted(rows) for index, rows in needed.items()}
     for index, location in enumerate(plan.units):
         if isinstance(location, p.OnDisk):
             unit = _read(location)
-            rows = sorted({row for piece in pieces[index] for row in range(piece.row, piece.row + piece.count)})
-            nbytes = cut(unit, rows)
-            for piece in pieces[index]:
-                piece.row = bisect_left(rows, piece.row)
-            if 2 * nbytes < len(unit) or nbytes < diskio.BLOCK:
+            nbytes = cut(unit, kept[index])
+            if 2 * nbytes < len(unit) or nbytes < diskio.BLOCK:  # a copy lets the larger buffer go
                 units[index] = pool.take(nbytes)
                 units[index][:] = unit[:nbytes]
             else:
                 units[index] = unit[:nbytes]
-    return units
+    pieces = [
+        replace(piece, row=bisect_left(kept[piece.unit], piece.row)) if piece.unit in kept else piece
+        for piece in plan.pieces
+    ]
+    return replace(plan, pieces=pieces), units
 
 
 def _read(location: p.OnDisk) -> memoryview:

@@ -10,7 +10,7 @@ from streamq.client.batch.contents import Contents
 from streamq.client.connection.link import Hold
 from streamq.client.connection.waiting import in_thread
 from streamq.client.context import Context
-from streamq.client.read.from_disk import Unreadable, read_spilled
+from streamq.client.read.from_disk import Unreadable
 from streamq.client.read.land import TRIES_PER_READ, HbmOutOfReach
 from streamq.client.read.slots import Slot, UserSlot
 from streamq.errors import Replan, UsageError
@@ -33,9 +33,6 @@ async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool)
     channel, reader = context.channel, context.reader
     card, detour, misses = slot and slot.card, None, 0
 
-    def land(hold: Hold, plan: p.Plan) -> Contents:
-        return reader.land(hold, plan, read_spilled(plan, reader.pool), slot, copy)
-
     while True:
         if isinstance(request, p.Get):
             request.vendor = card.vendor.kind if card and not detour else None
@@ -47,8 +44,8 @@ async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool)
         hold = Hold(channel.link, p.Release(plan.id))
         try:
             if card is None and not plan.holders and p.OnDisk not in map(type, plan.units):
-                return reader.land(hold, plan, {}, slot, copy)
-            contents = await in_thread(context.threads, partial(land, hold, plan))
+                return reader.land(hold, plan, slot, copy)
+            contents = await in_thread(context.threads, partial(reader.land, hold, plan, slot, copy))
         except HbmOutOfReach as error:
             detour = f"units in HBM are demoted first, as {error}"
         except Unreadable as error:

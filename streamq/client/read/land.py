@@ -14,6 +14,7 @@ from streamq.client.batch.padding_options import Layout
 from streamq.client.batch.resolve import Opened, Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
+from streamq.client.read.from_disk import read_spilled
 from streamq.client.read.from_nodes import open_excerpts
 from streamq.client.read.slots import Slot
 from streamq.devices import Device
@@ -95,16 +96,11 @@ class Reader:
         self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 
     def land(
-        self,
-        hold: Hold,
-        plan: p.Plan,
-        spilled: dict[int, memoryview],
-        slot: Slot | None,
-        copy: bool,
-        layouts: Mapping[str, Layout] | None = None,
+        self, hold: Hold, plan: p.Plan, slot: Slot | None, copy: bool, layouts: Mapping[str, Layout] | None = None
     ) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
         link = hold.link
+        plan, spilled = read_spilled(plan, self.pool) if p.OnDisk in map(type, plan.units) else (plan, {})
         if not copy and not plan.holders and link.attached:
             units = _open(plan, link.arena.protected, spilled)
             for _, source in units:
