@@ -22,7 +22,7 @@ from streamq.client.read.get import slot_for
 from streamq.client.read.slots import Buffers
 from streamq.client.watch import Appended, Drops, TagChanges
 from streamq.client.write.reserve import Spec
-from streamq.config.options import Directory
+from streamq.config.arguments import ConnectOptions, Directory, StartOptions
 from streamq.devices import cards_in_use
 
 __all__ = ["Batch", "BatchStream", "Client", "Stream", "connect", "start"]
@@ -248,13 +248,11 @@ def _blocking(manager: contextlib.AbstractAsyncContextManager[_client.Client]) -
         yield Client(client, portal)
 
 
-def start(**options: Unpack[_client.StartOptions]) -> contextlib.AbstractContextManager[Client]:
+def start(**options: Unpack[StartOptions]) -> contextlib.AbstractContextManager[Client]:
     """See `streamq.start`."""
     return _blocking(_client.start(**options))
 
 
-def connect(
-    address: str | None = None, **options: Unpack[_client.ConnectOptions]
-) -> contextlib.AbstractContextManager[Client]:
+def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> contextlib.AbstractContextManager[Client]:
     """See `streamq.connect`."""
     return _blocking(_client.connect(address, **options))

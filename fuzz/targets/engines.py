@@ -22,7 +22,9 @@ def scratch() -> Iterator[Path]:
 
 @contextlib.asynccontextmanager
 async def engine_here(data_dir: Path | None = None) -> AsyncIterator[Engine]:
-    options = EngineOptions("ipc://@unbound", 1 << 20, data_dir=bytes(data_dir) if data_dir else None)
+    options = EngineOptions(
+        address="ipc://@unbound", memory_bytes=1 << 20, data_dir=bytes(data_dir) if data_dir else None
+    )
     async with running_engine(options) as engine:
         yield engine
 

@@ -14,7 +14,8 @@ import streamq
 from streamq.address import default_address
 from streamq.cli.bench import bench
 from streamq.cli.run import run as run_switched
-from streamq.config.sources import OPTIONS, configure
+from streamq.config.options import OPTIONS
+from streamq.config.sources import configure
 from streamq.sizes import format_size
 
 
@@ -42,8 +43,9 @@ def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for name in reversed(names):
-            form, help, kind = OPTIONS[name]
-            command = click.option(f"--{name.replace('_', '-')}", type=kind, metavar=form, help=help)(command)
+            option, flag = OPTIONS[name], f"--{name.replace('_', '-')}"
+            help = option.help + (f"  [default: {option.default:g}]" if option.from_text is float else "")
+            command = click.option(flag, type=option.from_text, metavar=option.form, help=help)(command)
         return click.option("--config", metavar="FILE", help="A TOML file of options.")(command)
 
     return decorate
@@ -56,14 +58,12 @@ def serve(**flags: Any) -> None:
 
     A flag such as --spill-dir beats the variable STREAMQ_SPILL_DIR, which beats spill_dir in the file.
     """
-    from streamq.config.options import EngineOptions
     from streamq.engine.main import serve as run_engine
 
     configuration = configure(**flags)
     if "join" not in configuration.values:
         configuration.values.setdefault("listen", default_address())
-    with configuration.blamed():
-        engine = EngineOptions.parse(**configuration.for_engine())
+    engine = configuration.engine()
     logging.basicConfig(format="%(asctime)s %(levelname)s streamq: %(message)s", level=engine.log_level, force=True)
     verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
     anyio.run(run_engine, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
 import anyio
 import torch
-from typing_extensions import Never, Unpack
+from typing_extensions import Unpack
 
 from streamq.address import is_tcp
 from streamq.client.arguments import check_name, check_names, check_timeout
@@ -25,8 +25,9 @@ from streamq.client.consume.batches import drive
 from streamq.client.context import Context
 from streamq.client.read.slots import Buffers
 from streamq.client.stream import Stream
-from streamq.config.options import Directory, EngineOptions, absolute_path
-from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
+from streamq.config.arguments import ConnectOptions, Directory, StartOptions
+from streamq.config.options import OPTIONS, absolute_path
+from streamq.config.sources import CLIENT_ARGUMENTS, Configuration, check_options, configure
 from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
 from streamq.net.access import key_of
 from streamq.net.fabric import parse_fabric
@@ -36,32 +37,6 @@ from streamq.sizes import parse_size
 
 _log = logging.getLogger(__name__)
 _CLOSE_PATIENCE_S = 2.0
-
-
-class ConnectOptions(TypedDict, total=False):
-    paths: Sequence[str] | None
-    token: str | None
-    token_file: Directory | None
-    config: Directory | None
-    allow_pickle: bool
-    hbm: int | str | None
-    engine_timeout: float
-    fabric: str | None
-
-
-class StartOptions(ConnectOptions, total=False):
-    memory: int | str | None
-    spill_dir: Directory | None
-    spill_limit: int | str | None
-    full_timeout: float | None
-    data_dir: Directory | None
-    listen: str | None
-    join: str | None
-    node_name: str | None
-    bulk_port: int | None
-    node_timeout: float | None
-    metrics: int | str | None
-    log_level: str | None
 
 
 class Client:
@@ -154,17 +129,7 @@ class Client:
 
 
 def connect(
-    address: str | None = None,
-    *,
-    paths: Sequence[str] | None = None,
-    token: str | None = None,
-    allow_pickle: bool = False,
-    hbm: int | str | None = None,
-    engine_timeout: float = 30.0,
-    fabric: str | None = None,
-    token_file: Directory | None = None,
-    config: Directory | None = None,
-    **unknown: Never,
+    address: str | None = None, **options: Unpack[ConnectOptions]
 ) -> contextlib.AbstractAsyncContextManager[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, the Ray job's, or `streamq serve`'s.
 
@@ -174,57 +139,28 @@ def connect(
     With `fabric`, or `STREAMQ_FABRIC`, it reads other nodes by Mooncake, which listens with no credentials.
     Of the TOML file that `config` or `STREAMQ_CONFIG` names, it uses the token and the fabric.
     """
-    check_options(unknown, ["address", *ConnectOptions.__annotations__], "connect()")
-    values = configure(config, token=token, token_file=token_file, fabric=fabric).values
-    settings = _Settings(paths, values.get("token"), allow_pickle, hbm, engine_timeout, values.get("fabric"))
-    return _connected(settings, address, None)
+    check_options(options, ["address", *ConnectOptions.__annotations__], "connect()")
+    return _connected(_configured(options)[1], address, None)
 
 
 @contextlib.asynccontextmanager
-async def start(
-    *,
-    memory: int | str | None = None,
-    spill_dir: Directory | None = None,
-    spill_limit: int | str | None = None,
-    full_timeout: float | None = None,
-    data_dir: Directory | None = None,
-    listen: str | None = None,
-    join: str | None = None,
-    node_name: str | None = None,
-    bulk_port: int | None = None,
-    node_timeout: float | None = None,
-    metrics: int | str | None = None,
-    log_level: str | None = None,
-    **options: Unpack[ConnectOptions],
-) -> AsyncIterator[Client]:
+async def start(**options: Unpack[StartOptions]) -> AsyncIterator[Client]:
     """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`.
 
     With `join`, it is a store of the engine at that TCP address, and holds what clients on this host put.
     An option that is left out comes from its `STREAMQ_*` variable, or else from the TOML file that `config` names.
     """
     check_options(options, [*OPTIONS, *CLIENT_ARGUMENTS, "config"], "start()")
-    shared: dict[str, Any] = dict(options)
-    own = {name: shared.pop(name) for name in CLIENT_ARGUMENTS if name in shared}
-    configuration = configure(
-        listen=listen,
-        memory=memory,
-        spill_dir=spill_dir,
-        spill_limit=spill_limit,
-        full_timeout=full_timeout,
-        data_dir=data_dir,
-        join=join,
-        node_name=node_name,
-        bulk_port=bulk_port,
-        node_timeout=node_timeout,
-        metrics=metrics,
-        log_level=log_level,
-        **shared,
-    )
-    with configuration.blamed():
-        engine = EngineOptions.parse(**configuration.for_engine())
-    settings = _Settings(token=configuration.values.get("token"), fabric=configuration.values.get("fabric"), **own)
-    async with embedded_engine(engine) as started, _connected(settings, *started) as client:
+    configuration, settings = _configured(options)
+    async with embedded_engine(configuration.engine()) as started, _connected(settings, *started) as client:
         yield client
+
+
+def _configured(options: Mapping[str, Any]) -> tuple[Configuration, _Settings]:
+    shared = dict(options)
+    own = {name: shared.pop(name) for name in CLIENT_ARGUMENTS if name in shared}
+    values = (configuration := configure(**shared)).values
+    return configuration, _Settings(token=values.get("token"), fabric=values.get("fabric"), **own)
 
 
 @dataclass(frozen=True)

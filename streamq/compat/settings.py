@@ -6,7 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from streamq.config.sources import OPTIONS, check_options, configure
+from streamq.config.arguments import SharedOptions
+from streamq.config.options import OPTIONS
+from streamq.config.sources import check_options, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
@@ -25,8 +27,7 @@ class Settings(NamedTuple):
     @property
     def client(self) -> dict[str, Any]:
         """For `streamq.connect`."""
-        names = ("token", "token_file", "fabric", "config")
-        given: dict[str, Any] = {name: self.engine[name] for name in names if name in self.engine}
+        given = {name: value for name, value in self.engine.items() if name in SharedOptions.__annotations__}
         if path := configure(**given).token_file:  # workers may lack the variable or the file that names it
             given["token_file"] = path
         return given

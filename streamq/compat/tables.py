@@ -11,7 +11,8 @@ from streamq.client.batch.resolve import MixedField
 from streamq.client.client import Client
 from streamq.client.stream import Stream
 from streamq.compat.tensordicts import rows_in
-from streamq.config.options import Directory, absolute_path
+from streamq.config.arguments import Directory
+from streamq.config.options import absolute_path
 from streamq.errors import CapacityError
 from streamq.protocol import messages as p
 

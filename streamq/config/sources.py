@@ -1,4 +1,4 @@
-"""The one set of options. An argument or a flag beats a `STREAMQ_*` variable, which beats the TOML file."""
+"""Where options come from. An argument or a flag beats a `STREAMQ_*` variable, which beats the TOML file."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from streamq.config.arguments import ClientOptions
+from streamq.config.options import FOR_CLUSTERS, OPTIONS, EngineOptions, is_networked
 from streamq.errors import UsageError
 
 if sys.version_info >= (3, 11):
@@ -22,33 +24,7 @@ else:
 _log = logging.getLogger(__name__)
 _PREFIX = "STREAMQ_"
 _FILE_CHARS_MAX = 1 << 20
-
-
-class Option(NamedTuple):
-    form: str
-    help: str
-    from_text: Callable[[str], object] = str
-
-
-OPTIONS = {
-    "memory": Option("SIZE", "The DRAM budget, such as 4GiB.  [default: what the host has free]"),
-    "spill_dir": Option("DIR", "Where to put what does not fit in memory."),
-    "spill_limit": Option("SIZE", "The most to spill.  [default: 90% of the free space]"),
-    "full_timeout": Option("SECONDS", "Until puts fail in a full store that nobody reads.  [default: 3600]", float),
-    "data_dir": Option("DIR", "Where durable streams are kept."),
-    "listen": Option("ADDRESS", "ipc://@name, ipc:///path/to/socket or tcp://host:port."),
-    "join": Option("ADDRESS", "Be a store of the engine at this tcp:// address."),
-    "token": Option("TEXT", "For TCP. Other users can see a command line, so prefer --token-file or STREAMQ_TOKEN."),
-    "token_file": Option("FILE", "A file that holds the token."),
-    "node_name": Option("NAME", "In stats and errors.  [default: host:port]"),
-    "bulk_port": Option("PORT", "For payload.  [default: any free one]", int),
-    "node_timeout": Option("SECONDS", "Until a silent peer is lost.  [default: 10]", float),
-    "fabric": Option("KIND", "Open memory to rdma, ascend or tcp by Mooncake, with no credentials."),
-    "metrics": Option("[HOST:]PORT", "Serve Prometheus metrics, on loopback unless a host is given."),
-    "log_level": Option("LEVEL", "debug, info, warning or error.  [default: warning]"),
-}
-CLIENT_ARGUMENTS = ("paths", "allow_pickle", "hbm", "engine_timeout")  # which differ from one client to the next
-_FOR_CLUSTERS = ("node_name", "bulk_port", "node_timeout", "fabric")
+CLIENT_ARGUMENTS = tuple(ClientOptions.__annotations__)
 _OTHER_VARIABLES = ("config", "address", "durable", "switch")
 _KUBERNETES = re.compile(r"(.*_)?(SERVICE_(HOST|PORT).*|PORT_\d+_.*|PORT=(tcp|udp|sctp)://.*)")  # for each Service
 
@@ -58,13 +34,11 @@ class Configuration(NamedTuple):
     origins: dict[str, str]  # of the values that are not arguments
     token_file: str | None  # that the token was read from, if another process could read it too
 
-    def for_engine(self) -> dict[str, Any]:
+    def engine(self) -> EngineOptions:
         """One file or environment may serve a whole site, so an engine passes over what is meant for another role."""
-        values = self.values
-        unused = ["metrics"] * ("join" in values)
-        if "join" not in values and not str(values.get("listen")).startswith("tcp://"):
-            unused += _FOR_CLUSTERS
-        return {name: value for name, value in values.items() if not (name in unused and name in self.origins)}
+        unused = ["metrics"] if "join" in self.values else [] if is_networked(self.values) else FOR_CLUSTERS
+        with self.blamed():
+            return EngineOptions.parse(**self.values | dict.fromkeys(self.origins.keys() & unused))
 
     def as_variables(self) -> dict[str, str]:
         """For processes that may not have the file. The token stays here."""

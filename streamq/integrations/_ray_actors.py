@@ -12,11 +12,11 @@ import logging
 import os
 import signal
 import subprocess
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import anyio
 import ray
-from msgspec.structs import replace
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -48,7 +48,7 @@ class Setup(NamedTuple):
             address=options.address if is_catalog else format_tcp(ip, 0),
             join=None if is_catalog else options.address,
             name=f"{ip}/{ray.get_runtime_context().get_node_id()[:8]}",
-            memory_bytes=EngineOptions.parse(listen=None, memory=self.memory).memory_bytes,
+            memory_bytes=EngineOptions.parse(memory=self.memory).memory_bytes,
             data_dir=options.data_dir and os.path.join(options.data_dir, directory),
         )
 

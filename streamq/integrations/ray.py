@@ -10,18 +10,19 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import anyio
-from msgspec.structs import replace
-from typing_extensions import Never
+from typing_extensions import Unpack
 
 import streamq
 from streamq.address import format_tcp, is_tcp, is_wildcard, socket_name, split_tcp
 from streamq.client.connection.ray_discovery import Directions, answer_of, job_name, supervisor_of
-from streamq.config.options import Directory, EngineOptions
-from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, check_options, configure
+from streamq.config.arguments import ConnectOptions, LaunchOptions
+from streamq.config.options import EngineOptions
+from streamq.config.sources import CLIENT_ARGUMENTS, check_options, configure
 from streamq.errors import EngineUnavailable, UsageError
 from streamq.net.listener import listen_tcp
 from streamq.protocol.messages import Failure
@@ -36,7 +37,6 @@ from streamq.integrations._ray_actors import Setup, StreamqSupervisor, create
 __all__ = ["Cluster", "is_running", "launch", "start", "start_sync"]
 
 _STOP_PATIENCE_S = 15.0
-_RAYS_OWN = ("join", "node_name")  # Ray says which nodes there are
 _owned: set[Cluster] = set()  # Ray ends an actor whose handle is dropped
 
 
@@ -75,53 +75,18 @@ def is_running() -> bool:
     return (name := job_name()) is not None and supervisor_of(name) is not None
 
 
-def launch(
-    *,
-    memory: int | str | None = None,
-    spill_dir: Directory | None = None,
-    spill_limit: int | str | None = None,
-    full_timeout: float | None = None,
-    data_dir: Directory | None = None,
-    listen: str | None = None,
-    token: str | None = None,
-    bulk_port: int | None = None,
-    node_timeout: float | None = None,
-    fabric: str | None = None,
-    metrics: int | str | None = None,
-    log_level: str | None = None,
-    token_file: Directory | None = None,
-    config: Directory | None = None,
-    start_timeout: float = 120.0,
-    **unknown: Never,
-) -> Cluster:
+def launch(*, start_timeout: float = 120.0, **options: Unpack[LaunchOptions]) -> Cluster:
     """Blocking. Start the job's catalog and stores, unless they are running, and return when every node has one.
 
     Of several calls, from any processes of the job, the first starts them and its options count. Budgets are per node.
     """
-    shared = [name for name in OPTIONS if name not in _RAYS_OWN]
-    check_options(unknown, [*shared, "config", "start_timeout"], "launch()")
+    check_options(options, [*LaunchOptions.__annotations__, "start_timeout"], "launch()")
     if isinstance(start_timeout, bool) or not (isinstance(start_timeout, int | float) and 0 < start_timeout < 1e9):
         raise UsageError(f"start_timeout={start_timeout!r} must be a finite number of seconds above 0")
     name = _join_job()
     supervisor, started_here = supervisor_of(name), False
     if supervisor is None:
-        configuration = configure(
-            config,
-            listen=listen,
-            memory=memory,
-            spill_dir=spill_dir,
-            spill_limit=spill_limit,
-            full_timeout=full_timeout,
-            data_dir=data_dir,
-            token=token,
-            token_file=token_file,
-            bulk_port=bulk_port,
-            node_timeout=node_timeout,
-            fabric=fabric,
-            metrics=metrics,
-            log_level=log_level,
-        )
-        with configuration.blamed():
+        with (configuration := configure(**options)).blamed():
             setup = _setup(name, configuration.values)
         node = ray.get_runtime_context().get_node_id()
         try:
@@ -146,8 +111,6 @@ def launch(
 @contextlib.asynccontextmanager
 async def start(**options: Any) -> AsyncIterator[streamq.Client]:
     """As `streamq.start`, on every node. It takes the options of `launch` and of `streamq.connect`."""
-    from streamq.client.client import ConnectOptions
-
     connecting = {name: value for name, value in options.items() if name in ConnectOptions.__annotations__}
     options = {name: value for name, value in options.items() if name not in CLIENT_ARGUMENTS}
     _join_job()  # here, since `ray.init` wants the main thread
@@ -183,8 +146,9 @@ def _setup(job: str, values: dict[str, Any]) -> Setup:
     listen = values.get("listen")
     local = f"ipc://@{job}" if listen is None or is_tcp(listen) else listen
     socket_name(local)
-    values = {name: value for name, value in values.items() if name not in _RAYS_OWN}
-    options = EngineOptions.parse(**{"token": secrets.token_hex(32), **values, "listen": _catalog_address(listen)})
+    # Ray says which nodes there are, so a site's `join` and `node_name` do not apply.
+    values = values | {"listen": _catalog_address(listen), "join": None, "node_name": None}
+    options = EngineOptions.parse(**{"token": secrets.token_hex(32)} | values)
     return Setup(replace(options, local=local), values.get("memory"))
 
 

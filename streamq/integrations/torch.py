@@ -26,8 +26,8 @@ from typing_extensions import Unpack
 
 from streamq import sync
 from streamq.client.arguments import check_name, check_names
-from streamq.client.client import ConnectOptions
 from streamq.client.consume.options import ConsumeOptions
+from streamq.config.arguments import ConnectOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.protocol.messages import Use
 

@@ -6,7 +6,7 @@ import pytest
 
 import streamq
 from streamq.cli.doctor import report
-from streamq.config.options import EngineOptions
+from streamq.config.sources import configure
 from streamq.errors import PathError, UsageError
 from streamq.net import fabric
 from streamq.paths.router import Router
@@ -33,7 +33,7 @@ async def test_a_wrong_kind_is_refused_with_the_right_ones(value):
 
 def test_it_is_off_unless_asked_for(monkeypatch):
     def engine(**options):
-        return EngineOptions.parse(**{"listen": "tcp://127.0.0.1:0", "token": "t", **options}).fabric
+        return configure(**{"listen": "tcp://127.0.0.1:0", "token": "t", **options}).engine().fabric
 
     assert engine() is None and "fabric" not in Router().drivers
     with pytest.raises(UsageError, match="opt-in"):

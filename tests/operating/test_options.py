@@ -1,6 +1,5 @@
 """Arguments, flags, variables and the file."""
 
-import inspect
 import json
 import re
 import signal
@@ -10,10 +9,10 @@ import pytest
 import streamq
 from streamq import UsageError
 from streamq.cli import serve as serve_command
-from streamq.client.client import StartOptions
 from streamq.compat import settings
-from streamq.config.options import EngineOptions
-from streamq.config.sources import CLIENT_ARGUMENTS, OPTIONS, configure
+from streamq.config.arguments import StartOptions
+from streamq.config.options import OPTIONS
+from streamq.config.sources import CLIENT_ARGUMENTS, configure
 from streamq.sizes import MiB
 from tests.support import ROOT, payload, python, serve
 
@@ -37,7 +36,6 @@ async def refusal(**options):
 def test_start_the_flags_and_the_manual_have_the_same_options():
     assert {*StartOptions.__annotations__} == {*OPTIONS, *CLIENT_ARGUMENTS, "config"}
     assert {flag.name for flag in serve_command.params} == {*OPTIONS, "config"}
-    assert {*inspect.signature(EngineOptions.parse).parameters} == {*OPTIONS} - {"token_file"}
     manual = (ROOT / "docs/operating.md").read_text().partition("## Options")[2]
     assert [name for name in OPTIONS if not re.search(rf"^\| `{name}` \|", manual, re.MULTILINE)] == []
 
@@ -134,7 +132,7 @@ def test_variables_of_kubernetes_and_of_the_site_are_no_error(monkeypatch, caplo
 
 def test_one_file_serves_a_catalog_and_its_stores(toml):
     def engine(**arguments):
-        return EngineOptions.parse(**configure(toml('token = "t"\nmetrics = 9464'), **arguments).for_engine())
+        return configure(toml('token = "t"\nmetrics = 9464'), **arguments).engine()
 
     assert engine(listen="tcp://127.0.0.1:0").metrics == ("127.0.0.1", 9464)
     assert engine(join="tcp://127.0.0.1:1").metrics is None

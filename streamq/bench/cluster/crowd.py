@@ -35,12 +35,9 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
         stack.callback(far.close)
         catalog = far("serve", "streamq", ends.Options("cpu", None, True))
         watcher = await stack.enter_async_context(streamq.connect(catalog, paths=["tcp"]))
-        store: dict[str, Any] = {
-            "listen": None,
-            "join": catalog,
-            "memory": max(_ROOM_BYTES // max(stores, 1), 32 << 20),
-        }
-        doors = await _open(stack, [embedded_engine(EngineOptions.parse(**store)) for _ in range(stores)])
+        memory, token = max(_ROOM_BYTES // max(stores, 1), 32 << 20), hosts.secret().decode()
+        options = [EngineOptions.parse(join=catalog, memory=memory, token=token) for _ in range(stores)]
+        doors = await _open(stack, list(map(embedded_engine, options)))
         addresses = [door.local for door in doors] or [catalog]
         start = perf_counter()
         everyone = await _open(stack, [streamq.connect(addresses[n % len(addresses)]) for n in range(clients)])
