@@ -40,7 +40,8 @@ class Catalog:
             for unit in old.table.units:
                 unit.live = 0
                 self.effects.append(Free(unit))
-            old.waits.move_to(stream)
+            stream.waits = old.waits
+            stream.waits.move_to(stream)
         stream.table.effects, stream.table.clock = self.effects, self.clock
         self.streams[stream.name] = stream
         self.installs += 1

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.standings import Standings
-from streamq.engine.catalog.tasks.leases import Loss
 from streamq.protocol.messages import Drop
+
+_NUMBERS = "admitted", "acked", "redelivered", "reused", "next_step", "trained"  # stored under the same names
+TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed
+
+
+@dataclass(eq=False, slots=True)
+class Loss:
+    """Samples that a task will never get, and that one of its consumers, or each of its ranks, must be told of."""
+
+    id: int
+    why: str
+    keys: list[str]
+    step: int | None = None  # before which the ranks raise it, once any has
 
 
 class Gap(NamedTuple):
@@ -27,6 +40,7 @@ class Ledger:
 
     def __init__(self, task: str, table: Table, bit: int) -> None:
         self.task = task
+        self.label = f"task {task!r} of stream {table.name!r}"
         self.bit = bit
         self._table = table
         self.admitted = len(table.samples)
@@ -38,7 +52,7 @@ class Ledger:
         self.gaps: dict[str, Gap] = {}  # by group, the least recently changed first
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
-        self.rejected: dict[Sample, None] = {}  # in steps that are not over
+        self.rejected: dict[Sample, None] = {}  # that are dropped as rejected once their step is over
         self.losses: dict[int, Loss] = {}  # that are yet to be raised, oldest first
         self.last_loss = 0
         self.standings = Standings(task, table)
@@ -83,10 +97,10 @@ class Ledger:
             table.log(r.Done(table.name, self.task, _keys(samples), dropped, group))
         table.mark_done(samples, self.bit)
 
-    def set_gap(self, group: str, vacant: int, owed: int, now: float) -> None:
+    def set_gap(self, group: str, vacant: int, owed: int) -> None:
         old = self.gaps.pop(group, None)
         if vacant or owed:
-            self.gaps[group] = Gap(vacant, owed, now)
+            self.gaps[group] = Gap(vacant, owed, self._table.now)
         if (old[:2] if old else (0, 0)) != (vacant, owed):
             self._table.log(r.Gapped(self._table.name, self.task, group, vacant, owed))
 
@@ -98,7 +112,7 @@ class Ledger:
         else:
             del self.steps[step], self.standings.acked[step]
         if self._table.journalled:
-            self._table.log(r.Dealt(self._table.name, self.task, step, self.keys_of(shares)))
+            self._table.log(r.Dealt(self._table.name, self.task, step, self._keys_held(shares)))
 
     def mark_rejected(self, samples: Sequence[Sample]) -> None:
         self.rejected.update(dict.fromkeys(samples))
@@ -118,8 +132,64 @@ class Ledger:
             self.standings.raised[id] = set()
         self._table.log(r.Alarmed(self._table.name, self.task, id, why, keys, step))
 
-    def keys_of(self, shares: list[list[Sample]]) -> list[list[str]]:
+    def _keys_held(self, shares: list[list[Sample]]) -> list[list[str]]:
         return [[sample.key for sample in share if not sample.done & self.bit] for share in shares]
+
+    def image(self) -> r.TaskImage:
+        return r.TaskImage(
+            name=self.task,
+            **{name: getattr(self, name) for name in _NUMBERS},
+            dropped=dict(self.dropped),
+            groups=dict(self.groups),
+            attempts={sample.key: count for sample, count in self.attempts.items()},
+            uses={sample.key: count for sample, count in self.uses.items()},
+            gaps={group: (gap.vacant, gap.owed) for group, gap in self.gaps.items()},
+            steps={step: self._keys_held(shares) for step, shares in self.steps.items()},
+            rejected=_keys(self.rejected),
+            alarms={id: (loss.why, list(loss.keys)) for id, loss in self.losses.items()},
+            last_alarm=self.last_loss,
+            alarm_steps={id: loss.step for id, loss in self.losses.items() if loss.step is not None},
+            ranks=self.standings.image(),
+        )
+
+    def load(self, image: r.TaskImage) -> None:
+        """The reverse of `image`, for a new ledger whose table has its samples."""
+        samples, lookup = self._table.samples, self._table.lookup
+        for name in _NUMBERS:
+            setattr(self, name, getattr(image, name))
+        self.dropped, self.groups, self.last_loss = Counter(image.dropped), Counter(image.groups), image.last_alarm
+        self.attempts = {samples[key]: count for key, count in image.attempts.items() if key in samples}
+        self.uses = {samples[key]: count for key, count in image.uses.items() if key in samples}
+        self.mark_rejected(lookup(image.rejected))
+        for group, gap in image.gaps.items():
+            self.set_gap(group, *gap)
+        for step, shares in image.steps.items():
+            self.set_step(step, list(map(lookup, shares)))
+        for id, (why, keys) in image.alarms.items():
+            self.set_loss(id, why, keys, image.alarm_steps.get(id))
+        for note in image.ranks:
+            self.standings.note(*note)
+
+    def apply(self, record: TaskRecord) -> None:
+        """Make again the change that logged this record."""
+        lookup = self._table.lookup
+        match record:
+            case r.Done():
+                self.conclude(lookup(record.keys), record.dropped, record.group)
+            case r.Tried():
+                self.count_attempt(lookup(record.keys))
+            case r.Used():
+                self.count_use(lookup(record.keys))
+            case r.Gapped():
+                self.set_gap(record.group, record.vacant, record.owed)
+            case r.Dealt():
+                self.set_step(record.step, list(map(lookup, record.shares)))
+            case r.Ranked():
+                self.standings.note(record.event, record.seats, record.number)
+            case r.Rejected():
+                self.mark_rejected(lookup(record.keys))
+            case r.Alarmed():
+                self.set_loss(record.alarm, record.why, record.keys, record.step)
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -133,5 +203,5 @@ class Ledger:
         }
 
 
-def _keys(samples: Sequence[Sample]) -> list[str]:
+def _keys(samples: Iterable[Sample]) -> list[str]:
     return [sample.key for sample in samples]

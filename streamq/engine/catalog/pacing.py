@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from streamq.engine.catalog.tasks.task import Task
-
-if TYPE_CHECKING:
-    from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.tasks.task import StreamState, Task
 
 
-def holding_back(stream: Stream, permitted: int, wanted: int) -> str | None:
+def holding_back(stream: StreamState, permitted: int, wanted: int) -> str | None:
     """Why `wanted` more samples must wait, beside the `permitted` that are being made; or None if they need not."""
     tasks = [task for task in stream.tasks.values() if task.options and task.options.max_staleness is not None]
     if not tasks:
@@ -19,14 +14,14 @@ def holding_back(stream: Stream, permitted: int, wanted: int) -> str | None:
 
 
 def _too_far_ahead(task: Task, version: int, permitted: int, wanted: int) -> str | None:
-    """A version is taken to last one batch. A trainer that takes more, and starves, still gets what it lacks."""
+    """Allow one batch for each version. A trainer that takes more would starve, so let through what it lacks."""
     options, ledger, backlog = task.options, task.ledger, task.backlog
-    assert options is not None and options.max_staleness is not None and backlog.lineup is not None
-    batch = options.batch_size or task.last_batch
+    assert options is not None and options.max_staleness is not None
+    batch = options.batch_size or backlog.last_batch
     ahead = permitted + ledger.admitted - ledger.dropped.total() - ledger.trained - backlog.stragglers()
     if ahead <= 0 or ahead + wanted <= (options.max_staleness + 1) * batch:
         return None
-    starved, lacking = task.starved(), max(batch - backlog.lineup.count, 1)
+    starved, lacking = task.starved(), max(batch - backlog.ready.count, 1)
     if starved and permitted < lacking and permitted + backlog.completable(permitted) < lacking:
         return None
     return (

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from streamq.engine.catalog.stream import Stream
-from streamq.engine.catalog.tasks.task import Task
+from streamq.engine.catalog.tasks.task import StreamState, Task
 
 _HOLDERS_NAMED = 4
 
 
-def holders(streams: Iterable[Stream]) -> str:
+def holders(streams: Iterable[StreamState]) -> str:
     """Who holds the samples, the largest first."""
     found: list[tuple[int, str]] = []
     for stream in streams:
         count = len(stream.table.samples)
         if stream.keep:
-            found.append((count, f"stream {stream.name!r} keeps {count} samples until they are deleted"))
+            found.append((count, f"stream {stream.table.name!r} keeps {count} samples until they are deleted"))
         elif not stream.tasks:
-            found.append((count, f"stream {stream.name!r} holds {count} samples and has no task yet"))
+            found.append((count, f"stream {stream.table.name!r} holds {count} samples and has no task yet"))
         else:
             found += [(task.ledger.held, _holding(task)) for task in stream.tasks.values()]
     named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
@@ -32,7 +31,7 @@ def _holding(task: Task) -> str:
     return f"{task.label} holds {task.ledger.held} samples ({', '.join(facts)})"
 
 
-def deadlock(streams: Iterable[Stream], completions_blocked: bool) -> str | None:
+def deadlock(streams: Iterable[StreamState], completions_blocked: bool) -> str | None:
     """Describe a consumer that can never get its batch while the engine stays full, if nobody else can free space."""
     stuck: list[Task] = []
     for stream in streams:
@@ -45,21 +44,16 @@ def deadlock(streams: Iterable[Stream], completions_blocked: bool) -> str | None
     return stuck[-1].explain(stuck[-1].starved()[0]) if stuck else None
 
 
-def _reachable(task: Task, completions_blocked: bool) -> int:
-    return len(task.backlog.ready) if completions_blocked and task.consumers else task.ledger.held
-
-
 def _is_stuck(task: Task, completions_blocked: bool) -> bool:
-    sizes = [consumer.options.batch_size or 1 for consumer in task.starved()]
-    if sizes and (lineup := task.backlog.lineup) is not None:  # it has what is ready, and cannot make a batch of it
-        if lineup.groups is not None and lineup.groups.forming and lineup.options.group_deadline is not None:
-            return False
-        coming = 0 if completions_blocked else task.backlog.completable()
-        return not coming or lineup.count + coming < min(sizes)
-    return bool(sizes) and _reachable(task, completions_blocked) < min(sizes)
+    """Whether a consumer is starved, and neither a group's deadline nor the missing fields would make up its batch."""
+    sizes, ready = [consumer.options.batch_size or 1 for consumer in task.starved()], task.backlog.ready
+    if not sizes or (ready.groups.forming and ready.options.group_deadline is not None):
+        return False
+    coming = 0 if completions_blocked else task.backlog.completable()
+    return not coming or ready.count + coming < min(sizes)
 
 
-def _can_free(stream: Stream, task: Task, floor: int, completions_blocked: bool) -> bool:
+def _can_free(stream: StreamState, task: Task, floor: int, completions_blocked: bool) -> bool:
     """`floor` is what the stream's stuck tasks hold: acknowledging only those samples frees nothing."""
     if task.backlog.leased:
         return True
@@ -70,4 +64,4 @@ def _can_free(stream: Stream, task: Task, floor: int, completions_blocked: bool)
     if not task.consumers:
         return not stream.keep and task.ledger.held > floor
     size = 1 if stream.table.closed else min(consumer.options.batch_size or 1 for consumer in task.consumers)
-    return task.ledger.held > floor and _reachable(task, completions_blocked) >= size
+    return task.ledger.held > floor and (len(task.backlog.ready) if completions_blocked else task.ledger.held) >= size

@@ -14,7 +14,7 @@ class Standings:
         self._table = table
         self.acked: dict[int, set[Seat]] = {}  # for each of the ledger's steps
         self.raised: dict[int, set[Seat]] = {}  # for each of its losses that has a place among them
-        self.rejoined: set[Seat] = set()  # afresh, since a restart that no rank is yet known to have outlived
+        self.rejoined: set[Seat] = set()  # as new consumers, while it is unknown if any rank outlived the engine
 
     @property
     def ahead(self) -> set[Seat]:

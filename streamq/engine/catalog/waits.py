@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import chain
 
 from streamq.engine.catalog import pacing
 from streamq.engine.catalog.effects import Deliver, Notify
 from streamq.engine.catalog.samples.plan import Read, plan_chunks
 from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.tasks.task import StreamState, require
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import ProducerFailed, SampleNotFound, StreamClosed, StreamqError, Timeout
 from streamq.protocol import messages as p
-
-if TYPE_CHECKING:
-    from streamq.engine.catalog.stream import Stream
 
 Ticket = tuple[int, int]  # a peer, and a number of its choosing
 
@@ -29,17 +27,17 @@ class _Wait:
 
 
 class Waits:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: StreamState) -> None:
         self._stream = stream
         self._all: dict[Ticket, _Wait] = {}
         self._by_key: dict[str, dict[_Wait, None]] = {}
         self._feeds: dict[_Wait, None] = {}
         self._paced: deque[_Wait] = deque()
-        self._permits: dict[Ticket, int] = {}  # the samples that each producer has leave to make
+        self._permits: dict[Ticket, int] = {}  # how many samples `pace` has let each producer start on
         self.permitted = 0
         self.stopwatch = Stopwatch("pace")  # runs while any producer is held back
         self._followed: dict[Ticket, Sample] = {}
-        self._seen: object = None
+        self._seen: object = None  # whether and how the stream had ended, at the last wake
 
     def __bool__(self) -> bool:
         return bool(self._all)
@@ -71,9 +69,9 @@ class Waits:
             if ticket[0] == peer:
                 self.withdraw(*ticket)
 
-    def move_to(self, stream: Stream) -> None:
+    def move_to(self, stream: StreamState) -> None:
         """A restore has replaced the stream."""
-        self._stream, self._seen, stream.waits = stream, None, self
+        self._stream, self._seen = stream, None
         self._followed.clear()
         stream.table.followed.update(dict.fromkeys(self._by_key))
 
@@ -92,6 +90,15 @@ class Waits:
         now = self._stream.table.now
         for wait in [wait for wait in self._all.values() if wait.deadline is not None and wait.deadline <= now]:
             self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request))))
+
+    def validate(self) -> None:
+        filed = Counter(chain(self._feeds, self._paced, *self._by_key.values()))
+        invariants = {
+            "each wait is filed once": filed == Counter(self._all.values()),
+            "the permits add up": self.permitted == sum(self._permits.values()),
+            "the table knows the followed keys": self._by_key.keys() == self._stream.table.followed.keys(),
+        }
+        require(f"stream {self._stream.table.name!r}", invariants)
 
     def _try(self, wait: _Wait) -> bool:
         request, table = wait.request, self._stream.table
@@ -146,7 +153,7 @@ class Waits:
         return stream.table.version
 
     def _follow(self, peer: int, request: p.Follow) -> Read | bool | None:
-        """The chunks from an offset on, or False at the end. A sample that is followed outlasts its being freed."""
+        """The chunks from an offset on, or False at the end. A follower can read on after the sample is freed."""
         table, key, name = self._stream.table, request.key, request.field
         where = f"{key!r} of stream {table.name!r}"
         sample = self._followed.get((peer, request.follower))
@@ -177,6 +184,6 @@ class Waits:
             return f"field {request.field!r} of {request.key!r} did not grow past {request.offset} {within}{absent}"
         if isinstance(request, p.Pace):
             why = pacing.holding_back(stream, self.permitted, request.samples) or "other producers were ahead"
-            return f"stream {stream.name!r} had no room for {request.samples} more samples {within}: {why}"
+            return f"stream {stream.table.name!r} had no room for {request.samples} more samples {within}: {why}"
         what = "no key or tag changed" if isinstance(request, p.ListTags) else "nothing was dropped"
-        return f"{what} in stream {stream.name!r} {within}"
+        return f"{what} in stream {stream.table.name!r} {within}"

@@ -73,7 +73,7 @@ def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> _Foun
         held = task.ledger.held
         return _Found("no_consumer", f"has no consumer, and holds {_samples(held)}", 0.0) if held else None
     starved, landing = activity["sample_wait_share"], activity["transfer_wait_share"]
-    ready, size = len(task.backlog.ready), task.consumers[0].options.batch_size or task.last_batch
+    ready, size = len(task.backlog.ready), task.consumers[0].options.batch_size or task.backlog.last_batch
     is_fed = ready >= size and not task.starved()  # whatever it waited for earlier in the window has come
     if starved >= max(landing, _NOTABLE_SHARE) and not is_fed:
         return _Found(*_why_starved(stream, task, size), starved)
@@ -89,7 +89,7 @@ def _why_starved(stream: Stream, task: Task, size: int) -> tuple[str, str]:
     """A field is to blame only if the samples that lack it would make up a batch, or no others can come."""
     backlog, consumer = task.backlog, (task.starved() or task.consumers)[0]
     counts_tokens = consumer.options.max_tokens is not None  # so `size` is only a guess
-    is_short = counts_tokens or (len(backlog.ready) if backlog.lineup is None else backlog.lineup.count) < size
+    is_short = counts_tokens or backlog.ready.count < size
     if (
         is_short
         and backlog.incomplete

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from streamq.engine.catalog.batching.ready import ReadySet
+from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.table import Table
+from streamq.protocol.messages import ConsumeOptions
 
 
-class ReadyQueue:
+class ReadyQueue(ReadySet):
     """Samples in the order of readiness."""
 
-    def __init__(self, position: Callable[[Sample], int]) -> None:
+    def __init__(self, table: Table, ledger: Ledger, position: Callable[[Sample], int]) -> None:
+        super().__init__(ConsumeOptions(fields=[]), table, ledger)
         self._position = position
         self._queue: deque[Sample] = deque()
         self._discarded: set[Sample] = set()  # still queued: removing from the middle would scan the backlog
@@ -26,26 +31,25 @@ class ReadyQueue:
         self._queue.extend(samples)
 
     def restore(self, samples: Sequence[Sample]) -> None:
-        """Put samples that were picked back in their places, which are near the front."""
+        """Their places are near the front, so only that is sorted."""
         queue, front = self._queue, list(samples)
         last = max(map(self._position, samples), default=-1)
         while queue and self._position(queue[0]) < last:
             front.append(queue.popleft())
         queue.extendleft(sorted(front, key=self._position, reverse=True))
 
-    def discard(self, samples: Sequence[Sample]) -> None:
-        self._discarded.update(samples)
+    def discard(self, samples: Sequence[Sample], ready: Sequence[Sample], reason: str) -> None:
+        self._discarded.update(ready)
         if 2 * len(self._discarded) > len(self._queue):
             self._queue = deque(queued for queued in self._queue if queued not in self._discarded)
             self._discarded.clear()
 
-    def pick(self, count: int, flush: bool) -> list[Sample]:
-        """A full batch or nothing; with `flush`, whatever there is."""
-        if len(self) < count and not flush:
+    def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
+        size, pop = options.batch_size or 1, self._queue.popleft
+        if (count := min(size, len(self))) < (1 if flush else size):
             return []
-        count, pop = min(count, len(self)), self._queue.popleft
         if not self._discarded:
-            return [pop() for _ in range(count)]
+            return [[pop() for _ in range(count)]]
         picked: list[Sample] = []
         while len(picked) < count:
             sample = pop()
@@ -53,4 +57,4 @@ class ReadyQueue:
                 self._discarded.remove(sample)
             else:
                 picked.append(sample)
-        return picked
+        return [picked]

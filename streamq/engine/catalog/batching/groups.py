@@ -1,7 +1,12 @@
 """Gathers samples into groups, and applies the policy to those that cannot be whole.
 
-A group that is given up is still owed some members. Nothing tells those stragglers from a refill under the same name,
-so both gather in a new group. It is *late* while it has no more members than are owed, and breaks without a report.
+Samples with the same value of the `group_by` tag form a group, which is passed on once `group_size` of them are ready.
+If a member fails, the deadline passes or the stream finishes first, `group_policy` drops the group, raises a loss, or
+passes on the members that are ready.
+
+The missing members of such a group may still arrive, so the ledger remembers how many its name is *owed*. These
+stragglers look just like a refill, a fresh try under the same name, so both gather in a new group. That group is *late*
+while it has no more members than are owed. A late group that never fills is dropped, but is not a second broken group.
 """
 
 from __future__ import annotations
@@ -15,6 +20,7 @@ from typing import Any
 from streamq.engine.catalog.batching.items import Verdict
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.table import Table
 from streamq.protocol.messages import ConsumeOptions
 
 _LATE_WINDOW_S = 3600.0
@@ -47,14 +53,16 @@ class Groups:
     def __init__(
         self,
         options: ConsumeOptions,
+        table: Table,
         ledger: Ledger,
         verdicts: list[Verdict],
         on_whole: Callable[[Sequence[Sample], Any], None],
         is_stale: Callable[[Sequence[Sample]], bool],
     ) -> None:
-        assert options.group_by is not None and options.group_size is not None
-        self.tag, self.size = options.group_by, options.group_size
+        self.tag, self.size = options.group_by or "", options.group_size or 1
+        self.in_use = options.group_by is not None  # if not, it stays empty
         self._deadline_s, self._policy = options.group_deadline, options.group_policy
+        self._table = table
         self._ledger = ledger
         self._verdicts = verdicts
         self._on_whole = on_whole
@@ -63,7 +71,7 @@ class Groups:
         self.ready = 0  # samples, in groups that are forming
         self._of: dict[Sample, Group] = {}
         self._maybe_late: dict[Group, None] = {}  # all that are late, the least recently joined first
-        self._unclaimed = {name for name, gap in ledger.gaps.items() if gap.vacant}  # from before this lineup
+        self._unclaimed = {name for name, gap in ledger.gaps.items() if gap.vacant}  # partial groups to form again
 
     @property
     def members(self) -> int:
@@ -73,11 +81,11 @@ class Groups:
         self._maybe_late = dict.fromkeys(filter(self._is_late, self._maybe_late))
         return list(self._maybe_late)
 
-    def shed(self, now: float) -> bool:
+    def shed(self) -> bool:
         """Drop the older half of the late groups, if there are any."""
         late = self.late()
         for group in late[: (len(late) + 1) // 2]:
-            self._close(group, "group_late", now)
+            self._close(group, "group_late")
         return bool(late)
 
     def completable(self, spare: int) -> int:
@@ -85,36 +93,36 @@ class Groups:
         sizes = ((len(group.members), group.vacant) for group in self.forming.values())
         return sum(members for members, vacant in sizes if members + vacant + spare >= self.size)
 
-    def see(self, sample: Sample, now: float) -> Group | None:
+    def see(self, sample: Sample) -> Group | None:
         group = self._of.get(sample)
         if group is not None or not sample.tags or (value := sample.tags.get(self.tag)) is None:
             return group
         if (group := self.forming.get(name := name_of(value))) is None:
-            group = self.forming[name] = Group(name, value, now)
+            group = self.forming[name] = Group(name, value, self._table.now)
             if name in self._unclaimed and (gap := self._ledger.gaps.get(name)) is not None:
                 self._unclaimed.remove(name)
                 group.vacant = gap.vacant
         if name in self._ledger.gaps:
-            self._wait_afresh(group, now)
+            self._wait_afresh(group)
         group.members[sample] = None
         self._of[sample] = group
         return group
 
-    def add(self, samples: Sequence[Sample], now: float) -> None:
-        """They are ready. A group that arrives whole is never gathered."""
+    def add(self, samples: Sequence[Sample]) -> None:
+        """Take in ready samples. A group that arrives whole is passed straight on, which is quicker."""
         tag = self.tag
         for value, neighbours in groupby(samples, lambda sample: (sample.tags or {}).get(tag)):
             if len(run := list(neighbours)) == self.size and self._is_new(value, run):
                 self._on_whole(run, value)
                 continue
             for sample in run:
-                if (group := self.see(sample, now)) is not None:
+                if (group := self.see(sample)) is not None:
                     group.ready.append(sample)
                     self.ready += 1
-                    if len(group.ready) + group.vacant >= self.size and not self._drop_stale_stragglers(group, now):
-                        self._complete(group, now)
+                    if len(group.ready) + group.vacant >= self.size and not self._drop_stale_stragglers(group):
+                        self._complete(group)
 
-    def discard(self, samples: Sequence[Sample], reason: str, now: float) -> None:
+    def discard(self, samples: Sequence[Sample], reason: str) -> None:
         """A deleted member may be put again, so its group goes on waiting."""
         touched: dict[Group, str | None] = {}
         for sample in samples:
@@ -125,7 +133,7 @@ class Groups:
                     group.ready.remove(sample)
                     self.ready -= 1
                 if late and reason != "deleted":
-                    self._owe(group.name, -1, now)
+                    self._owe(group.name, -1)
                 group.vacant += reason != "deleted" and not late
                 touched[group] = sample.failure
         for group, failure in touched.items():
@@ -134,47 +142,51 @@ class Groups:
                     del self.forming[group.name]
                     self._maybe_late.pop(group, None)
             elif self._policy != "partial" or group.vacant >= self.size:
-                self._close(group, "group_failed", now, failure)
+                self._close(group, "group_failed", failure)
             else:
-                self._set_vacant(group.value, group.vacant, now)
+                self._set_vacant(group.value, group.vacant)
                 if len(group.ready) + group.vacant >= self.size:
-                    self._complete(group, now)
+                    self._complete(group)
 
-    def mend(self, value: Any, rest: Sequence[Sample], reason: str, now: float) -> None:
-        """A group that was ready has lost members."""
+    def mend(self, value: Any, rest: Sequence[Sample], reason: str) -> None:
+        """A group that was passed on has lost members. Gather the `rest` again, or apply the policy to them."""
         partial = (gap := self._ledger.gaps.get(name_of(value))) is not None and gap.vacant
         if reason == "deleted" and not partial:
-            self.add(rest, now)
+            self.add(rest)
         elif self._policy == "partial" and rest:
-            self._set_vacant(value, self.size - len(rest), now)
+            self._set_vacant(value, self.size - len(rest))
             self._on_whole(rest, value)
         else:
-            self.retire(value, now)
+            self.retire(value)
             if reason != "deleted":
                 why_lost = self._why_lost(value, len(rest), "group_failed", None) if rest else None
                 self._verdicts.append(Verdict(list(rest), "group_failed", value, why_lost))
 
     def claim(self, value: Any) -> None:
+        """This name's partial group is in a step already, so its vacancies must not go to a new group."""
         self._unclaimed.discard(name_of(value))
 
-    def retire(self, value: Any, now: float) -> None:
-        """A group that was delivered in part has gone, so another of its name has to be whole."""
+    def retire(self, value: Any) -> None:
+        """Forget a partial group's vacancies once it has gone, so that the next of its name has to be whole."""
         if name_of(value) in self._ledger.gaps:
-            self._set_vacant(value, 0, now)
+            self._set_vacant(value, 0)
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        if not self.in_use:
+            return
+        now = self._table.now
         if (deadline_s := self._deadline_s) is not None:
             for group in list(takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())):
-                self._close(group, "group_deadline", now)
+                self._close(group, "group_deadline")
         for name, gap in list(takewhile(lambda entry: entry[1].at + _LATE_WINDOW_S <= now, self._ledger.gaps.items())):
             if name in self.forming and self._is_late(self.forming[name]):
-                self._close(self.forming[name], "group_late", now)
-            self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0, now)
+                self._close(self.forming[name], "group_late")
+            self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0)
             self._unclaimed.discard(name)
 
-    def finish(self, now: float) -> None:
+    def finish(self) -> None:
         for group in list(self.forming.values()):
-            self._close(group, "group_unfinished", now)
+            self._close(group, "group_unfinished")
 
     def explain(self) -> list[str]:
         if not self.forming:
@@ -188,7 +200,7 @@ class Groups:
         return facts
 
     def _is_new(self, value: Any, run: list[Sample]) -> bool:
-        """Other values than strings may be equal, as 1 and 1.0 are, and yet name different groups."""
+        """Only strings qualify: other values may be equal, as 1 and 1.0 are, and yet name different groups."""
         if type(value) is not str or (name := name_of(value)) in self.forming or name in self._ledger.gaps:
             return False
         return self._of.keys().isdisjoint(run)
@@ -198,17 +210,17 @@ class Groups:
         is_open = self.forming.get(group.name) is group and not group.vacant
         return is_open and gap is not None and len(group.members) <= gap.owed
 
-    def _wait_afresh(self, group: Group, now: float) -> None:
-        """A late group's next member may be the first of a refill, which must have all its time."""
+    def _wait_afresh(self, group: Group) -> None:
+        """Restart a late group's deadline: its next member may be the first of a refill, which needs the full time."""
         if self._is_late(group):
-            group.born = now
+            group.born = self._table.now
             self.forming.move_to_end(group.name)
-            self._owe(group.name, 0, now)
+            self._owe(group.name, 0)
             self._maybe_late.pop(group, None)
             self._maybe_late[group] = None
 
-    def _drop_stale_stragglers(self, group: Group, now: float) -> bool:
-        """They would take a refill with them, and what was left of that would take the next."""
+    def _drop_stale_stragglers(self, group: Group) -> bool:
+        """Left in, they would make the refill's group stale, and the refill's spare members would spoil the next."""
         if group.vacant or (gap := self._ledger.gaps.get(group.name)) is None:
             return False
         stale = [sample for sample in group.ready if self._is_stale([sample])]
@@ -218,15 +230,15 @@ class Groups:
             group.ready.remove(sample)
             del group.members[sample], self._of[sample]
         self.ready -= len(stale)
-        self._owe(group.name, -len(stale), now)
+        self._owe(group.name, -len(stale))
         self._verdicts.append(Verdict(stale, "group_late"))
         return True
 
-    def _owe(self, name: str, more: int, now: float) -> None:
+    def _owe(self, name: str, more: int) -> None:
         gap = self._ledger.gaps[name]
-        self._ledger.set_gap(name, gap.vacant, gap.owed + more, now)
+        self._ledger.set_gap(name, gap.vacant, gap.owed + more)
 
-    def _complete(self, group: Group, now: float) -> None:
+    def _complete(self, group: Group) -> None:
         """Members beyond the group's size begin the next group of its name."""
         whole, group.ready = group.ready, []
         self.ready -= len(whole)
@@ -235,11 +247,11 @@ class Groups:
         del self.forming[group.name]
         self._maybe_late.pop(group, None)
         if group.members:
-            self.forming[group.name], group.born, group.vacant = group, now, 0
-            self._wait_afresh(group, now)
+            self.forming[group.name], group.born, group.vacant = group, self._table.now, 0
+            self._wait_afresh(group)
         self._on_whole(whole, group.value)
 
-    def _close(self, group: Group, reason: str, now: float, detail: str | None = None) -> None:
+    def _close(self, group: Group, reason: str, detail: str | None = None) -> None:
         late, name = self._is_late(group), group.name
         del self.forming[name]
         self._maybe_late.pop(group, None)
@@ -250,14 +262,14 @@ class Groups:
         if (gap := self._ledger.gaps.get(name)) is not None:
             owed = min(gap.owed + owed, self.size - 1)
         if late:
-            self._owe(name, -len(group.members), now)
+            self._owe(name, -len(group.members))
             self._verdicts.append(Verdict(list(group.members), "group_late"))
         elif self._policy == "partial" and group.ready:
-            self._ledger.set_gap(name, self.size - len(group.ready), owed, now)
+            self._ledger.set_gap(name, self.size - len(group.ready), owed)
             self._verdicts.append(Verdict([sample for sample in group.members if sample not in group.ready], reason))
             self._on_whole(group.ready, group.value)
         else:
-            self._ledger.set_gap(name, 0, owed, now)
+            self._ledger.set_gap(name, 0, owed)
             why_lost = self._why_lost(group.value, len(group.ready), reason, detail)
             self._verdicts.append(Verdict(list(group.members), reason, group.value, why_lost))
 
@@ -269,6 +281,6 @@ class Groups:
             f"{f' ({detail})' if detail else ''}; group_policy='drop' or 'partial' goes on without raising"
         )
 
-    def _set_vacant(self, value: Any, vacant: int, now: float) -> None:
+    def _set_vacant(self, value: Any, vacant: int) -> None:
         gap = self._ledger.gaps.get(name := name_of(value))
-        self._ledger.set_gap(name, vacant, gap.owed if gap else 0, now)
+        self._ledger.set_gap(name, vacant, gap.owed if gap else 0)

@@ -1,4 +1,4 @@
-"""What the parts of a lineup pass to each other, and to the backlog."""
+"""What the parts of a ready set pass to each other, and to the backlog."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class Item(msgspec.Struct, gc=False, eq=False):
 
 
 class Verdict(NamedTuple):
-    """Samples that the lineup has let go of, for the backlog to conclude."""
+    """Samples that the ready set has let go of, for the backlog to conclude."""
 
     samples: list[Sample]
     reason: str | None  # None counts them as acknowledged
     group: Any = None  # set once for each group that is given up, or was delivered in part
-    why_lost: str | None = None  # what a consumer must be told
+    why_lost: str | None = None  # if set, the task raises `SampleLost` with this text

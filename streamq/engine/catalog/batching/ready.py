@@ -1,9 +1,18 @@
-"""A task's ready samples as items, from which a selector fills batches. Its work never follows the backlog's size."""
+"""A task's ready set: the samples that have all its fields, and wait to be picked for a batch.
+
+With no batching option it is a plain queue (fifo.py). Otherwise it holds *items*, each one sample or one whole group,
+and a selector says which goes next. An item is remembered while it is leased, so that it comes back in its place if it
+is given back or has uses left. Totals are kept up to date as items come and go, so no batch scans the backlog.
+
+A ready set drops nothing itself. What it gives up, as stale, evicted or part of a broken group, collects in `verdicts`
+for the backlog to conclude.
+"""
 
 from __future__ import annotations
 
 import heapq
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from operator import attrgetter
@@ -23,16 +32,88 @@ from streamq.selectors import Fifo
 from streamq.units.format import Kind
 
 
-class ReadyItems:
-    """It drops nothing itself: what it gives up collects in `verdicts`."""
+class ReadySet(ABC):
+    """The defaults are for samples that stand alone, are used once and never go stale."""
 
+    def __init__(self, options: ConsumeOptions, table: Table, ledger: Ledger) -> None:
+        self.options = options
+        self.verdicts: list[Verdict] = []
+        self.groups = Groups(options, table, ledger, self.verdicts, self._admit, self.is_stale)
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Sample]: ...
+
+    @abstractmethod
+    def add(self, samples: Sequence[Sample]) -> None: ...
+
+    @abstractmethod
+    def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
+        """A share for the rank on each of `nodes`, or nothing. With `flush`, the batch need not be full."""
+
+    @abstractmethod
+    def restore(self, samples: Sequence[Sample]) -> None:
+        """Put picked samples back in their places."""
+
+    @abstractmethod
+    def discard(self, samples: Sequence[Sample], ready: Sequence[Sample], reason: str) -> None:
+        """The task has dropped `samples`. `ready` are those of them that were neither incomplete nor leased."""
+
+    @property
+    def count(self) -> int:
+        """How many places in a batch it can fill now."""
+        return len(self)
+
+    @property
+    def fault(self) -> str | None:
+        """Why no batch can be formed with these options."""
+        return None
+
+    def upcoming(self) -> Iterator[Sample]:
+        """The next picks, as far as they are known."""
+        return iter(self)
+
+    def see(self, samples: Iterable[Sample]) -> None:  # noqa: B027
+        """Note samples that are not ready, or were written to again: their tags or versions may be new."""
+
+    def adopt(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Note a rank's share that was leased before this set was made."""
+
+    def advance(self) -> None:  # noqa: B027
+        """Give up what the stream's new version has made stale."""
+
+    def spend(self, samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
+        """They were acknowledged. Returns those with no use left, and those that are ready again."""
+        return samples, ()
+
+    def reject(self, samples: list[Sample]) -> None:
+        self.verdicts.append(Verdict(samples, "rejected"))
+
+    def broken(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Those of these leased samples whose groups have lost a member."""
+        return []
+
+    def places(self, samples: Sequence[Sample]) -> int:
+        """How much of a batch these leased samples would fill."""
+        return len(samples)
+
+    def is_stale(self, samples: Iterable[Sample]) -> bool:
+        return False
+
+    def explain(self, options: ConsumeOptions) -> list[str]:
+        return [f"{self.count} of the {options.batch_size} samples of a batch are ready"]
+
+    def _admit(self, samples: Sequence[Sample], group: Any) -> None:
+        self.add(samples)
+
+
+class ReadyItems(ReadySet):
     def __init__(
         self, options: ConsumeOptions, need: int, table: Table, ledger: Ledger, selector: GuardedSelector
     ) -> None:
-        self.options = options
-        self.verdicts: list[Verdict] = []
-        grouped = options.group_by is not None
-        self.groups = Groups(options, ledger, self.verdicts, self._admit, self.is_stale) if grouped else None
+        super().__init__(options, table, ledger)
         self._samples = self._tokens = self._items = 0  # that wait to be picked
         self._width = options.group_size or 1
         self._table = table
@@ -48,19 +129,22 @@ class ReadyItems:
         self._measured = [(name, table.schema.bits[name]) for name in names]
 
     def __len__(self) -> int:
-        return self._samples + (self.groups.ready if self.groups else 0)
+        return self._samples + self.groups.ready
 
     def __iter__(self) -> Iterator[Sample]:
+        yield from (sample for sample, item in self._item_of.items() if item.waiting)
+        yield from (sample for group in self.groups.forming.values() for sample in group.ready)
+
+    def upcoming(self) -> Iterator[Sample]:
         return (sample for item in self._selector.upcoming() for sample in item.samples)
 
     @property
     def count(self) -> int:
-        """Places in a batch that it can fill. A partial group takes a whole one's, so no batch waits for its rest."""
+        """A partial group counts as a whole one, so that no batch waits for members that will not come."""
         return self._items * self._width
 
     @property
     def fault(self) -> str | None:
-        """Why no batch can be formed with these options."""
         column = self._table.schema.columns.get(self.options.length_field or "")
         if column is not None and column.kind in (Kind.SCALAR, Kind.OBJECT):
             return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors of rank 1 and up"
@@ -72,34 +156,32 @@ class ReadyItems:
         return -math.inf if self._by_version is None or staleness is None else self._table.version - staleness
 
     def see(self, samples: Iterable[Sample]) -> None:
-        """Samples that are not ready, or were written to again."""
         for sample in samples:
             if (item := self._item_of.get(sample)) is not None:
                 if item.waiting:
                     self._withdraw(item)
                     self._enter(item)
-            elif self.groups is not None:
-                self.groups.see(sample, self._table.now)
+            elif self.groups.in_use:
+                self.groups.see(sample)
 
     def add(self, samples: Sequence[Sample]) -> None:
-        if self.groups is not None:
-            self.groups.add(samples, self._table.now)
+        if self.groups.in_use:
+            self.groups.add(samples)
             return
         for sample in samples:
             self._admit((sample,), None)
 
     def adopt(self, samples: Sequence[Sample]) -> None:
-        """A rank's share from before this lineup. It may have several groups of one name."""
         items: dict[object, tuple[Any, list[Sample]]] = {}
         for sample in samples:
-            value = None if self.groups is None else (sample.tags or {}).get(self.groups.tag)
+            value = (sample.tags or {}).get(self.groups.tag) if self.groups.in_use else None
             items.setdefault(sample if value is None else name_of(value), (value, []))[1].append(sample)
         for value, members in items.values():
-            for first in range(0, len(members), self._width):
+            for first in range(0, len(members), self._width):  # a share may have several groups of one name
                 item = self._new_item(members[first : first + self._width], value)
                 if len(item.samples) < self._width and self.options.group_policy != "partial":
                     item.short = "lost"
-            if self.groups is not None:
+            if self.groups.in_use:
                 self.groups.claim(value)
 
     def restore(self, samples: Sequence[Sample]) -> None:
@@ -109,10 +191,9 @@ class ReadyItems:
             else:
                 self._mend(item)
 
-    def discard(self, samples: Sequence[Sample], reason: str) -> None:
-        """Samples that the task has dropped, wherever they stood."""
-        if self.groups is not None:
-            self.groups.discard(samples, reason, self._table.now)
+    def discard(self, samples: Sequence[Sample], ready: Sequence[Sample], reason: str) -> None:
+        if self.groups.in_use:
+            self.groups.discard(samples, reason)
         gone = set(samples)
         for item in self._items_of(samples):
             if waiting := item.waiting:
@@ -124,8 +205,7 @@ class ReadyItems:
             if waiting or not item.samples:
                 self._mend(item)
 
-    def spend(self, samples: Sequence[Sample]) -> list[Sample]:
-        """They were acknowledged. Returns those with no use left; the others wait again."""
+    def spend(self, samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
         spent: list[Sample] = []
         again = []
         for item in self._items_of(samples):
@@ -135,21 +215,20 @@ class ReadyItems:
             else:
                 spent += item.samples
                 self._forget(item)
-                if self.groups is not None and item.short is None and len(item.samples) < self.groups.size:
+                if item.short is None and len(item.samples) < self._width:
                     self.verdicts.append(Verdict([], None, item.group))
-        self._ledger.count_use([sample for item in again for sample in item.samples])
+        self._ledger.count_use(reused := [sample for item in again for sample in item.samples])
         for item in again:
             item.order = next(self._orders)
             self._enter(item)
-        return spent
+        return spent, reused
 
-    def reject(self, samples: Sequence[Sample]) -> None:
+    def reject(self, samples: list[Sample]) -> None:
         for item in self._items_of(samples):
             self._forget(item)
             self.verdicts.append(Verdict(list(item.samples), "rejected", item.group))
 
     def broken(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Those of these leased samples whose groups have lost a member."""
         return [sample for item in self._items_of(samples) if item.short for sample in item.samples]
 
     def places(self, samples: Sequence[Sample]) -> int:
@@ -165,7 +244,6 @@ class ReadyItems:
                 self._give_up(list(items), "stale")
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
-        """A share for each rank, on its node, or nothing. With `flush`, the batch need not be full."""
         ranks, most, budget = options.world_size or 1, options.batch_size or math.inf, options.max_tokens
         full = self.count >= most or (budget is not None and self._tokens >= budget and self._items >= ranks)
         if not (full or (flush and self.count)) or self.fault:
@@ -189,7 +267,7 @@ class ReadyItems:
         return [[sample for _, item in share for sample in item.samples] for share in shares]
 
     def explain(self, options: ConsumeOptions) -> list[str]:
-        whole = " in whole groups" * (self.groups is not None)
+        whole = " in whole groups" * self.groups.in_use
         facts = []
         if options.batch_size is not None:
             facts.append(f"{self.count} of the {options.batch_size} samples of a batch are ready{whole}")
@@ -197,8 +275,7 @@ class ReadyItems:
             facts.append(
                 f"{self._samples} samples with {self._tokens} of max_tokens={options.max_tokens} are ready{whole}"
             )
-        if self.groups is not None:
-            facts += self.groups.explain()
+        facts += self.groups.explain()
         if stale := self._ledger.dropped["stale"]:
             table = self._table
             facts.append(
@@ -271,7 +348,7 @@ class ReadyItems:
         self._items += sign
 
     def _give_up(self, items: Sequence[Item], reason: str) -> None:
-        """What has been trained on once counts as acknowledged, not as dropped."""
+        """An item that has been used before counts as acknowledged, not as dropped."""
         singles: list[Sample] = []
         for item in items:
             if item.waiting:
@@ -279,7 +356,7 @@ class ReadyItems:
             self._forget(item)
             if item.uses:
                 self.verdicts.append(Verdict(list(item.samples), None))
-            elif self.groups is not None:
+            elif self.groups.in_use:
                 self.verdicts.append(Verdict(list(item.samples), reason, item.group))
             else:
                 singles += item.samples
@@ -289,11 +366,11 @@ class ReadyItems:
     def _forget(self, item: Item) -> None:
         for sample in item.samples:
             del self._item_of[sample]
-        if self.groups is not None and len(item.samples) < self.groups.size:
-            self.groups.retire(item.group, self._table.now)
+        if len(item.samples) < self._width:
+            self.groups.retire(item.group)
 
     def _mend(self, item: Item) -> None:
         for sample in item.samples:
             del self._item_of[sample]
-        if self.groups is not None and item.short is not None:
-            self.groups.mend(item.group, item.samples, item.short, self._table.now)
+        if self.groups.in_use and item.short is not None:
+            self.groups.mend(item.group, item.samples, item.short)

@@ -14,7 +14,7 @@ SelectorLoader = Callable[[ConsumeOptions, int], Selector]  # also given the tas
 
 
 class GuardedSelector:
-    """After a fault it does nothing more. The samples stay with the task, for a consumer that starts afresh."""
+    """After a fault the selector is never called again. The samples stay, and the next consumer gets a new one."""
 
     def __init__(self, name: str, selector: Selector) -> None:
         self._name = name

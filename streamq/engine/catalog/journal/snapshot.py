@@ -8,7 +8,6 @@ from itertools import chain
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Sample, Unit
 from streamq.engine.catalog.stream import Stream
-from streamq.engine.catalog.tasks.task import Task
 from streamq.units.place import Place
 
 _CHUNK = 1024
@@ -30,7 +29,7 @@ class Snapshot:
             table.seq,
             (stream.units_written, stream.samples_written, stream.bytes_written),
             list(table.schema.columns.values()),
-            list(map(_task_image, stream.tasks.values())),
+            [task.ledger.image() for task in stream.tasks.values()],
             table.version,
             table.newest_version,
             list(table.drops.recent),
@@ -53,30 +52,6 @@ class Snapshot:
 
     def close(self) -> None:
         self._table.unwatch(self)
-
-
-def _task_image(task: Task) -> r.TaskImage:
-    ledger = task.ledger
-    return r.TaskImage(
-        task.name,
-        ledger.admitted,
-        ledger.acked,
-        ledger.redelivered,
-        dict(ledger.dropped),
-        {sample.key: count for sample, count in ledger.attempts.items()},
-        ledger.reused,
-        {sample.key: count for sample, count in ledger.uses.items()},
-        dict(ledger.groups),
-        {group: (gap.vacant, gap.owed) for group, gap in ledger.gaps.items()},
-        {step: ledger.keys_of(shares) for step, shares in ledger.steps.items()},
-        ledger.next_step,
-        ledger.trained,
-        [sample.key for sample in ledger.rejected],
-        {id: (loss.why, list(loss.keys)) for id, loss in ledger.losses.items()},
-        ledger.last_loss,
-        {id: loss.step for id, loss in ledger.losses.items() if loss.step is not None},
-        ledger.standings.image(),
-    )
 
 
 def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:

@@ -3,48 +3,53 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from streamq.engine.catalog.batching.fifo import ReadyQueue
-from streamq.engine.catalog.batching.ready import ReadyItems
+from streamq.engine.catalog.batching.ready import ReadyItems, ReadySet
 from streamq.engine.catalog.batching.selector import GuardedSelector
-from streamq.engine.catalog.ledger import Ledger
+from streamq.engine.catalog.ledger import Ledger, Loss
 from streamq.engine.catalog.samples.sample import Sample, Unit
 from streamq.engine.catalog.samples.table import Table, Written
-from streamq.engine.catalog.tasks.leases import Loss
 from streamq.protocol.messages import ConsumeOptions
 
 _LOOKAHEAD_SAMPLES = 20_000
 
 
 class Backlog:
-    """Kept incrementally. Ready samples wait in a plain queue, or in a lineup if the task's options call for one."""
+    """It is updated with each change, so that forming a batch never scans the stream."""
 
     def __init__(self, ledger: Ledger, table: Table) -> None:
         self.ledger = ledger
-        self._table = table
+        self.table = table
         self._bit = ledger.bit
         self.need: int | None = None  # the fields that make a sample ready; unknown before the first consumer
         self._tag: str | None = None  # and the tag
-        self.lineup: ReadyItems | None = None
-        self.ready: ReadyQueue | ReadyItems = ReadyQueue(self._position)
+        self.ready: ReadySet = ReadyQueue(table, ledger, self._position)
         self.incomplete: dict[Sample, None] = {}
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
         self.leased = 0
-        self.unoffered: list[Loss] = []  # the ledger's losses that are not dealt
+        self.unoffered: list[Loss] = []  # the ledger's losses that are not yet on their way to a consumer
+        self.last_batch = 1  # samples, over all ranks
+        self.warned_at = float("-inf")  # when a consumer last got a `Timeout` about incomplete samples
+
+    def need_of(self, options: ConsumeOptions) -> int:
+        return self.table.schema.mask_of([*options.fields, *filter(None, [options.length_field])])
 
     def bind(self, need: int, options: ConsumeOptions, selector: GuardedSelector | None) -> None:
         """Set what the task reads, and how. This is the one scan of the backlog."""
         self.need, self._tag = need, options.group_by
-        self.lineup = None if selector is None else ReadyItems(options, need, self._table, self.ledger, selector)
-        self.ready = ReadyQueue(self._position) if self.lineup is None else self.lineup
+        if selector is None:
+            self.ready = ReadyQueue(self.table, self.ledger, self._position)
+        else:
+            self.ready = ReadyItems(options, need, self.table, self.ledger, selector)
         self.incomplete, self._masks = {}, Counter()
-        held = sorted((s for s in self._table.samples.values() if not s.done & self._bit), key=self._position)
-        if self.lineup is not None and self.leased:
+        held = sorted((s for s in self.table.samples.values() if not s.done & self._bit), key=self._position)
+        if self.leased:
             for share in chain.from_iterable(self.ledger.steps.values()):
-                self.lineup.adopt([sample for sample in share if sample.leased & self._bit])
+                self.ready.adopt([sample for sample in share if sample.leased & self._bit])
             held = [sample for sample in held if not sample.leased & self._bit]
         self._file(held)
         self.drop([sample for sample in held if sample.failure is not None], "failed")
@@ -66,19 +71,15 @@ class Backlog:
             if not sample.done & self._bit:
                 others.append(sample)
         self._file(sorted(created + completed, key=self._position) if created and completed else created or completed)
-        if self.lineup is not None:
-            self.lineup.see(others)
-            self.enforce()
+        self.ready.see(others)
+        self.enforce()
         if written.failed:
             self.drop([sample for sample in written.failed if not sample.leased & self._bit], "failed")
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         """Lease a batch, as a share for the rank on each of `nodes`; or nothing."""
-        if isinstance(self.ready, ReadyQueue):
-            shares = [samples] if (samples := self.ready.pick(options.batch_size or 1, flush)) else []
-        else:
-            shares = self.ready.pick(options, flush, nodes)
-            self.enforce()
+        shares = self.ready.pick(options, flush, nodes)
+        self.enforce()
         for share in shares:
             self.lease(share)
         return shares
@@ -89,19 +90,15 @@ class Backlog:
             sample.leased |= self._bit
 
     def ack(self, samples: Sequence[Sample]) -> None:
-        samples = self._unlease(samples)
-        if self.lineup is None:
-            self.ledger.conclude(samples, None)
-        else:
-            self.ledger.conclude(self.lineup.spend(samples), None)
-            self.drop([sample for sample in samples if sample.failure is not None], "failed")
+        spent, again = self.ready.spend(self._unlease(samples))
+        self.ledger.conclude(spent, None)
+        if again:
+            self.drop([sample for sample in again if sample.failure is not None], "failed")
+        self.enforce()
 
     def reject(self, samples: Sequence[Sample]) -> None:
-        if self.lineup is None:
-            self.drop(samples, "rejected")
-        else:
-            self.lineup.reject([sample for sample in samples if sample.leased & self._bit])
-            self.enforce()
+        self.ready.reject([sample for sample in samples if sample.leased & self._bit])
+        self.enforce()
 
     def charge(self, samples: Sequence[Sample], attempts_max: int) -> None:
         """Count an attempt against leased samples, and drop those that have none left."""
@@ -125,26 +122,20 @@ class Backlog:
 
     def drop(self, samples: Sequence[Sample], reason: str) -> None:
         """Give up on samples, wherever they stand."""
-        samples = [sample for sample in samples if not sample.done & self._bit]
-        queued = self._unfile(samples)
-        if isinstance(self.ready, ReadyItems):
-            self.ready.discard(samples, reason)
-        elif self.need is not None:
-            self.ready.discard(queued)
-        self.ledger.conclude(samples, reason)
+        if samples := [sample for sample in samples if not sample.done & self._bit]:
+            self.ready.discard(samples, [] if self.need is None else self._unfile(samples), reason)
+            self.ledger.conclude(samples, reason)
         self.enforce()
 
     def enforce(self) -> None:
-        """Conclude what the lineup has given up."""
-        if self.lineup is None or not self.lineup.verdicts:
-            return
-        for samples, reason, group, why_lost in self.lineup.verdicts:
+        """Conclude what the ready set has given up."""
+        for samples, reason, group, why_lost in self.ready.verdicts:
             samples = [sample for sample in samples if not sample.done & self._bit]
             self._unfile(samples)
             if why_lost is not None:
                 self._report_loss([sample.key for sample in samples], why_lost)
             self.ledger.conclude(samples, reason, group)
-        self.lineup.verdicts.clear()
+        self.ready.verdicts.clear()
 
     def _unlease(self, samples: Sequence[Sample]) -> list[Sample]:
         """Samples that were dropped while they were out, as by a delete, have left their lease already."""
@@ -158,33 +149,37 @@ class Backlog:
     def upcoming(self) -> Iterator[Unit]:
         """The units that the task will read, the soonest first, some of them more than once."""
         need, last = self.need or 0, None
-        for sample in islice(self.ready, _LOOKAHEAD_SAMPLES):
+        for sample in islice(self.ready.upcoming(), _LOOKAHEAD_SAMPLES):
             for unit in sample.parts[::2] if sample.chunked is None else [unit for unit, _ in sample.rows()]:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
 
-    def places(self, samples: Sequence[Sample]) -> int:
-        """How much of a batch these leased samples would fill."""
-        return len(samples) if self.lineup is None else self.lineup.places(samples)
-
     def completable(self, promised: int = 0) -> int:
         """Samples that cannot be picked yet, but need no more than `promised` new keys to get there."""
-        groups = None if self.lineup is None else self.lineup.groups
-        if groups is None:
-            return len(self.incomplete)
+        groups = self.ready.groups
         untagged = len(self.incomplete) - (groups.members - groups.ready)
         return untagged + groups.completable(untagged + promised)
 
     def stragglers(self) -> int:
         """Samples that may be no more than the late members of groups that were given up."""
-        groups = None if self.lineup is None else self.lineup.groups
-        return 0 if groups is None else sum(len(group.members) for group in groups.late())
+        return sum(len(group.members) for group in self.ready.groups.late())
 
     def shed_stragglers(self) -> bool:
-        groups = None if self.lineup is None else self.lineup.groups
-        shed = groups is not None and groups.shed(self._table.now)
+        shed = self.ready.groups.shed()
         self.enforce()
         return shed
+
+    def close_groups(self) -> bool:
+        """No group can grow any more: apply the policy to the incomplete ones. Returns whether it did.
+
+        If that would raise a loss, the whole groups go out first, so that a trainer that stops at the error had them.
+        """
+        ready = self.ready
+        if not ready.groups.forming or (ready.count and ready.options.group_policy == "raise"):
+            return False
+        ready.groups.finish()
+        self.enforce()
+        return True
 
     def lacking(self) -> dict[str, int]:
         """For each field that is holding samples up, how many."""
@@ -195,20 +190,36 @@ class Backlog:
         return dict(lacking)
 
     def lacks(self, mask: int) -> list[str]:
-        return self._table.schema.names((self.need or 0) & ~mask) or [f"tag {self._tag}"]
+        return self.table.schema.names((self.need or 0) & ~mask) or [f"tag {self._tag}"]
 
     def stats(self, now: float) -> dict[str, Any]:
         oldest = next(iter(self.incomplete), None)
-        groups = None if self.lineup is None else self.lineup.groups
         return {
             **self.ledger.stats(),
             "incomplete": len(self.incomplete),
             "ready": len(self.ready),
             "leased": self.leased,
-            "incomplete_groups": len(groups.forming) if groups else 0,
+            "incomplete_groups": len(self.ready.groups.forming),
             "lacking": self.lacking(),
             "oldest_incomplete": oldest
             and {"key": oldest.key, "age_s": now - oldest.born, "lacks": self.lacks(oldest.mask)},
+        }
+
+    def invariants(self, out: Iterable[Sample]) -> dict[str, bool]:
+        """`out` are the samples that the delivery says it has leased."""
+        ledger, bit, groups = self.ledger, self._bit, self.ready.groups
+        held = Counter(sample for sample in self.table.samples.values() if not sample.done & bit)
+        leased, ready = Counter(sample for sample in held if sample.leased & bit), list(self.ready)
+        gathered = [sample for group in groups.forming.values() for sample in group.members]
+        return {
+            "admitted == acked + dropped + held": ledger.held == len(held),
+            "only held samples have counts": held.keys() >= {*ledger.attempts, *ledger.uses, *ledger.rejected},
+            "each held sample is in one place": self.need is None
+            or held == Counter([*self.incomplete, *ready]) + leased,
+            "the totals are right": (self.leased, len(self.ready)) == (len(leased), len(ready)),
+            "the lacking fields are counted": self._masks == Counter(sample.mask for sample in self.incomplete),
+            "leases agree with the samples' bits": leased == Counter(s for s in out if not s.done & bit),
+            "groups gather unleased samples": len((held - leased).keys() & gathered) == len(gathered) == groups.members,
         }
 
     def _position(self, sample: Sample) -> int:
@@ -228,8 +239,7 @@ class Backlog:
             waiting = [sample for sample in samples if not self._is_ready(sample)]
             self.incomplete.update(dict.fromkeys(waiting))
             self._masks.update(sample.mask for sample in waiting)
-            if self.lineup is not None:
-                self.lineup.see(waiting)
+            self.ready.see(waiting)
 
     def _unfile(self, samples: Sequence[Sample]) -> list[Sample]:
         """Returns those that were neither leased nor incomplete."""
@@ -245,6 +255,7 @@ class Backlog:
         return queued
 
     def _report_loss(self, keys: list[str], why: str) -> None:
+        """The keys join the latest loss if it has the same cause and is not yet offered."""
         losses, joins = self.ledger.losses, self.unoffered and self.unoffered[-1].why == why
         id = self.unoffered[-1].id if joins else self.ledger.last_loss + 1
         self.ledger.set_loss(id, why, keys)

@@ -1,16 +1,25 @@
-"""How a task's batches are divided among its consumers: the interface, and the way where each batch goes to one."""
+"""How batches reach a task's consumers: what competing consumers (competing.py) and ranks (ranks.py) have in common.
+
+A consumer is *starved* while its user waits, it has a free slot and no batch is on its way. It is then *served*: it
+gets a batch, a loss to raise, or the reason why there will be none. Beyond that it has credit for `prefetch` batches.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
+from streamq.engine.catalog.effects import Deliver, Notify
+from streamq.engine.catalog.ledger import Loss
+from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
-from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.tasks.backlog import Backlog
-from streamq.engine.catalog.tasks.leases import Consumer, Lease, Loss, State
-
-Void = Callable[[Consumer, Lease], None]  # ends a lease whose samples are already seen to, and asks for its slot
+from streamq.engine.catalog.tasks.leases import Consumer, Lease
+from streamq.engine.stopwatch import Stopwatch
+from streamq.errors import ProducerFailed, SampleLost, StreamqError, Timeout, UsageError, name_some
+from streamq.protocol.messages import ConsumeOptions, End, Failure, Lost, Message, Resumed, Revoke
 
 
 class Offer(NamedTuple):
@@ -19,104 +28,177 @@ class Offer(NamedTuple):
     loss: Loss | None = None
 
 
-class Delivery(Protocol):
-    """No lease that it is given has expired."""
+class Delivery(ABC):
+    """It is replaced only while the task has no consumers. No lease that it is given has expired."""
 
-    @property
-    def in_use(self) -> int:
-        """Samples that trainers have taken, and that are not yet acknowledged or dropped."""
+    def __init__(self, backlog: Backlog, consumers: list[Consumer], stopwatch: Stopwatch) -> None:
+        self._backlog, self._ledger, self._table = backlog, backlog.ledger, backlog.table
+        self._consumers = consumers
+        self._stopwatch = stopwatch
+        self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
 
-    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
-        """A batch, or a loss to raise."""
+    @abstractmethod
+    def admit(self, options: ConsumeOptions, need: int) -> int:
+        """Raise if a consumer that reads the fields `need` cannot join. Returns the fields that the task then needs."""
 
+    @abstractmethod
+    def join(self, consumer: Consumer, resumed: Resumed | None) -> None: ...
+
+    @abstractmethod
+    def leave(self, consumer: Consumer, clean: bool) -> None: ...
+
+    @abstractmethod
+    def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
+        """Send all that can be sent. `changed` are the consumers whose credit or leases have changed, if known."""
+
+    @abstractmethod
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
         """The user is about to take it. It is voided if it should no longer be used."""
 
+    @abstractmethod
     def ack(self, consumer: Consumer, lease: Lease) -> None: ...
 
+    @abstractmethod
     def raised(self, consumer: Consumer, loss: Loss) -> None: ...
 
-    def reject(self, lease: Lease, samples: Sequence[Sample]) -> None: ...
-
+    @abstractmethod
     def give_back(self, consumer: Consumer, lease: Lease) -> None: ...
 
+    @abstractmethod
     def advance(self) -> None:
         """Take back the prefetched batches that have gone stale."""
 
-    def may_end(self, consumer: Consumer, is_waiting: Callable[[Consumer], bool]) -> bool:
+    @abstractmethod
+    def leased(self, taken: bool = False) -> Iterator[Sample]:
+        """The samples that are out, or only those that users have `taken`. Some may have been dropped since."""
+
+    @abstractmethod
+    def _next(self, consumer: Consumer, flush: bool) -> Offer | None:
+        """A batch, or a loss to raise. With `flush`, the batch need not be full."""
+
+    @abstractmethod
+    def _may_end(self, consumer: Consumer) -> bool:
         """The stream is closed, and has nothing for this consumer: is that final?"""
 
-    def leave(self, consumer: Consumer, clean: bool) -> None: ...
+    def take(self, consumer: Consumer, lease: Lease) -> None:
+        lease.apply("take")
 
-    def explain(self) -> list[str]: ...
-
-
-class Competition:
-    def __init__(self, backlog: Backlog, table: Table, consumers: list[Consumer], void: Void) -> None:
-        self._backlog = backlog
-        self._table = table
-        self._consumers = consumers
-        self._void = void
-        backlog.unoffered = list(backlog.ledger.losses.values())
-        for loss in backlog.unoffered:
-            if loss.step is not None:
-                backlog.ledger.set_loss(loss.id, loss.why, [])
-
-    @property
-    def in_use(self) -> int:
-        leases = (lease for consumer in self._consumers for lease in consumer.leases.values())
-        # Taking a confirmed batch has no answer, so the trainer's `advance` can get here first.
-        in_hand = (lease for lease in leases if lease.state is State.TAKEN or (lease.confirmed and lease.untaken))
-        taken = (sample for lease in in_hand for sample in lease.samples)
-        return sum(not sample.done & self._backlog.ledger.bit for sample in taken)
-
-    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
-        losses = self._backlog.unoffered
-        while losses and consumer.options.on_lost == "skip":
-            self.raised(consumer, losses.pop())
-        if losses:
-            return Offer([], loss=losses.pop(0))
-        shares = self._backlog.pick(consumer.options, flush, [consumer.node])
-        return Offer(shares[0]) if shares else None
-
-    def confirm(self, consumer: Consumer, lease: Lease) -> None:
-        if (lineup := self._backlog.lineup) is not None and lineup.is_stale(lease.samples):
-            self._backlog.give_back(lease.samples)
-            self._void(consumer, lease)
-
-    def ack(self, consumer: Consumer, lease: Lease) -> None:
-        self._backlog.ack(lease.samples)
-
-    def raised(self, consumer: Consumer, loss: Loss) -> None:
-        self._backlog.ledger.set_loss(loss.id, None, [])
-
-    def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
+    def reject(self, samples: Sequence[Sample]) -> None:
         self._backlog.reject(samples)
 
-    def give_back(self, consumer: Consumer, lease: Lease) -> None:
-        if lease.loss is not None:
-            self._backlog.unoffered.insert(0, lease.loss)
-            return
-        if lease.used:
-            self._backlog.charge(lease.samples, consumer.options.max_attempts)
-        self._backlog.give_back(lease.samples)
-
-    def advance(self) -> None:
-        for consumer in self._consumers:
-            for lease in consumer.leases.values():
-                if lease.untaken and not lease.confirmed:
-                    self.confirm(consumer, lease)
-
-    def may_end(self, consumer: Consumer, is_waiting: Callable[[Consumer], bool]) -> bool:
-        """A consumer that holds batches while it too waits for the end would otherwise deadlock with its peers."""
-        others = (
-            other for other in self._consumers if other is not consumer and not (other.ended or is_waiting(other))
-        )
-        out = (lease for other in others for lease in other.leases.values() if lease.state is not State.EXPIRED)
-        return not any(lease.untaken or self._table.failure is None for lease in out)
-
-    def leave(self, consumer: Consumer, clean: bool) -> None:
-        pass
+    def disband(self) -> None:  # noqa: B027
+        """Another delivery is about to take its place."""
 
     def explain(self) -> list[str]:
         return []
+
+    def invariants(self) -> dict[str, bool]:
+        return {"a step's ranks are tracked": self._ledger.steps.keys() == self._ledger.standings.acked.keys()}
+
+    def starved(self) -> list[Consumer]:
+        return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
+
+    def begin_wait(self, consumer: Consumer) -> None:
+        self._waiting[consumer] = None
+        self._stopwatch.mark(consumer, "transfer" if consumer.untaken else "samples", self._table.now)
+
+    def end_wait(self, consumer: Consumer) -> None:
+        if consumer in self._waiting:
+            del self._waiting[consumer]
+            self._stopwatch.mark(consumer, None, self._table.now)
+
+    def void(self, consumer: Consumer, lease: Lease) -> None:
+        """End a lease whose samples are already seen to. If it is untaken, ask for its slot back."""
+        if lease.untaken:
+            self.end_wait(consumer)
+            self._notify(consumer, Revoke(lease.id))
+        lease.apply("expire")
+        lease.deadline = None
+
+    def _beside(self, consumer: Consumer) -> list[Consumer]:
+        """If several consumers on its node get the same samples, all of them."""
+        return []
+
+    def _is_idle(self, consumer: Consumer) -> bool:
+        return consumer in self._waiting and not consumer.untaken
+
+    def _prefetch(self, consumer: Consumer) -> bool:
+        """Returns whether it has used all its credit."""
+        while consumer.untaken < consumer.options.prefetch and consumer.has_slot:
+            if not self._offer(consumer):
+                return False
+        return True
+
+    def _serve(self, consumer: Consumer) -> bool:
+        """End a consumer's wait, with a batch or with the reason that there will be none."""
+        if self._offer(consumer):
+            return True
+        table = self._table
+        if (fault := self._backlog.ready.fault) is not None:
+            self._end(consumer, UsageError(f"{self._ledger.label} cannot form a batch, and keeps its samples: {fault}"))
+            return True
+        if not table.closed:
+            return False
+        if table.failure is None and self._backlog.incomplete:
+            return self._outwait(consumer)
+        if not self._may_end(consumer):
+            return False
+        failed = table.failure is not None
+        self._end(consumer, ProducerFailed(f"stream {table.name!r} failed: {table.failure}") if failed else None)
+        return True
+
+    def _outwait(self, consumer: Consumer) -> bool:
+        """The stream is finished, but some samples lack fields. Wait `finish_grace` for them, then drop or raise."""
+        grace, backlog, now = consumer.options.finish_grace, self._backlog, self._table.now
+        if now - max(self._table.written_at, backlog.warned_at) < grace:
+            return False
+        if consumer.options.on_incomplete == "drop":
+            backlog.drop(list(backlog.incomplete), "incomplete")
+            return self._serve(consumer)
+        if not consumer.options.drop_last and self._offer(consumer, flush=True):
+            return True
+        backlog.warned_at = now
+        keys = [sample.key for sample in islice(backlog.incomplete, 10_000)]
+        error = Timeout(
+            f"{self._ledger.label} is finished, but {len(backlog.incomplete)} samples ({name_some(keys)}) still lack "
+            f"{name_some(list(backlog.lacking()))}, and nothing was written for {grace:g} s: write or delete them, "
+            "or consume with on_incomplete='drop'",
+            keys,
+        )
+        self._end(consumer, error)
+        return True
+
+    def _end(self, consumer: Consumer, error: StreamqError | None) -> None:
+        self.end_wait(consumer)
+        consumer.ended = error is None
+        self._notify(consumer, End(None if error is None else Failure.of(0, error)))
+
+    def _offer(self, consumer: Consumer, flush: bool = False) -> bool:
+        table, backlog, options = self._table, self._backlog, consumer.options
+        last = table.closed and (table.failure is not None or not backlog.incomplete)
+        if last and table.failure is None:
+            backlog.close_groups()
+        if options.max_uses > 1 and backlog.leased:  # they may be ready again, so go short only for a user who waits
+            last = last and self._is_idle(consumer) and not options.drop_last
+        if (offer := self._next(consumer, flush or last)) is None:
+            # Picking may have dropped the last whole groups, which were all that kept the others from closing.
+            return last and table.failure is None and backlog.close_groups() and self._offer(consumer)
+        lease = consumer.issue(offer.samples, offer.loss, offer.step)
+        if (loss := offer.loss) is not None:
+            error = SampleLost(f"{self._ledger.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
+            self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
+        else:
+            backlog.last_batch = len(offer.samples) * (options.world_size or 1) or 1
+            read = plan_read(lease.id, offer.samples, options.fields, table.schema)
+            read.plan.step, read.plan.group_by = offer.step, options.group_by
+            if len(beside := self._beside(consumer)) > 1:
+                read.plan.readers = len(beside)
+                read = read._replace(mirrored=tuple({name for other in beside for name in other.options.fields}))
+            table.effects.append(Deliver(consumer.peer, read))
+        if consumer in self._waiting:
+            consumer.start_clock(lease, table.now)
+            self._stopwatch.mark(consumer, "transfer", table.now)
+        return True
+
+    def _notify(self, consumer: Consumer, message: Message) -> None:
+        self._table.effects.append(Notify(consumer.peer, message))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
+from streamq.engine.catalog.ledger import Loss
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.errors import ProtocolError
 from streamq.protocol.messages import ConsumeOptions
@@ -30,24 +31,14 @@ _TRANSITIONS = {
 
 
 @dataclass(eq=False, slots=True)
-class Loss:
-    """Samples that a task will never get, and that one of its consumers, or each of its ranks, must be told of."""
-
-    id: int
-    why: str
-    keys: list[str]
-    step: int | None = None  # before which the ranks raise it, once any has
-
-
-@dataclass(eq=False, slots=True)
 class Lease:
     id: int
     samples: list[Sample]
     loss: Loss | None = None
-    step: int | None = None  # of a loss, the one that it comes before
-    used: bool = False  # so giving it back costs an attempt
+    step: int | None = None  # for a loss, the step that it is raised before
+    used: bool = False  # the user has looked at it, so giving it back costs an attempt
     confirmed: bool = False  # the user is about to take it
-    overtaken: bool = False  # a rank asked to take a later one, while it had yet to land this
+    overtaken: bool = False  # its rank asked to take a later lease before this one had landed
     state: State = State.PREFETCHED
     deadline: float | None = None
 
@@ -68,7 +59,7 @@ class Consumer:
     node: int | None = None
     leases: dict[int, Lease] = field(default_factory=dict)
     issued: int = 0
-    ended: bool = False
+    ended: bool = False  # it has been told that there are no more batches
 
     @property
     def untaken(self) -> int:

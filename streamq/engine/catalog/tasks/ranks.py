@@ -1,24 +1,30 @@
-"""Deals each batch to all the ranks of a parallel trainer, as one step.
+"""Delivers each batch to all the ranks of a parallel trainer, as one step.
 
-A seat is a data-parallel rank and a rank within its replica. Every seat gets every step, in order. A step is pinned
-once any seat takes it, and is over only when all have acknowledged it, so a rank that restarts finds its share again.
-A loss is dealt in the same way: it has a place before some step, and every seat raises it there.
+A *seat* is a data-parallel rank and a rank within its replica. A step has a share for each data-parallel rank, and
+every seat gets every step, in order. Until a seat takes it, a step can be dissolved, as when it goes stale. From then
+on it is *pinned* in the ledger, and is over only when all seats have acknowledged it, so a rank that restarts finds its
+share again. A loss is placed before some step, and every seat raises it there.
+
+After the engine restarts, seats that had got further than others are *doubted*, and get nothing. If any rank outlived
+the engine, the job goes on and they keep their lead. If all come back as new consumers, all repeat the open steps.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+from streamq.engine.catalog.ledger import Loss
 from streamq.engine.catalog.records import Seat
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.backlog import Backlog
-from streamq.engine.catalog.tasks.delivery import Offer, Void
-from streamq.engine.catalog.tasks.leases import Consumer, Lease, Loss, State
-from streamq.errors import SchemaError, UsageError
+from streamq.engine.catalog.tasks.delivery import Delivery, Offer
+from streamq.engine.catalog.tasks.leases import Consumer, Lease, State
+from streamq.engine.stopwatch import Stopwatch
+from streamq.errors import SchemaError, UsageError, name_some
 from streamq.protocol.messages import ConsumeOptions, Resumed
 
 
@@ -44,19 +50,37 @@ class Step:
         return [sample for share in self.shares for sample in share]
 
 
-class Ranks:
-    def __init__(self, backlog: Backlog, options: ConsumeOptions, void: Void) -> None:
+def check_steps(backlog: Backlog, options: ConsumeOptions) -> None:
+    """Raise if a pinned step, perhaps from before a restart, has samples that lack a field which is now asked for."""
+    need, ledger = backlog.need_of(options), backlog.ledger
+    for step, shares in ledger.steps.items():
+        samples = (sample for share in shares for sample in share if sample.mask & need != need)
+        lacking = [sample for sample in samples if not sample.done & ledger.bit]
+        if lacking and len(shares) == (options.world_size or 1):
+            keys = [sample.key for sample in lacking]
+            raise SchemaError(
+                f"step {step} of {ledger.label} is not yet acknowledged by every rank, and {name_some(keys)} in it "
+                f"lack {name_some(backlog.table.schema.names(need & ~lacking[0].mask))}: write that to them, delete "
+                "them, or finish the step with the fields that it was formed for",
+                keys,
+            )
+
+
+class Ranks(Delivery):
+    def __init__(
+        self, backlog: Backlog, consumers: list[Consumer], stopwatch: Stopwatch, options: ConsumeOptions
+    ) -> None:
         """Steps that were pinned before a restart are leased again, so bind the backlog afterwards."""
-        self._backlog = backlog
-        self._ledger = ledger = backlog.ledger
+        super().__init__(backlog, consumers, stopwatch)
+        ledger = backlog.ledger
         self._standings = standings = ledger.standings
-        self._void = void
         self._ranks, self._replicas = options.world_size or 1, options.replica_size or 1
         self._reuses = options.max_uses > 1
-        self.fields: dict[int, list[str]] = {}  # by rank within the replica
+        self._fields: dict[int, list[str]] = {}  # by rank within the replica
         self._seats: dict[Seat, Consumer] = {}
         self._nodes: list[int | None] = [None] * self._ranks
-        self.formed = 0  # steps and losses, those that were dissolved included
+        self._formed = 0  # steps and losses, those that were dissolved included
+        self._hungry: dict[Consumer, None] = {}  # they have credit, and have had every step so far
         self._crashed: set[Seat] = set()
         self._final = False  # a seat has been told that there are no more steps
         self._steps: dict[int, Step] = {}
@@ -70,18 +94,12 @@ class Ranks:
             self._steps[id] = Step(id, shares, standings.acked[id])
         self._placed = {loss: loss.step for loss in ledger.losses.values() if loss.step is not None}  # and their places
         backlog.unoffered = [loss for loss in ledger.losses.values() if loss.step is None]
-        # Whether these stay ahead depends on whether any rank has outlived the engine. Until that is known, they wait.
         self._doubted = standings.ahead
         if self._steps or self._placed:  # whoever does not come back went down with the engine
             self._crashed.update(self._all_seats())
 
-    @property
-    def in_use(self) -> int:
-        ledger = self._ledger
-        return sum(not s.done & ledger.bit for shares in ledger.steps.values() for share in shares for s in share)
-
-    def check(self, options: ConsumeOptions, label: str) -> None:
-        """Raise if a consumer with these options cannot sit down."""
+    def admit(self, options: ConsumeOptions, need: int) -> int:
+        label = self._ledger.label
         rank, replica_rank = seat = _seat_of(options)
         if seat in self._seats:
             raise UsageError(f"{label} already has a consumer as {self._name(seat)}: give each its own, or close it")
@@ -91,26 +109,34 @@ class Ranks:
                 f"{other.options.on_lost!r}: ranks raise a loss together or not at all, so give all the same"
             )
         peers = [other for (_, index), other in self._seats.items() if index == replica_rank]
-        if (peers or self._steps) and set(self.fields.get(replica_rank, options.fields)) != set(options.fields):
+        if (peers or self._steps) and set(self._fields.get(replica_rank, options.fields)) != set(options.fields):
             raise SchemaError(
                 f"rank {rank} of {label} asks for the fields {options.fields}, where the others ask for "
-                f"{self.fields[replica_rank]}: only ranks with another replica_rank may differ"
+                f"{self._fields[replica_rank]}: only ranks with another replica_rank may differ"
             )
+        others = (fields for index, fields in self._fields.items() if index != replica_rank)
+        return need | self._table.schema.mask_of(name for fields in others for name in fields)
 
     def join(self, consumer: Consumer, resumed: Resumed | None) -> None:
-        """After the engine's restart, a rank says where it stands, and its batches in hand stay its own."""
         self._seats[seat := _seat_of(consumer.options)] = consumer
         self._crashed.discard(seat)
         self._nodes[seat[0]] = consumer.node
-        self.fields[seat[1]] = consumer.options.fields
-        self._weigh(seat, resumed is not None)
+        self._fields[seat[1]] = consumer.options.fields
+        self._resolve_doubt(seat, resumed is not None)
         if consumer.options.on_lost == "skip":
             for loss in self._placed:
                 self._ledger.set_loss(loss.id, None, [])
             self._placed.clear()
-        if resumed is None:
-            return
-        # After a mere cut, the catalog may have had an acknowledgement that the rank never saw answered.
+        if resumed is not None:
+            self._resume(consumer, seat, resumed)
+        for step in list(self._steps.values()):
+            self._conclude_if_acked(step)
+        for loss in list(self._placed):
+            self._conclude_if_raised(loss)
+        self.dispatch()
+
+    def _resume(self, consumer: Consumer, seat: Seat, resumed: Resumed) -> None:
+        """A rank that reconnects says where it stands. It keeps the unacknowledged batches that it has in hand."""
         owed = {
             step.id: step for step in self._steps.values() if step.id in self._ledger.steps and seat not in step.acked
         }
@@ -124,26 +150,47 @@ class Ranks:
             if loss.step is not None and loss.id <= resumed.alarm:
                 self._standings.note("raised", [seat], loss.id)
 
-    def holds_back(self, consumer: Consumer) -> bool:
-        """Whether it is dealt nothing for now."""
-        overtaken = [lease for lease in consumer.leases.values() if lease.overtaken and lease.untaken]
-        return bool(overtaken) or _seat_of(consumer.options) in self._doubted
+    def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
+        """All hungry ranks wait for the same new step. So only one is tried until a step forms, and then all are."""
+        formed, ending = self._formed, self._table.closed or self._backlog.ready.fault is not None
+        for consumer in self._consumers if changed is None or ending else changed:
+            overtaken = [lease for lease in consumer.leases.values() if lease.overtaken and lease.untaken]
+            if overtaken or _seat_of(consumer.options) in self._doubted:
+                self._hungry.pop(consumer, None)
+            else:
+                self._feed(consumer)
+        while self._hungry and not self._feed(next(iter(self._hungry))):
+            pass
+        while formed != (formed := self._formed):
+            for consumer in list(self._hungry):
+                self._feed(consumer)
 
-    def beside(self, consumer: Consumer) -> list[Consumer]:
-        """The consumers on its node that get the same samples as it does, itself included."""
+    def _feed(self, consumer: Consumer) -> bool:
+        """Returns whether it could take more."""
+        starved = self._is_idle(consumer) and consumer.has_slot
+        if (starved and not self._serve(consumer)) or not self._prefetch(consumer):
+            self._hungry[consumer] = None
+        else:
+            self._hungry.pop(consumer, None)
+        return consumer in self._hungry
+
+    def leased(self, taken: bool = False) -> Iterator[Sample]:
+        steps = (step for step in self._steps.values() if not taken or step.id in self._ledger.steps)
+        return (sample for step in steps for share in step.shares for sample in share)
+
+    def invariants(self) -> dict[str, bool]:
+        pinned = {id: step.shares for id, step in self._steps.items() if id < self._ledger.next_step}
+        return {**super().invariants(), "the ledger has the steps that were taken": pinned == self._ledger.steps}
+
+    def _beside(self, consumer: Consumer) -> list[Consumer]:
         rank = consumer.options.rank or 0
         replica = (self._seats.get((rank, index)) for index in range(self._replicas))
         return [other for other in replica if other and consumer.node is not None and other.node == consumer.node]
 
-    def conclude_finished(self) -> None:
-        for step in list(self._steps.values()):
-            self._conclude_if_acked(step)
-        for loss in list(self._placed):
-            self._conclude_if_raised(loss)
-
     def leave(self, consumer: Consumer, clean: bool) -> None:
-        """If every seat has crashed, the job starts again from one step, though some ranks had got further."""
+        """Once every seat has crashed, the job has restarted: all repeat the open steps, even those that were ahead."""
         del self._seats[seat := _seat_of(consumer.options)]
+        self._hungry.pop(consumer, None)
         if not clean:
             self._crashed.add(seat)
         if len(self._crashed) == self._ranks * self._replicas:
@@ -153,6 +200,7 @@ class Ranks:
             self._standings.rewind()
         if not self._seats:
             self._dissolve(self._ledger.next_step)
+        self.dispatch()
 
     def disband(self) -> None:
         """The task goes on with other options. Shares that their own ranks have acknowledged are done."""
@@ -167,7 +215,7 @@ class Ranks:
         self._steps.clear()
         self._standings.rewind()
 
-    def offer(self, consumer: Consumer, flush: bool) -> Offer | None:
+    def _next(self, consumer: Consumer, flush: bool) -> Offer | None:
         seat = _seat_of(consumer.options)
         held = {lease.loss or lease.step for lease in consumer.leases.values() if lease.state is not State.EXPIRED}
         due = (step for step in self._steps.values() if seat not in step.acked and step.id not in held)
@@ -178,28 +226,33 @@ class Ranks:
             if is_owed and (step is None or place <= step.id):
                 return Offer([], place, loss)
         if step is None:
-            if self._final or len(self.fields) < self._replicas:
+            if self._final or len(self._fields) < self._replicas:
                 return None
             if not (shares := self._backlog.pick(consumer.options, flush, self._nodes)):
                 return None
             id = self._next_id
             step = self._steps[id] = Step(id, shares)
-            self.formed += 1
+            self._formed += 1
         return Offer(self._share(step, seat[0]), step.id)
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
-        """A share that cannot be read is in doubt for a while, and what was prefetched after it lands meanwhile."""
+        """Pin its step or loss. But if an earlier lease has not landed yet, void the later ones, to keep the order."""
         untaken = [other for other in consumer.leases.values() if other.untaken]
         if lease in untaken[1:]:
             untaken[0].overtaken = True
             for later in untaken[1:]:
-                self._void(consumer, later)
+                self.void(consumer, later)
         elif (loss := lease.loss) is not None:
             if loss.step is None:
                 self._ledger.set_loss(loss.id, loss.why, [], lease.step)
         elif (step := self._step(lease)).id not in self._ledger.steps:
             self._ledger.set_step(step.id, step.shares)
             step.acked = self._standings.acked[step.id]
+
+    def take(self, consumer: Consumer, lease: Lease) -> None:
+        if lease.untaken:
+            self.confirm(consumer, lease)
+        super().take(consumer, lease)
 
     def ack(self, consumer: Consumer, lease: Lease) -> None:
         self.confirm(consumer, lease)
@@ -211,14 +264,15 @@ class Ranks:
         self._standings.note("raised", [_seat_of(consumer.options)], loss.id)
         self._conclude_if_raised(loss)
 
-    def reject(self, lease: Lease, samples: Sequence[Sample]) -> None:
-        """With replicas it counts when the step is over, since their other ranks must get the same samples."""
+    def reject(self, samples: Sequence[Sample]) -> None:
+        """With replicas, they are dropped only once the step is over: the other seats must get the same samples."""
         if self._replicas == 1:
             self._backlog.reject(samples)
         else:
             self._ledger.mark_rejected([sample for sample in samples if not sample.done & self._ledger.bit])
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
+        """A replica's seats share their attempts: samples are charged only when one gets ahead of the others."""
         if lease.used and lease.loss is None:
             step, seat = self._step(lease), _seat_of(consumer.options)
             step.tries[seat] += 1
@@ -228,21 +282,20 @@ class Ranks:
                 self._backlog.charge(step.shares[seat[0]], consumer.options.max_attempts)
         for later in consumer.leases.values():
             if later.untaken and _turn(later.step, later.loss) > _turn(lease.step, lease.loss):
-                self._void(consumer, later)
+                self.void(consumer, later)
 
     def advance(self) -> None:
-        lineup = self._backlog.lineup
         for step in self._steps.values():
-            if step.id >= self._ledger.next_step and lineup is not None and lineup.is_stale(step.samples):
+            if step.id >= self._ledger.next_step and self._backlog.ready.is_stale(step.samples):
                 self._dissolve(step.id)
                 return
 
-    def may_end(self, consumer: Consumer, is_waiting: Callable[[Consumer], bool]) -> bool:
-        if len(self.fields) < self._replicas:
+    def _may_end(self, consumer: Consumer) -> bool:
+        if len(self._fields) < self._replicas:
             return False
         if self._reuses and not self._final:  # the open steps will put samples back
             awaited = {seat for step in self._steps.values() for seat in self._all_seats() if seat not in step.acked}
-            if any(seat not in self._seats or not is_waiting(self._seats[seat]) for seat in awaited):
+            if any(seat not in self._seats or not self._is_idle(self._seats[seat]) for seat in awaited):
                 return False
         self._final = True
         return True
@@ -267,8 +320,8 @@ class Ranks:
     def _next_id(self) -> int:
         return max(self._ledger.next_step, next(reversed(self._steps), -1) + 1)
 
-    def _weigh(self, seat: Seat, resumes: bool) -> None:
-        """One rank that has outlived the engine keeps all where they stood. If none has, all start from one step."""
+    def _resolve_doubt(self, seat: Seat, resumes: bool) -> None:
+        """End the doubt about the seats that are ahead, if this seat's joining shows whether the job restarted too."""
         standings = self._standings
         if self._doubted and (not resumes or seat in standings.rejoined):
             if resumes:  # it says where it stands, but is no sign that the job outlived the earlier restart
@@ -281,13 +334,13 @@ class Ranks:
         standings.note("decided", standings.rejoined)
 
     def _place_losses(self, options: ConsumeOptions) -> None:
-        """After the steps that are formed, some of which ranks may have taken."""
+        """New losses go after every step that is formed, since some ranks may have had those already."""
         for loss in self._backlog.unoffered:
             if options.on_lost == "skip":
                 self._ledger.set_loss(loss.id, None, [])
             else:
                 self._placed[loss] = self._next_id
-                self.formed += 1
+                self._formed += 1
         self._backlog.unoffered.clear()
 
     def _is_everyone(self, seats: set[Seat]) -> bool:
@@ -304,9 +357,9 @@ class Ranks:
         return self._steps[lease.step]
 
     def _share(self, step: Step, rank: int) -> list[Sample]:
-        """Less what has been dropped since it was dealt, and the rest of those samples' groups."""
-        share, lineup = step.shares[rank], self._backlog.lineup
-        broken = dict.fromkeys(lineup.broken(share) if lineup is not None else ())
+        """A rank's share, without the samples that were dropped since the step formed, or the rest of their groups."""
+        share = step.shares[rank]
+        broken = dict.fromkeys(self._backlog.ready.broken(share))
         if broken or any(sample.done & self._ledger.bit for sample in share):
             share[:] = [sample for sample in share if not sample.done & self._ledger.bit and sample not in broken]
             if step.id in self._ledger.steps:
@@ -336,7 +389,7 @@ class Ranks:
             for lease in consumer.leases.values():
                 later = lease.loss in losses if lease.loss else lease.step is not None and lease.step >= first
                 if lease.untaken and later:
-                    self._void(consumer, lease)
+                    self.void(consumer, lease)
         for loss in losses:
             del self._placed[loss]
         self._backlog.unoffered[:0] = losses
