@@ -145,16 +145,16 @@ class Model:
     def check(self):
         needed = {cell[0] for life in self.lives.values() for cells in life.cells.values() for cell in cells}
         assert self.units == needed == {unit.disk.segment for unit in self.stream.table.units}
+        self.stream.waits.validate()
         for name, task in self.stream.tasks.items():
             if task.options is not None and not self.stream.table.closed:
                 task.dispatch()
                 assert not self.catalog.effects, "a consumer was left waiting for what it could have had"
+            task.validate()
             stats = task.stats()
             done = Counter(reason for task_name, _, reason in self.concluded.elements() if task_name == name)
             assert (stats["admitted"], stats["acked"]) == (self.created, done.pop(None, 0))
             assert stats["dropped"] == done
-            if task.backlog.need is not None:
-                assert stats["incomplete"] + stats["ready"] + stats["leased"] == stats["held"]
         assert max(Counter(entry[:2] for entry in self.concluded.elements()).values(), default=1) == 1
 
     def restart(self, compact):

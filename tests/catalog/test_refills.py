@@ -100,3 +100,18 @@ def test_stale_stragglers_spoil_no_later_group_of_their_name(stragglers):
             task.take(consumer, epoch)
             task.settle(consumer, epoch, "ack")
     assert task.ledger.dropped == {"failed": 1, "group_late": stragglers}
+
+
+def test_a_write_to_a_member_of_a_group_that_it_completes_as_stale_begins_no_new_group():
+    notices = []
+    model = Model(["t"], None, lambda peer, notice: notices.append(notice))
+    task, options = model.stream.tasks["t"], {"group_by": "g", "group_size": 2, "max_staleness": 0}
+    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector)
+    model.stream.advance(1)
+    model.write(["a"], ["x"], [1], tags=[{"g": "p"}], version=0)
+    model.write(["a", "b"], ["x"], [1, 1], tags=[{"g": "p"}] * 2, version=0)
+    model.stream.finish(None)
+    task.want(consumer, True)
+    model.apply_effects()
+    assert notices == [p.End(None)]
+    assert task.stats()["dropped"] == {"stale": 2}

@@ -93,7 +93,12 @@ class Groups:
         sizes = ((len(group.members), group.vacant) for group in self.forming.values())
         return sum(members for members, vacant in sizes if members + vacant + spare >= self.size)
 
-    def see(self, sample: Sample) -> Group | None:
+    def expect(self, samples: Sequence[Sample]) -> None:
+        """Samples that are not ready join their groups as soon as they have the tag."""
+        for sample in samples if self.in_use else ():
+            self._join(sample)
+
+    def _join(self, sample: Sample) -> Group | None:
         group = self._of.get(sample)
         if group is not None or not sample.tags or (value := sample.tags.get(self.tag)) is None:
             return group
@@ -116,7 +121,7 @@ class Groups:
                 self._on_whole(run, value)
                 continue
             for sample in run:
-                if (group := self.see(sample)) is not None:
+                if (group := self._join(sample)) is not None:
                     group.ready.append(sample)
                     self.ready += 1
                     if len(group.ready) + group.vacant >= self.size and not self._drop_stale_stragglers(group):

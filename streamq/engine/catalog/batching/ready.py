@@ -75,8 +75,8 @@ class ReadySet(ABC):
         """The next picks, as far as they are known."""
         return iter(self)
 
-    def see(self, samples: Iterable[Sample]) -> None:  # noqa: B027
-        """Note samples that are not ready, or were written to again: their tags or versions may be new."""
+    def refresh(self, samples: Iterable[Sample]) -> None:  # noqa: B027
+        """These were written to again, so their tags, lengths or versions may be new."""
 
     def adopt(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Note a rank's share that was leased before this set was made."""
@@ -155,14 +155,11 @@ class ReadyItems(ReadySet):
         staleness = self.options.max_staleness
         return -math.inf if self._by_version is None or staleness is None else self._table.version - staleness
 
-    def see(self, samples: Iterable[Sample]) -> None:
+    def refresh(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
-            if (item := self._item_of.get(sample)) is not None:
-                if item.waiting:
-                    self._withdraw(item)
-                    self._enter(item)
-            elif self.groups.in_use:
-                self.groups.see(sample)
+            if (item := self._item_of.get(sample)) is not None and item.waiting:
+                self._withdraw(item)
+                self._enter(item)
 
     def add(self, samples: Sequence[Sample]) -> None:
         if self.groups.in_use:

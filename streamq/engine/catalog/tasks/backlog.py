@@ -59,19 +59,22 @@ class Backlog:
         self.ledger.admitted += len(created)
         if self.need is None:
             return
-        completed, others = [], []
+        completed, unready, others = [], [], []
         for sample, before in written.updated:
             if sample in self.incomplete:
                 self._masks[before] -= 1
                 if self._is_ready(sample):
                     del self.incomplete[sample]
                     completed.append(sample)
-                    continue
-                self._masks[sample.mask] += 1
-            if not sample.done & self._bit:
+                else:
+                    self._masks[sample.mask] += 1
+                    unready.append(sample)
+            elif not sample.done & self._bit:
                 others.append(sample)
         self._file(sorted(created + completed, key=self._position) if created and completed else created or completed)
-        self.ready.see(others)
+        if written.updated:
+            self.ready.groups.expect(unready)
+            self.ready.refresh(others)
         self.enforce()
         if written.failed:
             self.drop([sample for sample in written.failed if not sample.leased & self._bit], "failed")
@@ -239,7 +242,7 @@ class Backlog:
             waiting = [sample for sample in samples if not self._is_ready(sample)]
             self.incomplete.update(dict.fromkeys(waiting))
             self._masks.update(sample.mask for sample in waiting)
-            self.ready.see(waiting)
+            self.ready.groups.expect(waiting)
 
     def _unfile(self, samples: Sequence[Sample]) -> list[Sample]:
         """Returns those that were neither leased nor incomplete."""
