@@ -37,7 +37,7 @@ class Arrival:
         if len(self._heard) >= p.GREETING.size:
             self._line.write(p.greeting())
             kind = NodeLink if self._heard[:4] == m.GREETING[:4] else _RemoteClient
-            self._line.listener = listener = kind(self._engine, self._hub, self._line)
+            self._line.receiver = listener = kind(self._engine, self._hub, self._line)
             listener.receive(p.MAGIC + self._heard[4:] if kind is NodeLink else self._heard)
 
     def close(self) -> None:
