@@ -1,0 +1,39 @@
+"""The catalog's own checks pass a sound state, and name what is wrong with a damaged one."""
+
+import pytest
+
+from streamq.engine.selectors import load_selector
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
+from tests.catalog.model import STREAM, Model
+
+DAMAGE = {
+    "admitted == acked": lambda task: setattr(task.ledger, "acked", 1),
+    "in one place": lambda task: task.backlog.incomplete.popitem(),
+    "the totals": lambda task: setattr(task.backlog, "leased", 0),
+    "leases agree": lambda task: task.consumers[0].leases.clear(),
+    "groups gather": lambda task: task.backlog.ready.groups.expect([task.backlog.table.samples["a"]]),
+}
+
+
+@pytest.mark.parametrize("text", DAMAGE)
+def test_a_task_names_the_invariant_that_it_breaks(text):
+    model = Model(["t"], None, None)
+    task, options = model.stream.tasks["t"], p.ConsumeOptions(fields=["x"], task="t", group_by="g", group_size=2)
+    task.join(1, checked(options), load_selector=load_selector)
+    model.write(["a", "b", "c"], ["x"], [1] * 3, tags=[{"g": 1}, {"g": 1}, {"g": 2}])
+    model.write(["d"], ["y"], [1])
+    task.validate()
+    DAMAGE[text](task)
+    with pytest.raises(AssertionError, match=f"task 't' of stream 's' breaks .*{text}"):
+        task.validate()
+
+
+def test_waits_are_checked_against_the_table():
+    stream = Model(["t"], None, None).stream
+    for request in p.Follow(1, STREAM, None, 1, "a", "x", 0), p.Pace(2, STREAM, None, 4):
+        stream.waits.add(1, request)
+        stream.waits.validate()
+    stream.table.followed.clear()
+    with pytest.raises(AssertionError, match="followed keys"):
+        stream.waits.validate()
