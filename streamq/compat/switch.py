@@ -38,8 +38,7 @@ _SETUP, _NEXT_SETUP = "worker_process_setup_hook", "_STREAMQ_NEXT_SETUP_HOOK"
 def environment(command: Sequence[str], inherited: Mapping[str, str], message_queue: bool) -> dict[str, str]:
     """The variables that switch a command. Raises if Ray would not pass the switch on to its workers."""
     _refuse_ray_client(*command, inherited.get("RAY_ADDRESS", ""))
-    if inherited.get(_RAY_UV, "0").lower() in ("1", "true"):
-        raise UsageError(f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it")
+    _refuse_uv_hook(inherited)
     settings.variables()  # a bad option stops the command here, and not somewhere in its workers
     return {
         _SWITCH: ",".join(_REPLACEMENTS) if message_queue else "transfer_queue",
@@ -52,6 +51,15 @@ def environment(command: Sequence[str], inherited: Mapping[str, str], message_qu
 def _refuse_ray_client(*texts: str) -> None:
     if any("ray://" in text for text in texts):
         raise UsageError("the switch cannot reach workers through a ray:// address: use `ray job submit` with http://")
+
+
+def _refuse_uv_hook(variables: Mapping[str, str]) -> None:
+    """Under `uv run`, Ray would call its own hook in the place of ours. veRL turns that one off too."""
+    if variables.get(_RAY_UV, "0").lower() in ("1", "true"):
+        raise UsageError(
+            f"with {_RAY_UV} set, Ray would leave its workers on TransferQueue: unset it, and give the `uv run` "
+            "command as the runtime environment's py_executable"
+        )
 
 
 def _with_hooks(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -74,7 +82,9 @@ def is_active() -> bool:
 
 def activate() -> None:
     """Switch this process, and those that it starts."""
-    _refuse_ray_client(os.environ.get("RAY_ADDRESS", ""))  # a launch script may have set it
+    # A launch script may have set these since `streamq run` checked them.
+    _refuse_ray_client(os.environ.get("RAY_ADDRESS", ""))
+    _refuse_uv_hook(os.environ)
     loaded = sys.modules.get("transfer_queue")
     if loaded is not None and loaded.__name__ != DROP_IN:
         raise UsageError(
@@ -95,6 +105,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
         runtime_env = pkgutil.resolve_name(name)(runtime_env)
     changed = dict(runtime_env or {})
     variables = settings.variables() | {name: os.environ[name] for name in [_SWITCH] if name in os.environ}
+    variables[_RAY_UV] = "0"  # a running cluster may have it on, and its workers check it too
     variables = changed["env_vars"] = {**variables, **(changed.get("env_vars") or {})}
     theirs, changed[_SETUP] = changed.get(_SETUP), f"{__name__}.set_up_worker"
     if callable(theirs):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import venv
 
 import pytest
 
@@ -47,6 +48,22 @@ def test_a_script_that_turns_to_ray_client_is_refused(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "ray://head:10001")
     with pytest.raises(streamq.UsageError, match="through a ray:// address"):
         switch.activate()
+
+
+def test_a_script_that_turns_on_rays_uv_hook_is_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "1")
+    with pytest.raises(streamq.UsageError, match="py_executable"):
+        switch.activate()
+
+
+def test_a_python_that_lacks_streamq_stops_with_the_remedy(tmp_path):
+    """As the one of `uv run` does. The program catches ImportError, as veRL does."""
+    venv.create(tmp_path)
+    other, program = tmp_path / "bin/python", "try: import transfer_queue\nexcept ImportError: pass"
+    done = python(
+        "-m", "streamq", "run", "--", "env", "-C", "/", other, "-c", program, env={"PYTHONPATH": ""}, cwd=ROOT
+    )
+    assert done.returncode == 1 and f"uv pip install --python {other}" in done.stderr
 
 
 @pytest.mark.parametrize(
