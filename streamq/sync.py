@@ -243,16 +243,16 @@ class Client:
 
 
 @contextlib.contextmanager
-def _blocking(manager: contextlib.AbstractAsyncContextManager[_client.Client]) -> Iterator[Client]:
+def blocking(manager: contextlib.AbstractAsyncContextManager[_client.Client]) -> Iterator[Client]:
     with contextlib.closing(Portal()) as portal, portal.enter(manager) as client:
         yield Client(client, portal)
 
 
 def start(**options: Unpack[StartOptions]) -> contextlib.AbstractContextManager[Client]:
     """See `streamq.start`."""
-    return _blocking(_client.start(**options))
+    return blocking(_client.start(**options))
 
 
 def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> contextlib.AbstractContextManager[Client]:
     """See `streamq.connect`."""
-    return _blocking(_client.connect(address, **options))
+    return blocking(_client.connect(address, **options))

@@ -6,19 +6,18 @@ import contextlib
 import os
 from typing import Any
 
-from streamq.compat.bridge import Bridge
 from streamq.compat.engines import reach_engine
 from streamq.compat.settings import Settings
-from streamq.compat.tables import Tables
-from streamq.protocol import messages as p
+from streamq.inner.bridge import Bridge
+from streamq.inner.tables import Loose, Tables
 
 _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
 
 
 class Attachment:
-    """It need not be closed. Its `stack` holds only callbacks, since a finaliser would wait on a dead loop at exit."""
+    """It need not be closed. So `stack` holds plain callbacks: a generator would be finalised at exit, and hang."""
 
-    def __init__(self, settings: Settings, loose: p.Loose, may_start: bool) -> None:
+    def __init__(self, settings: Settings, loose: Loose, may_start: bool) -> None:
         self.pid = os.getpid()
         self.bridge = Bridge()
         with contextlib.ExitStack() as stack:
@@ -30,10 +29,6 @@ class Attachment:
                 self.note({"durable": True})
             self.tables = Tables(self.client, loose, bool(self.notes().get("durable")))
             self.stack = stack.pop_all()
-
-    @property
-    def failed(self) -> bool:
-        return self.client._channel.failure is not None
 
     def notes(self) -> dict[str, Any]:
         async def read() -> dict[str, Any]:

@@ -6,23 +6,17 @@ The others call `init()` with no config. One that started a second engine would 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import sys
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 import anyio
 
-from streamq.client.client import Client, connect, start
-from streamq.client.connection import ray_discovery
+from streamq import Client, connect, start
 from streamq.compat.settings import IN_WORKER, PARENTS_ENGINE, Settings
 from streamq.errors import EngineUnavailable, UsageError
-
-
-def on_ray() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not ray_discovery.is_forked_from_ray()
+from streamq.inner.ray_job import announce, announced, is_forked_from_ray, on_ray
 
 
 @contextlib.asynccontextmanager
@@ -33,12 +27,12 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
         if settings.address:
             client = await stack.enter_async_context(connect(settings.address, allow_pickle=True, **settings.client))
             if on_ray():
-                await anyio.to_thread.run_sync(_tell_job, stack, {"address": settings.address, **settings.client})
+                await anyio.to_thread.run_sync(announce, stack, {"address": settings.address, **settings.client})
         elif inherited:
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
                 client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
         # Only a Ray worker itself can ask Ray for the job's engine, and it cannot ask for an embedded one.
-        cut_off = ray_discovery.is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
+        cut_off = is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)
         if client is None and cut_off:
@@ -58,31 +52,12 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
 
 
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:
-    from streamq.integrations import ray
+    from streamq.inner.ray_cluster.launch import is_running, launch
 
-    if told := await anyio.to_thread.run_sync(_notice_board()._internal_kv_get, ray_discovery.job_name()):
-        return await stack.enter_async_context(connect(**json.loads(told), allow_pickle=True))
-    if not (may_start or await anyio.to_thread.run_sync(ray.is_running)):
+    if told := await anyio.to_thread.run_sync(announced):
+        return await stack.enter_async_context(connect(**told, allow_pickle=True))
+    if not (may_start or await anyio.to_thread.run_sync(is_running)):
         return None
-    cluster = await anyio.to_thread.run_sync(partial(ray.launch, **options))
+    cluster = await anyio.to_thread.run_sync(partial(launch, **options))
     stack.callback(cluster.stop)
     return await stack.enter_async_context(connect(cluster.address, allow_pickle=True))
-
-
-def _tell_job(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
-    """Blocking. Tell the job's workers of an engine that is not on Ray. The token stays here."""
-    if (job := ray_discovery.job_name()) is None:
-        return
-
-    def take_back() -> None:
-        if ray_discovery.job_name() == job:
-            _notice_board()._internal_kv_del(job)
-
-    told = json.dumps({name: str(value) for name, value in arguments.items() if name != "token"})
-    if not _notice_board()._internal_kv_put(job, told, overwrite=False):  # it returns whether there was one already
-        stack.callback(take_back)
-
-
-def _notice_board() -> Any:
-    """Ray's own key-value store, which needs no actor."""
-    return sys.modules["ray.experimental.internal_kv"]

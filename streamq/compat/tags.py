@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from streamq.client.arguments import check_tags
-from streamq.compat.tensordicts import CODEC
 from streamq.errors import SchemaError
+from streamq.inner.columns import CODEC, check_tags
 from streamq.units.values import PLAIN
 
 Tags = dict[str, Any]

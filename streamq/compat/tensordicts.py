@@ -4,25 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from operator import sub
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
-from streamq.client.arguments import as_columns
-from streamq.client.batch.contents import Contents
-from streamq.client.batch.ragged import Ragged
-from streamq.client.batch.resolve import Tensors
-from streamq.client.write.capture import capture
+from streamq import Ragged
 from streamq.compat import containers
-from streamq.devices import cards_in_use
 from streamq.errors import SchemaError, UsageError
+from streamq.inner.columns import CODEC, Contents, as_columns, captured, flat_lengths, has_none, rows_in
 from streamq.units.copying import OneThread
-from streamq.units.values import Encoded, ValueCodec
+from streamq.units.values import Encoded
 
 Parser = Callable[[Any], Any]
-CODEC = ValueCodec(allow_pickle=True)
 _RAGGED_LAST = frozenset({"position_ids"})  # M-RoPE's rows are (4, L), and veRL takes L for the ragged dimension
 
 
@@ -35,12 +29,8 @@ def from_tensordict(data: TensorDictBase, rows: int, parser: Parser | None = Non
     given = dict(data.items()) if parser is None else _parsed(dict(data.items()), parser)
     columns = {name: _column(name, column, rows) for name, column in given.items()}
     if rows == 1:
-        return _from_row({name: column[0] for name, column in columns.items()})
-    return capture(columns, CODEC, columns=True) if cards_in_use() else columns
-
-
-def _from_row(fields: dict[str, Any]) -> dict[str, Any]:
-    return capture(fields, CODEC) if cards_in_use() else fields
+        return captured({name: column[0] for name, column in columns.items()}, columns=False)
+    return captured(columns, columns=True)
 
 
 def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, Any]:
@@ -49,7 +39,7 @@ def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, 
     if any(isinstance(value, torch.Tensor) and value.is_nested for value in row.values()):
         raise UsageError("a nested tensor holds several rows: put it with kv_batch_put")
     if parser is None:
-        return _from_row(row)
+        return captured(row, columns=False)
     columns = {name: v[None] if isinstance(v, torch.Tensor) else containers.stack([v]) for name, v in row.items()}
     return from_tensordict(containers.tensordict(columns, 1), 1, parser)
 
@@ -93,12 +83,6 @@ def _is_uniform(values: list[Any]) -> bool:
     return len({(v.dtype, not v.ndim) if isinstance(v, torch.Tensor) else None for v in values if v is not None}) == 1
 
 
-def rows_in(contents: Contents, name: str) -> list[Any]:
-    column, built = contents.columns[name], contents.build(name)
-    nones = column.shapes if isinstance(column, Tensors) and isinstance(built, torch.Tensor) else {}
-    return [None if row in nones else value for row, value in enumerate(built)]
-
-
 def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]]) -> TensorDict:
     """Columns in the order of their names. `mixed` has the rows of those that could not be read as one."""
     columns = {name: _built(contents, name) for name in contents.columns}
@@ -107,14 +91,13 @@ def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]]) -> TensorD
 
 
 def _built(contents: Contents, name: str) -> Any:
-    column = contents.columns[name]
-    if isinstance(column, Tensors) and None in column.shapes.values():
+    if has_none(contents, name):
         return containers.stack(rows_in(contents, name))
     built = contents.build(name)
     if not isinstance(built, Ragged):
         return _packed(name, built) if isinstance(built, list) else built
-    if not built._shapes:
-        return containers.jagged(built.values, built.offsets, list(map(sub, built._bounds[1:], built._bounds)), 0)
+    if (lengths := flat_lengths(built)) is not None:
+        return containers.jagged(built.values, built.offsets, lengths, 0)
     shapes: Any = built.shapes
     if _ragged_dim(name, shapes) != 0:
         return _packed(name, list(built))

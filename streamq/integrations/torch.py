@@ -25,11 +25,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from typing_extensions import Unpack
 
 from streamq import sync
-from streamq.client.arguments import check_name, check_names
-from streamq.client.consume.options import ConsumeOptions
 from streamq.config.arguments import ConnectOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
-from streamq.protocol.messages import Use
+from streamq.inner.consuming import ConsumeOptions, check_name, check_names, mark_used, run_ahead
 
 __all__ = ["StreamDataset", "StreamLoader"]
 
@@ -291,8 +289,7 @@ class _Worker(IterableDataset[_Event]):
             except StreamqError as error:
                 yield "error", info.id, 0, error
             else:
-                if (prefetcher := batches._cursor._prefetcher) is not None:
-                    prefetcher.runs_ahead = True
+                run_ahead(batches)
                 yield from self._events(info.id, partial(thread.submit, next, batches, None), held)
             yield "end", info.id, 0, None
             while True:
@@ -312,15 +309,10 @@ class _Worker(IterableDataset[_Event]):
                 return
             else:
                 held[number] = batch
-                _mark(batch, used=True)  # a batch that breaks the transform must not come back for ever
+                mark_used(batch, used=True)  # a batch that breaks the transform must not come back for ever
                 value = self._dataset._transform(batch)
-                _mark(batch, used=False)
+                mark_used(batch, used=False)
                 yield "batch", worker, number, value
-
-
-def _mark(batch: sync.Batch, used: bool) -> None:
-    assert batch._lease is not None
-    batch._lease.prefetcher.send(Use(batch._lease.id, used))
 
 
 def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:
@@ -331,7 +323,7 @@ def _obey(pipe: Connection, held: dict[int, sync.Batch]) -> None:
                 pipe.send((number, None))
                 return
             if order == "use":
-                _mark(held[number], used=True)
+                mark_used(held[number], used=True)
                 continue
             try:
                 held.pop(number).ack()

@@ -15,8 +15,8 @@ import ray
 import streamq
 from streamq.client.connection.ray_discovery import job_name, supervisor_of
 from streamq.config.options import EngineOptions
+from streamq.inner.ray_cluster.actors import Setup, create
 from streamq.integrations import ray as on_ray
-from streamq.integrations._ray_actors import Setup, create
 from tests.support import drain, eventually, fill
 
 MiB = 1 << 20

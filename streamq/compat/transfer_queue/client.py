@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDict, TensorDictBase
 
 from streamq.compat import tags as tagging
-from streamq.compat.bridge import Job, twins
-from streamq.compat.tables import Described, Tables
 from streamq.compat.tensordicts import Parser, from_tensordict, to_tensordict
 from streamq.compat.transfer_queue import kv
+from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.compat.transfer_queue.metadata import BatchMeta, index_of, key_of
 from streamq.compat.unoffered import missing_member
 from streamq.errors import SampleNotFound, UsageError, name_some
+from streamq.inner.tables import Described, Tables
 
 
 class StorageKeyNotFoundError(SampleNotFound, KeyError):
@@ -34,7 +34,7 @@ class TransferQueueClient:
 
     def _kv_retrieve_meta(self, keys: list[str] | str, partition_id: str, create: bool = False) -> Job[BatchMeta]:
         """The keys' tags and common fields. It is empty if none of the keys exists, and an error if only some do."""
-        keys, attachment = kv.key_list(keys), attached()
+        keys = kv.key_list(keys)
 
         def finish(found: Described) -> BatchMeta:
             if len(found.absent) == len(keys):
@@ -46,24 +46,24 @@ class TransferQueueClient:
             meta.custom_meta = found.tags
             return meta
 
-        tables = attachment.tables
-        work = tables.put(partition_id, keys, {}, None, True) if create else tables.describe(partition_id, keys)
-        return Job(attachment.bridge, work, finish)
+        if create:
+            return Job(lambda tables: tables.put(partition_id, keys, {}, None, True), finish)
+        return Job(lambda tables: tables.describe(partition_id, keys), finish)
 
     def _kv_retrieve_keys(self, global_indexes: list[int] | int, partition_id: str) -> Job[list[str | None]]:
         """The rows' keys, with None for each that has been cleared."""
         indexes = [global_indexes] if isinstance(global_indexes, int) else global_indexes
-        keys, attachment = kv.key_list(list(map(key_of, indexes))), attached()
+        keys = kv.key_list(list(map(key_of, indexes)))
 
         def finish(found: Described) -> list[str | None]:
             absent = set(found.absent)
             return [None if key in absent or key.startswith(kv.UNNAMED) else key for key in keys]
 
-        return Job(attachment.bridge, attachment.tables.describe(partition_id, keys), finish)
+        return Job(lambda tables: tables.describe(partition_id, keys), finish)
 
     def _get_data(self, metadata: BatchMeta) -> Job[TensorDict]:
         """The rows' `field_names`."""
-        place, attachment = _place(metadata) if metadata and metadata.field_names else None, attached()
+        place = _place(metadata) if metadata and metadata.field_names else None
 
         async def get(tables: Tables) -> Any:
             try:
@@ -71,10 +71,7 @@ class TransferQueueClient:
             except SampleNotFound as error:
                 raise StorageKeyNotFoundError(str(error), error.keys) from None
 
-        def finish(found: Any) -> TensorDict:
-            return to_tensordict(*found) if found else TensorDict({}, batch_size=[0])
-
-        return Job(attachment.bridge, get(attachment.tables), finish)
+        return Job(get, lambda found: to_tensordict(*found) if found else TensorDict({}, batch_size=[0]))
 
     def _put(
         self,
@@ -99,25 +96,22 @@ class TransferQueueClient:
         return _write(metadata, {}, create=False)
 
     def _clear_samples(self, metadata: BatchMeta) -> Job[None]:
-        places, attachment = list(map(_place, metadata.chunk_by_partition())), attached()
+        places = list(map(_place, metadata.chunk_by_partition()))
 
         async def clear(tables: Tables) -> None:
             for place in places:
                 await tables.delete(*place)
 
-        return Job(attachment.bridge, clear(attachment.tables), lambda _: None)
+        return Job(clear)
 
     def _clear_partition(self, partition_id: str) -> Job[None]:
-        attachment = attached()
-
         async def clear(tables: Tables) -> None:
-            await tables.delete(partition_id, list((await (await tables.open(partition_id)).list_tags()).tags))
+            await tables.delete(partition_id, list((await tables.list_tags(partition_id)).tags))
 
-        return Job(attachment.bridge, clear(attachment.tables), lambda _: None)
+        return Job(clear)
 
     def _get_partition_list(self) -> Job[list[str]]:
-        attachment = attached()
-        return Job(attachment.bridge, attachment.tables.names(), list)
+        return Job(Tables.names)
 
     def _kv_list(self, partition_id: str | None = None) -> Job[kv.Listing]:
         return kv._kv_list(partition_id)
@@ -148,8 +142,7 @@ def _place(meta: BatchMeta) -> tuple[str, list[str]]:
 
 
 def _write(meta: BatchMeta, values: dict[str, Any], create: bool) -> Job[BatchMeta]:
-    (partition, keys), attachment = _place(meta), attached()
-    tags = None
+    (partition, keys), tags = _place(meta), None
     if meta._unsaved:
         rows = zip(meta.global_indexes, meta.custom_meta, strict=True)
         tags = [tagging.stored({name: row[name] for name in meta._unsaved.get(at, ())}) for at, row in rows]
@@ -165,4 +158,4 @@ def _write(meta: BatchMeta, values: dict[str, Any], create: bool) -> Job[BatchMe
         meta.is_ready = meta.is_ready or bool(values)
         return meta
 
-    return Job(attachment.bridge, write(attachment.tables), finish)
+    return Job(write, finish)

@@ -8,13 +8,12 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase
 
 from streamq.compat import tags as tagging
-from streamq.compat.bridge import Job, twins
-from streamq.compat.tables import Described, Tables
 from streamq.compat.tags import Tags
 from streamq.compat.tensordicts import Parser, from_mapping, from_tensordict, to_tensordict
-from streamq.compat.transfer_queue.lifecycle import attached
+from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.errors import SampleNotFound, UsageError, name_some
+from streamq.inner.tables import Described, Tables
 
 UNNAMED = "\0"  # begins the keys that are made up for rows that were put without one
 Listing = dict[str, dict[str, Tags]]
@@ -69,13 +68,13 @@ def _kv_batch_put(
 def _put(
     keys: list[str], partition: str, values: dict[str, Any], tags: Sequence[Tags | None] | None
 ) -> Job[KVBatchMeta]:
-    stored, attachment = None if tags is None else list(map(tagging.stored, tags)), attached()
+    stored = None if tags is None else list(map(tagging.stored, tags))
 
     def finish(described: Described) -> KVBatchMeta:
         tagging.restore(described.tags)
         return KVBatchMeta._of(keys, described.tags, partition, described.fields)
 
-    return Job(attachment.bridge, attachment.tables.put(partition, keys, values, stored, True), finish)
+    return Job(lambda tables: tables.put(partition, keys, values, stored, True), finish)
 
 
 def _kv_batch_get(
@@ -83,7 +82,6 @@ def _kv_batch_get(
 ) -> Job[TensorDict]:
     """The rows, in the order asked, with those of `select_fields` that every one of them has."""
     keys, fields = key_list(keys), [select_fields] if isinstance(select_fields, str) else select_fields
-    attachment = attached()
 
     async def get(tables: Tables) -> Any:
         try:
@@ -94,7 +92,7 @@ def _kv_batch_get(
             raise MissingKeys(f"there is no field that all of {name_some(keys)} in {partition_id!r} have", keys)
         return contents, mixed
 
-    return Job(attachment.bridge, get(attachment.tables), lambda found: to_tensordict(*found))
+    return Job(get, lambda found: to_tensordict(*found))
 
 
 def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | None = None) -> Job[TensorDict]:
@@ -109,13 +107,12 @@ def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | No
 
 def _kv_list(partition_id: str | None = None) -> Job[Listing]:
     """`{partition: {key: tags}}`, with keys in the order of their creation. Each partition is as of one moment."""
-    attachment = attached()
 
     async def listing(tables: Tables) -> Listing:
         names = [name for name in await tables.names() if partition_id in (None, name)]
-        return {name: (await (await tables.open(name)).list_tags()).tags for name in names}
+        return {name: (await tables.list_tags(name)).tags for name in names}
 
-    return Job(attachment.bridge, listing(attachment.tables), lambda found: {p: shown(found[p]) for p in found})
+    return Job(listing, lambda found: {p: shown(found[p]) for p in found})
 
 
 def shown(stored: dict[str, Tags]) -> dict[str, Tags]:
@@ -127,8 +124,8 @@ def shown(stored: dict[str, Tags]) -> dict[str, Tags]:
 
 def _kv_clear(keys: list[str] | str, partition_id: str) -> Job[None]:
     """Remove keys. Unknown ones are ignored."""
-    keys, attachment = key_list(keys), attached()
-    return Job(attachment.bridge, attachment.tables.delete(partition_id, keys), lambda _: None)
+    listed = key_list(keys)
+    return Job(lambda tables: tables.delete(partition_id, listed))
 
 
 kv_put, async_kv_put = twins(_kv_put)

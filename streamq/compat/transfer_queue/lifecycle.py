@@ -10,9 +10,9 @@ from typing import Any
 
 from streamq.compat import switch
 from streamq.compat.attachment import Attachment
-from streamq.compat.engines import on_ray
 from streamq.compat.settings import read_settings
 from streamq.errors import StreamqError, UsageError
+from streamq.inner.ray_job import on_ray
 from streamq.metrics.endpoint import serving
 
 _lock = threading.RLock()
@@ -23,7 +23,7 @@ _inherited: list[Attachment] = []  # a parent's, which a forked child must neith
 def init(conf: Any = None) -> Any:
     """The job's first call starts the engine: on Ray if that is initialised, and embedded otherwise. Others attach."""
     with _lock:
-        if _current is not None and _current.failed:
+        if _current is not None and _current.tables.failed:
             close()
         if _current is None:
             _attach(conf, may_start=True)
@@ -80,7 +80,7 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
     @attachment.stack.callback
     def withdraw() -> None:
         """An engine that was running already goes on to serve the next job."""
-        if not attachment.failed:
+        if not attachment.tables.failed:
             with contextlib.suppress(StreamqError):
                 attachment.note({"metrics": None})
 

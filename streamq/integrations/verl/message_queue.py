@@ -15,8 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from streamq.client.client import Client
-from streamq.client.consume.batches import BatchStream
+from streamq import BatchStream, Client
 from streamq.compat.attachment import Attachment
 from streamq.compat.transfer_queue.lifecycle import attached, init
 from streamq.errors import LeaseExpired, SampleNotFound, StreamClosed, UsageError

@@ -12,12 +12,12 @@ from typing import Any
 
 from verl.trainer.ppo.v1 import replay_buffer as verl
 
-from streamq.client.watch import TagChanges
+from streamq import TagChanges
 from streamq.compat import switch
-from streamq.compat.tables import Tables
 from streamq.compat.transfer_queue.kv import shown
 from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.errors import Timeout, UsageError
+from streamq.inner.tables import Tables
 
 __all__ = ["ReplayBuffer", "ReplayBufferAsync"]
 _IN_FLIGHT = ("pending", "running")
@@ -39,7 +39,7 @@ class ReplayBuffer(verl.ReplayBuffer):  # type: ignore[misc]
     def _sync_metadata_from_transfer_queue(self) -> None:
         async def read(tables: Tables) -> dict[str, TagChanges]:
             names = dict.fromkeys([*await tables.names(), *self._cursors])
-            return {name: await (await tables.open(name)).list_tags(self._cursors.get(name)) for name in names}
+            return {name: await tables.list_tags(name, self._cursors.get(name)) for name in names}
 
         attachment = attached()
         for partition_id, changes in attachment.bridge.call(read(attachment.tables)).items():

@@ -1,4 +1,4 @@
-"""The actors behind `streamq.integrations.ray`. Each keeps one engine process, and none imports torch.
+"""The Ray actors. Each keeps one engine process running.
 
 The starter owns the supervisor, the supervisor owns the other nodes' keepers, and an engine goes with its actor.
 So Ray's own ownership ends all of them, however the starter ends.
@@ -25,14 +25,14 @@ from streamq.client.connection.embedded import engine_process
 from streamq.client.connection.ray_discovery import Directions
 from streamq.config.options import EngineOptions
 from streamq.errors import EngineUnavailable, StreamqError
-from streamq.integrations._sweeper import swept_if_killed
+from streamq.inner.ray_cluster.sweeper import swept_if_killed
 from streamq.protocol.messages import Failure
 
 _log = logging.getLogger("streamq.ray")
 _WATCH_S = 0.1
 _CENSUS_S = 1.0
 _RETRY_S = (0.2, 1.0, 5.0)
-# Older releases of Ray hide every card from an actor that has reserved none.
+# Ray may hide every card from an actor that has reserved none, and the Ascend fabric needs one.
 _KEEP_NPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
 
 
@@ -123,7 +123,7 @@ class StreamqSupervisor:
         self._node = ray.get_runtime_context().get_node_id()
         self._catalog = StreamqStore(setup, is_catalog=True)
         self._stores: dict[str, Any] = {}
-        self._mourners: set[asyncio.Future[None]] = set()
+        self._end_watchers: set[asyncio.Future[None]] = set()
         self._watching = asyncio.ensure_future(self._watch())
 
     async def ready(self, timeout_s: float) -> Directions | Failure:
@@ -153,7 +153,7 @@ class StreamqSupervisor:
         return Directions(options.local, options.address, options.key, str(failure.error()) if failure else None)
 
     async def _failure_on(self, node: str, timeout_s: float) -> Failure | None:
-        """A node that has left has none."""
+        """Why the store on `node` cannot start. None once it is up, or if the node has left."""
         with anyio.move_on_after(timeout_s):
             failure = await self._catalog.failure()
             while failure is None and node != self._node and (node in self._stores or node in await self._census()):
@@ -178,11 +178,11 @@ class StreamqSupervisor:
         alive = {node["NodeID"] for node in nodes if node["Alive"]} - {self._node}
         for node in alive - self._stores.keys():
             self._stores[node] = create(StreamqStore, node, self._setup)
-            self._mourners.add(task := asyncio.ensure_future(self._mourn(node)))
-            task.add_done_callback(self._mourners.remove)
+            self._end_watchers.add(task := asyncio.ensure_future(self._forget_when_gone(node)))
+            task.add_done_callback(self._end_watchers.remove)
         return alive
 
-    async def _mourn(self, node: str) -> None:
+    async def _forget_when_gone(self, node: str) -> None:
         """Ray restarts an actor that dies. It gives up on one whose node is lost, or that somebody has killed."""
         try:
             await self._stores[node].stopped.remote()

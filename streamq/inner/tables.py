@@ -1,4 +1,4 @@
-"""Key-value tables on loose streams. Everything here runs on the client's event loop."""
+"""Key-value tables, on streams whose rows may differ in type. Everything here runs on the client's event loop."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from streamq.client.batch.contents import Contents
 from streamq.client.batch.resolve import MixedField
 from streamq.client.client import Client
 from streamq.client.stream import Stream
-from streamq.compat.tensordicts import rows_in
+from streamq.client.watch import TagChanges
 from streamq.config.arguments import Directory
 from streamq.config.options import absolute_path
 from streamq.errors import CapacityError
+from streamq.inner.columns import rows_in
 from streamq.protocol import messages as p
+
+Loose = p.Loose
 
 
 class Described(NamedTuple):
@@ -26,12 +29,17 @@ class Described(NamedTuple):
 
 
 class Tables:
-    def __init__(self, client: Client, loose: p.Loose, durable: bool) -> None:
+    def __init__(self, client: Client, loose: Loose, durable: bool) -> None:
         self.client = client
         self._channel = client._channel
-        self._loose: p.Loose = loose
+        self._loose: Loose = loose
         self._durable = durable or None
         self._streams: dict[str, Stream] = {}
+
+    @property
+    def failed(self) -> bool:
+        """Whether the engine is gone for good. Any thread may ask."""
+        return self._channel.failure is not None
 
     async def open(self, table: str) -> Stream:
         if (stream := self._streams.get(check_name(table, "partition id"))) is None:
@@ -44,6 +52,9 @@ class Tables:
         """The tables that have been written to. It raises, once, if another process's put has found no room."""
         names: list[str] = await self._channel.call(p.ListLoose(0))
         return names
+
+    async def list_tags(self, table: str, since: str | None = None) -> TagChanges:
+        return await (await self.open(table)).list_tags(since)
 
     async def write(
         self,

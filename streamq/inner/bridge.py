@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Callable, Coroutine
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from streamq.client.connection.portal import Portal
 from streamq.errors import EngineUnavailable
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -73,34 +71,3 @@ def _settle(results: list[tuple[asyncio.Future[Any], Any, Exception | None]]) ->
     for future, value, error in results:
         if not future.done():
             future.set_result(value) if error is None else future.set_exception(error)
-
-
-class Job(Generic[T]):
-    """Work for a bridge's loop, and what its caller's own thread then makes of the result."""
-
-    __slots__ = ("_bridge", "_finish", "_work")
-
-    def __init__(self, bridge: Bridge, work: Coroutine[Any, Any, Any], finish: Callable[[Any], T]) -> None:
-        self._bridge, self._work, self._finish = bridge, work, finish
-
-    def wait(self) -> T:
-        return self._finish(self._bridge.call(self._work))
-
-    async def result(self) -> T:
-        return self._finish(await self._bridge.acall(self._work))
-
-
-def twins(make_job: Callable[P, Job[T]]) -> tuple[Callable[P, T], Callable[P, Coroutine[Any, Any, T]]]:
-    """From `_name`, the blocking function `name` and the coroutine function `async_name`."""
-
-    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
-        return make_job(*args, **kwargs).wait()
-
-    async def awaitable(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await make_job(*args, **kwargs).result()
-
-    for function, prefix in ((blocking, ""), (awaitable, "async_")):
-        functools.update_wrapper(function, make_job)
-        function.__name__ = prefix + make_job.__name__[1:]
-        function.__qualname__ = make_job.__qualname__.removesuffix(make_job.__name__) + function.__name__
-    return blocking, awaitable

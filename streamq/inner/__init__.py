@@ -1,0 +1,1 @@
+"""What `compat` and `integrations` need beyond the public API. They reach into the client only through this."""

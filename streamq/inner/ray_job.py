@@ -1,0 +1,36 @@
+"""The Ray job that this process is in, if any. It never imports Ray: a process that is on Ray has done so."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from typing import Any
+
+from streamq.client.connection.ray_discovery import is_forked_from_ray, job_name
+
+__all__ = ["announce", "announced", "is_forked_from_ray", "on_ray"]
+_KV = "ray.experimental.internal_kv"  # Ray's own key-value store, which needs no actor
+
+
+def on_ray() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not is_forked_from_ray()
+
+
+def announce(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
+    """Blocking. Until `stack` closes, tell the job's workers how to connect to an engine that is not on Ray."""
+    if (job := job_name()) is None:
+        return
+
+    def take_back() -> None:
+        if job_name() == job:
+            sys.modules[_KV]._internal_kv_del(job)
+
+    told = json.dumps({name: str(value) for name, value in arguments.items() if name != "token"})
+    if not sys.modules[_KV]._internal_kv_put(job, told, overwrite=False):  # it returns whether there was one already
+        stack.callback(take_back)
+
+
+def announced() -> Any:
+    """Blocking. The arguments for `connect` that were announced, or None. They never include the token."""
+    return json.loads(sys.modules[_KV]._internal_kv_get(job_name()) or "null")
