@@ -192,7 +192,7 @@ class StreamLoader(_Source):
             raise UsageError("a StreamLoader needs a worker: with none, iterate over the dataset itself")
         if any(dataset._options.get(name) is not None for name in ("into", "device")):
             raise UsageError("a worker cannot land batches in this process's slots: iterate over the dataset itself")
-        if "in_order" in inspect.signature(DataLoader.__init__).parameters:
+        if "in_order" in inspect.signature(DataLoader.__init__).parameters:  # from torch 2.6
             options["in_order"] = False
         self.dataset = dataset
         self._options = {**options, "num_workers": num_workers, "batch_size": None, "collate_fn": _unchanged}
@@ -215,7 +215,7 @@ class _Crew:
         self._timeout = dataset._options.get("timeout")
         self._working = set(range(len(theirs)))
         self._events: Any = iter(DataLoader(_Worker(dataset, theirs), **options))
-        self._processes = list(getattr(self._events, "_workers", ()))
+        self._processes = list(self._events._workers)
         self._served: set[int] = set()
         for pipe in theirs:
             pipe.close()
@@ -240,7 +240,8 @@ class _Crew:
         for worker in self._served:  # so that the engine hears which batches have cost an attempt
             with contextlib.suppress(EOFError, OSError):
                 self._ask(worker, "stop", -1)
-        getattr(events, "_shutdown_workers", lambda: None)()  # or a traceback that refers to it would keep the leases
+        if events is not None:
+            events._shutdown_workers()  # or a traceback that refers to the iterator would keep the workers' leases
         for pipe in self._pipes:
             pipe.close()
 
@@ -257,7 +258,7 @@ class _Crew:
             raise error
 
     def _ask(self, worker: int, order: str, number: int) -> Any:
-        """Its siblings have inherited its pipe, so a worker's death does not close that."""
+        """Send an order and wait for the answer. A dead worker's pipe stays open, as the other workers inherited it."""
         pipe, deadline = self._pipes[worker], time.monotonic() + _WORKER_PATIENCE_S
         pipe.send((order, number))
         while time.monotonic() < deadline:
@@ -265,13 +266,16 @@ class _Crew:
                 answered, answer = pipe.recv()
                 if answered == number:  # an earlier wait may have been interrupted
                     return answer
-            elif self._processes and not self._processes[worker].is_alive():
+            elif not self._processes[worker].is_alive():
                 break
         raise EOFError
 
 
 class _Worker(IterableDataset[_Event]):
-    """It never blocks for long and never stops: a DataLoader waits for each worker in turn, and ends idle ones."""
+    """Runs in each worker, and yields "idle" events whenever it has no batch, even after the stream's end.
+
+    A DataLoader may wait for each worker in turn, and it ends one whose iterator has finished, with its leases.
+    """
 
     def __init__(self, dataset: StreamDataset, pipes: tuple[Connection, ...]) -> None:
         self._dataset = dataset

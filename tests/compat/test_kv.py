@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 import streamq
 from streamq.compat import containers
@@ -224,9 +224,34 @@ def test_what_is_not_offered_names_its_equivalent(tq):
     assert not hasattr(tq, "no_such_name")
 
 
-def test_the_shortcuts_are_in_use_and_share_no_state():
-    assert containers._jagged_maker() is not containers._public_jagged
-    assert containers._stack_maker() is not containers._public_stack
+def test_a_jagged_tensor_is_what_the_public_constructor_makes():
+    values, offsets = torch.arange(20.0).view(4, 5), torch.tensor([0, 2, 5])
+    made = containers.jagged(values, offsets, [2, 3], 1)
+    public = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=2, min_seqlen=2, max_seqlen=3)
+    assert (made.shape, made._maybe_min_seqlen, made._maybe_max_seqlen) == (public.shape, 2, 3)
+    for nested in (made, public, torch.nested.as_nested_tensor(list(public.unbind()), layout=torch.strided)):
+        assert [row.tolist() for row in containers.rows_of(nested)] == [row.tolist() for row in public.unbind()]
+
+
+@pytest.mark.parametrize("value", [None, "b", [1], {"a": 1}, torch.ones(2)], ids=type)
+def test_a_stack_is_opened_however_it_was_made(value):
+    public = NonTensorStack(*[NonTensorData(data=value, batch_size=[])] * 2)
+    for column in (
+        containers.stack([value] * 2),
+        public,
+        NonTensorStack(value, value),
+        pickle.loads(pickle.dumps(public)),
+    ):
+        assert repr(containers.values_of(column)) == repr(column.tolist())
+
+
+def test_stacks_share_no_state():
+    def mutable(stack):
+        parts = (stack, stack.tensordicts[0], stack.tensordicts[0]._tensordict)
+        return {id(value) for part in parts for value in vars(part).values() if isinstance(value, list | dict | set)}
+
+    one, other = containers.stack([1]), containers.stack([1])
+    assert not mutable(one) & mutable(other)
     made = containers.stack([1, [2]])
     made.tensordicts[0].data = 5
     assert pickle.loads(pickle.dumps(made)).tolist() == [5, [2]] and containers.stack([1]).tolist() == [1]
