@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from typing_extensions import Unpack
@@ -20,15 +22,14 @@ from streamq.client.consume.cursor import Cursor, Steps
 from streamq.client.consume.options import ConsumeOptions
 from streamq.client.read.get import slot_for
 from streamq.client.read.slots import Buffers
-from streamq.client.watch import Appended, Drops, TagChanges
-from streamq.client.write.reserve import Spec
-from streamq.config.arguments import ConnectOptions, Directory, StartOptions
+from streamq.client.watch import Appended
+from streamq.config.arguments import ConnectOptions, StartOptions
 from streamq.devices import cards_in_use
 
 __all__ = ["Batch", "BatchStream", "Client", "Stream", "connect", "start"]
 
 _T = TypeVar("_T")
-_Filling = contextlib.AbstractContextManager[dict[str, torch.Tensor]]
+_P = ParamSpec("_P")
 
 
 def _drive(steps: Steps[_T]) -> _T:
@@ -40,6 +41,18 @@ def _drive(steps: Steps[_T]) -> _T:
         return stop.value  # type: ignore[no-any-return]
     finally:
         steps.close()
+
+
+def _called(method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]) -> Callable[Concatenate[Any, _P], _T]:
+    """The blocking form of a method of `self._twin`, with the same signature."""
+    return functools.wraps(method)(lambda self, *args, **kwargs: self._portal.call(method(self._twin, *args, **kwargs)))
+
+
+def _entered(
+    method: Callable[Concatenate[Any, _P], AbstractAsyncContextManager[_T]],
+) -> Callable[Concatenate[Any, _P], AbstractContextManager[_T]]:
+    """Likewise, for a method that is used in `async with`."""
+    return functools.wraps(method)(lambda self, *args, **named: self._portal.enter(method(self._twin, *args, **named)))
 
 
 class Batch(BatchBase):
@@ -88,26 +101,26 @@ class BatchStream:
 
 
 class Stream:
-    """See `streamq.Stream`."""
+    """See `streamq.Stream`. The methods that are written out do some of their work in the caller's thread."""
 
     def __init__(self, stream: _stream.Stream, portal: Portal) -> None:
         self.name = stream.name
-        self._stream = stream
+        self._twin = stream
         self._portal = portal
 
     def put(self, key: str, fields: Mapping[str, Any], **options: Unpack[_stream.PutOptions]) -> None:
-        self._portal.call(self._stream.put(key, self._stream._fields(fields) if cards_in_use() else fields, **options))
+        self._portal.call(self._twin.put(key, self._twin._fields(fields) if cards_in_use() else fields, **options))
 
     def put_many(
         self, keys: Iterable[str], columns: Mapping[str, Any], **options: Unpack[_stream.PutManyOptions]
     ) -> None:
         keys = check_names(keys, "key")
-        self._portal.call(self._stream.put_many(keys, self._stream._columns(columns, len(keys)), **options))
+        self._portal.call(self._twin.put_many(keys, self._twin._columns(columns, len(keys)), **options))
 
     def put_shared(
         self, keys: Iterable[str], fields: Mapping[str, Any], **options: Unpack[_stream.PutManyOptions]
     ) -> None:
-        self._portal.call(self._stream._put_shared(keys, self._stream._one_row(fields), **options))
+        self._portal.call(self._twin._put_shared(keys, self._twin._one_row(fields), **options))
 
     def append(
         self,
@@ -118,13 +131,7 @@ class Stream:
         seal: bool = False,
         **options: Unpack[_stream.PutOptions],
     ) -> None:
-        self._portal.call(self._stream._edit(key, *self._stream._appending(fields, offset, seal), **options))
-
-    def seal(self, key: str, fields: Iterable[str] | None = None) -> None:
-        self._portal.call(self._stream.seal(key, fields))
-
-    def mark_failed(self, key: str, reason: object, *, tags: _stream.TagsLike = None) -> None:
-        self._portal.call(self._stream.mark_failed(key, reason, tags=tags))
+        self._portal.call(self._twin._edit(key, *self._twin._appending(fields, offset, seal), **options))
 
     def submit(
         self,
@@ -135,32 +142,11 @@ class Stream:
         version: int | None = None,
         create: bool = True,
     ) -> None:
-        snapshot = self._stream._fields(fields, snapshot=True)
-        self._portal.call(self._stream.submit(key, snapshot, tags=tags, version=version, create=create))
-
-    def flush(self) -> None:
-        self._portal.call(self._stream.flush())
-
-    def reserve(
-        self,
-        key: str,
-        specs: Mapping[str, Spec],
-        fields: Mapping[str, Any] | None = None,
-        **options: Unpack[_stream.PutOptions],
-    ) -> _Filling:
-        return self._portal.enter(self._stream.reserve(key, specs, fields, **options))
-
-    def reserve_many(
-        self,
-        keys: Iterable[str],
-        specs: Mapping[str, Spec],
-        columns: Mapping[str, Any] | None = None,
-        **options: Unpack[_stream.PutManyOptions],
-    ) -> _Filling:
-        return self._portal.enter(self._stream.reserve_many(keys, specs, columns, **options))
+        snapshot = self._twin._fields(fields, snapshot=True)
+        self._portal.call(self._twin.submit(key, snapshot, tags=tags, version=version, create=create))
 
     def consume(self, fields: Iterable[str], **options: Unpack[ConsumeOptions]) -> BatchStream:
-        return BatchStream(self._stream._cursor(fields, **options))
+        return BatchStream(self._twin._cursor(fields, **options))
 
     def get(
         self,
@@ -170,37 +156,25 @@ class Stream:
         into: torch.Tensor | None = None,
         copy: bool = True,
     ) -> Batch:
-        return Batch(self._portal.call(self._stream._get(keys, fields, slot_for(into, copy), copy)))
-
-    def delete(self, keys: Iterable[str]) -> None:
-        self._portal.call(self._stream.delete(keys))
-
-    def advance(self, version: int) -> None:
-        self._portal.call(self._stream.advance(version))
-
-    def pace(self, samples: int = 1, *, timeout: float | None = None) -> contextlib.AbstractContextManager[int]:
-        return self._portal.enter(self._stream.pace(samples, timeout=timeout))
+        return Batch(self._portal.call(self._twin._get(keys, fields, slot_for(into, copy), copy)))
 
     def follow(self, key: str, field: str, *, offset: int = 0, timeout: float | None = None) -> Iterator[Appended]:
-        return self._portal.iterate(self._stream.follow(key, field, offset=offset, timeout=timeout))
+        return self._portal.iterate(self._twin.follow(key, field, offset=offset, timeout=timeout))
 
-    def list_tags(self, since: str | None = None) -> TagChanges:
-        return self._portal.call(self._stream.list_tags(since))
-
-    def wait_tags(self, since: str | None, *, timeout: float | None = None) -> TagChanges:
-        return self._portal.call(self._stream.wait_tags(since, timeout=timeout))
-
-    def list_drops(self, since: int = 0) -> Drops:
-        return self._portal.call(self._stream.list_drops(since))
-
-    def wait_drops(self, since: int, *, timeout: float | None = None) -> Drops:
-        return self._portal.call(self._stream.wait_drops(since, timeout=timeout))
-
-    def finish(self) -> None:
-        self._portal.call(self._stream.finish())
-
-    def fail(self, reason: object) -> None:
-        self._portal.call(self._stream.fail(reason))
+    seal = _called(_stream.Stream.seal)
+    mark_failed = _called(_stream.Stream.mark_failed)
+    flush = _called(_stream.Stream.flush)
+    delete = _called(_stream.Stream.delete)
+    advance = _called(_stream.Stream.advance)
+    list_tags = _called(_stream.Stream.list_tags)
+    wait_tags = _called(_stream.Stream.wait_tags)
+    list_drops = _called(_stream.Stream.list_drops)
+    wait_drops = _called(_stream.Stream.wait_drops)
+    finish = _called(_stream.Stream.finish)
+    fail = _called(_stream.Stream.fail)
+    reserve = _entered(_stream.Stream.reserve)
+    reserve_many = _entered(_stream.Stream.reserve_many)
+    pace = _entered(_stream.Stream.pace)
 
 
 class Client:
@@ -208,12 +182,12 @@ class Client:
 
     def __init__(self, client: _client.Client, portal: Portal) -> None:
         self.address = client.address
-        self._client = client
+        self._twin = client
         self._portal = portal
 
     @property
     def node(self) -> str | None:
-        return self._client.node
+        return self._twin.node
 
     def stream(
         self,
@@ -224,35 +198,28 @@ class Client:
         durable: bool | None = None,
         replicas: int | None = None,
     ) -> Stream:
-        stream = self._portal.call(
-            self._client.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas)
-        )
+        stream = self._portal.call(self._twin.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas))
         return Stream(stream, self._portal)
 
     def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:
-        return self._client.register_buffers(tensors)
+        return self._twin.register_buffers(tensors)
 
-    def stats(self) -> dict[str, Any]:
-        return self._portal.call(self._client.stats())
-
-    def checkpoint(self, path: Directory) -> None:
-        self._portal.call(self._client.checkpoint(path))
-
-    def restore(self, path: Directory) -> None:
-        self._portal.call(self._client.restore(path))
+    stats = _called(_client.Client.stats)
+    checkpoint = _called(_client.Client.checkpoint)
+    restore = _called(_client.Client.restore)
 
 
 @contextlib.contextmanager
-def blocking(manager: contextlib.AbstractAsyncContextManager[_client.Client]) -> Iterator[Client]:
+def blocking(manager: AbstractAsyncContextManager[_client.Client]) -> Iterator[Client]:
     with contextlib.closing(Portal()) as portal, portal.enter(manager) as client:
         yield Client(client, portal)
 
 
-def start(**options: Unpack[StartOptions]) -> contextlib.AbstractContextManager[Client]:
+def start(**options: Unpack[StartOptions]) -> AbstractContextManager[Client]:
     """See `streamq.start`."""
     return blocking(_client.start(**options))
 
 
-def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> contextlib.AbstractContextManager[Client]:
+def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> AbstractContextManager[Client]:
     """See `streamq.connect`."""
     return blocking(_client.connect(address, **options))

@@ -52,7 +52,7 @@ async def attach(address=None, **options):
 
 def attach_blocking():
     with streamq.sync.connect() as sq:
-        return node_of(sq._client)
+        return node_of(sq._twin)
 
 
 def attach_in_a_fork():
