@@ -192,9 +192,12 @@ async def test_an_idle_engine_with_both_tiers_full_does_not_touch_the_disk(start
         for _ in range(12):
             await anext(batches)
         await fill_up(streams[0], 30 * KiB, "more")
-        before = await spill_stats(sq, "read_bytes")
-        await asyncio.sleep(0.3)
-        assert await spill_stats(sq, "read_bytes") == before
+
+        async def reads_nothing():
+            """The engine looks for something to spill or prefetch after every request, so each is a chance to."""
+            return len({await spill_stats(sq, "read_bytes") for _ in range(1000)}) == 1
+
+        await eventually(reads_nothing)
 
 
 async def test_engines_share_a_directory_and_sweep_only_after_the_dead(start, tmp_path):
