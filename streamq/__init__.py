@@ -76,35 +76,18 @@ __all__ = [
     "sync",
 ]
 
-# These need torch, which the engine process must not import, so they load on first use.
-_LAZY = {
-    "Appended": "watch",
-    "Batch": "batch.batch",
-    "BatchStream": "consume.batches",
-    "Buffers": "read.slots",
-    "Chunk": "batch.batch",
-    "Client": "client",
-    "Drop": "watch",
-    "Drops": "watch",
-    "Packed": "batch.dense",
-    "Padded": "batch.dense",
-    "Ragged": "batch.ragged",
-    "Shared": "batch.batch",
-    "Stream": "stream",
-    "TagChanges": "watch",
-    "connect": "client",
-    "start": "client",
-}
+# The other names need torch, which the engine process must not import, so they load on first use from these modules.
+_LAZY = ["batch.ragged", "batch.dense", "batch.batch", "read.slots", "watch", "consume.batches", "stream", "client"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name == "sync":
             return import_module("streamq.sync")
-        if name not in _LAZY:
-            raise AttributeError(f"module 'streamq' has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"streamq.client.{_LAZY[name]}"), name)
-        return value
+        for module in _LAZY if name in __all__ else ():
+            if value := getattr(import_module(f"streamq.client.{module}"), name, None):
+                return globals().setdefault(name, value)
+        raise AttributeError(f"module 'streamq' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -8,6 +8,7 @@ import re
 from streamq.errors import UsageError
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+HUGE_PAGE_BYTES = 2 * MiB
 
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 _MISSPELT = re.compile(r"\s*(\d{1,30}(?:\.\d+)?)\s*([a-z]{1,16})\s*", re.IGNORECASE)

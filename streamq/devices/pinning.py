@@ -11,9 +11,9 @@ import torch
 
 from streamq.devices.device import Device
 from streamq.errors import CapacityError, DeviceError
+from streamq.sizes import HUGE_PAGE_BYTES, round_up
 
 PAGE_BYTES = mmap.PAGESIZE
-_HUGE_PAGE_BYTES = 2 << 20
 _MAP_HUGE_PAGES = 0x40000 | 21 << 26  # MAP_HUGETLB | MAP_HUGE_2MB
 
 
@@ -82,7 +82,7 @@ class Staging:
 
 
 def _pinned_huge_pages(device: Device, nbytes: int) -> torch.Tensor | None:
-    size = max(1, -(-nbytes // _HUGE_PAGE_BYTES)) * _HUGE_PAGE_BYTES
+    size = round_up(max(nbytes, 1), HUGE_PAGE_BYTES)
     try:
         pages = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_SHARED | _MAP_HUGE_PAGES), dtype=torch.uint8)
     except OSError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-import os
 from functools import lru_cache
 
 from streamq.errors import UsageError
@@ -14,10 +13,8 @@ SEAL_BYTES = 32
 
 
 def key_of(token: str | None) -> bytes | None:
-    """From `token`, or else from `STREAMQ_TOKEN`."""
     if token is not None and not (isinstance(token, str) and token):
         raise UsageError("a token must be a string that is not empty, such as secrets.token_hex(16)")
-    token = token or os.environ.get("STREAMQ_TOKEN")
     return _stretch(token) if token else None
 
 

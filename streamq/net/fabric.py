@@ -41,10 +41,7 @@ class Spec(NamedTuple):
 
 
 def parse_fabric(fabric: object) -> Spec | None:
-    """From `fabric`, or else from `STREAMQ_FABRIC`."""
-    if fabric is None:
-        fabric = os.environ.get("STREAMQ_FABRIC") or "off"
-    if fabric == "off":
+    if fabric is None or fabric == "off":
         return None
     if not isinstance(fabric, str) or not _SPEC.fullmatch(fabric):
         raise UsageError(f"fabric={fabric!r} must be 'rdma', 'rdma:NIC,NIC', 'ascend', 'tcp' or 'off'")

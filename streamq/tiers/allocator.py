@@ -10,11 +10,10 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Protocol
 
-from streamq.sizes import KiB, MiB, round_up
+from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 
 _BLOCK = 4 * KiB
 _ON_BLOCK_BYTES_MIN = 256 * KiB
-_HUGE_PAGE_BYTES = 2 * MiB
 
 
 class Pages(Protocol):
@@ -99,7 +98,7 @@ class Allocator:
 
     def trim(self, most_bytes: int) -> None:
         """After the budget was lowered, release the warm pages beyond it, whole huge ones only."""
-        page = max(_HUGE_PAGE_BYTES, self._page_bytes)
+        page = max(HUGE_PAGE_BYTES, self._page_bytes)
         excess = round_up(min(self.resident_bytes - self.budget_bytes, most_bytes), page)
         while excess > 0 and not self._shrink(excess, page):
             excess = excess // 2 // page * page
@@ -117,7 +116,7 @@ class Allocator:
 
     def _grow(self, nbytes: int) -> bool:
         needed, spare = round_up(nbytes, self._page_bytes), self.budget_bytes - self.resident_bytes
-        huge = max(_HUGE_PAGE_BYTES, self._page_bytes)
+        huge = max(HUGE_PAGE_BYTES, self._page_bytes)
         # Trading whole huge pages keeps them whole. Each that is split slows copies and disk I/O from then on.
         if needed > spare and not (
             self._shrink(round_up(round_up(needed, huge) - spare, huge), huge)

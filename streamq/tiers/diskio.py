@@ -16,14 +16,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import xxhash
 
-from streamq.sizes import KiB, MiB, round_up
+from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 from streamq.units.place import Place
 
 BLOCK = 4096
 _UNBUFFERED_BYTES_MIN = 64 * KiB  # smaller units are packed together in a bounce buffer
 _CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between them
 _IOV_MAX = 1024
-_HUGE_PAGE_BYTES = 2 * MiB
 _HASH_UNLOCKED_BYTES_MIN = 512 * KiB  # getting the GIL back from a busy loop takes longer than hashing less
 _OUT_OF_REACH = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EPERM, errno.ETIMEDOUT, errno.ENOTCONN}
 _NO_WAIT = contextlib.nullcontext()
@@ -42,7 +41,7 @@ def checksum(data: bytes | memoryview, seed: int = 0) -> int:
 
 def aligned_buffer(nbytes: int) -> memoryview:
     mapping = mmap.mmap(-1, round_up(max(nbytes, 1), BLOCK), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if nbytes >= _HUGE_PAGE_BYTES:
+    if nbytes >= HUGE_PAGE_BYTES:
         with contextlib.suppress(OSError):  # a hint: faulting small pages in is slower than the disk
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(mapping)

@@ -14,10 +14,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from streamq.errors import CapacityError
-from streamq.sizes import GiB, MiB, format_size, round_up
+from streamq.sizes import HUGE_PAGE_BYTES, GiB, MiB, format_size, round_up
 from streamq.tiers.allocator import Allocator
 from streamq.tiers.host_memory import HostMemory, free_huge_bytes
-from streamq.tiers.pages import HUGE_PAGE_BYTES, MADV_COLLAPSE, advise, map_arena, memory_file, size_arena
+from streamq.tiers.pages import MADV_COLLAPSE, advise, map_arena, memory_file, size_arena
 
 _SPAN_PER_BUDGET = 8
 _CHUNK_BYTES_MAX = 16 * MiB

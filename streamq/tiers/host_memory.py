@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from streamq.sizes import KiB
-from streamq.tiers.pages import HUGE_PAGE_BYTES
+from streamq.sizes import HUGE_PAGE_BYTES, KiB
 
 _MEMINFO, _CGROUPS, _OWN_CGROUPS = Path("/proc/meminfo"), Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _SPARED_SHARE = 16  # Ray starts to kill workers when less than a twentieth of a node's memory is free

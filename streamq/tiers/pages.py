@@ -9,9 +9,8 @@ import mmap
 import os
 
 from streamq.errors import CapacityError
-from streamq.sizes import MiB, format_size
+from streamq.sizes import HUGE_PAGE_BYTES, format_size
 
-HUGE_PAGE_BYTES = 2 * MiB
 MADV_COLLAPSE = 25  # Linux 6.1. It gives shared memory huge pages though `shmem_enabled` is at its default, `never`.
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC, _MFD_HUGETLB = 0x1, 0x4
