@@ -127,7 +127,7 @@ def inspect(path: str, as_json: bool) -> None:
 @click.option("--verify", is_flag=True, help="Move checked data over each path. Exits with 1 if one fails.")
 @click.option("--device", multiple=True, metavar="CARD", help="A card to try; repeatable.  [default: the first two]")
 def doctor(verify: bool, device: tuple[str, ...]) -> None:
-    """List this machine's devices, limits and paths, with the remedy for each gap."""
+    """Try an engine, then list this machine's devices, limits and paths, with the remedy for each gap."""
     try:
         from streamq.devices import list_devices, open_device
     except (ImportError, OSError, RuntimeError) as error:  # as with a vendor's plug-in that lacks its toolkit

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from streamq.cli.verify import verify_engine
 from streamq.devices import PAGE_BYTES, Device, export_block, list_devices, register_host, unregister_host
 from streamq.devices.vendors import VENDORS, Vendor
 from streamq.errors import DeviceError, PathError, StreamqError
@@ -28,9 +29,11 @@ class Finding(NamedTuple):
 
 
 def report(cards: Sequence[Device]) -> Iterator[str]:
-    """`cards` are those to try out: opening one takes seconds."""
+    """`cards` are those to try out: opening one takes seconds. It raises if no engine works here."""
     yield f"Python {platform.python_version()}, torch {torch.__version__}, Linux {platform.release()}"
-    for title, findings in [("Devices", _devices()), ("Host memory", _host_memory()), ("Paths", _paths(cards))]:
+    engine = Finding("engine", f"starts with memory={format_size(verify_engine())}, and samples come back intact")
+    sections = {"This host": [engine, *_host_memory()], "Devices": _devices(), "Paths": _paths(cards)}
+    for title, findings in sections.items():
         yield f"\n{title}"
         for subject, state, remedy in findings:
             yield f"  {subject:<14} {state}"

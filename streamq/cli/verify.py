@@ -1,4 +1,4 @@
-"""`streamq doctor --verify`: known bytes make a trip over each path, through a real engine, and are compared."""
+"""The doctor's proof: known bytes make a trip over each path, through a real engine, and are compared."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 
 import click
 import torch
+from anyio.from_thread import start_blocking_portal
 
 import streamq
+from streamq.client.connection.embedded import embedded_engine
+from streamq.config.options import EngineOptions
+from streamq.config.sources import configure
 from streamq.devices import Device, open_device
 from streamq.errors import PathError, StreamqError
 from streamq.paths.driver import Route
@@ -36,11 +40,36 @@ class Trip(NamedTuple):
         return f"{self.name:<14} {self.source}{' of another process' if self.hbm else ''} to {self.target}"
 
 
+def verify_engine() -> int:
+    """Start an engine with the budget that a job here would have, and move samples through it. Returns that budget."""
+    try:
+        with (configuration := configure()).blamed():
+            options = EngineOptions.parse(memory=configuration.values.get("memory"))
+        with _verifier(options) as verifier:
+            passed, why = verifier.run(Trip("shm", "shm", "cpu", "cpu", KiB))
+    except (StreamqError, OSError) as error:
+        raise click.ClickException(f"streamq does not work here, as no engine starts: {error}") from error
+    if not passed:
+        raise click.ClickException(f"streamq does not work here, as samples do not pass through its engine: {why}")
+    return options.memory_bytes
+
+
+@contextlib.contextmanager
+def _verifier(options: EngineOptions) -> Iterator[_Verifier]:
+    """Not by `streamq.start`, which would take a site's address and directories from the engine that is using them."""
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(embedded_engine(options)) as started,
+        _Verifier(started.address) as verifier,
+    ):
+        yield verifier
+
+
 def verify_paths(cards: Sequence[Device]) -> bool:
     """Each trip is named before it starts, so that one which hangs or crashes a runtime can be told."""
     click.echo("\nMoving checked data")
     outcomes = []
-    with streamq.sync.start(memory="256MiB") as sq, _Verifier(sq.address) as verifier:
+    with _verifier(EngineOptions.parse(memory="256MiB")) as verifier:
         for trip in _trips(cards):
             click.echo(f"  {trip}: ", nl=False)
             passed, remark = verifier.run(trip)

@@ -13,6 +13,8 @@ import torch
 
 from streamq.errors import DeviceError
 
+_TORCH = str(torch.__version__).partition("+")[0]
+
 
 class Vendor(ABC):
     kind: str
@@ -97,7 +99,8 @@ class Npu(Vendor):
     visible_variable = "ASCEND_RT_VISIBLE_DEVICES"
     watchdog_variable = "HCCL_ASYNC_ERROR_HANDLING"
     backend_name = "HCCL"
-    remedy = "install CANN and the torch_npu release that matches torch"
+    # Each torch-npu requires one release of torch. With both named, pip cannot replace torch to suit another.
+    remedy = f"install CANN, and then `pip install torch=={_TORCH} 'torch-npu=={_TORCH}.*'`"
     pinning_remedy = "use Linux 5.11, driver 25.5 and CANN 8.5 or later, and a torch_npu that has `npu.npurt`"
     ipc_remedy = "use HDK 25.3.RC1 and CANN 8.3.RC1 or later; the 950DT has no device IPC"
     ipc_share, ipc_open, ipc_release = "_share_npu_", "_new_shared_npu", "_release_ipc_counter_npu"
