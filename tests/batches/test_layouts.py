@@ -47,6 +47,7 @@ async def test_padded(stream, options, values):
     assert_same(list(column), ROWS)
     assert_same(list(pickle.loads(pickle.dumps(column)).to("cpu")), ROWS)
     assert batch.valid("x").tolist() == [True, False, True, True]
+    pytest.importorskip("tensordict")
     assert_same(batch.to_tensordict()["x"], column.values)
 
 
@@ -69,6 +70,7 @@ async def test_rows_of_higher_rank(stream, layout, seq_dim):
     assert_same(list(batch["x"]), rows)
     if layout == "packed":
         assert_same(batch["x"].values, torch.cat(rows, seq_dim))
+        pytest.importorskip("tensordict")
         assert_same(list(batch.to_tensordict({"x": seq_dim})["x"].unbind()), rows)
     else:
         values = batch["x"].values.movedim(seq_dim % 3 + 1, 1)

@@ -16,6 +16,8 @@ from streamq import Ragged, SampleNotFound, SchemaError, UsageError
 from tests.support import assert_same
 from tests.units.strategies import DTYPES, columns, noise
 
+needs_jagged = pytest.mark.skipif(torch.__version__ < (2, 3), reason="jagged tensors came with torch 2.3")
+
 
 async def through(stream, rows, field="x", **options):
     keys = [f"k{i}" for i in range(len(rows))]
@@ -55,6 +57,7 @@ def test_any_table_round_trips_however_it_is_written_and_read(no_leaks):
         check()
 
 
+@needs_jagged
 async def test_the_container_does_not_depend_on_the_lengths(stream):
     for lengths in ([3, 3], [3, 4], [5], [0], [1, 1]):
         rows = [torch.arange(length) for length in lengths]
@@ -69,6 +72,7 @@ async def test_the_container_does_not_depend_on_the_lengths(stream):
     ("shapes", "dims"),
     [([(4, 7), (4, 7)], [0, 1]), ([(4, 7), (4, 9)], [1]), ([(5, 8), (3, 8)], [0]), ([(2, 3), (4, 5)], [])],
 )
+@needs_jagged
 async def test_rows_keep_their_shapes(stream, shapes, dims, copy):
     rows = [torch.rand(shape) for shape in shapes]
     column = (await through(stream, rows, copy=copy))["x"]
@@ -149,6 +153,7 @@ async def test_nothing_is_cast(stream):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_jagged
 async def test_unsupported_values_are_refused(stream):
     rows = [torch.ones(1), torch.ones(2)]
     for value in (
@@ -173,6 +178,7 @@ async def test_only_a_client_that_allows_it_unpickles(stream, shared_address):
         (await stream.get(["k0"]))["x"]
 
 
+@needs_jagged
 async def test_put_many_takes_every_kind_of_column(stream):
     rows, cube = [torch.rand(2), torch.rand(3)], torch.rand(2, 3, 4)
     given = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from streamq.client.batch.ragged import Ragged, Rows
+from streamq.client.batch.ragged import Ragged, Rows, joined
 from streamq.client.batch.resolve import TensorAt, Tensors, Values
 from streamq.errors import SchemaError
 from streamq.paths.driver import CPU
@@ -58,5 +58,5 @@ class Contents:
         segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]
         segments = segments or [torch.empty(0, dtype=column.dtype, device=CPU)]
         if column.bounds is None:
-            return torch.cat(segments) if len(segments) > 1 or column.shapes else segments[0]
+            return joined(segments) if len(segments) > 1 or column.shapes else segments[0]
         return column.ragged(segments, torch.frombuffer(bytearray(column.tables), dtype=torch.int64))

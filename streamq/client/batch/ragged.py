@@ -18,6 +18,11 @@ from streamq.errors import UsageError
 Shape = Sequence[int]
 
 
+def joined(segments: list[torch.Tensor]) -> torch.Tensor:
+    """1-D tensors end to end, in a new one. It passes `out`, without which torch 2.1 cannot join float8."""
+    return torch.cat(segments, out=segments[0].new_empty(sum(map(torch.Tensor.numel, segments))))
+
+
 class Rows:
     """A column of tensors, one for each sample, or None."""
 
@@ -69,7 +74,7 @@ class Ragged(Rows):
     @cached_property
     def values(self) -> torch.Tensor:
         """All rows, flattened, with no gaps. With `copy=False` this is a copy if the rows lie in several units."""
-        return self._segments[0] if len(self._segments) == 1 else torch.cat(self._segments)
+        return self._segments[0] if len(self._segments) == 1 else joined(self._segments)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -101,7 +106,7 @@ class Ragged(Rows):
         segment = bisect_right(self._starts, start) - 1
         flat = self._segments[segment][start - self._starts[segment] : end - self._starts[segment]]
         if len(flat) < end - start:  # views of a row's chunks
-            flat = torch.cat([flat, *self._segments[segment + 1 : bisect_left(self._starts, end)]])[: end - start]
+            flat = joined([flat, *self._segments[segment + 1 : bisect_left(self._starts, end)]])[: end - start]
         return flat if len(shape) == 1 else flat.view(shape)
 
     def __repr__(self) -> str:
