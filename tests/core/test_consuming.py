@@ -1,13 +1,13 @@
 """Delivery, acknowledgement, leases and the end of a stream."""
 
 import asyncio
-import time
 
 import pytest
 
 import streamq
 from streamq import LeaseExpired, ProducerFailed, SampleLost, SchemaError, Timeout, UsageError
 from tests.support import assert_same, drain, eventually_sync, fill, payload, task_stats, until_equal
+from tests.support.waiting import PATIENCE_S
 
 
 @pytest.fixture
@@ -158,11 +158,11 @@ async def test_a_lease_times_out_only_when_asked_to(stream, counted):
 
 
 async def test_a_wait_survives_a_batch_that_expired_before_it_was_taken(stream, counted, shared_address):
-    async with stream.consume(["x"], batch_size=1, lease_timeout=0.1, prefetch=0, timeout=3) as batches:
+    async with stream.consume(["x"], batch_size=1, lease_timeout=0.1, prefetch=0, timeout=PATIENCE_S) as batches:
         wait = await waiting(batches, counted)
         with streamq.sync.connect(shared_address) as other:  # it blocks this loop
             other.stream(stream.name).put("k", {"x": 1})
-            time.sleep(0.4)
+            eventually_sync(lambda: batches._cursor._state.revocations)
         assert (await wait).keys == ["k"]
 
 
@@ -270,14 +270,17 @@ async def test_blocking_the_loop_past_every_timeout_is_no_failure(shared_address
     await producer.recv()
     async with streamq.connect(shared_address, engine_timeout=1) as sq:
         stream = await sq.stream(stream.name)
-        async with stream.consume(["x"], batch_size=1, timeout=1.5) as batches:
+        async with stream.consume(["x"], batch_size=1, timeout=3) as batches:
             wait = await waiting(batches, counted)
             put = asyncio.ensure_future(stream.put("large", {"y": payload("large", 8 << 20)}, timeout=0.1))
             for _ in range(2):
                 await asyncio.sleep(0)
             producer.send()
             producer.recv_sync()
-            time.sleep(2.1)
+            loop = asyncio.get_running_loop()
+            timers = [timer for timer in loop._scheduled if not timer.cancelled()]
+            assert len(timers) >= 3  # the consumer's timeout, the put's, and the watch on the engine
+            eventually_sync(lambda: all(timer.when() < loop.time() for timer in timers))
             await put
             assert (await wait).keys == ["k"]
     await counted("acked", 1)

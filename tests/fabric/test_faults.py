@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 
 import pytest
 
@@ -22,12 +21,18 @@ async def test_a_read_from_a_frozen_peer_is_fenced_before_tcp_takes_over(cluster
     (reader,) = await cluster.streams(cluster.hosts[1], name="s", connect=ON)
     keys, buffer = await put(writer, 4, 256 * KiB), slot(2 * MiB)
     assert route(await reader.get(keys, into=buffer))[0] == "fabric"
-    move, late = TcpPath.move, []
+    (witness,) = await cluster.streams(cluster.hosts[1], name="s", connect=ON)
+    move, late, loop = TcpPath.move, [], asyncio.get_running_loop()
+
+    async def read_again():
+        return route(await witness.get(keys))[0]
 
     def take_over(path, copies, target):
+        monkeypatch.setattr(TcpPath, "move", move)
         buffer.zero_()
         os.kill(node.process.pid, signal.SIGCONT)
-        time.sleep(0.3)  # for a read that was not fenced to land
+        # The peer serves a later read of the same bytes, so one that was not fenced has had its turn.
+        assert asyncio.run_coroutine_threadsafe(read_again(), loop).result() == "fabric"
         late.append(int(buffer.count_nonzero()))
         return move(path, copies, target)
 
