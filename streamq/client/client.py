@@ -20,7 +20,7 @@ from streamq.client.connection.channel import Channel
 from streamq.client.connection.embedded import embedded_engine
 from streamq.client.connection.link import Endpoint, Link
 from streamq.client.connection.ray_discovery import reach
-from streamq.client.connection.waiting import in_thread
+from streamq.client.connection.waiting import ANSWER_PATIENCE_S, in_thread
 from streamq.client.consume.batches import drive
 from streamq.client.context import Context
 from streamq.client.read.slots import Buffers
@@ -36,7 +36,6 @@ from streamq.protocol import messages as p
 from streamq.sizes import parse_size
 
 _log = logging.getLogger(__name__)
-_CLOSE_PATIENCE_S = 2.0
 
 
 class Client:
@@ -117,7 +116,7 @@ class Client:
                 cursor.abandon(EngineUnavailable(f"this client of {self.address} is closed"))
         finally:
             try:
-                with anyio.move_on_after(_CLOSE_PATIENCE_S, shield=True), contextlib.suppress(StreamqError):
+                with anyio.move_on_after(ANSWER_PATIENCE_S, shield=True), contextlib.suppress(StreamqError):
                     if self._channel.connected:
                         await self._channel.call(p.Bye(0))
                     for cursor in cursors:

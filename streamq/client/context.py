@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 from streamq.client.connection.channel import Channel
 from streamq.client.consume.cursor import Cursor
@@ -20,14 +19,13 @@ class Context:
         self.codec = ValueCodec(allow_pickle)
         self.reader = Reader(router, self.codec)
         self.packer = Packer(router.lanes, self.reader.bulk, hbm_bytes, router.fabric)
-        self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
         self.slab = Slab(channel)
         self.cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
 
     def release(self) -> None:
         """Blocking, if a card was used."""
         try:
-            self.threads.shutdown()
+            self.reader.threads.shutdown()
             self.packer.close()
         finally:
             self.reader.router.close()

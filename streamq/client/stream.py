@@ -54,7 +54,9 @@ class Stream:
         self.name = name
         self._context = context
         self._channel = context.channel
-        self._coalescer = Coalescer(name, context)
+        self._coalescer = Coalescer(
+            name, context.channel, context.slab, context.packer, context.codec, context.reader.pool
+        )
         self._submitter = Submitter(self._coalescer)
 
     def __repr__(self) -> str:
@@ -319,10 +321,12 @@ class Stream:
     async def _get(self, keys: Iterable[str], fields: Iterable[str] | None, slot: Slot | None, copy: bool) -> Contents:
         names = None if fields is None else check.check_names(fields, "field name")
         request = p.Get(0, self.name, check.check_names(keys, "key"), names)
-        return cast(Contents, await read(self._context, request, slot, copy))
+        return cast(Contents, await read(self._channel, self._context.reader, request, slot, copy))
 
     async def _read(self, request: p.Call) -> Contents | None:
-        return await read(self._context, request, None, True)
+        return await read(self._channel, self._context.reader, request, None, True)
 
     def _cursor(self, fields: Iterable[str], **options: Any) -> Cursor:
-        return open_cursor(self._context, self.name, fields, **options)
+        cursor = open_cursor(self._channel, self._context.reader, self.name, fields, **options)
+        self._context.cursors.add(cursor)
+        return cursor

@@ -12,11 +12,11 @@ import msgspec
 
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.channel import Channel
+from streamq.client.connection.waiting import spells
 from streamq.errors import Timeout, UsageError
 from streamq.protocol import messages as p
 
 _log = logging.getLogger(__name__)
-_COMPLAIN_AFTER_S = 120.0
 
 
 class TagChanges(NamedTuple):
@@ -94,18 +94,17 @@ async def follow(
 
 async def _patiently(call: Callable[[Any], Awaitable[Any]], request: p.Watch) -> Any:
     """With no timeout, a long wait is logged with its reason."""
-    if request.timeout is not None:
-        return await call(request)
-    try:
-        request.timeout = _COMPLAIN_AFTER_S
-        while True:
-            try:
-                return await call(request)
-            except Timeout as error:
-                _log.warning("still waiting: %s", error)
-                request.timeout *= 2
-    finally:
-        request.timeout = None
+    timeout = request.timeout
+    for seconds in spells(timeout):
+        request.timeout = seconds
+        try:
+            return await call(request)
+        except Timeout as error:
+            if timeout is not None:
+                raise
+            _log.warning("still waiting: %s", error)
+        finally:
+            request.timeout = timeout
 
 
 def _count(value: Any, name: str, least: int) -> int:

@@ -5,18 +5,16 @@ from __future__ import annotations
 from streamq import sync
 from streamq.client.arguments import check_name, check_names
 from streamq.client.consume.options import ConsumeOptions
-from streamq.protocol.messages import Use
 
 __all__ = ["ConsumeOptions", "check_name", "check_names", "mark_used", "run_ahead"]
 
 
 def run_ahead(batches: sync.BatchStream) -> None:
     """From now on, taking a batch does not count as using it: only `mark_used` does."""
-    if (prefetcher := batches._cursor._prefetcher) is not None:
-        prefetcher.runs_ahead = True
+    batches._cursor.runs_ahead = True
 
 
 def mark_used(batch: sync.Batch, used: bool) -> None:
     """Tell the engine whether losing this batch should cost its samples an attempt."""
     assert batch._lease is not None
-    batch._lease.prefetcher.send(Use(batch._lease.id, used))
+    batch._lease.mark_used(used)

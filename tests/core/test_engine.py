@@ -92,7 +92,7 @@ async def test_a_large_control_message_passes_and_an_oversized_one_fails_alone(c
     keys, tags = [f"k{i}" for i in range(1100)], {"t": "t" * 64_000}
     with pytest.raises(CapacityError, match="split the call"):
         await stream.put_many(keys, {}, tags=tags)
-    assert not client._channel._pending
+    assert not client._channel._pending.waiting
     await stream.put_many(keys[:50], {}, tags=tags)
     assert (await stream.get(keys[:50])).tags == [tags] * 50
 

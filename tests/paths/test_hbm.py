@@ -191,7 +191,7 @@ async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(car
 async def test_a_consumers_timeout_runs_while_its_first_batch_waits_on_a_card(card, start, monkeypatch):
     stream = await (await start(hbm="1MiB")).stream("s", keep=True)
     await fill(stream, card, ["k"])
-    monkeypatch.setattr("streamq.client.consume.cursor._ANSWER_PATIENCE_S", 0.1)
+    monkeypatch.setattr("streamq.client.consume.cursor.ANSWER_PATIENCE_S", 0.1)
     async with contextlib.AsyncExitStack() as consuming:
         with holding_up(monkeypatch, DeviceIpcPath, "move"):
             opening = consuming.enter_async_context(stream.consume(["x"], batch_size=1, device=card, timeout=0.1))

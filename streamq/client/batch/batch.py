@@ -6,7 +6,7 @@ import asyncio
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,7 +23,21 @@ if TYPE_CHECKING:
 
     from tensordict import TensorDict
 
-    from streamq.client.consume.prefetcher import Lease
+
+class Lease(Protocol):
+    """What a batch needs of the lease that a consumer has on it."""
+
+    @property
+    def slot(self) -> object: ...
+
+    @property
+    def stage(self) -> str: ...
+
+    def settle(self, outcome: Literal["ack", "retry"]) -> Future[Any]: ...
+
+    def reject(self, keys: list[str]) -> Future[Any]: ...
+
+    def mark_used(self, used: bool) -> None: ...
 
 
 class Chunk(NamedTuple):
@@ -155,7 +169,7 @@ class BatchBase:
     def _check(self, name: str) -> None:
         if name not in self._contents.columns:
             raise _NoSuchField(f"this batch has the fields {self.fields}, not {name!r}")
-        if self._lease is not None and self._lease.slot is not None and self._lease.outcome is not None:
+        if self._lease is not None and self._lease.slot is not None and self._lease.stage != "held":
             raise LeaseExpired(
                 "this batch was acknowledged or given back, and its slot may hold another: clone what you need first"
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import secrets
 import threading
@@ -14,9 +13,9 @@ from typing import Any
 from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_error, reconnect
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
 from streamq.protocol import messages as p
+from streamq.protocol.calls import OnAnswer, Pending
 
 _log = logging.getLogger(__name__)
-Answer = Callable[[Any, StreamqError | None], None]
 
 
 class NotApplied(EngineUnavailable):
@@ -33,8 +32,7 @@ class Channel:
         self.streams: dict[str, bool] = {}  # that this client has opened, and whether a restart has wiped each since
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
-        self._ids = itertools.count(1)
-        self._pending: dict[int, tuple[p.Call, Answer]] = {}
+        self._pending = Pending()
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)
 
@@ -52,26 +50,24 @@ class Channel:
         if stream is not None and self.streams[stream]:
             raise _wiped(stream)
 
-    def request(self, *calls: tuple[p.Message, Answer | None]) -> None:
-        """Send messages in one write. Each `Answer` is called once, later, with a value or an error."""
-        answered: list[tuple[Any, Answer]] = [(call, answer) for call, answer in calls if answer is not None]
+    def request(self, *calls: tuple[p.Message, OnAnswer | None]) -> None:
+        """Send messages in one write. Each `OnAnswer` is called once, later, with a value or an error."""
+        answered: list[tuple[Any, OnAnswer]] = [(call, answer) for call, answer in calls if answer is not None]
+        waiting = self._pending.waiting
         for call, answer in answered:
-            call.id = next(self._ids)
-            if self.failure is None:
-                self._pending[call.id] = call, answer
-            else:
-                self.loop.call_soon(answer, None, self.failure)
+            call.id = self._pending.add(answer, call)
             if type(call) is p.Commit and self.link.welcome.may_restart:
-                commits = (id for id, (pending, _) in self._pending.items() if type(pending) is p.Commit)
-                call.writer = self._writer, next(commits, call.id)
+                call.writer = self._writer, next(id for id, (other, _) in waiting.items() if type(other) is p.Commit)
         try:
             if self.connected:
                 self.link.send(*[message for message, _ in calls])
         except CapacityError:  # too large to send, so no answer will come
             for call, _ in answered:
-                self._pending.pop(call.id, None)
+                del waiting[call.id]
             raise
-        if self._timer is None and self._pending:
+        if self.failure is not None:
+            self.loop.call_soon(self._pending.close, self.failure)
+        elif self._timer is None and waiting:
             self._timer = self.loop.call_later(TICK_S, self._tick)
 
     async def call(self, message: p.Call) -> Any:
@@ -98,14 +94,14 @@ class Channel:
             raise
 
     def new_id(self) -> int:
-        return next(self._ids)
+        return next(self._pending.ids)
 
     def withdraw(self, id: int) -> None:
         """End a wait, a permit or a following. One that a restart has left unanswered is not asked again."""
         if self.connected and not self.link.forked:
             self.link.send(p.Withdraw(id))
         else:
-            self._pending.pop(id, None)
+            self._pending.waiting.pop(id, None)
 
     def close(self) -> None:
         self._fail(EngineUnavailable(f"this client of {self.link.endpoint.address} is closed"))
@@ -121,19 +117,18 @@ class Channel:
                 self._fail(error)
             return
         for notice in notices:
-            if isinstance(notice, p.Recall):
+            if isinstance(notice, (p.Reply, p.Failure)):
+                self._pending.answered(notice)
+            elif isinstance(notice, p.Plan):
+                self._pending.resolve(notice.id, notice)
+            elif isinstance(notice, p.Recall):
                 self.on_recall()
             elif isinstance(notice, p.Stalled):
                 _log.warning("streamq: puts are waiting, as %s", notice.why)
-            elif isinstance(notice, p.Reply | p.Plan | p.Failure) and (entry := self._pending.pop(notice.id, None)):
-                if isinstance(notice, p.Failure):
-                    entry[1](None, notice.error())
-                else:
-                    entry[1](notice.value if isinstance(notice, p.Reply) else notice, None)
 
     def _tick(self) -> None:
-        self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending else None
-        if self._pending and self.link.is_open:
+        self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending.waiting else None
+        if self._pending.waiting and self.link.is_open:
             try:
                 self.link.tick()
             except EngineUnavailable as error:
@@ -154,9 +149,7 @@ class Channel:
         self._hang_up()
         if self._timer is not None:
             self._timer.cancel()
-        pending, self._pending = self._pending, {}
-        for _, answer in pending.values():
-            answer(None, type(error)(str(error)))
+        self._pending.close(error)
 
     def _await_restart(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -184,7 +177,7 @@ class Channel:
         applied, survivors, unsynced = value
         self.streams = {name: wiped or name not in survivors for name, wiped in self.streams.items()}
         self.connected, self._catalog = True, self.link.welcome.catalog
-        for id, (call, answer) in list(self._pending.items()):
+        for id, (call, _) in list(self._pending.waiting.items()):
             stream = None if type(call) is p.Attach else getattr(call, "stream", None)
             if stream is not None and self.streams[stream]:
                 outcome: StreamqError | None = _wiped(stream)
@@ -199,8 +192,7 @@ class Channel:
             else:
                 self.link.send(call)
                 continue
-            del self._pending[id]
-            answer(None, outcome)
+            self._pending.resolve(id, None, outcome)
 
 
 def _wiped(stream: str) -> EngineUnavailable:

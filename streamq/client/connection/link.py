@@ -91,6 +91,14 @@ class Link:
                 raise notice.error()
         return notices
 
+    def poll(self) -> bool:
+        """Blocking, for `TICK_S` at most. Whether there is something to receive."""
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
+        if not (ready := bool(poller.poll(1000 * TICK_S))):
+            self.tick()
+        return ready
+
     def tick(self) -> None:
         """Call every `TICK_S` while waiting. Ticks are counted, not clocked, so a pause of this process is no fault."""
         self._silent_s += TICK_S

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -11,10 +12,12 @@ import torch
 
 from streamq.client import arguments as check
 from streamq.client.batch.padding_options import LayoutOptions, take_layouts
+from streamq.client.connection.channel import Channel
 from streamq.client.consume.cursor import Cursor
-from streamq.client.consume.prefetcher import Lease, Prefetcher
-from streamq.client.context import Context
+from streamq.client.consume.prefetcher import Prefetcher
+from streamq.client.consume.state import ConsumerState
 from streamq.client.read.get import check_destination
+from streamq.client.read.land import Reader
 from streamq.client.read.slots import Buffers, Claim
 from streamq.devices import Device, open_device
 from streamq.errors import DeviceError, UsageError
@@ -59,7 +62,8 @@ class ConsumeOptions(LayoutOptions, total=False):
 
 
 def open_cursor(
-    context: Context,
+    channel: Channel,
+    reader: Reader,
     stream: str,
     fields: Iterable[str],
     *,
@@ -90,14 +94,14 @@ def open_cursor(
     except (msgspec.ValidationError, OverflowError, UnicodeError, UsageError) as error:
         raise UsageError(f"bad option for consume() on stream {stream!r}: {error}") from None
 
-    def start(held: list[Lease] | None, before: Prefetcher | None) -> Prefetcher:
-        context.channel.check_open(stream)
+    def start(before: ConsumerState | None) -> ConsumerState:
+        channel.check_open(stream)
         claim = into._claim() if into else Claim([], card) if card else None
-        return Prefetcher(context.channel.link.endpoint, context.reader, request, claim, copy, held, layouts, before)
+        state = ConsumerState(claim, before)
+        Prefetcher(state, partial(reader.land, copy=copy, layouts=layouts)).start(channel.link.endpoint, request, claim)
+        return state
 
-    cursor = Cursor(request, start, ack == "manual", check.check_timeout(timeout))
-    context.cursors.add(cursor)
-    return cursor
+    return Cursor(request, start, ack == "manual", check.check_timeout(timeout))
 
 
 def _card_for(into: Buffers | None, device: torch.device | str | None) -> Device | None:

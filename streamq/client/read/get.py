@@ -7,14 +7,13 @@ from functools import partial
 import torch
 
 from streamq.client.batch.contents import Contents
+from streamq.client.connection.channel import Channel
 from streamq.client.connection.link import Hold
 from streamq.client.connection.waiting import in_thread
-from streamq.client.context import Context
-from streamq.client.read.from_disk import Unreadable
-from streamq.client.read.land import TRIES_PER_READ, HbmOutOfReach
+from streamq.client.read.land import Reader
+from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
-from streamq.errors import Replan, UsageError
-from streamq.net.bulk import Unreachable
+from streamq.errors import StreamqError, UsageError
 from streamq.protocol import messages as p
 
 
@@ -28,39 +27,24 @@ def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
     return None if into is None else UserSlot(into)
 
 
-async def read(context: Context, request: p.Call, slot: Slot | None, copy: bool) -> Contents | None:
+async def read(channel: Channel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool) -> Contents | None:
     """None if the engine answers with no plan."""
-    channel, reader = context.channel, context.reader
-    card, detour, misses = slot and slot.card, None, 0
-
+    card, recovery = slot and slot.card, Recovery()
     while True:
         if isinstance(request, p.Get):
-            request.vendor = card.vendor.kind if card and not detour else None
+            request.vendor = card.vendor.kind if card and not recovery.detour else None
         try:
             if not isinstance(plan := await channel.call(request), p.Plan):
                 return None
-        except Replan:
-            continue
-        hold = Hold(channel.link, p.Release(plan.id))
-        try:
-            if card is None and not plan.holders and p.OnDisk not in map(type, plan.units):
-                return reader.land(hold, plan, slot, copy)
-            contents = await in_thread(context.threads, partial(reader.land, hold, plan, slot, copy))
-        except HbmOutOfReach as error:
-            detour = f"units in HBM are demoted first, as {error}"
-        except Unreadable as error:
-            hold.end()
-            if await channel.call(p.Suspect(0, error.location)):
+            hold = Hold(channel.link, p.Release(plan.id))
+            land = partial(reader.land, hold, plan, slot, copy)
+            blocks = card is not None or plan.holders or p.OnDisk in map(type, plan.units)
+            try:
+                return recovery.landed(await in_thread(reader.threads, land) if blocks else land())
+            except BaseException:
+                hold.end()
                 raise
-        except Unreachable as error:
-            hold.end()
-            misses += bool(await channel.call(p.Unreachable(0, error.node))) and error.counts
-            if misses >= TRIES_PER_READ:
+        except StreamqError as error:
+            question = recovery.question(error)
+            if not recovery.should_retry(error, question and await channel.call(question)):
                 raise
-        except BaseException:
-            hold.end()
-            raise
-        else:
-            if detour:
-                contents.note(detour)
-            return contents

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -30,7 +31,6 @@ from streamq.units.format import ALIGN, UnitView
 from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
 
-TRIES_PER_READ = 2  # of a node that is alive, but that this process cannot reach
 _ELEMENT_BYTES_MAX = 16
 _VIEWS = (Choice("view", "copy=False", 0),)
 
@@ -93,6 +93,7 @@ class Reader:
         self.router = router
         self.codec = codec
         self.pool = HostPool()
+        self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
         self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 
     def land(

@@ -142,6 +142,16 @@ class Claim:
         self.ending = False
         self.ended: Future[None] = Future()
 
+    def give_up(self) -> None:
+        """From now on another consumer may claim the slots."""
+        self.ending = True
+
+    def free(self) -> None:
+        """Blocking, since a slot's memory must outlive the kernels that read it."""
+        for slot in self.slots:
+            slot.await_fence()
+        self.slots = []
+
     def grow(self) -> Slot:
         """Only a consumer that registered no slots is sent more batches than it has."""
         assert self.card is not None

@@ -7,29 +7,31 @@ is applied whole or not at all; one that fails is halved and tried again, until 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any
 
 from streamq.client.arguments import check_names
-from streamq.client.connection.channel import NotApplied
+from streamq.client.connection.channel import Channel, NotApplied
 from streamq.client.connection.link import Hold
-from streamq.client.connection.waiting import outlast
-from streamq.client.context import Context
+from streamq.client.connection.waiting import ANSWER_PATIENCE_S, outlast
 from streamq.client.write.capture import Captured
+from streamq.client.write.packer import Packer
+from streamq.client.write.slab import Slab
 from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
 from streamq.units.pack import Draft
+from streamq.units.private_memory import HostPool
+from streamq.units.values import ValueCodec
 
 UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
 UNIT_ROWS_MAX = 1024
 _CARRIED_BYTES_MAX = 320 * KiB  # with no store, such a unit goes in its commit: one round trip, not three
 _COMMITS_IN_FLIGHT_MAX = 2
 _RECHECK_S = 0.01
-_ANSWER_PATIENCE_S = 2.0
 
 
 class Write:
@@ -60,7 +62,7 @@ class Write:
         self.single = single
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent: p.Commit | None = None
-        self.edit: p.Edit | None = None  # of a single
+        self.edit: p.Edit | None = None  # only a `single` has one
         self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
         self.packing: Future[Any] | None = None  # a thread is reading its device tensors
@@ -83,14 +85,16 @@ def _field_names(names: tuple[str, ...]) -> list[str]:
 
 
 class Coalescer:
-    def __init__(self, stream: str, context: Context) -> None:
+    def __init__(
+        self, stream: str, channel: Channel, slab: Slab, packer: Packer, codec: ValueCodec, pool: HostPool
+    ) -> None:
         self.describing = False  # a write then gives its unit's `Description` and its first row there, or None
         self._stream = stream
-        self._channel = channel = context.channel
-        self._slab = context.slab
-        self._codec = context.codec
-        self._packer = context.packer
-        self._pool = context.reader.pool
+        self._channel = channel
+        self._slab = slab
+        self._codec = codec
+        self._packer = packer
+        self._pool = pool
         self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
         self._queue: list[Write] = []
         self._latest: dict[str, Write] = {}
@@ -101,8 +105,21 @@ class Coalescer:
     def idle(self) -> bool:
         return not (self._reserving or self._committing)
 
-    async def write(self, write: Write, timeout: float | None) -> Any:
-        self.add(write, timeout)
+    def write(self, write: Write, timeout: float | None) -> Awaitable[Any]:
+        self.add(write)
+        return self._outcome(write, timeout)
+
+    def commit(self, commit: p.Commit, timeout: float | None) -> Awaitable[Any]:
+        """Send the commit of a unit that was written in place."""
+        write = Write(self._channel.loop.create_future(), commit.keys, {}, (), (), commit.create, False)
+        write.sent = commit
+        self._channel.request((commit, lambda _, error: self._finish([write], error)))
+        return self._outcome(write, timeout)
+
+    async def _outcome(self, write: Write, timeout: float | None) -> Any:
+        if timeout is not None:
+            timer = self._channel.loop.call_later(timeout, self._time_out, write, timeout)
+            write.future.add_done_callback(lambda _: timer.cancel())
         try:
             return await write.future
         except asyncio.CancelledError:
@@ -111,7 +128,7 @@ class Coalescer:
                 await outlast(write.packing)
             raise
 
-    def add(self, write: Write, timeout: float | None) -> None:
+    def add(self, write: Write) -> None:
         latest = self._latest
         for key in write.keys:
             earlier = latest.get(key)
@@ -119,9 +136,6 @@ class Coalescer:
             if earlier is not None and earlier not in (write.before or ()):
                 write.before = {earlier, *(write.before or ())}
                 earlier.after = [*(earlier.after or ()), write]
-        if timeout is not None:
-            timer = self._channel.loop.call_later(timeout, self._time_out, write, timeout)
-            write.future.add_done_callback(lambda _: timer.cancel())
         if not write.before:
             self._queue.append(write)
             if not self._scheduled:
@@ -268,7 +282,7 @@ class Coalescer:
             except Exception as error:  # noqa: BLE001 - as in `_start`
                 if commit.tail is not None:
                     self._packer.give_back(commit.tail)
-                if isinstance(error, Unreachable):  # if the engine itself has gone, a ping outlasts that
+                if isinstance(error, Unreachable):  # a ping tells whether the engine has restarted meanwhile
                     channel.request((p.Ping(0), partial(pinged, error)))
                 else:
                     self._committed(writes, error)
@@ -355,5 +369,5 @@ class Coalescer:
             loop.call_later(_RECHECK_S, self._time_out, write, timeout)
 
         loop = self._channel.loop
-        silence = loop.call_later(_ANSWER_PATIENCE_S, expire, "the engine does not answer")
+        silence = loop.call_later(ANSWER_PATIENCE_S, expire, "the engine does not answer")
         self._channel.request((p.WhyFull(0, head.ticket.request.id if head.ticket else 0), answered))

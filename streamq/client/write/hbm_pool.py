@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import select
 import threading
 
 import torch
 
-from streamq.client.connection.link import TICK_S, Endpoint, Link
+from streamq.client.connection.link import Endpoint, Link
 from streamq.devices import export_block
 from streamq.errors import DeviceError, StreamqError
 from streamq.net.fabric import Spec, Transport, reaches
@@ -19,10 +18,10 @@ from streamq.paths.d2h import download
 from streamq.paths.lanes import Lane, Lanes
 from streamq.paths.peers import Beacon
 from streamq.protocol import messages as p
+from streamq.protocol.calls import Pending
 from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)
-_OFFER, _EVACUATE = 1, 2
 _COMPLAIN_AFTER_S = 30.0
 
 
@@ -47,12 +46,15 @@ class HbmPool:
         self.engine = self._link.welcome.engine
         self._beacon = Beacon()
         self.name = self._beacon.name
+        self._pending = Pending()
         self._offered = threading.Event()
+        self._serving = True
         self._error: StreamqError | None = None
         self._transport = None if fabric is None else self._expose(fabric)
         exposed = None if self._transport is None else p.Fabric(self._transport.peer, self.block.data_ptr())
         kind, card = device.vendor.kind, device.identity
-        self._link.send(p.OfferPool(_OFFER, self.name, kind, card, nbytes, handle, exposed, os.getpid()))
+        id = self._pending.add(self._on_offered)
+        self._link.send(p.OfferPool(id, self.name, kind, card, nbytes, handle, exposed, os.getpid()))
         self._thread = threading.Thread(target=self._serve, name="streamq-hbm", daemon=True)
         self._thread.start()
         self._offered.wait()
@@ -71,14 +73,14 @@ class HbmPool:
 
     def close(self) -> None:
         """Blocking. The engine demotes what is here first; if it cannot, this says why, and those samples are lost."""
-        self._link.send(p.Evacuate(_EVACUATE))
+        self._link.send(p.Evacuate(self._pending.add(self._stop)))
         self._thread.join(_COMPLAIN_AFTER_S)
         if self._thread.is_alive():  # giving up would lose them, and free memory under a copy
             why = "DRAM may be full, or its card may be hung"
             _log.warning("closing has waited %g s for this client's samples to leave HBM: %s", _COMPLAIN_AFTER_S, why)
             self._thread.join()
         self._sender.close()
-        if self._transport is not None:  # so a read that succeeds was of this block, and not of its memory's next use
+        if self._transport is not None:  # first, or a remote reader could read the memory after it is reused
             self._transport.close()
         del self.block, self._sender
         if self._error is not None:
@@ -103,31 +105,29 @@ class HbmPool:
         return None
 
     def _serve(self) -> None:
-        link, poller = self._link, select.poll()
-        poller.register(link.socket, select.POLLIN)
+        link = self._link
         # An error means that the engine has gone, and with it its use for the pool.
         with contextlib.closing(link), contextlib.closing(self._beacon), contextlib.suppress(StreamqError):
-            while True:
-                if not poller.poll(1000 * TICK_S):
-                    link.tick()
-                elif not all(map(self._handle, link.receive())):
-                    break
+            while self._serving:
+                for notice in link.receive() if link.poll() else ():
+                    self._handle(notice)
         self._offered.set()
 
-    def _handle(self, notice: p.Notice) -> bool:
+    def _on_offered(self, _: object, error: StreamqError | None) -> None:
+        self._offered.set() if error is None else self._stop(None, error)
+
+    def _stop(self, _: object, error: StreamqError | None) -> None:
+        self._serving, self._error = False, error
+
+    def _handle(self, notice: p.Notice) -> None:
         if isinstance(notice, p.Vacated):
             self.give_back(notice.offset, notice.nbytes)
         elif isinstance(notice, p.CopyOut):
             self._link.send(p.CopiedOut(notice.job, self._copy_out(notice)))
         elif isinstance(notice, p.SendRanges):
             self._sender.send(notice.link, notice.ranges)
-        elif isinstance(notice, p.Failure):
-            self._error = notice.error()
-            return False
-        elif isinstance(notice, p.Reply):
-            self._offered.set()
-            return notice.id != _EVACUATE
-        return True
+        elif isinstance(notice, p.Reply | p.Failure):
+            self._pending.answered(notice)
 
     def _copy_out(self, job: p.CopyOut) -> str | None:
         arena, to = self._link.arena, job.to

@@ -55,24 +55,6 @@ def _check_filled(tensors: dict[str, torch.Tensor], handed: dict[str, torch.Tens
         raise SchemaError(f"{name_some(replaced)} was replaced, not filled: write with out[name].copy_(value)")
 
 
-async def _commit(channel: Channel, commit: p.Commit, timeout: float | None) -> None:
-    """It may wait for room for a copy on another node. Only the engine knows whether it is too late to give up."""
-
-    def withdraw() -> None:
-        if channel.connected and commit.id:
-            channel.link.send(p.Withdraw(commit.id))
-
-    timer = None if timeout is None else channel.loop.call_later(timeout, withdraw)
-    try:
-        await channel.call(commit)
-    except asyncio.CancelledError:
-        withdraw()
-        raise
-    finally:
-        if timer is not None:
-            timer.cancel()
-
-
 @contextlib.asynccontextmanager
 async def _in_private(
     coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
@@ -125,7 +107,7 @@ async def reservation(
         channel.check(commit.stream)
         p.frame(commit)  # if it is too large, the space must still go back
         grant.farewell = None
-        await _commit(channel, commit, timeout)
+        await coalescer.commit(commit, timeout)
         return
     # A view escaped the block, and could still change these bytes under a reader: publish a copy instead.
     if 2 * commit.nbytes > link.welcome.budget_bytes * 3 // 4:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from streamq.client.connection.channel import Answer, Channel
+from streamq.client.connection.channel import Channel
 from streamq.errors import StreamqError
 from streamq.protocol import messages as p
+from streamq.protocol.calls import OnAnswer
 from streamq.sizes import KiB, MiB, round_up
 from streamq.units.format import ALIGN
 
@@ -26,7 +27,7 @@ class Slab:
         """Where a unit would go. The space is taken by the `commit` that must follow with no await between."""
         return self._start if nbytes <= self._end - self._start else None
 
-    def commit(self, commit: p.Commit, answer: Answer) -> None:
+    def commit(self, commit: p.Commit, answer: OnAnswer) -> None:
         """Send a commit, and with it a request for the next slab if this one is nearly spent."""
         start = self._start + commit.nbytes if commit.offset == self._start < self._end else self._start
         expected = commit.nbytes * 5 // 4

@@ -30,7 +30,7 @@ class Submitter:
         self._nbytes += nbytes
         self._pending[write.future] = None
         write.future.add_done_callback(partial(self._done, write.keys[0], nbytes))
-        self._coalescer.add(write, None)
+        self._coalescer.add(write)
         # A loop of submits never suspends by itself, and nothing is sent or answered until it does.
         if self._coalescer.idle or time.monotonic() - self._yielded_at > _YIELD_EVERY_S:
             await asyncio.sleep(0)
