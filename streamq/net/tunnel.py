@@ -1,17 +1,21 @@
-"""Carries a control connection to the catalog over ZeroMQ's CURVE, and hands its user one end of a socket pair.
+"""Carries a control connection to the catalog over ZeroMQ's CURVE.
+
+`Dealer` speaks to the catalog. A store drives it on its event loop, as a `Tunnel`, which saves two wake-ups a round
+trip. A client gets one end of a socket pair from `dial`, and a thread drives the dealer at the other end.
 
 ZeroMQ's own thread answers heartbeats, so a process whose GIL is busy does not look dead.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
 import threading
 import time
 from functools import cache
-from typing import NamedTuple, cast
+from typing import cast
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -22,7 +26,7 @@ from streamq.net.access import curve_pair
 from streamq.net.frames import hang_up
 
 CHUNK_BYTES = 1 << 18
-LINGER_MS = 2000
+_LINGER_MS = 2000
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # plain integers are quicker than pyzmq's enums
 _REFUSED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 _REJECTED = (
@@ -52,24 +56,87 @@ def has_mail(sock: Socket) -> bool:
     return bool(cast(int, sock.get(_EVENTS)) & _POLLIN)
 
 
-class Dealer(NamedTuple):
-    socket: Socket
-    events: Socket
-    resources: contextlib.ExitStack
+class Dealer:
+    """It never blocks. An empty message is the catalog's probe, or our goodbye. With two parts, it is a hang-up."""
+
+    def __init__(self, sock: Socket, events: Socket, resources: contextlib.ExitStack) -> None:
+        self.socket = sock
+        self.events = events
+        self.resources = resources
+        self.connected = True
+
+    def send(self, data: bytes | bytearray) -> None:
+        """A lost catalog is no error here: it shows in `connected`."""
+        with contextlib.suppress(zmq.ZMQError):
+            for start in range(0, len(data) if self.connected else 0, CHUNK_BYTES):
+                self.socket.send(data[start : start + CHUNK_BYTES], zmq.NOBLOCK)
+
+    def read(self) -> bytes:
+        """Empty if nothing has come."""
+        while has_mail(self.socket):
+            if data := self.socket.recv(zmq.NOBLOCK):
+                return data
+            self.connected = self.connected and not self.socket.rcvmore
+        return b""
+
+    def read_events(self) -> None:
+        while self.events.poll(0):
+            if recv_monitor_message(self.events)["event"] == zmq.EVENT_DISCONNECTED:
+                self.connected = False
+
+    def close(self) -> None:
+        with self.resources, contextlib.suppress(zmq.ZMQError):
+            if self.connected:
+                self.socket.send(b"", zmq.NOBLOCK)
+                self.socket.linger = _LINGER_MS
+
+
+class Tunnel:
+    def __init__(self, dealer: Dealer) -> None:
+        self._dealer = dealer
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        self._loop.add_reader(dealer.socket.fd, self._look)  # type: ignore[arg-type]
+        self._loop.add_reader(dealer.events.fd, self._watch)  # type: ignore[arg-type]
+        self._watch()
+
+    def send(self, data: bytes | bytearray) -> None:
+        self._dealer.send(data)
+        self._look()
+
+    async def receive(self) -> bytes:
+        """Empty once the catalog has hung up, gone, or been silent for too long, and all that it sent has been read."""
+        while not (data := self._dealer.read()) and self._dealer.connected:
+            self._news.clear()
+            await self._news.wait()
+        return data
+
+    def close(self) -> None:
+        for sock in (self._dealer.socket, self._dealer.events):
+            self._loop.remove_reader(sock.fd)  # type: ignore[arg-type]
+        self._dealer.close()
+
+    def _look(self) -> None:
+        """ZeroMQ's descriptor signals only a change, and a send may swallow that signal, so ask the socket itself."""
+        if has_mail(self._dealer.socket):
+            self._news.set()
+
+    def _watch(self) -> None:
+        self._dealer.read_events()
+        self._news.set()
 
 
 def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socket.socket:
     """Blocking. The socket reads as closed once the catalog has gone, or has been silent for `timeout_s`."""
-    dealer, events, resources = connect(address, key, timeout_s, patience_s)
-    with resources:
-        try:
-            theirs, ours = socket.socketpair()
-        except OSError as error:
-            raise EngineUnavailable(f"cannot connect to {address}: {error}") from error
-        resources.callback(hang_up, ours)
-        ours.setblocking(False)
-        arguments = (ours, dealer, events, resources.pop_all())
-    threading.Thread(target=_carry, args=arguments, name="streamq-tunnel", daemon=True).start()
+    dealer = connect(address, key, timeout_s, patience_s)
+    try:
+        theirs, ours = socket.socketpair()
+    except OSError as error:
+        dealer.resources.close()
+        raise EngineUnavailable(f"cannot connect to {address}: {error}") from error
+    dealer.resources.callback(hang_up, ours)
+    ours.setblocking(False)
+    threading.Thread(target=_carry, args=(ours, dealer), name="streamq-tunnel", daemon=True).start()
     return theirs
 
 
@@ -107,29 +174,21 @@ def _await_handshake(events: Socket, address: str, timeout_s: float) -> None:
     raise TimeoutError(f"no answer within {timeout_s:g} s")
 
 
-def _carry(pipe: socket.socket, dealer: Socket, events: Socket, resources: contextlib.ExitStack) -> None:
-    """An empty message is the catalog's probe, or our goodbye. One of two parts is the catalog hanging up."""
-    poller, fd, inbound, connected = zmq.Poller(), pipe.fileno(), bytearray(), True
-    for source in (dealer, events):
+def _carry(pipe: socket.socket, dealer: Dealer) -> None:
+    poller, fd, inbound = zmq.Poller(), pipe.fileno(), bytearray()
+    for source in (dealer.socket, dealer.events):
         poller.register(source, zmq.POLLIN)
-    with resources, contextlib.suppress(OSError, zmq.ZMQError):
-        while connected or inbound:
+    with contextlib.closing(dealer), contextlib.suppress(OSError, zmq.ZMQError):  # a reset by the user ends it too
+        while dealer.connected or inbound:
             poller.register(fd, zmq.POLLIN | (zmq.POLLOUT if inbound else 0))
             ready = dict(poller.poll())
-            if events in ready and recv_monitor_message(events)["event"] == zmq.EVENT_DISCONNECTED:
-                connected = False
-            with contextlib.suppress(zmq.Again):
-                while dealer in ready or not connected:
-                    inbound += (data := dealer.recv(zmq.NOBLOCK))
-                    connected = connected and bool(data or not dealer.rcvmore)
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):  # what it sent before closing still goes
+            if dealer.events in ready:
+                dealer.read_events()
+            while data := dealer.read():
+                inbound += data
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):  # what the user sent before closing still goes
                 del inbound[: pipe.send(inbound, socket.MSG_NOSIGNAL) if inbound else 0]
             if ready.get(fd, 0) & ~zmq.POLLOUT:
-                data = b""
-                with contextlib.suppress(ConnectionResetError):
-                    data = pipe.recv(CHUNK_BYTES)
-                if connected:
-                    dealer.send(data, zmq.NOBLOCK)
-                if not data:
-                    dealer.linger = LINGER_MS
+                if not (data := pipe.recv(CHUNK_BYTES)):
                     return
+                dealer.send(data)

@@ -28,9 +28,8 @@ from streamq.engine.store.holdings import Holdings
 from streamq.engine.store.relay import Relay
 from streamq.errors import EngineUnavailable, StorageError
 from streamq.net.access import bulk_key
-from streamq.net.duct import Tunnel
 from streamq.net.listener import listen_tcp
-from streamq.net.tunnel import connect
+from streamq.net.tunnel import Tunnel, connect
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Calls
