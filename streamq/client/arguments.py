@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from streamq.client.batch.ragged import Rows
-from streamq.errors import SchemaError, UsageError, name_some
+from streamq.errors import SchemaError, StreamqError, UsageError, name_some
 from streamq.protocol.messages import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB
 from streamq.units.values import is_utf8
@@ -54,13 +54,22 @@ def check_timeout(timeout: object) -> float | None:
     raise UsageError(f"a timeout must be None or a number of seconds, 0 or more, not {timeout!r}")
 
 
-def check_version(version: Any) -> int | None:
+def check_integer(value: Any, least: int, wanted: str, error: type[StreamqError] = SchemaError) -> int:
+    """A Python, NumPy or torch integer that fits in 64 bits."""
     try:
-        if version is None or -(1 << 63) <= (version := index(version)) < 1 << 63:
-            return version  # type: ignore[no-any-return]
+        if least <= (number := index(value)) < 1 << 63:
+            return number
     except TypeError:
         pass
-    raise SchemaError(f"a version must be a 64-bit integer, not {version!r:.80}")
+    raise error(f"{wanted}, not {value!r:.80}")
+
+
+def check_version(version: Any) -> int | None:
+    return None if version is None else check_integer(version, -(1 << 63), "a version must be a 64-bit integer")
+
+
+def check_offset(offset: Any) -> int | None:
+    return None if offset is None else check_integer(offset, 0, "an offset must be a whole number, 0 or more")
 
 
 def check_tags(tags: object) -> Tags | None:

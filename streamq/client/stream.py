@@ -19,7 +19,7 @@ from streamq.client.consume.options import ConsumeOptions, open_cursor
 from streamq.client.context import Context
 from streamq.client.read.get import read, slot_for
 from streamq.client.read.slots import Slot
-from streamq.client.write.appends import check_offset, chunks_of, reason_text
+from streamq.client.write.appends import chunks_of, reason_text
 from streamq.client.write.capture import Captured, capture
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.client.write.reserve import Spec, as_blanks, reservation
@@ -28,7 +28,7 @@ from streamq.devices import cards_in_use
 from streamq.errors import SchemaError
 from streamq.protocol import messages as p
 
-_FAIL_PATIENCE_S = 1.0  # for submitted puts, which may be stuck behind backpressure
+_FAIL_PATIENCE_S = 1.0  # how long `fail` waits for submitted puts, which a full engine may hold up
 
 TagsLike = Mapping[str, Any] | None
 
@@ -195,7 +195,7 @@ class Stream:
     ) -> AsyncGenerator[watch.Appended, None]:
         """A field's chunks from `offset` on, as they arrive, until it is sealed. `timeout` is per chunk."""
         key, field = check.check_name(key, "key"), check.check_name(field, "field name")
-        request = p.Follow(0, self.name, check.check_timeout(timeout), 0, key, field, check_offset(offset) or 0)
+        request = p.Follow(0, self.name, check.check_timeout(timeout), 0, key, field, check.check_offset(offset) or 0)
         return watch.follow(self._channel, self._read, request)
 
     async def list_tags(self, since: str | None = None) -> watch.TagChanges:
@@ -241,16 +241,9 @@ class Stream:
         return self._columns({name: [value] for name, value in check.as_fields(fields).items()}, 1)
 
     async def _put_shared(
-        self,
-        keys: Iterable[str],
-        row: dict[str, Any],
-        *,
-        tags: Any = None,
-        version: Any = None,
-        create: bool = True,
-        timeout: float | None = None,
+        self, keys: Iterable[str], row: dict[str, Any], timeout: float | None = None, **options: Any
     ) -> None:
-        write = self._many(check.check_names(keys, "key", unique=True), row, tags, version, create)
+        write = self._many(check.check_names(keys, "key", unique=True), row, **options)
         write.shared = True
         if write.keys:
             await self._coalescer.write(write, check.check_timeout(timeout))
@@ -261,22 +254,14 @@ class Stream:
         return self._fields(fields), p.Edit(chunks, list(chunks) if seal else None)
 
     async def _edit(
-        self,
-        key: str,
-        fields: dict[str, Any],
-        edit: p.Edit,
-        *,
-        tags: TagsLike = None,
-        version: int | None = None,
-        create: bool = True,
-        timeout: float | None = None,
+        self, key: str, fields: dict[str, Any], edit: p.Edit, timeout: float | None = None, **options: Any
     ) -> None:
-        write = self._single(key, fields, tags, version, create)
+        write = self._single(key, fields, **options)
         write.edit = edit
         await self._coalescer.write(write, check.check_timeout(timeout))
 
-    def _single(self, key: str, fields: Any, tags: TagsLike, version: int | None, create: bool) -> Write:
-        # Every put passes here, so the common cases skip the calls.
+    def _single(self, key: str, fields: Any, tags: Any = None, version: Any = None, create: bool = True) -> Write:
+        # Every put passes here, so the common cases are checked in line, with no function call.
         self._channel.check(self.name)
         if not (type(key) is str and 0 < len(key) <= p.NAME_CHARS_MAX and key.isascii()):
             key = check.check_name(key, "key")
@@ -290,7 +275,9 @@ class Stream:
             True,
         )
 
-    def _many(self, keys: list[str], columns: dict[str, Any], tags: Any, version: Any, create: bool) -> Write:
+    def _many(
+        self, keys: list[str], columns: dict[str, Any], tags: Any = None, version: Any = None, create: bool = True
+    ) -> Write:
         self._channel.check(self.name)
         all_tags = list(map(check.check_tags, check.per_row(tags, len(keys), "tags")))
         versions = list(map(check.check_version, check.per_row(version, len(keys), "versions")))
@@ -303,18 +290,15 @@ class Stream:
         blanks: Mapping[str, Any],
         columns: dict[str, Any],
         squeeze: bool,
-        *,
-        tags: Any = None,
-        version: Any = None,
-        create: bool = True,
         timeout: float | None = None,
+        **options: Any,
     ) -> AsyncIterator[dict[str, torch.Tensor]]:
         if not keys:
             raise SchemaError("a reservation needs at least one key")
         if cards_in_use() and capture(columns, self._context.codec, columns=True).fences:
             raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
         check.check_names([*blanks, *columns], "field name", unique=True)
-        write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, tags, version, create)
+        write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, **options)
         async with reservation(self._channel, self._coalescer, write, check.check_timeout(timeout), squeeze) as tensors:
             yield tensors
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from operator import index
 from typing import Any, NamedTuple
 
 import msgspec
 
+from streamq.client.arguments import check_integer
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.channel import Channel
 from streamq.client.connection.waiting import spells
@@ -108,7 +108,4 @@ async def _patiently(call: Callable[[Any], Awaitable[Any]], request: p.Watch) ->
 
 
 def _count(value: Any, name: str, least: int) -> int:
-    with contextlib.suppress(TypeError):
-        if least <= (number := index(value)) < 1 << 63:
-            return number
-    raise UsageError(f"{name}= must be a whole number, {least} or more, not {value!r:.80}")
+    return check_integer(value, least, f"{name}= must be a whole number, {least} or more", UsageError)

@@ -35,7 +35,7 @@ class Unreachable(PathError):
     """Only the catalog can say whether the node is lost, or merely out of this process's reach."""
 
     node = 0
-    counts = True  # not if the node answered that a unit is gone: the next plan does without it
+    counts = True  # as a failed try of the node, unless it answered that a unit is gone
 
     @classmethod
     def at(cls, holder: p.Holder, address: Address, why: object) -> Unreachable:

@@ -68,7 +68,7 @@ class FabricPath:
         how = self._land(lent, pieces, target, grants[0])
         if rest:  # second, since the first step may write between its copies
             self._tcp.move(rest, target._replace(exclusive=False))
-        # A holder that has lost this reader has let its units go, and the fabric would have read them all the same.
+        # A holder that lost this reader may have reused the memory, and the fabric would not notice. So ask each one.
         grants[0].bulk.each([partial(grant.close, confirm=True) for grant in grants])
         arenas = {grant.opened.lent.arena.peer for grant in grants if grant.opened.lent}
         origins = sorted({"the arena" if piece.peer in arenas else "a producer's HBM" for piece in pieces})

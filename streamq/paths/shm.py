@@ -13,7 +13,6 @@ from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, co
 _BYTES_PER_S = 10e9
 _ALONE_BYTES = 2 * MiB  # a copy this long is a run by itself
 _UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more to hand to torch than to copy
-# For middling copies, as of a rank's share, one system call needs the GIL far less than torch does for their parts.
 _MIDDLING_COPY_BYTES = range(16 * KiB, 128 * KiB)  # on average
 _ONE_CALL_BYTES_MAX = 4 * MiB  # more gain from several threads
 
@@ -29,7 +28,11 @@ class SharedMemoryPath:
 
 
 def gather(copies: Sequence[Copy], memory: memoryview) -> None:
-    """Carry out host copies. Each long run of them that is contiguous in `memory` lets go of the GIL once."""
+    """Carry out host copies, for every path. A busy thread may keep the GIL for 5 ms, so this seldom lets go of it.
+
+    Short copies keep it. A few MiB of middling ones go in one system call. Of the rest, each run that is contiguous in
+    `memory` lets go of it once, and may use several cores.
+    """
     span = copies[-1][2] + copies[-1][3] - copies[0][2] if copies else 0
     if span < UNLOCKED_BYTES_MIN:
         _copy_locked(copies, memory)

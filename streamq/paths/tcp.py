@@ -17,7 +17,7 @@ from streamq.sizes import KiB, MiB
 _BYTES_PER_S = 2e9
 _STREAMS = min(4, len(os.sched_getaffinity(0)))
 _STRIPE_BYTES_MIN = 2 * MiB
-_STRIPE_BYTES_PER_HEAD = 256 * KiB  # each connection has every excerpt described to it again
+_STRIPE_BYTES_PER_HEAD = 256 * KiB  # a further connection is sent all the heads again, so it must carry enough
 
 Range = tuple[int, int, memoryview]
 

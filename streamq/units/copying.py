@@ -28,7 +28,7 @@ _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others l
 UNLOCKED_BYTES_MIN = 512 * KiB
 
 Move = tuple[int, int, int]
-"""A target address, a source address and a length. It costs a fraction of a call into torch."""
+"""A target address, a source address and a length. Starting one costs far less than a call into torch."""
 
 T = TypeVar("T")
 
@@ -39,17 +39,8 @@ _move_locked.restype = _move_unlocked.restype = None
 _move_ranges = ctypes.CDLL(None).process_vm_readv
 _move_ranges.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
 _move_ranges.restype = ctypes.c_ssize_t
-
-
-def _find_thread_setter() -> Callable[[int], object]:
-    """Unlike `torch.set_num_threads`, OpenMP's call changes the calling thread alone."""
-    try:
-        return ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
-    except (AttributeError, OSError):  # a build without OpenMP
-        return int
-
-
-_set_own_threads = _find_thread_setter()
+# Unlike `torch.set_num_threads`, OpenMP's call changes the calling thread alone.
+_set_own_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
 
 
 class OneThread:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,24 +23,16 @@ def tensor_in(memory: memoryview, at: int, nbytes: int, dtype: torch.dtype) -> t
     return torch.frombuffer(memory, dtype=dtype, count=nbytes // dtype.itemsize, offset=at)
 
 
+@dataclass(eq=False, repr=False)
 class Contents:
     """A landed batch. Its columns become Python objects when they are first asked for."""
 
-    def __init__(
-        self,
-        plan: p.Plan,
-        columns: dict[str, Values | Tensors],
-        indexes: dict[str, list[int]],
-        codec: ValueCodec,
-        tensor_at: TensorAt | None,
-        paths: tuple[Choice, ...],
-    ) -> None:
-        self.plan = plan
-        self.columns = columns
-        self.indexes = indexes  # of each row among the distinct values, for columns in which rows may share one
-        self.paths = paths
-        self._codec = codec
-        self._tensor_at = tensor_at  # None where the spans are used in place
+    plan: p.Plan
+    columns: dict[str, Values | Tensors]
+    indexes: dict[str, list[int]]  # of each row among the distinct values, for columns in which rows may share one
+    codec: ValueCodec
+    tensor_at: TensorAt | None  # None where the spans are used in place
+    paths: tuple[Choice, ...]
 
     def note(self, why: str) -> None:
         """Say why a better path was not taken."""
@@ -49,10 +42,10 @@ class Contents:
         column = self.columns[name]
         if isinstance(column, Values):
             try:
-                return column.decode(self._codec, len(self.plan.keys))
+                return column.decode(self.codec, len(self.plan.keys))
             except SchemaError as error:
                 raise SchemaError(f"cannot read field {name!r}: {error}", error.keys) from None
-        return self._build_views(column) if self._tensor_at is None else column.build(self._tensor_at)
+        return self._build_views(column) if self.tensor_at is None else column.build(self.tensor_at)
 
     def _build_views(self, column: Tensors) -> torch.Tensor | Ragged:
         segments = [tensor_in(source.memory, at, nbytes, column.dtype) for source, at, nbytes in column.spans]

@@ -32,7 +32,7 @@ async def embedded_engine(options: EngineOptions) -> AsyncIterator[Started]:
 
 @contextlib.asynccontextmanager
 async def engine_process(options: EngineOptions) -> AsyncIterator[tuple[subprocess.Popen[bytes], Started]]:
-    # In a session of its own, Ctrl-C does not reach it before its clients have had their say.
+    # It gets a session of its own, so that Ctrl-C does not stop it before its clients have closed.
     command = [sys.executable, "-c", _BOOT, "streamq-engine", *map(os.path.abspath, sys.path)]
     pipe, owner = subprocess.PIPE, os.getpid()
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)

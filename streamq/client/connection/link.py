@@ -37,7 +37,7 @@ class Endpoint(NamedTuple):
     timeout_s: float  # of silence from an engine that has been asked something
     key: bytes | None = None
     local: str | None = None  # the node on this host, to go through in place of a TCP address
-    maps_arena: bool = True  # or it only asks questions, and needs no torch
+    maps_arena: bool = True  # False for a link that only asks questions, which then needs no torch
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address!r})"  # the key stays out of logs
@@ -60,7 +60,7 @@ class Link:
         self._deframer = p.notice_deframer()
         self._outbox: deque[bytes | None] = deque()  # None closes the socket
         self._sending = threading.Lock()
-        self.holds: set[int | None] = {None}
+        self.holds: set[int | None] = {None}  # the id of each `Hold`, and None for the owner
         self._silent_s = 0.0
         self._arena: ArenaMapping | None = None
         _links.add(self)
@@ -239,6 +239,7 @@ class Hold:
         link.holds.add(id(self))
 
     def until_collected(self, holder: object) -> None:
+        """The finalizer does nothing but refer to this hold, which so lasts as long as `holder`."""
         weakref.finalize(holder, id, self).atexit = False
 
     def end(self) -> None:

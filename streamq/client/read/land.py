@@ -135,7 +135,7 @@ class Reader:
         repeats: list[Range] = []
         if plan.shared:
             copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
-        if repeats:  # or a path may fill the gaps between the copies too, and so move as much as before
+        if repeats:  # a path that has the target to itself may copy across the gaps, and nothing would be saved
             target, nbytes = target._replace(exclusive=False), nbytes - sum(item[2] for item in repeats)
         if plan.pools and card:
             copies = _split_tails(plan, near, copies, link)

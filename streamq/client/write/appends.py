@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from operator import index
 from typing import Any
 
 import numpy as np
 import torch
 
+from streamq.client.arguments import check_offset
 from streamq.errors import SchemaError
 from streamq.protocol import messages as p
 
@@ -27,15 +27,6 @@ def chunks_of(fields: Mapping[str, Any], offset: int | Mapping[str, int] | None)
             check_offset(offset.get(name) if isinstance(offset, Mapping) else offset), len(value), form
         )
     return chunks
-
-
-def check_offset(offset: Any) -> int | None:
-    try:
-        if offset is None or 0 <= (offset := index(offset)) < 1 << 63:
-            return offset  # type: ignore[no-any-return]
-    except TypeError:
-        pass
-    raise SchemaError(f"an offset must be a whole number, 0 or more, not {offset!r:.80}")
 
 
 def reason_text(reason: object) -> str:

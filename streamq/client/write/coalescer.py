@@ -27,9 +27,9 @@ from streamq.units.pack import Draft
 from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
 
-UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, so that a straggler pins little
+UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, as one sample that stays keeps its whole unit in memory
 UNIT_ROWS_MAX = 1024
-_CARRIED_BYTES_MAX = 320 * KiB  # with no store, such a unit goes in its commit: one round trip, not three
+_CARRIED_BYTES_MAX = 320 * KiB  # over TCP, a unit this small goes inside its commit, which saves two round trips
 _COMMITS_IN_FLIGHT_MAX = 2
 _RECHECK_S = 0.01
 
@@ -292,11 +292,7 @@ class Coalescer:
             restarted = NotApplied("the engine restarted") if channel.link is not hold.link else None
             self._committed(writes, failure or restarted or error)
 
-        packing: Future[Any] = (
-            self._packer.pack(hold.link, draft, grant, fences)
-            if hold.link.attached
-            else self._packer.push(hold.link, draft, memory, grant.offset, fences)
-        )
+        packing = self._packer.pack(hold.link, draft, memory, grant, fences)
         asyncio.wrap_future(packing).add_done_callback(packed)
         for write in writes:
             write.packing = packing
@@ -347,7 +343,7 @@ class Coalescer:
             self._channel.link.send(p.Withdraw(write.sent.id))
 
     def _time_out(self, write: Write, timeout: float) -> None:
-        """The engine is asked first. If this loop was merely blocked, the grant arrives ahead of its answer."""
+        """Ask the engine why before failing. If this loop was merely blocked, the space comes ahead of that answer."""
         if write.future.done():
             return
         head = write

@@ -25,13 +25,11 @@ class Packer:
         self._pool: HbmPool | None = None
         self._thread = ThreadPoolExecutor(1, "streamq-pack")  # one, so that units keep their order
 
-    def pack(self, link: Link, draft: Draft, grant: p.InArena, fences: Sequence[Event]) -> Future[p.InPool | None]:
-        """When the future is done, the caller's tensors have been read."""
-        return self._thread.submit(self._pack, link, draft, grant, fences)
-
-    def push(self, link: Link, draft: Draft, memory: memoryview, offset: int, fences: Sequence[Event]) -> Future[None]:
-        """For a client with no store beside it. `memory` has the unit, but for its device columns."""
-        return self._thread.submit(self._push, link, draft, memory, offset, fences)
+    def pack(
+        self, link: Link, draft: Draft, memory: memoryview, grant: p.InArena, fences: Sequence[Event]
+    ) -> Future[p.InPool | None]:
+        """`memory` has the unit, but for its device columns. When the future is done, those have been read."""
+        return self._thread.submit(self._pack, link, draft, memory, grant, fences)
 
     def give_back(self, spot: p.InPool) -> None:
         """For a unit that was never committed. Once it is, the engine says when its space is free."""
@@ -44,36 +42,31 @@ class Packer:
         if pool is not None:
             pool.close()
 
-    def _pack(self, link: Link, draft: Draft, grant: p.InArena, fences: Sequence[Event]) -> p.InPool | None:
-        assert draft.card is not None
-        device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
-        with self._lanes.use(device) as lane:
-            for fence in fences:  # asleep: the producer's kernels may take long, and a wait for the lane would spin
-                device.wait(fence)
-            pool = self._pool_for(link, lane)
-            if pool is not None and (offset := pool.take(nbytes)) is not None:
-                try:
-                    d2h.pack(lane, pool.block[offset : offset + nbytes], draft.tail())
-                except BaseException:
-                    lane.drain()
-                    pool.give_back(offset, nbytes)
-                    raise
-                return p.InPool(pool.name, offset, nbytes)
-            block, at = lane.scratch(nbytes), grant.offset + draft.head_bytes
-            d2h.pack(lane, block, draft.tail())
-            pages = link.arena.pages(p.InArena(at, nbytes, grant.epoch))
-            d2h.download(self._lanes, lane, block, link.arena.writable[at : at + nbytes], pages)
-        return None
-
-    def _push(self, link: Link, draft: Draft, memory: memoryview, offset: int, fences: Sequence[Event]) -> None:
+    def _pack(
+        self, link: Link, draft: Draft, memory: memoryview, grant: p.InArena, fences: Sequence[Event]
+    ) -> p.InPool | None:
         if draft.card is not None:
-            with self._lanes.use(device := open_device(draft.card)) as lane:
-                for fence in fences:
-                    device.order_after(fence, lane.stream)
-                d2h.pack(lane, block := lane.scratch(draft.nbytes - draft.head_bytes), draft.tail())
-                d2h.download(self._lanes, lane, block, memory[draft.head_bytes :], None)
-        assert link.welcome.network is not None
-        self._bulk.push(link.welcome.network, offset, [memory])
+            device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
+            with self._lanes.use(device) as lane:
+                for fence in fences:  # the producer's kernels may take long: this wait sleeps, where a lane's spins
+                    device.wait(fence)
+                pool = self._pool_for(link, lane) if link.attached else None
+                if pool is not None and (offset := pool.take(nbytes)) is not None:
+                    try:
+                        d2h.pack(lane, pool.block[offset : offset + nbytes], draft.tail())
+                    except BaseException:
+                        lane.drain()
+                        pool.give_back(offset, nbytes)
+                        raise
+                    return p.InPool(pool.name, offset, nbytes)
+                tail = p.InArena(grant.offset + draft.head_bytes, nbytes, grant.epoch)
+                pages = link.arena.pages(tail) if link.attached else None
+                d2h.pack(lane, block := lane.scratch(nbytes), draft.tail())
+                d2h.download(self._lanes, lane, block, memory[draft.head_bytes :], pages)
+        if not link.attached:
+            assert link.welcome.network is not None
+            self._bulk.push(link.welcome.network, grant.offset, [memory])
+        return None
 
     def _pool_for(self, link: Link, lane: Lane) -> HbmPool | None:
         """The pool is on the card of the first device tensors that are put."""

@@ -43,7 +43,7 @@ def _tensors(write: Write, draft: Draft, memory: memoryview, squeeze: bool) -> d
         if type(blank) is Blank:
             start, end = draft.blueprint.regions[draft.layout.values[name]]
             count, shape = (end - start) // blank.dtype.itemsize, blank.shape[squeeze:]
-            if count:  # not `view`, whose base would keep the memory referenced
+            if count:  # `resize_`, as the base of a `view` would still refer to the memory after the block
                 tensors[name] = torch.frombuffer(memory, dtype=blank.dtype, count=count, offset=start).resize_(shape)
             else:
                 tensors[name] = torch.empty(shape, dtype=blank.dtype, device="cpu")

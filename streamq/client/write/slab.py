@@ -11,7 +11,7 @@ from streamq.protocol.calls import OnAnswer
 from streamq.sizes import KiB, MiB, round_up
 from streamq.units.format import ALIGN
 
-_UNIT_BYTES_MAX = 4 * MiB  # beside a larger copy, a second round trip is nothing
+_UNIT_BYTES_MAX = 4 * MiB  # larger units reserve their own space: a round trip costs little beside their copy
 _SLAB_BYTES_MIN = 256 * KiB
 _UNITS_PER_SLAB = 4
 
