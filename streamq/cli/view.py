@@ -70,9 +70,10 @@ def _table(title: str, needs: Mapping[str, int], rows: Sequence[Sequence[str]], 
             break
         del widths[min(widths, key=needs.__getitem__)]
     name_cells = max(min(name_cells, room), 1)
-    columns = [Column(heading, justify="right", width=cells) for heading, cells in widths.items()]
+    # The gap is part of each width, since rich's releases differ in how they count padding at the edges.
+    columns = [Column(heading, justify="right", width=_GAP_CELLS + cells) for heading, cells in widths.items()]
     first = Column(title, width=name_cells, no_wrap=True, overflow="crop")
-    table = Table(first, *columns, box=None, padding=(0, _GAP_CELLS // 2), pad_edge=False, header_style="reverse")
+    table = Table(first, *columns, box=None, padding=0, header_style="reverse")
     # Each column is one cell of many lines, which rich lays out several times faster than a cell for each figure.
     shown = [[_shorten(name, name_cells) for name in names], *(figures[heading] for heading in widths)]
     table.add_row(*(Text("\n".join(cells)) for cells in shown))
