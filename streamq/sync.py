@@ -45,14 +45,22 @@ def _drive(steps: Steps[_T]) -> _T:
 
 def _called(method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]) -> Callable[Concatenate[Any, _P], _T]:
     """The blocking form of a method of `self._twin`, with the same signature."""
-    return functools.wraps(method)(lambda self, *args, **kwargs: self._portal.call(method(self._twin, *args, **kwargs)))
+
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Any:
+        return self._portal.call(method(self._twin, *args, **kwargs))
+
+    return functools.wraps(method)(call)
 
 
 def _entered(
     method: Callable[Concatenate[Any, _P], AbstractAsyncContextManager[_T]],
 ) -> Callable[Concatenate[Any, _P], AbstractContextManager[_T]]:
     """Likewise, for a method that is used in `async with`."""
-    return functools.wraps(method)(lambda self, *args, **named: self._portal.enter(method(self._twin, *args, **named)))
+
+    def enter(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Any:
+        return self._portal.enter(method(self._twin, *args, **kwargs))
+
+    return functools.wraps(method)(enter)
 
 
 class Batch(BatchBase):

@@ -215,7 +215,7 @@ class _Crew:
         self._timeout = dataset._options.get("timeout")
         self._working = set(range(len(theirs)))
         self._events: Any = iter(DataLoader(_Worker(dataset, theirs), **options))
-        self._processes = list(self._events._workers)
+        self._processes = list(self._events._workers)  # type: ignore[attr-defined]
         self._served: set[int] = set()
         for pipe in theirs:
             pipe.close()

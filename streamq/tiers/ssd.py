@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 def off_loop(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
     """Disk I/O never runs on the engine's loop."""
-    return aiofiles.os.wrap(call)(*args, **kwargs)  # type: ignore[no-any-return]
+    return aiofiles.os.wrap(call)(*args, **kwargs)
 
 
 def segment_path(directory: str, id: int) -> str:
