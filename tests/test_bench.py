@@ -6,8 +6,8 @@ import re
 import pytest
 
 from streamq.bench import charts, data, report, runner, systems
+from streamq.bench.data import ROUNDTRIP_BYTES
 from streamq.bench.results import Figure, Settings
-from streamq.bench.workloads.host import ROUNDTRIP_BYTES
 from tests import support
 
 

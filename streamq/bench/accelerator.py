@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 
-def named(name: str) -> str:
+def present(name: str) -> str:
+    """For argparse: the device's full name."""
     if not re.fullmatch(r"cpu|(npu|cuda)(:\d+)?", name):
         raise argparse.ArgumentTypeError(f"{name!r} is not cpu, npu:N or cuda:N")
-    return name
+    if found := name if name == "cpu" else find(name):
+        return found
+    raise argparse.ArgumentTypeError(f"there is no {name}")
 
 
-def find(name: str | None) -> str | None:
-    """`name` if that device is present; with no name, the first accelerator."""
-    if name == "cpu":
-        return name
-    for candidate in [name] if name else ["npu:0", "cuda:0"]:
-        kind, _, index = candidate.partition(":")
+def find(*names: str) -> str | None:
+    """The first of these cards that is present."""
+    for kind, _, index in (name.partition(":") for name in names):
         with contextlib.suppress(ImportError):
             if int(index or 0) < _module(kind).device_count():
                 return f"{kind}:{index or 0}"

@@ -6,8 +6,8 @@ import matplotlib.figure
 import matplotlib.ticker
 
 from streamq.bench import systems
+from streamq.bench.data import ROUNDTRIP_BYTES
 from streamq.bench.results import Figure, Run
-from streamq.bench.workloads.host import ROUNDTRIP_BYTES
 
 _TRANSFER_QUEUE = "TransferQueue, default storage"
 _COLOURS = {

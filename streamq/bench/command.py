@@ -24,8 +24,8 @@ def main(arguments: list[str]) -> int:
     add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     add("--quick", action="store_true", help="fewer repeats and less data")
     add("--directory", type=Path, default=Path(tempfile.gettempdir()), help="on the disk to measure; needs 5 GiB")
-    add("--device", type=accelerator.named, help="such as npu:0 or cuda:0; by default the first that is present")
-    add("--source-device", type=accelerator.named, help="the producer's card in p2p; by default --device")
+    add("--device", type=accelerator.present, help="such as npu:0 or cuda:0; by default the first that is present")
+    add("--source-device", type=accelerator.present, help="the producer's card in p2p; by default --device")
     add("--json", type=Path, metavar="FILE", help="also write the figures, hardware and versions here")
     add("--charts", type=Path, metavar="DIR", default=Path(), help="where to draw the round trips; by default, here")
     args = parser.parse_args(arguments)
@@ -33,11 +33,8 @@ def main(arguments: list[str]) -> int:
     for flag, folder in folders.items():
         if folder and not folder.is_dir():
             parser.error(f"{flag}: there is no directory {folder}")
-    for flag, name in {"--device": args.device, "--source-device": args.source_device}.items():
-        if name and not accelerator.find(name):
-            parser.error(f"{flag}: there is no {name}")
     workloads = [workload for name in args.workloads for workload in FAMILIES.get(name, [name])]
-    device = accelerator.find(args.device)
+    device = args.device or accelerator.find("npu:0", "cuda:0")
     settings = Settings(args.quick, str(args.directory.resolve()), device, args.source_device or device)
     run = runner.run(args.systems, workloads, settings)
     report.publish(run, args.json)

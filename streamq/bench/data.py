@@ -21,6 +21,17 @@ TENSOR_FIELDS = ["prompts", "responses", "input_ids", "attention_mask", "positio
 VALUE_FIELDS = ["uid", "data_source", "reward", "num_turns", "extra_info"]
 TRAJECTORY_FIELDS = TENSOR_FIELDS + VALUE_FIELDS
 TRAJECTORY_BYTES_MAX = 96 << 10
+ROUNDTRIP_BYTES = {
+    "32 KB": 32 << 10,
+    "100 KB": 100 << 10,
+    "250 KB": 250 << 10,
+    "1 MB": 1 << 20,
+    "10 MB": 10 << 20,
+    "40 MB": 40 << 20,
+}
+BATCH_SIZE = 256
+ROLLOUT_BATCH = "rollout batch"  # the device workloads' case beside those sizes
+STREAM_BATCHES = 8
 GROUP_SIZE = 8
 RANKS = 4
 
@@ -44,6 +55,10 @@ class Table:
     def check(self, got: Rows) -> None:
         for name, column in self.columns.items():
             _check_column(name, column.numpy(), got[name])
+
+
+def roundtrip_table(nbytes: int, seed: int = 0) -> Table:
+    return Table(samples=8, fields=4, width=nbytes // (8 * 4 * 4), seed=seed)
 
 
 class Chunk:
@@ -84,9 +99,14 @@ class Chunk:
 class Payload:
     """One batch, in the forms that the device workloads move. Another process can make it again from `recipe`."""
 
-    def __init__(self, rows: Rows, recipe: tuple[str, int]) -> None:
-        self.rows, self.recipe = rows, recipe
-        self._tensors = {name: column for name, column in rows.items() if isinstance(column[0], torch.Tensor)}
+    def __init__(self, case: str, seed: int) -> None:
+        self.recipe = case, seed
+        if case == ROLLOUT_BATCH:
+            self.rows = by_field(trajectories(BATCH_SIZE, seed))
+        else:
+            table = roundtrip_table(ROUNDTRIP_BYTES[case], seed)
+            self.rows = {name: list(column) for name, column in table.columns.items()}
+        self._tensors = {name: column for name, column in self.rows.items() if isinstance(column[0], torch.Tensor)}
         self.nbytes = sum(row.nbytes for column in self._tensors.values() for row in column)
 
     @cached_property

@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     add("--remote", metavar="IP", help="a host that runs `streamq bench far`; by default, a network namespace")
     add("--path", choices=["tcp", "fabric"], default="tcp", help="how streamq reads")
     add("--fabric", metavar="KIND", default="rdma", help="for --path fabric: rdma, ascend or tcp")
-    add("--device", type=accelerator.named, default="cpu", help="where round trips land, such as npu:0 or cuda:0")
+    add("--device", type=accelerator.present, default="cpu", help="where round trips land, such as npu:0 or cuda:0")
     add("--clients", type=int, default=2000, help="in the crowd")
     add("--stores", type=int, nargs="+", default=[16, 0], help="that the crowd is spread over; 0 for none")
     add("--quick", action="store_true", help="fewer repeats")
@@ -42,8 +42,6 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no directory {args.json.parent}")
-    if not accelerator.find(args.device):
-        parser.error(f"--device: there is no {args.device}")
     if args.clients < 1 or min(args.stores) < 0:
         parser.error("--clients must be 1 or more, and --stores 0 or more")
     if args.remote and not os.environ.get("STREAMQ_TOKEN"):

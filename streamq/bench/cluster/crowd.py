@@ -52,12 +52,12 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
         idle = (await cpu_s() - before) / _IDLE_S
         yield Figure.of("crowd", label, "the idle catalog", "% of a core", [100 * idle])
 
-        batches = -(-clients // host.BATCH_SIZE)
-        queue = Rollouts(everyone[0], host.BATCH_SIZE, batches, "crowd")
+        batches = -(-clients // data.BATCH_SIZE)
+        queue = Rollouts(everyone[0], data.BATCH_SIZE, batches, "crowd")
         await queue.open(stack)
 
         async def one_round(seed: int, writers: list[streamq.Stream]) -> tuple[float, float]:
-            samples = data.trajectories(batches * host.BATCH_SIZE, seed)
+            samples = data.trajectories(batches * data.BATCH_SIZE, seed)
 
             async def write(index: int) -> None:
                 for sample in samples[index :: len(writers)]:

@@ -12,10 +12,11 @@ import torch
 
 import streamq
 from streamq.bench import data
+from streamq.bench.data import BATCH_SIZE
 from streamq.bench.drivers import Queue
 from streamq.bench.systems import RAW_SOCKET, STREAMQ, SYSTEMS, TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED
 from streamq.bench.systems.streamq import Rollouts
-from streamq.bench.workloads.host import BATCH_SIZE, ROLLOUT_BATCHES
+from streamq.bench.workloads.host import ROLLOUT_BATCHES
 
 LABELS = {
     "streamq": STREAMQ,
@@ -30,10 +31,6 @@ class Options(NamedTuple):
     device: str
     fabric: str | None
     with_store: bool  # streamq on the near host
-
-
-def table_of(nbytes: int) -> data.Table:
-    return data.Table(samples=8, fields=4, width=nbytes // (8 * 4 * 4))
 
 
 def end_of(system: str, options: Options) -> "End":

@@ -30,7 +30,7 @@ class Agent:
         return await self._end.serve(self._stack, self._ip)
 
     async def make_table(self, nbytes: int) -> None:
-        self._table = ends.table_of(nbytes)
+        self._table = data.roundtrip_table(nbytes)
 
     async def put(self) -> tuple[Any, float]:
         self._table.advance()

@@ -31,7 +31,7 @@ class Pair:
         self._seeds = count()
 
     def begin_roundtrips(self, nbytes: int) -> None:
-        self._table, self._nbytes = ends.table_of(nbytes), nbytes
+        self._table, self._nbytes = data.roundtrip_table(nbytes), nbytes
         self.near.make_room(nbytes)
         self.far("make_table", nbytes)
         self.paths.clear()
@@ -54,7 +54,7 @@ class Pair:
 
     async def rollout_rate(self, queue: Queue) -> float:
         """From the word to start until the last batch has landed, and then the time to free them all."""
-        seed, total = next(self._seeds), host.BATCH_SIZE * host.ROLLOUT_BATCHES
+        seed, total = next(self._seeds), data.BATCH_SIZE * host.ROLLOUT_BATCHES
         samples, before = data.trajectories(total, seed), machine.link_bytes()
         if self.visiting:
             batches, moving_s = await host.move_rollouts(queue, samples)
@@ -90,7 +90,7 @@ async def roundtrip(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterato
     async def steps(pair: Pair) -> list[tuple[float, float]]:
         return [await pair.roundtrip_ms() for _ in range(_STEPS_PER_TURN)][1:]
 
-    for case, nbytes in host.ROUNDTRIP_BYTES.items():
+    for case, nbytes in data.ROUNDTRIP_BYTES.items():
         for pair in pairs:
             pair.begin_roundtrips(nbytes)
         turns = await _in_turns({pair: partial(steps, pair) for pair in pairs}, quick, warmups=2, least=6, fill_s=2)

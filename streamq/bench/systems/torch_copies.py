@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from streamq.bench.data import Payload, Rows, check_rows, moved_to
+from streamq.bench.data import STREAM_BATCHES, Payload, Rows, check_rows, moved_to
 from streamq.bench.drivers import Mover
 from streamq.bench.systems import DEVICE_COPY, PER_COLUMN, PER_FIELD, PINNED_COPY
-from streamq.bench.workloads.device import STREAM_BATCHES
 
 start = nullcontext
 

@@ -1,31 +1,22 @@
 """The timed loops. Each takes a way to open a system's driver, and yields (case, unit, measurements[, note])."""
 
-from streamq.bench.workloads import device, grouped, host, tiers
+from collections.abc import Callable
 
-WORKLOADS = {
-    "roundtrip": host.roundtrip,
-    "rollout": host.rollout,
-    "bulk": host.bulk,
-    "backlog": host.backlog,
-    "spill": tiers.spill,
-    "prefetch": tiers.prefetch,
-    "durable": host.rollout,
-    "checkpoint": tiers.checkpoint,
-    "h2d": device.transfer,
-    "h2d_stream": device.stream,
-    "d2h": device.transfer,
-    "p2p": device.transfer,
-    "grouped_rollout": grouped.rollout,
-    "grouped_backlog": grouped.backlog,
-    "kv_roundtrip": host.roundtrip,
-    "kv_rollout": host.rollout,
-    "backend": host.roundtrip,
+from streamq.bench.results import Settings
+from streamq.bench.workloads import device, grouped, host, tiers
+from streamq.bench.workloads.timing import Measured, Open
+
+FAMILIES: dict[str, dict[str, Callable[[Open, Settings], Measured]]] = {
+    "host": {"roundtrip": host.roundtrip, "rollout": host.rollout, "bulk": host.bulk, "backlog": host.backlog},
+    "tiers": {
+        "spill": tiers.spill,
+        "prefetch": tiers.prefetch,
+        "durable": host.rollout,
+        "checkpoint": tiers.checkpoint,
+    },
+    "device": {"h2d": device.transfer, "h2d_stream": device.stream, "d2h": device.transfer, "p2p": device.transfer},
+    "grouped": {"grouped_rollout": grouped.rollout, "grouped_backlog": grouped.backlog},
+    "verl": {"kv_roundtrip": host.roundtrip, "kv_rollout": host.rollout, "backend": host.roundtrip},
 }
-FAMILIES = {
-    "host": ["roundtrip", "rollout", "bulk", "backlog"],
-    "tiers": ["spill", "prefetch", "durable", "checkpoint"],
-    "device": ["h2d", "h2d_stream", "d2h", "p2p"],
-    "grouped": ["grouped_rollout", "grouped_backlog"],
-    "verl": ["kv_roundtrip", "kv_rollout", "backend"],
-}
+WORKLOADS = {name: loop for family in FAMILIES.values() for name, loop in family.items()}
 METHODS = tiers.METHODS | device.METHODS | grouped.METHODS

@@ -8,13 +8,10 @@ from time import perf_counter
 import torch
 
 from streamq.bench import accelerator, data
+from streamq.bench.data import ROLLOUT_BATCH, ROUNDTRIP_BYTES, STREAM_BATCHES
 from streamq.bench.drivers import Mover
 from streamq.bench.results import Settings
-from streamq.bench.workloads.host import BATCH_SIZE, ROUNDTRIP_BYTES
 from streamq.bench.workloads.timing import Measured, Open, repeat
-
-ROLLOUT_BATCH = "rollout batch"
-STREAM_BATCHES = 8
 
 METHODS = {
     "h2d": "Delivery only: the samples are in the engine already, and the time includes indexing every column. "
@@ -40,23 +37,12 @@ async def _measure(open_mover: Open, settings: Settings, cases: list[str], batch
     assert settings.device and settings.source_device
     device, source = accelerator.select(settings.device), torch.device(settings.source_device)
     for case in cases:
-        payloads = [payload(case, seed) for seed in range(2)]
+        payloads = [data.Payload(case, seed) for seed in range(2)]
         async with open_mover(device, source, max(each.nbytes for each in payloads)) as mover:
             once = partial(_move_ms, mover, cycle(payloads), {device, source})
             times = await repeat(once, settings.quick, warmups=4, least=11, fill_s=0.1)
-            yield (
-                case,
-                "ms",
-                [ms / batches for ms in times],
-                "; ".join([accelerator.model(device), *sorted(mover.paths)]),
-            )
-
-
-def payload(case: str, seed: int) -> data.Payload:
-    if case == ROLLOUT_BATCH:
-        return data.Payload(data.by_field(data.trajectories(BATCH_SIZE, seed)), (case, seed))
-    table = data.Table(samples=8, fields=4, width=ROUNDTRIP_BYTES[case] // (8 * 4 * 4), seed=seed)
-    return data.Payload({name: list(column) for name, column in table.columns.items()}, (case, seed))
+            note = "; ".join([accelerator.model(device), *sorted(mover.paths)])
+            yield case, "ms", [ms / batches for ms in times], note
 
 
 async def _move_ms(mover: Mover, payloads: Iterator[data.Payload], devices: set[torch.device]) -> float:

@@ -23,7 +23,7 @@ METHODS = {
 
 
 async def rollout(open_queue: Open, settings: Settings) -> Measured:
-    shape, seeds, spreads = (host.BATCH_SIZE, host.ROLLOUT_BATCHES), count(), []
+    shape, seeds, spreads = (data.BATCH_SIZE, host.ROLLOUT_BATCHES), count(), []
     async with open_queue(False, *shape) as plain, open_queue(True, *shape) as grouped:
 
         async def turn() -> tuple[float, float]:

@@ -12,19 +12,11 @@ import numpy as np
 import torch
 
 from streamq.bench import data
+from streamq.bench.data import BATCH_SIZE, ROUNDTRIP_BYTES
 from streamq.bench.drivers import Backlog, Queue, Store
 from streamq.bench.results import Settings
 from streamq.bench.workloads.timing import Measured, Open, memory_bytes, repeat, timed
 
-ROUNDTRIP_BYTES = {
-    "32 KB": 32 << 10,
-    "100 KB": 100 << 10,
-    "250 KB": 250 << 10,
-    "1 MB": 1 << 20,
-    "10 MB": 10 << 20,
-    "40 MB": 40 << 20,
-}
-BATCH_SIZE = 256
 ROLLOUT_TASKS = 64
 ROLLOUT_BATCHES = 4
 BACKLOG_DEPTHS = [1_000, 10_000, 100_000, 1_000_000]
@@ -33,7 +25,7 @@ BACKLOG_DEPTHS = [1_000, 10_000, 100_000, 1_000_000]
 async def roundtrip(open_store: Open, settings: Settings) -> Measured:
     """Put 8 samples of 4 float32 fields, then read them back."""
     for case, size in ROUNDTRIP_BYTES.items():
-        table = data.Table(samples=8, fields=4, width=size // (8 * 4 * 4))
+        table = data.roundtrip_table(size)
         async with open_store(table.columns) as store:
             once = partial(_put_and_get_ms, store, table)
             yield case, "ms", await repeat(once, settings.quick, warmups=6, least=11, fill_s=0.35)
@@ -43,11 +35,8 @@ async def bulk(open_store: Open, settings: Settings) -> Measured:
     """The same with 1,024 samples of 9 fields of 8,192 float32."""
     table = data.Table(samples=1024, fields=9, width=8192)
     async with open_store(table.columns) as store:
-        yield (
-            "288 MB",
-            "ms",
-            await repeat(partial(_put_and_get_ms, store, table), settings.quick, warmups=2, least=3, fill_s=1),
-        )
+        once = partial(_put_and_get_ms, store, table)
+        yield "288 MB", "ms", await repeat(once, settings.quick, warmups=2, least=3, fill_s=1)
 
 
 async def _put_and_get_ms(store: Store, table: data.Table) -> float:

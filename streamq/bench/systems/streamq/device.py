@@ -10,13 +10,11 @@ from typing import Any
 
 import streamq
 from streamq.bench import accelerator
-from streamq.bench.data import Payload, Rows, check_rows, moved_to
+from streamq.bench.data import STREAM_BATCHES, Payload, Rows, check_rows, moved_to
 from streamq.bench.drivers import Mover
 from streamq.bench.systems import STREAMQ
 from streamq.bench.systems.streamq import start as start_engine
 from streamq.bench.systems.streamq import stream_names
-from streamq.bench.workloads.device import STREAM_BATCHES
-from streamq.bench.workloads.device import payload as make_payload
 
 
 class Session:
@@ -41,7 +39,7 @@ class Session:
 
 def _produce(address: str, orders: Connection) -> None:
     """Puts from its card until the pipe closes."""
-    on_card = cache(lambda device, recipe: moved_to(accelerator.select(device), make_payload(*recipe).rows))
+    on_card = cache(lambda device, recipe: moved_to(accelerator.select(device), Payload(*recipe).rows))
 
     async def serve() -> None:
         order = orders.recv()
