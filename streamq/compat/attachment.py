@@ -43,7 +43,7 @@ class Attachment:
         self.bridge.call(write())
 
     def restore(self, path: str) -> None:
-        """The notes are of this run, and not of the one that saved the checkpoint."""
+        """Restore the tables, but keep this run's notes: the checkpoint's describe the run that saved it."""
         notes = self.notes()
         self.bridge.call(self.tables.restore(path))
         self.note(dict.fromkeys(self.notes()) | notes)

@@ -1,6 +1,6 @@
 """How a job's first process starts its engine, and how the others find it.
 
-The others call `init()` with no config. One that started a second engine would put samples where nobody looks.
+The others call `init()` with no config. They must never start a second engine, whose samples nobody would read.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
         elif inherited:
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
                 client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
-        # Only a Ray worker itself can ask Ray for the job's engine, and it cannot ask for an embedded one.
+        # A worker's child process cannot ask Ray for the job's engine, and Ray does not know of an embedded one.
+        # Such a process must fail here, and not start an engine of its own.
         cut_off = is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)

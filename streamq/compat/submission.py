@@ -27,6 +27,6 @@ def on_submit(**arguments: Any) -> None:
 
 
 def _switched(entrypoint: str) -> str:
-    """It is a line for the shell. Only the node that runs it knows where streamq is, and fails the job if nowhere."""
+    """The shell line under `streamq run`. It uses the node's own streamq, so a node that has none fails the job."""
     flags = ["--message-queue"] if switch.replaces_message_queue() else []
     return shlex.join(["python3", "-m", "streamq", "run", *flags, "--", "/bin/sh", "-c", entrypoint])

@@ -45,7 +45,7 @@ def _is_plain(value: Any, depth: int) -> bool:
 
 
 def restore(all_tags: Collection[Tags]) -> None:
-    """In place."""
+    """Decode, in place, the values that `stored` made into marked bytes."""
     if bytes in _types(all_tags):
         for tags in all_tags:
             for name, value in tags.items():

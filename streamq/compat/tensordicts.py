@@ -77,7 +77,7 @@ def _column(name: str, column: Any, rows: int) -> Any:
 
 
 def _is_uniform(values: list[Any]) -> bool:
-    """Whether they make one column of a unit as they are."""
+    """Whether the values can be stored as one column: none is a tensor, or all are tensors of one kind."""
     if not any(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
         return True
     return len({(v.dtype, not v.ndim) if isinstance(v, torch.Tensor) else None for v in values if v is not None}) == 1

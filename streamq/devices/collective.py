@@ -220,7 +220,10 @@ def _card_backend(device: Device, store: Store, rank: int, name: str) -> Any:
 
 @contextlib.contextmanager
 def _switched_off(variable: str) -> Iterator[None]:
-    """Blocks may overlap. Under a lock, two processes that each make two links at once could wait for each other."""
+    """Set a variable to 0 until the last of several overlapping blocks ends.
+
+    They are counted, not serialised: two processes that each made two links in turn could wait for each other.
+    """
     with _environment:
         users, before = _overrides.get(variable, (0, os.environ.get(variable)))
         _overrides[variable] = users + 1, before

@@ -88,7 +88,7 @@ class Tables:
         described = await self.describe(table, keys)
         if not described.absent:
             return described
-        # A reader has cleared them already.
+        # A reader has cleared the keys since the write, so report what was written.
         return Described(sorted(values), [row or {} for row in tags or [None] * len(keys)], [])
 
     async def describe(self, table: str, keys: list[str]) -> Described:

@@ -110,14 +110,14 @@ class Allocator:
         return first, min((start for start, _ in cold if start > offset), default=self._end)
 
     def _take(self, nbytes: int, align: int) -> int | None:
-        """A large unit starts on a block if it can, so that the hole it leaves will take its like back from disk."""
+        """Align a large unit to a block if possible: direct I/O can then load another into the hole it leaves."""
         start = self._warm.take(nbytes, max(align, _BLOCK)) if nbytes >= _ON_BLOCK_BYTES_MIN else None
         return self._warm.take(nbytes, align) if start is None else start
 
     def _grow(self, nbytes: int) -> bool:
         needed, spare = round_up(nbytes, self._page_bytes), self.budget_bytes - self.resident_bytes
         huge = max(HUGE_PAGE_BYTES, self._page_bytes)
-        # Trading whole huge pages keeps them whole. Each that is split slows copies and disk I/O from then on.
+        # To make room, release whole huge pages if possible. Splitting one slows copies and disk I/O from then on.
         if needed > spare and not (
             self._shrink(round_up(round_up(needed, huge) - spare, huge), huge)
             or self._shrink(needed - spare, self._page_bytes)

@@ -45,7 +45,7 @@ def _span_bytes(budget_bytes: int) -> int:
 class Arena:
     def __init__(self, budget_bytes: int) -> None:
         huge = _open_huge(budget_bytes)
-        self.huge_pages = huge is not None  # or, later, whether the kernel has given any transparent ones
+        self.huge_pages = huge is not None  # also set once the kernel gives any transparent ones
         self._collapse_after = math.inf if self.huge_pages else 0.0
         self.fd = memory_file("streamq") if huge is None else huge
         self.span_bytes = round_up(_span_bytes(budget_bytes), HUGE_PAGE_BYTES)
@@ -56,7 +56,7 @@ class Arena:
         self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
         self._backed: Counter[int] = Counter()
         self._epoch = 1
-        self.on_release: Callable[[int, int], None] = lambda start, end: None  # before the pages go
+        self.on_release: Callable[[int, int], None] = lambda start, end: None  # told before pages are released
         self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
         self.full_budget_bytes = self.space.budget_bytes
         self._host = HostMemory()
@@ -77,6 +77,7 @@ class Arena:
         space.trim(_RETURNED_BYTES_MAX)
 
     def epoch_of(self, start: int, nbytes: int) -> int:
+        """0 if the range's chunks lack pages, and so must not be pinned. Else a number that each release raises."""
         step = self.chunk_bytes
         whole = all(self._backed[chunk] == step for chunk in range(start // step, (start + nbytes - 1) // step + 1))
         return self._epoch if whole else 0

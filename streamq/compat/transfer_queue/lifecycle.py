@@ -79,7 +79,7 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
 
     @attachment.stack.callback
     def withdraw() -> None:
-        """An engine that was running already goes on to serve the next job."""
+        """Remove the address from the notes, since an engine that outlives this job would give it to the next."""
         if not attachment.tables.failed:
             with contextlib.suppress(StreamqError):
                 attachment.note({"metrics": None})

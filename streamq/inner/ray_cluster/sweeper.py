@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from streamq.tiers.ssd import sweep_spill_directories
 
-# The outer shell exits at once, so the one that waits is nobody's child.
+# The outer shell exits at once, so the one that waits is not the worker's child, and Ray does not kill it.
+# It sweeps if the pipe closes with no line written, which means that the worker died.
 _WAIT = 'exec 3<&0; (read -r dismissal <&3 || exec "$@") &'
 _SWEEP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import sweep; sweep(sys.argv[1])"
 _PAUSES_S = (0.0, 0.5, 1.5, 6.0)  # a dying engine holds its directory's lock until its memory is unmapped
