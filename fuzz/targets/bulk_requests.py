@@ -49,7 +49,7 @@ async def _serve(data: bytes, directory: Path) -> bool:
             writer.grant(request := commit(list(keys)))
             writer.say(request)
         units = list(engine.catalog.stream("s").table.units)
-        assert list(map(engine.store.number, units)) == [1, 2]
+        assert list(map(engine.inventory.number, units)) == [1, 2]
         with ours, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(bytes(directory / "unused"))
             server = BulkServer(engine, listener, b"")

@@ -28,6 +28,8 @@ async def _restore(path: Path) -> bool:
             await restore(engine, str(path))
             restored = True
         await quieten(engine)
-        assert restored or not (engine.catalog.streams or engine.store.used_bytes), "a failed restore left something"
+        assert restored or not (engine.catalog.streams or engine.inventory.used_bytes), (
+            "a failed restore left something"
+        )
         await stored.use(engine, path.parent)
     return restored

@@ -17,9 +17,9 @@ from streamq.config.options import EngineOptions
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.receipts import Receipts
 from streamq.engine.catalog.samples.sample import HERE
-from streamq.engine.durable.streams import Durability
-from streamq.engine.node.node import Host, directories
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.durable.streams import DurableStreams
+from streamq.engine.node.node import Node, directories
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.session import Session
 from streamq.engine.stats.activity import Activity, Nodes
 from streamq.engine.stats.bottlenecks import bottlenecks
@@ -31,15 +31,15 @@ if TYPE_CHECKING:
     from streamq.engine.cluster.hub import Hub
 
 
-class Engine(Host):
+class Engine(Node):
     def __init__(self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None) -> None:
         self.catalog = Catalog(time.monotonic())
-        super().__init__(options, tasks, spill_path, Store(Arena(options.memory_bytes)), self.catalog)
+        super().__init__(options, tasks, spill_path, Inventory(Arena(options.memory_bytes)), self.catalog)
         self.receipts = Receipts()
         self.activity = Activity(self.catalog)
         self.metrics_url: str | None = None
         self.writers: dict[str, Session] = {}  # that have sent a commit, and may come back after a broken connection
-        self.durability = None if self.data is None else Durability(self.data, self)
+        self.durability = None if self.data is None else DurableStreams(self.data, self)
         self.keeper = self.durability
         self.hub: Hub | None = None
         self.checkpointing = asyncio.Lock()
@@ -127,7 +127,7 @@ async def running_engine(options: EngineOptions) -> AsyncIterator[Engine]:
             engine.hub = resources.enter_context(open_hub(engine))
         if engine.durability is not None:
             await engine.durability.recover()
-            engine.tiering.admit_recovered()
+            engine.spill.admit_recovered()
         async with tasks:
             engine.start()
             yield engine

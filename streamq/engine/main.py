@@ -21,7 +21,7 @@ from streamq.address import is_tcp, unique_address
 from streamq.config.options import EngineOptions, Started
 from streamq.engine.engine import running_engine
 from streamq.engine.node.connection import Connection
-from streamq.engine.node.node import Host
+from streamq.engine.node.node import Node
 from streamq.engine.stats.export import exporting
 from streamq.errors import AuthError, EngineUnavailable, StreamqError
 from streamq.net.listener import listen
@@ -66,14 +66,14 @@ async def _stay_joined(
     options: EngineOptions, doors: _Doors, on_ready: Callable[[Started], None], owner: int | None, stop: asyncio.Event
 ) -> None:
     """Once it has joined it never gives up, and comes back empty but for its data directory."""
-    from streamq.engine.store.store import running_member
+    from streamq.engine.store.store import running_store
 
     assert options.join is not None
     deadline: float | None = time.monotonic() + _JOIN_PATIENCE_S
     complaint = None
     while not stop.is_set() and (owner is None or os.getppid() == owner):
         try:
-            async with running_member(options, stop) as member:
+            async with running_store(options, stop) as member:
                 doors.open(member)
                 member.tasks.start_soon(_tick, member, owner, stop)
                 _log.info("joined the catalog at %s", options.join)
@@ -101,7 +101,7 @@ class _Doors:
         self._bound = contextlib.ExitStack()
         self._listeners = {local: self._bound.enter_context(listen(local))}
 
-    def open(self, host: Host) -> None:
+    def open(self, host: Node) -> None:
         if (network := host.welcome.network) is not None and network.local not in self._listeners:
             with contextlib.suppress(EngineUnavailable):  # another node on this host was first, and keeps the name
                 self._listeners[network.local] = self._bound.enter_context(listen(network.local, patience_s=0))
@@ -112,7 +112,7 @@ class _Doors:
         self._bound.close()
 
 
-async def _accept(host: Host, listener: socket.socket) -> None:
+async def _accept(host: Node, listener: socket.socket) -> None:
     while True:
         try:
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
@@ -123,7 +123,7 @@ async def _accept(host: Host, listener: socket.socket) -> None:
             Connection(host, sock)
 
 
-async def _tick(host: Host, owner: int | None, stop: asyncio.Event) -> None:
+async def _tick(host: Node, owner: int | None, stop: asyncio.Event) -> None:
     # A child that the owner forked can hold the pipe open after the owner's death, hence the second check.
     while owner is None or os.getppid() == owner:
         host.tick()

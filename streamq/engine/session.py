@@ -135,12 +135,12 @@ class Session(LocalSession):
             needs_copies = (stream.replicas or 1) > 1 or (stream.durable and unit.away is not None)
             slow = (needs_copies and engine.hub is not None) or (stream.durable and unit.tail is not None)
             if slow and parse_layout(request.layout).columns:
-                engine.store.hold([unit])
+                engine.inventory.hold([unit])
                 self._securing[request.id] = None
                 return self.answer_later(request.id, partial(self._secure, request, unit))
             return self._apply(request, unit)
         except StreamqError:
-            engine.store.drop(unit)
+            engine.inventory.drop(unit)
             raise
 
     async def _secure(self, request: p.Commit, unit: Unit) -> object:
@@ -171,7 +171,7 @@ class Session(LocalSession):
         finally:
             self._securing.pop(request.id, None)
             self._impatient.discard(request.id)
-            engine.store.unhold([unit])
+            engine.inventory.unhold([unit])
 
     def _was_paused(self) -> bool:
         """Now or just now, as by a thread that holds its GIL. Its HBM is then silent with it, though it is not dead."""
@@ -186,7 +186,7 @@ class Session(LocalSession):
         """One in HBM is saved here, since the queue of durable commits must not wait on its producer."""
         engine = self._engine
         if engine.hub is not None:
-            await engine.hub.mover.secure(unit, stream, patience_s)
+            await engine.hub.replication.secure(unit, stream, patience_s)
         if stream.durable and unit.tail is not None and engine.durability is not None:
             engine.saves += 1
             try:
@@ -203,7 +203,7 @@ class Session(LocalSession):
             engine.durability.commit(request, unit, partial(self.answer, request.id))
             return LATER
         stream.commit(request, unit)
-        engine.store.adopt(unit)
+        engine.inventory.adopt(unit)
         engine.receipts.note(request)
         return stream.describe(request.keys) if request.describe else None
 
@@ -222,7 +222,7 @@ class Session(LocalSession):
         if self._seat is not None or request.id in self.outbox.reads:
             raise ProtocolError(f"plan {request.id} may be in use on this connection")
         read = self._catalog.stream(request.stream).get(request.id, request.keys, request.fields, request.if_common)
-        self._engine.store.heat.touch(read.units)
+        self._engine.inventory.heat.touch(read.units)
         self.outbox.vendor = request.vendor
         self.outbox.deliver(read)
         self.outbox.vendor = None

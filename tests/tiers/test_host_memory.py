@@ -92,10 +92,10 @@ async def test_a_write_waits_for_memory_that_other_processes_hold(host):
 async def test_spilling_starts_from_what_other_processes_leave(host, tmp_path):
     host(128 * MiB, 128 * MiB)
     async with running_engine(EngineOptions.parse(spill_dir=tmp_path / "spill")) as engine:
-        units = [Unit(1, MiB, engine.store.allocate(MiB)) for _ in range(32)]
+        units = [Unit(1, MiB, engine.inventory.allocate(MiB)) for _ in range(32)]
         for unit in units:
             unit.live = 1
-            engine.store.adopt(unit)
+            engine.inventory.adopt(unit)
         host(128 * MiB, 8 * MiB)
         engine.tick()
         await eventually(lambda: sum(unit.offset == NOWHERE for unit in units) == 16)

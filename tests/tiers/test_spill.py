@@ -132,13 +132,13 @@ async def test_small_survivors_on_every_page_do_not_block_a_large_put(start, tmp
 async def test_a_write_that_finds_only_holes_starts_a_spill_below_the_watermark(tmp_path):
     options = EngineOptions.parse(listen=None, memory="1MiB", spill_dir=tmp_path)
     async with running_engine(options) as engine:
-        engine.tidying._repack_after = float("inf")  # so that only a spill can make room
-        store = engine.store
-        for page in [store.allocate(4096) for _ in range(256)]:
-            store.free(page + 64, 4096 - 64)
-            store.adopt(Unit(1, 64, page, live=1))
+        engine.compaction._repack_after = float("inf")  # so that only a spill can make room
+        inventory = engine.inventory
+        for page in [inventory.allocate(4096) for _ in range(256)]:
+            inventory.free(page + 64, 4096 - 64)
+            inventory.adopt(Unit(1, 64, page, live=1))
         await asyncio.wait_for(engine.admission.acquire(512 * KiB, engine.settle), 20)
-        assert engine.tiering.stats()["written_bytes"] > 0
+        assert engine.spill.stats()["written_bytes"] > 0
 
 
 async def test_a_unit_is_written_once_however_often_it_is_read(start, tmp_path):

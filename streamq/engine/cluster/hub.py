@@ -18,7 +18,7 @@ from streamq.engine.catalog.samples.sample import HERE, Unit
 from streamq.engine.cluster.grants import Reach
 from streamq.engine.cluster.listener import TunnelListener
 from streamq.engine.cluster.peers import Arrival, NodeLink
-from streamq.engine.cluster.replication import Mover
+from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
 from streamq.net.access import bulk_key
 from streamq.net.listener import listen_tcp
@@ -62,8 +62,8 @@ class Hub:
         self._gate = gate
         self._bulk, fetcher = engine.network_up(listener, self.network, split_tcp(address)[0])
         here = m.Join(self.network.node, "", self._bulk.port, self._bulk.grant_key, engine.report(), None, None)
-        self.roster = Roster(engine.catalog, engine.store, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
-        self.mover = Mover(engine, self.roster, fetcher)
+        self.roster = Roster(engine.catalog, engine.inventory, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
+        self.replication = Replication(engine, self.roster, fetcher)
         self.links: set[NodeLink] = set()
         self.store_at: dict[str, str] = {}  # by IP address: the name of the last one that joined from there
         self._ticked_at = 0.0
@@ -76,7 +76,7 @@ class Hub:
 
     def start(self) -> None:
         self._gate.open(partial(Arrival, self._engine, self), self._engine.settle)
-        self._engine.tasks.start_soon(self.mover.run)
+        self._engine.tasks.start_soon(self.replication.run)
 
     def reach(self, node: int | None) -> Reach:
         return Reach(self.roster, node)
@@ -106,8 +106,8 @@ class Hub:
     def stats(self) -> dict[str, Any]:
         return {
             **self.roster.stats(),
-            "units_short_of_replicas": self.mover.short_of_replicas,
-            "overflowed_bytes": self.mover.overflowed_bytes,
+            "units_short_of_replicas": self.replication.short_of_replicas,
+            "overflowed_bytes": self.replication.overflowed_bytes,
         }
 
     @contextlib.contextmanager
@@ -123,7 +123,7 @@ class Hub:
             del self._bulk.writers[secret]
 
     async def _relieve(self, victims: list[Unit]) -> None:
-        if not await self.mover.relieve(HERE, victims):
+        if not await self.replication.relieve(HERE, victims):
             self._relieve_at = self._engine.catalog.clock.now + _TICK_S_MAX
         self._relieving = False
         self._engine.settle()

@@ -10,7 +10,7 @@ import msgspec
 
 from streamq.engine.catalog.records import Moved
 from streamq.engine.cluster.listener import AcceptedTunnel
-from streamq.engine.cluster.roster import Node
+from streamq.engine.cluster.roster import Member
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.session import Session
 from streamq.errors import ProtocolError, StorageError, StreamqError
@@ -72,7 +72,7 @@ class NodeLink(Conversation[m.FromStore]):
         self._hub = hub
         self._line = line
         self._calls = Calls(line.send, engine.tasks, engine.settle)
-        self._node: Node | None = None
+        self._node: Member | None = None
         self._clients: dict[int, Conversation[p.Request]] = {}
         self._silent_s = 0.0
         self._why: str | None = "its connection closed, or its heartbeats stopped"  # None once it has said goodbye
@@ -149,7 +149,7 @@ class NodeLink(Conversation[m.FromStore]):
         network = msgspec.structs.replace(self._hub.network, node=join.name)
         self.send(m.Joined(engine.welcome.catalog, identity, network, adopted, self._hub.bound))
 
-    def _replaces(self, new: m.Join, old: Node) -> bool:
+    def _replaces(self, new: m.Join, old: Member) -> bool:
         """A store may be back before its old connection is missed. That must go first, to give up its durable units."""
         if new.process == old.join.process or (new.host, new.port) == (old.join.host, old.join.port):
             return True
@@ -157,13 +157,13 @@ class NodeLink(Conversation[m.FromStore]):
         places = (unit.away.place for unit in old.units.values() if unit.away and unit.away.keeper == old.number)
         return bool(segments) and any(place is not None and place.segment in segments for place in places)
 
-    def _relayed(self, node: Node, message: m.Up) -> None:
+    def _relayed(self, node: Member, message: m.Up) -> None:
         client = self._clients.get(message.peer) or self._seat(node, message.peer)
         if client.failed and isinstance(message.request, p.Commit):  # it is not heard, so nothing would free its unit
             self.send(m.Forget([message.request.home]))
         client.hear(message.request)
 
-    def _seat(self, node: Node, peer: int) -> Conversation[p.Request]:
+    def _seat(self, node: Member, peer: int) -> Conversation[p.Request]:
         def send(notice: p.Message) -> None:
             self.send(m.Down(peer, cast(p.Notice, notice)))
 
@@ -171,7 +171,7 @@ class NodeLink(Conversation[m.FromStore]):
         client.handler = Session(self._engine, client.send, client.close, node.number)
         return client
 
-    def _moved(self, node: Node, message: m.Moved) -> None:
+    def _moved(self, node: Member, message: m.Moved) -> None:
         if (unit := self._hub.roster.unit_at(message.old)) is not None and self._engine.durability is not None:
             self._engine.durability.journal.append(Moved(message.old, message.new))
             self._hub.roster.set_place(unit, message.new, node.number)
@@ -181,9 +181,9 @@ class NodeLink(Conversation[m.FromStore]):
         if self._engine.durability is not None:
             await self._engine.durability.journal.caught_up()
 
-    async def _counsel(self, node: Node, full: m.Full) -> m.Counsel:
+    async def _counsel(self, node: Member, full: m.Full) -> m.Counsel:
         victims = [node.units[id] for id in full.victims if id in node.units]
-        moved = await self._hub.mover.relieve(node.number, victims)
+        moved = await self._hub.replication.relieve(node.number, victims)
         self._hub.roster.flush()
         catalog, known = self._engine.catalog, list[int | p.Failure]()
         for request in full.waiting:

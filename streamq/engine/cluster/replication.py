@@ -35,10 +35,10 @@ _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
 
 
-class Mover:
+class Replication:
     def __init__(self, engine: Engine, roster: Roster, fetcher: Fetcher) -> None:
         self._engine = engine
-        self._store = engine.store
+        self._inventory = engine.inventory
         self._roster = roster
         self._fetcher = fetcher
         self._moving: set[Unit] = set()
@@ -184,8 +184,8 @@ class Mover:
 
     def _evict(self, unit: Unit, number: int) -> None:
         if number == HERE:
-            self._store.set_place(unit, None)
-            self._store.set_offset(unit, NOWHERE)
+            self._inventory.set_place(unit, None)
+            self._inventory.set_offset(unit, NOWHERE)
         else:
             self._roster.remove_home(unit, self._roster.nodes[number])
 
@@ -198,10 +198,10 @@ class Mover:
         if target == HERE:
             for unit, copy in zip(units, await self._fetcher.copy(holder, rows, patience_s), strict=True):
                 if unit.is_here:
-                    self._store.drop(copy)
+                    self._inventory.drop(copy)
                     continue
                 unit.nbytes, unit.kept = copy.nbytes, copy.kept
-                self._store.set_offset(unit, copy.offset)
+                self._inventory.set_offset(unit, copy.offset)
             return
         node = self._roster.nodes[target]
         node.report.room_bytes -= sum(unit.nbytes for unit in units)
@@ -260,12 +260,12 @@ class Mover:
     @contextlib.contextmanager
     def _busy(self, units: list[Unit]) -> Iterator[None]:
         self._moving.update(units)
-        self._store.hold(units)
+        self._inventory.hold(units)
         try:
             yield
         finally:
             self._moving.difference_update(units)
-            self._store.unhold(units)
+            self._inventory.unhold(units)
 
     def _homes(self, unit: Unit) -> list[int]:
         return [*(unit.away.homes if unit.away else ()), *[HERE] * unit.is_here]

@@ -15,7 +15,7 @@ import msgspec
 
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.samples.sample import HERE, Away, Unit
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.errors import EngineUnavailable
 from streamq.net.access import seal
 from streamq.net.frames import Grant
@@ -31,7 +31,7 @@ _LOSSES_LISTED = 16
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class Member:
     number: int
     join: m.Join
     report: m.Report
@@ -43,29 +43,29 @@ class Node:
 
 
 class Roster:
-    def __init__(self, catalog: Catalog, store: Store, here: m.Join, grace_s: float) -> None:
+    def __init__(self, catalog: Catalog, inventory: Inventory, here: m.Join, grace_s: float) -> None:
         """A durable unit whose node is away is waited for, for `grace_s`."""
         self._catalog = catalog
-        self._store = store
+        self._inventory = inventory
         self._here = here
         self._grace_s = grace_s
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, Member] = {}
         self.changed = True  # since the copies of replicated units were last counted
         self._numbers = itertools.count(1)
         self._placed: dict[tuple[int, int], Unit] = {}  # by segment and offset, in other nodes' data directories
         self._awaited: dict[Unit, float] = {}
         self._news = asyncio.Event()
-        self._untidy: set[Node] = set()
+        self._untidy: set[Member] = set()
         self._suspected: dict[int, float] = {}  # nodes that a reader could not reach, and until when that counts
         self._thin_at = self._hint_at = 0.0
         self._lost: list[str] = []
         self.lost_nodes = self.lost_units = 0
-        store.on_dropped_away = self._drop
+        inventory.on_dropped_away = self._drop
 
     # Nodes.
 
-    def join(self, join: m.Join, send: Callable[[p.Message], None], calls: Calls) -> tuple[Node, list[m.Adoption]]:
-        node = Node(next(self._numbers), join, join.report, send, calls)
+    def join(self, join: m.Join, send: Callable[[p.Message], None], calls: Calls) -> tuple[Member, list[m.Adoption]]:
+        node = Member(next(self._numbers), join, join.report, send, calls)
         self.nodes[node.number], self.changed = node, True
         segments, adopted = set(join.segments or ()), []
         for unit in self._placed.values():
@@ -77,7 +77,7 @@ class Roster:
         self._announce()
         return node, adopted
 
-    def leave(self, node: Node, fault: str | None) -> None:
+    def leave(self, node: Member, fault: str | None) -> None:
         """One that was stopped has no `fault`, and counts as lost only if it had the only copy of something."""
         del self.nodes[node.number]
         why = fault or "it was stopped"
@@ -101,20 +101,20 @@ class Roster:
 
     # Copies.
 
-    def add_home(self, unit: Unit, node: Node, id: int) -> None:
+    def add_home(self, unit: Unit, node: Member, id: int) -> None:
         unit.away = unit.away or Away({})
         unit.away.homes[node.number], unit.away.awaited, node.units[id] = id, False, unit
         self._awaited.pop(unit, None)
         if unit.dead is not None:
             self._catalog.frayed_away.add(unit)
 
-    def remove_home(self, unit: Unit, node: Node) -> None:
+    def remove_home(self, unit: Unit, node: Member) -> None:
         assert unit.away is not None
         del node.units[id := unit.away.homes.pop(node.number)]
         node.forgotten.append(id)
         self._untidy.add(node)
 
-    def lose(self, node: Node, ids: Iterable[int], *, may_return: bool) -> None:
+    def lose(self, node: Member, ids: Iterable[int], *, may_return: bool) -> None:
         for id in ids:
             if (unit := node.units.get(id)) is None or (away := unit.away) is None:
                 continue
@@ -157,7 +157,7 @@ class Roster:
         return min(homes, key=lambda number: self._suspected.get(number, 0.0))
 
     def number_at(self, unit: Unit, node: int) -> int:
-        return self._store.number(unit) if node == HERE or unit.away is None else unit.away.homes[node]
+        return self._inventory.number(unit) if node == HERE or unit.away is None else unit.away.homes[node]
 
     def holder(self, number: int, grant: Grant) -> p.Holder:
         join, encoded = self.nodes[number].join if number else self._here, msgspec.msgpack.encode(grant)
@@ -205,7 +205,7 @@ class Roster:
         for number, units in thinned.items():
             self.nodes[number].send(m.Thin(units))
 
-    def _hint(self, nodes: list[Node]) -> None:
+    def _hint(self, nodes: list[Member]) -> None:
         hints, nbytes = {node.number: m.Hints([], []) for node in nodes}, sum(n.report.window_bytes for n in nodes)
         for open_only in (True, False):
             wanted = self._catalog.upcoming(

@@ -21,7 +21,7 @@ from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.samples.sample import HERE, NOWHERE, Unit
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.durable import journal_file
-from streamq.engine.node.tiers.disk import groups, places_of
+from streamq.engine.node.tiers.transfers import groups, places_of
 from streamq.errors import CapacityError, StorageError, UsageError
 from streamq.protocol.messages import Attach
 from streamq.sizes import GiB, format_size
@@ -100,8 +100,8 @@ def _remove_leftovers(path: str) -> bool:
 
 async def _write(engine: Engine, disk: Segments, journal: journal_file.JournalFile) -> None:
     with contextlib.ExitStack() as undo:
-        engine.store.arena.space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
-        undo.callback(setattr, engine.store.arena.space, "gentle", False)
+        engine.inventory.arena.space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
+        undo.callback(setattr, engine.inventory.arena.space, "gentle", False)
         snapshots = [undo.enter_context(contextlib.closing(Snapshot(s))) for s in engine.catalog.streams.values()]
         places = await _save(engine, [unit for snapshot in snapshots for unit in snapshot.units], disk)
         for snapshot in snapshots:
@@ -113,7 +113,7 @@ async def _write(engine: Engine, disk: Segments, journal: journal_file.JournalFi
 
 async def _save(engine: Engine, units: list[Unit], disk: Segments) -> dict[Unit, Place | None]:
     """Units are held from the moment of the snapshot, each only until it is written, the oldest first."""
-    store, hub = engine.store, engine.hub
+    inventory, hub = engine.inventory, engine.hub
     away = [unit for unit in units if unit.away is not None and not unit.is_here]
     exports = [away[first : first + _EXPORT_UNITS] for first in range(0, len(away), _EXPORT_UNITS)]
     work = chain(groups([unit for unit in units if unit.away is None or unit.is_here]), exports)
@@ -124,20 +124,20 @@ async def _save(engine: Engine, units: list[Unit], disk: Segments) -> dict[Unit,
         try:
             while not errors and (group := next(work, None)):
                 export = hub is not None and any(unit.away is not None and not unit.is_here for unit in group)
-                save = hub.mover.export if export and hub is not None else engine.transfers.save
+                save = hub.replication.export if export and hub is not None else engine.transfers.save
                 places.update(zip(group, await save(group, disk), strict=True))
-                store.unhold(group)
+                inventory.unhold(group)
                 engine.settle()
         except (OSError, StorageError) as error:
             errors.append(error)
 
-    store.hold(units)
+    inventory.hold(units)
     try:
         async with anyio.create_task_group() as writers:
             for _ in range(_WRITERS):
                 writers.start_soon(write)
     finally:
-        store.unhold(unit for unit in units if unit not in places)
+        inventory.unhold(unit for unit in units if unit not in places)
     if errors:
         raise errors[0]
     return places
@@ -164,11 +164,11 @@ async def restore(engine: Engine, path: str, wipe_loose: bool = False) -> None:
         except BaseException:
             for unit in units:
                 unit.live = 0
-                engine.store.drop(unit)
+                engine.inventory.drop(unit)
             raise
         finally:
-            engine.store.disks.remove(source)
-            engine.store.disk_only_bytes.pop(source, None)
+            engine.inventory.disks.remove(source)
+            engine.inventory.disk_only_bytes.pop(source, None)
         for stream in streams:
             for task in stream.tasks.values():  # no rank outlives a restore
                 task.ledger.standings.rewind()
@@ -176,7 +176,7 @@ async def restore(engine: Engine, path: str, wipe_loose: bool = False) -> None:
         if engine.hub is not None:
             engine.hub.roster.changed = True
         if engine.durability is not None:
-            engine.tiering.admit_recovered()
+            engine.spill.admit_recovered()
             engine.durability.journal_images(durable)
             if error := await engine.durability.journal.synced():
                 raise error
@@ -200,15 +200,15 @@ def _borrow(engine: Engine, path: str, units: Sequence[Unit]) -> Segments:
     ids = {id: secrets.randbits(63) for id in {place.segment for place in places_of(units)}}
     for old, new in ids.items():
         source.add(new, path=segment_path(path, old))
-    engine.store.disks.append(source)
+    engine.inventory.disks.append(source)
     for unit, place in zip(units, places_of(units), strict=True):
         unit.disk = None
-        engine.store.set_place(unit, msgspec.structs.replace(place, segment=ids[place.segment]))
+        engine.inventory.set_place(unit, msgspec.structs.replace(place, segment=ids[place.segment]))
     return source
 
 
 async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
-    store, tiering, loaded = engine.store, engine.tiering, deque[Unit]()
+    inventory, spill, loaded = engine.inventory, engine.spill, deque[Unit]()
     for stream in streams:
         units = [unit for unit in stream.table.units if not unit.lost]
         if stream.durable and engine.durability is not None:
@@ -216,19 +216,19 @@ async def _bring_in(engine: Engine, streams: Sequence[Stream]) -> None:
             continue
         for group in groups(units, engine.transfers.group_bytes):
             nbytes = diskio.cover(places_of(group))[1]
-            spill = tiering.spill if tiering.disk_bytes + nbytes <= tiering.limit_bytes else None
-            while not await _load(engine, group, store.budget_bytes // 2 if spill else store.budget_bytes):
+            spill = spill.spill if spill.disk_bytes + nbytes <= spill.limit_bytes else None
+            while not await _load(engine, group, inventory.budget_bytes // 2 if spill else inventory.budget_bytes):
                 if await _spread(engine, loaded):
                     continue
                 if spill is None:
                     await _check_reach(engine, group)
                     others = "" if engine.hub is None else ", and no other node has room"
                     raise CapacityError(
-                        f"the checkpoint does not fit in memory={format_size(store.budget_bytes)}, and "
-                        f"{tiering.explain()}{others}: raise memory=, or give it room to spill"
+                        f"the checkpoint does not fit in memory={format_size(inventory.budget_bytes)}, and "
+                        f"{spill.explain()}{others}: raise memory=, or give it room to spill"
                     )
                 for unit, place in zip(group, await engine.transfers.save(group, spill), strict=True):
-                    store.set_place(unit, place)
+                    inventory.set_place(unit, place)
                 break
             else:
                 loaded += group
@@ -238,24 +238,24 @@ async def _spread(engine: Engine, loaded: deque[Unit]) -> bool:
     """Make room by moving what has been restored so far to other nodes."""
     while loaded and loaded[0].offset == NOWHERE:
         loaded.popleft()
-    return engine.hub is not None and await engine.hub.mover.relieve(HERE, list(loaded))
+    return engine.hub is not None and await engine.hub.replication.relieve(HERE, list(loaded))
 
 
 async def _load(engine: Engine, group: list[Unit], ceiling: int) -> bool:
-    engine.store.pin(group)
+    engine.inventory.pin(group)
     try:
         if loads := engine.transfers.load(group, ceiling):
             await asyncio.wait(loads)
         if any(unit.offset == NOWHERE and not unit.lost for unit in group):
             return False
         for unit in group:
-            engine.store.set_place(unit, None)
+            engine.inventory.set_place(unit, None)
         return True
     finally:
-        engine.store.unpin(group)
+        engine.inventory.unpin(group)
 
 
 async def _check_reach(engine: Engine, group: list[Unit]) -> None:
     """A load also fails if its file cannot be opened. Raise that error, so that memory does not get the blame."""
     places = places_of(group)
-    await off_loop(diskio.verify_units, engine.store.segment_of(places[0]).path, places)
+    await off_loop(diskio.verify_units, engine.inventory.segment_of(places[0]).path, places)

@@ -9,7 +9,7 @@ from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.durable import journal_file
-from streamq.engine.node.tiers.disk import groups, in_disk_order, places_of
+from streamq.engine.node.tiers.transfers import groups, in_disk_order, places_of
 from streamq.errors import StorageError
 from streamq.tiers import diskio
 from streamq.tiers.ssd import segment_path

@@ -24,7 +24,7 @@ from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.durable import journal_file
 from streamq.engine.durable.journal import Journal
-from streamq.engine.node.tiers.data_dir import Keeper
+from streamq.engine.node.tiers.data_dir import DataDir
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError, Timeout
 from streamq.protocol.messages import Commit
 from streamq.tiers.ssd import Segments
@@ -46,10 +46,10 @@ def _options(stream: Stream) -> object:
     return stream.declared, stream.keep
 
 
-class Durability(Keeper):
+class DurableStreams(DataDir):
     def __init__(self, disk: Segments, engine: Engine) -> None:
         self.journal = Journal(disk.directory, self._capture, self._live_samples)
-        super().__init__(disk, engine.store, engine.transfers, self.journal)
+        super().__init__(disk, engine.inventory, engine.transfers, self.journal)
         self.identity: str | None = None  # which the stores' data directories are marked with
         self._engine = engine
         self._catalog = engine.catalog
@@ -79,7 +79,7 @@ class Durability(Keeper):
             raise StorageError(
                 f"data_dir={directory!r} has segments but no {journal_file.NAME}: restore it, or empty it"
             )
-        self._store.thinned.update(self.disk.all.values())
+        self._inventory.thinned.update(self.disk.all.values())
         self.journal.error = StorageError(f"cannot write a journal in data_dir={directory!r}")
         await self.journal.compact()
         if self.journal.error is not None and not self._catalog.streams:
@@ -89,7 +89,7 @@ class Durability(Keeper):
             self.write_identity(self.identity)
 
     def commit(self, commit: Commit, unit: Unit, answer: Answer) -> None:
-        self._store.hold([unit])
+        self._inventory.hold([unit])
         self._queue.append(_Arrival(commit, unit, answer))
         self._wake.set()
 
@@ -128,15 +128,15 @@ class Durability(Keeper):
 
     async def save(self, units: list[Unit]) -> None:
         """Give each of these units a copy in a data directory: that of a node which has it, where there is one."""
-        self._store.hold(units)
+        self._inventory.hold(units)
         try:
             if self._engine.hub is not None:
-                await self._engine.hub.mover.save(units)
+                await self._engine.hub.replication.save(units)
             await self.save_here([unit for unit in units if not (unit.away and unit.away.place) and not self.has(unit)])
         except (CapacityError, EngineUnavailable, PathError, Timeout) as error:
             raise StorageError(f"a unit on another node cannot be saved: {error}") from error
         finally:
-            self._store.unhold(units)
+            self._inventory.unhold(units)
 
     async def drained(self) -> StorageError | None:
         """Return when every commit that has arrived so far is applied and journalled, or refused; or say why not."""
@@ -175,7 +175,7 @@ class Durability(Keeper):
         }
 
     async def _commit_group(self, arrivals: list[_Arrival]) -> None:
-        store, units = self._store, [arrival.unit for arrival in arrivals]
+        inventory, units = self._inventory, [arrival.unit for arrival in arrivals]
         failure: StorageError | None = self.journal.error
         if failure is None:
             try:
@@ -192,12 +192,12 @@ class Durability(Keeper):
             except StreamqError as error:
                 answer(error)
                 continue
-            store.adopt(unit)
+            inventory.adopt(unit)
             if receipt := self._engine.receipts.note(commit):  # in the put's frame, so a restart has both or neither
                 self.journal.append(r.Receipts(receipt))
             self._settle()
             self.journal.then(answer)
-        store.unhold(units)
+        inventory.unhold(units)
         self._settle()
 
     def _adopt(self, stream: Stream) -> None:
@@ -210,7 +210,7 @@ class Durability(Keeper):
                 continue
             if place is not None and place.segment not in self.disk.all:  # it will be found lost when it is read
                 self.disk.add(place.segment)
-            self._store.set_place(unit, place)
+            self._inventory.set_place(unit, place)
         stream.durable = stream.table.journalled = True
         self._stored_options[stream] = _options(stream)
         self._catalog.install(stream)

@@ -33,7 +33,7 @@ from streamq.tiers.ssd import off_loop
 from streamq.units.format import UnitView
 
 if TYPE_CHECKING:
-    from streamq.engine.node.node import Host
+    from streamq.engine.node.node import Node
 
 _log = logging.getLogger(__name__)
 _ON_THE_LOOP_BYTES_MAX = 1280 * KiB
@@ -43,7 +43,7 @@ _SLOW_READ_S = 1.0
 
 
 class BulkServer:
-    def __init__(self, host: Host, listener: socket.socket, key: bytes) -> None:
+    def __init__(self, host: Node, listener: socket.socket, key: bytes) -> None:
         self.host = host
         self.key = key
         self.port: int = listener.getsockname()[1]
@@ -149,8 +149,8 @@ class _Caller:
         self._let_go()
         if not is_sealed(self._server.grant_key, request.grant, request.seal):
             raise AuthError("this grant is not for this node, or is from before it rejoined")
-        grant, store = _grant_in(request), self._host.store
-        units = {excerpt.unit: store.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
+        grant, inventory = _grant_in(request), self._host.inventory
+        units = {excerpt.unit: inventory.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
         if None in units.values():
             raise SampleLost("a unit is no longer here")
         lender = self._host.lender
@@ -161,7 +161,7 @@ class _Caller:
         views = {id: UnitView(memories[unit]) for id, unit in units.items() if unit is not None}
         cuttings: list[tuple[Unit, Cutting | None]] = []
         for id, fieldset, row, count in map(msgspec.structs.astuple, grant.excerpts):
-            unit = store.numbered[id]
+            unit = inventory.numbered[id]
             row = row if unit.kept is None else _row_among(unit.kept, row, count)
             cuttings.append((unit, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
             unit.was_read |= bool(count)
@@ -193,18 +193,18 @@ class _Caller:
 
         One that the arena has no room for is read into a buffer of its own.
         """
-        host, store = self._host, self._host.store
+        host, inventory = self._host, self._host.inventory
         if on_cards := [unit for unit in units if unit.tail is not None and not (lender and lender.pool_of(unit))]:
-            store.hold(units)
+            inventory.hold(units)
             try:
                 await self._patiently(host.hbm.demote(on_cards))
-                store.pin(units)
+                inventory.pin(units)
             finally:
-                store.unhold(units)
+                inventory.unhold(units)
         else:
-            store.pin(units)
+            inventory.pin(units)
         self._pinned, self._server.reading[self] = units, time.monotonic()
-        if loads := host.transfers.load(units, store.budget_bytes):
+        if loads := host.transfers.load(units, inventory.budget_bytes):
             await self._patiently(asyncio.wait(loads))
         memories: dict[Unit, memoryview] = {}
         for unit in units:
@@ -212,25 +212,25 @@ class _Caller:
                 await self._patiently(self._read_aside(unit, memories))
         for unit in units:  # after the last wait, in which a unit with a tail may have moved
             if unit.offset != NOWHERE:
-                memories[unit] = store.arena.memory[unit.offset : unit.offset + unit.nbytes]
+                memories[unit] = inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]
         if missing := [unit for unit in units if unit not in memories]:
             host.report_damage(missing)
             raise SampleLost("a unit here is damaged, or has moved")
         return memories
 
     async def _read_aside(self, unit: Unit, memories: dict[Unit, memoryview]) -> None:
-        place, store = unit.disk, self._host.store
+        place, inventory = unit.disk, self._host.inventory
         assert place is not None
         start, nbytes = diskio.cover([place])
         buffer = diskio.aligned_buffer(nbytes)
         try:
-            (intact,) = await off_loop(diskio.read_units, store.segment_of(place).path, [place], buffer)
+            (intact,) = await off_loop(diskio.read_units, inventory.segment_of(place).path, [place], buffer)
         except OSError as error:
             raise StorageError(f"a unit cannot be read from disk: {error}") from None
         if intact:
             memories[unit] = buffer[place.offset - start :][: place.nbytes]
         else:
-            store.damaged(unit, place)
+            inventory.damaged(unit, place)
 
     async def _patiently(self, work: Awaitable[object]) -> None:
         """Tell the reader meanwhile that this node is alive."""
@@ -271,7 +271,7 @@ class _Caller:
         if (peer := self._server.writers.get(request.writer)) is None:
             raise AuthError("this writer is not connected to the catalog")
         with self._host.admission.filling(peer, request.offset, request.nbytes):
-            memory = self._host.store.arena.memory[request.offset : request.offset + request.nbytes]
+            memory = self._host.inventory.arena.memory[request.offset : request.offset + request.nbytes]
             await self._move([memory], False)
         self._server.received_bytes += request.nbytes
         await self._send(f.Ready())
@@ -283,7 +283,7 @@ class _Caller:
             self._loan.end()
             self._loan = None
         if pinned:
-            self._host.store.unpin(pinned)
+            self._host.inventory.unpin(pinned)
             self._host.settle()
 
     async def _read(self, nbytes: int) -> bytearray:

@@ -8,7 +8,7 @@ import socket
 
 from streamq.address import peer_uid
 from streamq.engine.node.conversation import Conversation, Handler
-from streamq.engine.node.node import Host
+from streamq.engine.node.node import Node
 from streamq.errors import AuthError, ProtocolError
 from streamq.protocol import messages as p
 
@@ -16,7 +16,7 @@ _READ_BYTES = 1 << 16
 
 
 class Connection(Conversation[p.Request]):
-    def __init__(self, host: Host, sock: socket.socket) -> None:
+    def __init__(self, host: Node, sock: socket.socket) -> None:
         super().__init__(p.request_deframer(), self._write)
         self._host = host
         self._socket = sock
@@ -35,7 +35,7 @@ class Connection(Conversation[p.Request]):
             raise AuthError(f"this engine serves user {os.geteuid()} only: run the client as that user")
         p.check_greeting(greeting, "client")
         try:
-            socket.send_fds(self._socket, [p.frame(self._host.welcome)], [self._host.store.arena.fd])
+            socket.send_fds(self._socket, [p.frame(self._host.welcome)], [self._host.inventory.arena.fd])
         except ConnectionError:  # the client has gone, which the reader will notice
             pass
         except OSError as error:

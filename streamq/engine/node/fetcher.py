@@ -25,7 +25,7 @@ from streamq.tiers import diskio
 from streamq.units.format import Blueprint
 
 if TYPE_CHECKING:
-    from streamq.engine.node.node import Host
+    from streamq.engine.node.node import Node
 
 _THREADS = 16
 _MIRROR_S = 60.0  # for a reader that never comes
@@ -42,9 +42,9 @@ class _Mirror:
 
 
 class Fetcher:
-    def __init__(self, host: Host, network: p.Network) -> None:
+    def __init__(self, host: Node, network: p.Network) -> None:
         self._host = host
-        self._store = host.store
+        self._inventory = host.inventory
         self._network = network
         self._wires = BulkPool()
         self._threads = ThreadPoolExecutor(_THREADS, "streamq-fetch")
@@ -67,7 +67,7 @@ class Fetcher:
                     await self._in_thread(lambda: visit.close(confirm=True))
         except StreamqError:
             for unit in units:
-                self._store.drop(unit)
+                self._inventory.drop(unit)
             raise
         return units
 
@@ -113,7 +113,7 @@ class Fetcher:
         for key, mirror in list(self._mirrors.items()):
             if not mirror.waiters and (pressed or mirror.readers <= 0 or mirror.expires < now or mirror.unit is None):
                 del self._mirrors[key]
-                self._store.unhold([mirror.unit] if mirror.unit else [])
+                self._inventory.unhold([mirror.unit] if mirror.unit else [])
 
     async def _fill(self, holder: p.Holder, wanted: dict[int, _Mirror]) -> None:
         units: list[Unit] = []
@@ -127,7 +127,7 @@ class Fetcher:
             for mirror, unit in zip(wanted.values(), units, strict=True):
                 mirror.unit = unit
         except StreamqError:  # each reader goes to the holder itself, and learns why if that fails too
-            self._store.unhold(units)
+            self._inventory.unhold(units)
         for mirror in wanted.values():
             mirror.tried.set()
 
@@ -135,9 +135,9 @@ class Fetcher:
         """Make a unit of an excerpt. Returns the parts of it that are still to come, and from where."""
         rows, columns = view.stride - 1, range(len(view.layout.columns))
         sizes = [[end - start for start, end in pairwise(view.bounds(column, 0, rows))] for column in columns]
-        blueprint, store = Blueprint(view.layout, rows, sizes), self._store
-        roomy = store.used_bytes + blueprint.nbytes <= self._host.admission.new_key_bytes_max
-        if not roomy or (offset := store.allocate(blueprint.nbytes)) is None:
+        blueprint, inventory = Blueprint(view.layout, rows, sizes), self._inventory
+        roomy = inventory.used_bytes + blueprint.nbytes <= self._host.admission.new_key_bytes_max
+        if not roomy or (offset := inventory.allocate(blueprint.nbytes)) is None:
             raise CapacityError("there is no room for a copy")
         units.append(Unit(rows, blueprint.nbytes, offset, holds=1))
         blueprint.write_head(memory := self._memory(units[-1]))
@@ -163,7 +163,7 @@ class Fetcher:
 
     async def _acquire(self, nbytes: int, patience_s: float) -> int:
         """Raises `Timeout` if there may be room later, and `CapacityError` if there never will."""
-        admission, budget_bytes = self._host.admission, self._store.budget_bytes
+        admission, budget_bytes = self._host.admission, self._inventory.budget_bytes
         no_room = f"node {self._network.node!r} has no room for {format_size(nbytes)}"
         if nbytes > budget_bytes:
             raise CapacityError(f"{no_room}, more than its whole memory={format_size(budget_bytes)}: raise that")
@@ -175,4 +175,4 @@ class Fetcher:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     def _memory(self, unit: Unit) -> memoryview:
-        return self._store.arena.memory[unit.offset : unit.offset + unit.nbytes]
+        return self._inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]

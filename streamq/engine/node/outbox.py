@@ -15,7 +15,7 @@ from streamq.protocol.messages import Message, Reply
 
 if TYPE_CHECKING:
     from streamq.engine.cluster.grants import Reach
-    from streamq.engine.node.node import Host
+    from streamq.engine.node.node import Node
 
 LOSS = "their only copy was on a node that was lost, a disk that damaged it, or the card of a producer that died"
 
@@ -42,7 +42,7 @@ class Outbox:
 
     def __init__(
         self,
-        host: Host,
+        host: Node,
         send: Callable[[Message], None],
         on_failure: Callable[[int, StreamqError], None],
         reach: Reach | None,
@@ -50,7 +50,7 @@ class Outbox:
     ) -> None:
         """A patient reader has a timeout of its own, so it is not failed for a producer that does not answer."""
         self._host = host
-        self._store = host.store
+        self._inventory = host.inventory
         self._send = send
         self._on_failure = on_failure
         self._reach = reach
@@ -81,7 +81,7 @@ class Outbox:
     def release(self, id: int) -> None:
         if (loan := self.reads.pop(id, None)) is not None:
             self._host.hbm.give_back(loan.tails)
-            self._store.unpin(loan.pinned)
+            self._inventory.unpin(loan.pinned)
 
     def close(self) -> None:
         self.queue.clear()
@@ -117,7 +117,7 @@ class Outbox:
 
     def _load(self, entry: _Queued, read: Read) -> None:
         self._pin(read, read.units)
-        entry.item, entry.waits = read, self._host.transfers.load(read.units, self._store.budget_bytes)
+        entry.item, entry.waits = read, self._host.transfers.load(read.units, self._inventory.budget_bytes)
         for load in entry.waits:
             load.add_done_callback(self._progress)
 
@@ -131,16 +131,16 @@ class Outbox:
             entry.waits = set()
             if read.plan.id in self.reads and entry.error is None:
                 then(entry, done)
-            self._store.unhold(read.units)
+            self._inventory.unhold(read.units)
             self._progress(None)
 
         entry.waits = {asyncio.get_running_loop().create_future()}
-        self._store.hold(read.units)
+        self._inventory.hold(read.units)
         self._host.tasks.start_soon(run)
 
     def _pin(self, read: Read, units: list[Unit]) -> None:
         self.reads[read.plan.id].pinned += units
-        self._store.pin(units)
+        self._inventory.pin(units)
 
     def _progress(self, _: object) -> None:
         self._drain()
@@ -160,7 +160,7 @@ class Outbox:
                 self._send_plan(item)
 
     def _send_plan(self, read: Read) -> None:
-        self._store.locate(read)
+        self._inventory.locate(read)
         if self._host.hbm.pools:
             self.reads[read.plan.id].tails = self._host.hbm.lend(read.plan, read.units)
         self._send(read.plan)

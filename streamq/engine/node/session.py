@@ -16,7 +16,7 @@ from streamq.protocol import messages as p
 
 if TYPE_CHECKING:
     from streamq.engine.cluster.grants import Reach
-    from streamq.engine.node.node import Host
+    from streamq.engine.node.node import Node
 
 _log = logging.getLogger(__name__)
 LATER = object()  # a handler's result when something else will answer the request
@@ -24,7 +24,7 @@ LATER = object()  # a handler's result when something else will answer the reque
 
 class LocalSession:
     def __init__(
-        self, host: Host, send: Callable[[p.Message], None], hang_up: Callable[[], None], reach: Reach | None
+        self, host: Node, send: Callable[[p.Message], None], hang_up: Callable[[], None], reach: Reach | None
     ) -> None:
         self.send = send
         self.hang_up = hang_up
@@ -91,14 +91,14 @@ class LocalSession:
             raise ProtocolError("a commit carries a unit of another size than it says")
         self._admission.claim(self.peer, request.offset, request.nbytes)
         if request.unit:
-            self._host.store.arena.memory[request.offset : request.offset + request.nbytes] = request.unit
+            self._host.inventory.arena.memory[request.offset : request.offset + request.nbytes] = request.unit
             request.unit = b""
         unit = Unit(request.rows, request.nbytes, request.offset)
         try:
             if request.tail is not None:
                 self._host.hbm.admit(unit, request.tail)
         except StreamqError:
-            self._host.store.drop(unit)
+            self._host.inventory.drop(unit)
             raise
         return unit
 

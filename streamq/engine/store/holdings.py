@@ -8,14 +8,14 @@ import msgspec
 
 from streamq.engine.catalog.effects import Effect
 from streamq.engine.catalog.samples.sample import NOWHERE, Unit
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 
 
 class Holdings:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
         self.effects: list[Effect] = []
         self.frayed: set[Unit] = set()
         self.hints = m.Hints([], [])
@@ -25,21 +25,21 @@ class Holdings:
 
     def keep(self, unit: Unit) -> int:
         unit.live = unit.rows
-        self._store.adopt(unit)
-        return self._store.number(unit)
+        self._inventory.adopt(unit)
+        return self._inventory.number(unit)
 
     def units(self, ids: Iterable[int]) -> list[Unit]:
         """One that is not here reads as lost."""
-        return [self._store.numbered.get(id) or Unit(0, 0, NOWHERE) for id in ids]
+        return [self._inventory.numbered.get(id) or Unit(0, 0, NOWHERE) for id in ids]
 
     def forget(self, ids: Iterable[int]) -> None:
         for unit in self.units(ids):
             unit.live = 0
-            self._store.drop(unit)
+            self._inventory.drop(unit)
 
     def thin(self, message: m.Thin) -> None:
         for id, dead in message.units:
-            if (unit := self._store.numbered.get(id)) is not None and unit.live:
+            if (unit := self._inventory.numbered.get(id)) is not None and unit.live:
                 unit.dead, unit.live = bytearray(dead), dead.count(0)
                 self.frayed.add(unit)
 

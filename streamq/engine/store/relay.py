@@ -13,11 +13,11 @@ from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 
 if TYPE_CHECKING:
-    from streamq.engine.store.store import Member
+    from streamq.engine.store.store import Store
 
 
 class Relay(LocalSession):
-    def __init__(self, member: Member, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> None:
+    def __init__(self, member: Store, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> None:
         super().__init__(member, send, hang_up, None)
         self._member = member
         self._vendors: dict[int, str | None] = {}  # of the gets that are on their way
@@ -33,7 +33,7 @@ class Relay(LocalSession):
         self._lent[notice.id], notice.stored = notice.stored, []
         units = self._member.holdings.units(self._lent[notice.id])
         if not self.consuming:
-            self._member.store.heat.touch(units)
+            self._member.inventory.heat.touch(units)
             self.outbox.vendor = self._vendors.pop(notice.id, None)
         self.outbox.deliver(Read(notice, units))
 

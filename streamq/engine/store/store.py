@@ -21,9 +21,9 @@ from streamq.config.options import EngineOptions
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.durable import journal_file
-from streamq.engine.node.node import Host, directories
-from streamq.engine.node.tiers.copies import Store
-from streamq.engine.node.tiers.data_dir import Keeper
+from streamq.engine.node.node import Node, directories
+from streamq.engine.node.tiers.copies import Inventory
+from streamq.engine.node.tiers.data_dir import DataDir
 from streamq.engine.store.holdings import Holdings
 from streamq.engine.store.relay import Relay
 from streamq.errors import EngineUnavailable, StorageError
@@ -44,13 +44,13 @@ _ASK_AGAIN_S = 0.1
 _DIAL_PATIENCE_S = _GOODBYE_PATIENCE_S = 2.0
 
 
-class Member(Host):
+class Store(Node):
     def __init__(
         self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None, duct: Tunnel, stop: asyncio.Event
     ) -> None:
-        store = Store(Arena(options.memory_bytes))
-        self.holdings = Holdings(store)
-        super().__init__(options, tasks, spill_path, store, self.holdings)
+        inventory = Inventory(Arena(options.memory_bytes))
+        self.holdings = Holdings(inventory)
+        super().__init__(options, tasks, spill_path, inventory, self.holdings)
         self._duct = duct
         self._deframer = m.from_catalog()
         self._calls = Calls(self.send, tasks, self.settle)
@@ -65,7 +65,7 @@ class Member(Host):
         self._lost = asyncio.Event()
         self._stop = stop
         if self.data is not None:
-            self.keeper = Keeper(self.data, store, self.transfers, self)
+            self.keeper = DataDir(self.data, inventory, self.transfers, self)
 
     async def join(self, listener: socket.socket, host: str, beside_catalog: bool) -> m.Joined:
         options, keeper = self.options, self.keeper
@@ -157,13 +157,13 @@ class Member(Host):
             raise first.error()
         raise EngineUnavailable(f"the catalog at {self.options.join} did not answer this store")
 
-    def _adopt(self, keeper: Keeper, adopted: list[m.Adoption]) -> None:
+    def _adopt(self, keeper: DataDir, adopted: list[m.Adoption]) -> None:
         for adoption in adopted:
             unit = Unit(adoption.rows, 0, NOWHERE)
-            self.store.set_place(unit, adoption.place)
+            self.inventory.set_place(unit, adoption.place)
             self.holdings.keep(unit)
-        self.store.thinned.update(keeper.disk.all.values())
-        self.tiering.admit_recovered()
+        self.inventory.thinned.update(keeper.disk.all.values())
+        self.spill.admit_recovered()
 
     async def _write(self) -> None:
         while True:
@@ -211,7 +211,7 @@ class Member(Host):
     async def _save(self, units: list[Unit]) -> list[Place | None]:
         """Group commit: whoever gets the lock writes for all who wait."""
         assert self.keeper is not None
-        self.store.hold(units)
+        self.inventory.hold(units)
         try:
             if on_cards := [unit for unit in units if unit.tail is not None and not self.keeper.has(unit)]:
                 await self.keeper.save_here(on_cards)  # not under the lock, as their producer may be frozen
@@ -223,7 +223,7 @@ class Member(Host):
             self.report_damage(units)
             return [unit.disk for unit in units]
         finally:
-            self.store.unhold(units)
+            self.inventory.unhold(units)
 
     async def _fetch(self, message: m.Fetch) -> list[int]:
         assert self.fetcher is not None
@@ -251,7 +251,7 @@ async def _first(*events: asyncio.Event) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIterator[Member]:
+async def running_store(options: EngineOptions, stop: asyncio.Event) -> AsyncIterator[Store]:
     """A store that has joined. Raises `EngineUnavailable` if the catalog cannot be reached."""
     assert options.join is not None and options.key is not None
     dialling = partial(connect, options.join, options.key, options.node_timeout_s, _DIAL_PATIENCE_S)
@@ -261,7 +261,7 @@ async def running_member(options: EngineOptions, stop: asyncio.Event) -> AsyncIt
         host, port = split_tcp(options.address) if is_tcp(options.address) else (route_to(options.join), 0)
         listener = resources.enter_context(listen_tcp(host, port or options.bulk_port))
         tasks = anyio.create_task_group()
-        member = Member(options, tasks, resources.enter_context(directories(options)), duct, stop)
+        member = Store(options, tasks, resources.enter_context(directories(options)), duct, stop)
         resources.callback(member.close)
         # Other hosts cannot use a loopback address, so a store that joins by one is reached as the catalog is.
         chosen = is_tcp(options.address) and not is_wildcard(host)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from streamq.engine.catalog.effects import Notify
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.demand import Demand
 from streamq.engine.node.tiers.patience import Patience
 from streamq.engine.stopwatch import Stopwatch
@@ -31,11 +31,13 @@ class Grant(NamedTuple):
 
 
 class Admission:
-    def __init__(self, demand: Demand, store: Store, explain_node: Callable[[], str], full_timeout_s: float) -> None:
+    def __init__(
+        self, demand: Demand, inventory: Inventory, explain_node: Callable[[], str], full_timeout_s: float
+    ) -> None:
         self._patience = Patience(full_timeout_s)
         self._explain_node = explain_node
         self._demand = demand
-        self._store = store
+        self._inventory = inventory
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self.stopwatch = Stopwatch("room")  # runs while any write waits
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
@@ -49,7 +51,7 @@ class Admission:
 
     @property
     def new_key_bytes_max(self) -> int:
-        return (budget_bytes := self._store.budget_bytes) - budget_bytes // _HEADROOM_SHARE
+        return (budget_bytes := self._inventory.budget_bytes) - budget_bytes // _HEADROOM_SHARE
 
     @property
     def demand_bytes(self) -> int:
@@ -63,7 +65,7 @@ class Admission:
     def reserve(self, peer: int, request: Reserve) -> None:
         """Join the queue; `pump` answers."""
         _check_aligned(request.nbytes)
-        if request.nbytes > (budget_bytes := self._store.arena.full_budget_bytes):
+        if request.nbytes > (budget_bytes := self._inventory.arena.full_budget_bytes):
             raise CapacityError(
                 f"{name_some(request.keys)} of stream {request.stream!r} needs {format_size(request.nbytes)}, more "
                 f"than the whole memory budget of {format_size(budget_bytes)}: raise memory=",
@@ -98,12 +100,12 @@ class Admission:
     def take_slab(self, peer: int, nbytes: int) -> int | None:
         """Space ahead of need is given only while there is plenty, since its holder may be slow to give it back."""
         _check_aligned(nbytes)
-        store = self._store
-        if self.waiting or self.slab_bytes + nbytes > store.budget_bytes // _SLAB_SHARE:
+        inventory = self._inventory
+        if self.waiting or self.slab_bytes + nbytes > inventory.budget_bytes // _SLAB_SHARE:
             return None
-        if store.used_bytes + nbytes > self.new_key_bytes_max - store.budget_bytes // _SLAB_SHARE:
+        if inventory.used_bytes + nbytes > self.new_key_bytes_max - inventory.budget_bytes // _SLAB_SHARE:
             return None
-        offset = store.allocate(nbytes)
+        offset = inventory.allocate(nbytes)
         if offset is not None:
             self._add_grant(peer, offset, Grant(nbytes, slab=True))
             self._slab_holders.add(peer)
@@ -116,7 +118,7 @@ class Admission:
         if grant.nbytes > nbytes and grant.slab:
             self._add_grant(peer, offset + nbytes, Grant(grant.nbytes - nbytes, slab=True))
         elif grant.nbytes > nbytes:
-            self._store.free(offset + nbytes, grant.nbytes - nbytes)
+            self._inventory.free(offset + nbytes, grant.nbytes - nbytes)
 
     @contextlib.contextmanager
     def filling(self, peer: int, offset: int, nbytes: int) -> Iterator[None]:
@@ -137,7 +139,7 @@ class Admission:
         if peer != _ENGINE and offset in self._grants.get(_ENGINE, ()):  # its push has failed, but is not yet over
             self._abandoned.add((peer, offset))
         else:
-            self._store.free(offset, self._pop_grant(peer, offset).nbytes)
+            self._inventory.free(offset, self._pop_grant(peer, offset).nbytes)
 
     def leave(self, peer: int, *, gone: bool) -> None:
         """Until a peer is `gone` it may still be writing into its grants."""
@@ -160,12 +162,14 @@ class Admission:
                 continue
             if known < len(request.keys):
                 new_keys.append((ticket, known > 0 and request.divisible))
-            elif not self._grant(ticket, self._store.budget_bytes):
+            elif not self._grant(ticket, self._inventory.budget_bytes):
                 self.completions_blocked = True
         blocked = self.completions_blocked
         for ticket, mixed in new_keys:
             huge = self.waiting[ticket].nbytes > self.new_key_bytes_max
-            blocked = blocked or not self._grant(ticket, self._store.budget_bytes if huge else self.new_key_bytes_max)
+            blocked = blocked or not self._grant(
+                ticket, self._inventory.budget_bytes if huge else self.new_key_bytes_max
+            )
             if blocked and mixed:  # its writer splits it, so that the completing writes among it can pass
                 self._refuse(ticket, CapacityError("the engine is full"))
         self._time_wait()
@@ -175,10 +179,10 @@ class Admission:
             self._slab_holders.clear()
 
     def explain(self) -> str:
-        store, holes = self._store, self.fragmented
+        inventory, holes = self._inventory, self.fragmented
         squeezed = " (all that the node's other processes leave)" * self._is_squeezed()
         return (
-            f"the engine is full: {format_size(store.used_bytes)} of memory={format_size(store.budget_bytes)}"
+            f"the engine is full: {format_size(inventory.used_bytes)} of memory={format_size(inventory.budget_bytes)}"
             f"{squeezed} is in use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave "
             f"1/{_HEADROOM_SHARE} free; {self._explain_node()}; {self._demand.holders()}"
         )
@@ -199,7 +203,7 @@ class Admission:
 
         Those who read by key never say what they wait for, so only time can tell that they wait for these very puts.
         """
-        patience, held_bytes = self._patience, self._store.used_bytes - self.slab_bytes - self.reserved_bytes
+        patience, held_bytes = self._patience, self._inventory.used_bytes - self.slab_bytes - self.reserved_bytes
         patience.tick(now, self.waiting, self._demand.uses, held_bytes)
         for peer in patience.worrying():
             self.warn(peer, self._explain_wait)
@@ -220,7 +224,7 @@ class Admission:
         )
 
     def _is_squeezed(self) -> bool:
-        return self._store.budget_bytes < self._store.arena.full_budget_bytes
+        return self._inventory.budget_bytes < self._inventory.arena.full_budget_bytes
 
     def _remedy(self) -> str:
         memory = "free some of the node's memory" if self._is_squeezed() else "raise memory="
@@ -245,10 +249,10 @@ class Admission:
     def _grant(self, ticket: tuple[int, int], ceiling: int) -> bool:
         """Whether the request was answered."""
         nbytes = self.waiting[ticket].nbytes
-        if self._store.used_bytes + nbytes > ceiling:
+        if self._inventory.used_bytes + nbytes > ceiling:
             return False
         try:
-            offset = self._store.allocate(nbytes)
+            offset = self._inventory.allocate(nbytes)
         except CapacityError as error:
             self._refuse(ticket, error)
             return True
@@ -259,7 +263,7 @@ class Admission:
         self._stuck_since = None
         self._patience.granted(ticket)
         self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
-        self._send(ticket[0], Reply(ticket[1], (offset, self._store.arena.epoch_of(offset, nbytes))))
+        self._send(ticket[0], Reply(ticket[1], (offset, self._inventory.arena.epoch_of(offset, nbytes))))
         return True
 
     def _refuse(self, ticket: tuple[int, int], error: StreamqError) -> None:

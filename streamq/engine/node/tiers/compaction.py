@@ -17,10 +17,10 @@ from anyio.abc import TaskGroup
 
 from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import Store
-from streamq.engine.node.tiers.data_dir import Keeper
+from streamq.engine.node.tiers.copies import Inventory
+from streamq.engine.node.tiers.data_dir import DataDir
 from streamq.engine.node.tiers.demand import Demand
-from streamq.engine.node.tiers.disk import Transfers, groups, in_disk_order
+from streamq.engine.node.tiers.transfers import Transfers, groups, in_disk_order
 from streamq.errors import ProtocolError
 from streamq.sizes import KiB, MiB
 from streamq.tiers.ssd import Segment, Segments
@@ -54,18 +54,18 @@ async def _in_turns(units: Iterable[Unit]) -> AsyncIterator[Unit]:
             turn_ends = time.monotonic() + _TURN_S
 
 
-class Tidying:
+class Compaction:
     def __init__(
         self,
         demand: Demand,
-        store: Store,
+        inventory: Inventory,
         admission: Admission,
         transfers: Transfers,
-        keeper: Callable[[], Keeper | None],
+        keeper: Callable[[], DataDir | None],
         settle: Callable[[], None],
     ) -> None:
         self._demand = demand
-        self._store = store
+        self._inventory = inventory
         self._admission = admission
         self._transfers = transfers
         self._keeper = keeper
@@ -80,7 +80,7 @@ class Tidying:
     async def run(self, tasks: TaskGroup) -> None:
         swept_at = 0.0
         while True:
-            await anyio.sleep(0.02 if any(disk.all for disk in self._store.disks) else _QUIET_S / 5)
+            await anyio.sleep(0.02 if any(disk.all for disk in self._inventory.disks) else _QUIET_S / 5)
             self._remove_empty(tasks, everything=False)
             pressed = bool(self._admission.waiting)
             if time.monotonic() - swept_at >= (_QUIET_S / 5 if pressed else _QUIET_S):
@@ -88,18 +88,18 @@ class Tidying:
                 swept_at = time.monotonic()
 
     async def _sweep(self, tasks: TaskGroup, pressed: bool) -> None:
-        store, active = self._store, self._demand.take_frayed()
-        store.thinned.update(store.segment_of(unit.disk) for unit in active if unit.disk is not None)
+        inventory, active = self._inventory, self._demand.take_frayed()
+        inventory.thinned.update(inventory.segment_of(unit.disk) for unit in active if unit.disk is not None)
         self._units = {unit for unit in self._units | active if unit.offset != NOWHERE}
         async for unit in _in_turns(self._units if pressed else self._units - active):
             if pressed or 4 * unit.live <= 3 * _rows_held(unit, unit.kept):
                 self._cut(unit)
         if self._admission.fragmented and time.monotonic() >= self._repack_after:
             await self._repack()
-        thinning, store.thinned = store.thinned, set()
+        thinning, inventory.thinned = inventory.thinned, set()
         quiet, self._segments = self._segments - thinning, thinning
         for segment in quiet:
-            disk = next((disk for disk in store.disks if segment.id in disk.all and disk.directory), None)
+            disk = next((disk for disk in inventory.disks if segment.id in disk.all and disk.directory), None)
             if disk is not None and not await self._evacuate(disk, segment):
                 self._segments.add(segment)
         self._remove_empty(tasks, everything=True)
@@ -107,12 +107,12 @@ class Tidying:
 
     async def _repack(self) -> None:
         """Only whole pages can be given to a large write, so gather the small units that are spread over them."""
-        store, started, self.busy = self._store, time.monotonic(), True
-        async for unit in _in_turns(store.resident):
+        inventory, started, self.busy = self._inventory, time.monotonic(), True
+        async for unit in _in_turns(inventory.resident):
             if not self._admission.fragmented:
                 break
-            if unit in store.resident and not unit.pins and unit.nbytes <= _REPACK_BYTES_MAX:
-                store.repack(unit)
+            if unit in inventory.resident and not unit.pins and unit.nbytes <= _REPACK_BYTES_MAX:
+                inventory.repack(unit)
         self.busy = False
         self._settle()
         if self._admission.fragmented:
@@ -125,25 +125,25 @@ class Tidying:
         before = unit.kept or range(unit.rows)
         kept = [row for row in before if not unit.dead[row]]
         if len(kept) < len(before):
-            memory = self._store.arena.memory[unit.offset : unit.offset + unit.nbytes]
+            memory = self._inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]
             try:
                 nbytes = cut(memory, [bisect_left(before, row) for row in kept])
             except ProtocolError:  # its writer made it badly, and its readers will say so
                 return
-            self._store.free(unit.offset + nbytes, unit.nbytes - nbytes)
+            self._inventory.free(unit.offset + nbytes, unit.nbytes - nbytes)
             unit.nbytes, unit.kept = nbytes, kept
 
     async def _evacuate(self, disk: Segments, segment: Segment) -> bool:
         """Empty a segment that is mostly waste. Returns False if that should be tried again later."""
-        store, live = self._store, _live_bytes(segment)
+        inventory, live = self._inventory, _live_bytes(segment)
         if 2 * live > segment.nbytes or segment.nbytes - live < _WASTE_BYTES_MIN:
             return True
         absent = sum(unit.nbytes for unit in segment.units if unit.offset == NOWHERE)
-        if segment.writing or store.used_bytes + min(live, absent) > store.budget_bytes:
+        if segment.writing or inventory.used_bytes + min(live, absent) > inventory.budget_bytes:
             return False
         disk.seal(segment)
         for group in groups(in_disk_order(list(segment.units)), self._transfers.group_bytes):
-            if loads := self._transfers.load(group, store.budget_bytes):
+            if loads := self._transfers.load(group, inventory.budget_bytes):
                 await asyncio.wait(loads)
             movable = [unit for unit in group if unit in segment.units and unit.offset != NOWHERE]
             movable = [unit for unit in movable if not (unit.pins or unit.holds or unit.tail)]
@@ -153,13 +153,13 @@ class Tidying:
                 await keeper.rewrite(movable)
             else:  # back in DRAM and smaller, they are spilled again if need be
                 for unit in movable:
-                    store.set_place(unit, None)
+                    inventory.set_place(unit, None)
         return not segment.units
 
     def _remove_empty(self, tasks: TaskGroup, everything: bool) -> None:
         """An open segment is spared while it is in use, or a consumer that keeps up would cost a file per unit."""
-        for disk in self._store.disks:
-            for segment in list(disk.all.values() if everything else self._store.thinned):
+        for disk in self._inventory.disks:
+            for segment in list(disk.all.values() if everything else self._inventory.thinned):
                 if segment.units or segment.writing or segment.id not in disk.all or not disk.directory:
                     continue
                 if (

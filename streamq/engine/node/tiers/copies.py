@@ -19,7 +19,7 @@ from streamq.units.place import Place
 _log = logging.getLogger(__name__)
 
 
-class Store:
+class Inventory:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.allocate = arena.allocate

@@ -11,9 +11,9 @@ from typing import Protocol
 
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Unit
-from streamq.engine.node.tiers.copies import Store
-from streamq.engine.node.tiers.disk import Transfers, groups
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.hbm import whole_bytes
+from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.errors import StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
@@ -46,11 +46,11 @@ def data_directory(path: str) -> Iterator[None]:
         os.close(lock)
 
 
-class Keeper:
-    def __init__(self, disk: Segments, store: Store, transfers: Transfers, log: Log) -> None:
+class DataDir:
+    def __init__(self, disk: Segments, inventory: Inventory, transfers: Transfers, log: Log) -> None:
         self.disk = disk
         self.log = log
-        self._store = store
+        self._inventory = inventory
         self._transfers = transfers
         self._room_bytes = 0
 
@@ -86,30 +86,30 @@ class Keeper:
 
     async def save_here(self, units: list[Unit]) -> None:
         """Make the data directory the disk copy of these units."""
-        self._store.hold(units)
+        self._inventory.hold(units)
         try:
             for group in groups(units):
                 await self._check_room(sum(map(whole_bytes, group)))
                 for part in groups(group):  # they may have moved during the wait
                     for unit, place in zip(part, await self._transfers.save(part, self.disk), strict=True):
-                        self._store.set_place(unit, place)
+                        self._inventory.set_place(unit, place)
         except OSError as error:
             raise StorageError(f"cannot write to data_dir={self.disk.directory!r}: {error.strerror}") from error
         finally:
-            self._store.unhold(units)
+            self._inventory.unhold(units)
 
     async def rewrite(self, units: list[Unit]) -> None:
         """Give resident units a new place, so that the segment that they were in can go."""
-        self._store.hold(units)
+        self._inventory.hold(units)
         try:
             with contextlib.suppress(OSError):
                 places = await self._transfers.save(units, self.disk) if units else []
                 for unit, place in zip(units, places, strict=True):
                     if unit.disk is not None and place is not None and not unit.pins and unit.holds == 1:
                         self.log.append(r.Moved(unit.disk, place))
-                        self._store.set_place(unit, place)
+                        self._inventory.set_place(unit, place)
         finally:
-            self._store.unhold(units)
+            self._inventory.unhold(units)
 
     async def _check_room(self, nbytes: int) -> None:
         needed = nbytes + self.spare_bytes

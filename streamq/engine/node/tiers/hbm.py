@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from streamq.engine.catalog.samples.sample import Tail, Unit
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.demand import Demand
 from streamq.errors import CapacityError, DeviceError, ProtocolError, StreamqError
 from streamq.protocol import messages as p
@@ -69,10 +69,10 @@ def whole_bytes(unit: Unit) -> int:
 
 class Hbm:
     def __init__(
-        self, demand: Demand, store: Store, admission: Admission, tasks: TaskGroup, settle: Callable[[], None]
+        self, demand: Demand, inventory: Inventory, admission: Admission, tasks: TaskGroup, settle: Callable[[], None]
     ) -> None:
         self._demand = demand
-        self._store = store
+        self._inventory = inventory
         self._admission = admission
         self._tasks = tasks
         self._settle = settle
@@ -81,14 +81,14 @@ class Hbm:
         self._jobs = itertools.count(1)
         self._ticked_at = 0.0
         self.demoted_bytes = self.lost_units = 0
-        store.on_tail_dropped = self._retire
+        inventory.on_tail_dropped = self._retire
 
     # Pools.
 
     def join(self, offer: p.OfferPool, send: Callable[[p.Message], None]) -> Pool:
         if offer.pool in self.pools:
             raise ProtocolError(f"there is a pool {offer.pool!r} already")
-        self.pools[offer.pool] = Pool(offer, send, Placement(offer.nbytes, self._store.heat, whole_bytes))
+        self.pools[offer.pool] = Pool(offer, send, Placement(offer.nbytes, self._inventory.heat, whole_bytes))
         return self.pools[offer.pool]
 
     async def evacuate(self, pool: Pool) -> None:
@@ -115,7 +115,7 @@ class Hbm:
         pool = self.pools.get(spot.pool)
         if pool is None or not pool.open:
             raise DeviceError("the HBM pool that this put was written to is closed")
-        if unit.nbytes + spot.nbytes > self._store.budget_bytes:
+        if unit.nbytes + spot.nbytes > self._inventory.budget_bytes:
             raise ProtocolError("a unit in HBM must fit in the memory budget")
         unit.tail = Tail(spot.pool, spot.offset, spot.nbytes, unit.offset, unit.nbytes)
         pool.units[unit] = None
@@ -187,7 +187,7 @@ class Hbm:
             yield copy or unit
         finally:
             if copy is not None:
-                self._store.drop(copy)
+                self._inventory.drop(copy)
 
     def stats(self) -> dict[str, Any]:
         pools = self.pools.values()
@@ -203,7 +203,7 @@ class Hbm:
 
     async def _drain(self, pool: Pool) -> None:
         """From the high watermark down to the low one, while DRAM has room. Failing that, new puts bypass the pool."""
-        store, policy = self._store, pool.policy
+        inventory, policy = self._inventory, pool.policy
         with contextlib.suppress(StreamqError):
             while pool.used_bytes > policy.high_bytes and pool.units:
                 started = time.monotonic()
@@ -213,7 +213,7 @@ class Hbm:
                 # Units that arrive meanwhile are not ranked, and must not push out those that are needed sooner.
                 excess = pool.used_bytes - policy.low_bytes
                 for unit in victims:
-                    full = store.used_bytes + whole_bytes(unit) > self._admission.new_key_bytes_max
+                    full = inventory.used_bytes + whole_bytes(unit) > self._admission.new_key_bytes_max
                     if full or excess <= 0 or pool.used_bytes <= policy.low_bytes:
                         break
                     excess -= 0 if unit.tail is None else unit.tail.nbytes
@@ -226,7 +226,7 @@ class Hbm:
         if (tail := unit.tail) is None:
             return None
         self.pools[tail.pool].check_answering()
-        store, nbytes = self._store, whole_bytes(unit)
+        inventory, nbytes = self._inventory, whole_bytes(unit)
         try:
             with anyio.fail_after(_PATIENCE_S):
                 copy = Unit(unit.rows, nbytes, await self._admission.acquire(nbytes, self._settle))
@@ -238,23 +238,23 @@ class Hbm:
             failure = await self._ask_owner(pool, tail, copy)
             if failure is None:
                 return copy
-        store.drop(copy)
+        inventory.drop(copy)
         if unit.tail is tail:
             raise DeviceError(f"a producer could not copy a unit out of HBM: {failure}")
         return None
 
     async def _ask_owner(self, pool: Pool, tail: Tail, copy: Unit) -> str | None:
         """Returns why it failed. If this raises, `copy` is dropped, but only once the owner cannot write to it."""
-        store, job, at = self._store, next(self._jobs), copy.offset + tail.head_bytes
-        store.arena.memory[copy.offset : at] = store.arena.memory[tail.head : tail.head + tail.head_bytes]
+        inventory, job, at = self._inventory, next(self._jobs), copy.offset + tail.head_bytes
+        inventory.arena.memory[copy.offset : at] = inventory.arena.memory[tail.head : tail.head + tail.head_bytes]
         done: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         pool.jobs[job] = done
-        pool.send(p.CopyOut(job, tail.offset, store.in_arena(at, tail.nbytes)))
+        pool.send(p.CopyOut(job, tail.offset, inventory.in_arena(at, tail.nbytes)))
         tail.readers += 1
 
         def clean_up(_: object) -> None:
             self.give_back([tail])
-            store.drop(copy)
+            inventory.drop(copy)
             self._settle()
 
         try:
@@ -269,12 +269,12 @@ class Hbm:
 
     def _replace(self, unit: Unit, copy: Unit) -> None:
         if unit.tail is None:
-            self._store.drop(copy)
+            self._inventory.drop(copy)
             return
         self.demoted_bytes += unit.tail.nbytes
         self._retire(unit)
         unit.nbytes = copy.nbytes
-        self._store.set_offset(unit, copy.offset)
+        self._inventory.set_offset(unit, copy.offset)
         if unit.dead is not None:
             self._demand.frayed.add(unit)
 
@@ -282,7 +282,7 @@ class Hbm:
         """Take a unit's head and tail from it. They are freed when their readers are done."""
         tail, unit.tail = unit.tail, None
         assert tail is not None
-        self._store.disown(unit)
+        self._inventory.disown(unit)
         if pool := self.pools.get(tail.pool):
             del pool.units[unit]
         tail.retired = True
@@ -290,7 +290,7 @@ class Hbm:
 
     def _free(self, tail: Tail) -> None:
         if tail.retired and not tail.readers:
-            self._store.free(tail.head, tail.head_bytes)
+            self._inventory.free(tail.head, tail.head_bytes)
             if pool := self.pools.get(tail.pool):
                 pool.used_bytes -= tail.nbytes
                 pool.send(p.Vacated(tail.offset, tail.nbytes))

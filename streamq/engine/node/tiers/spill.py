@@ -12,9 +12,9 @@ import anyio
 
 from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.demand import Demand
-from streamq.engine.node.tiers.disk import Transfers, groups
+from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.sizes import format_size
 from streamq.tiers import diskio
 from streamq.tiers.placement import Placement
@@ -26,16 +26,21 @@ _PREFETCH_LOADS_MAX = 4
 _RETRY_S = 0.5
 
 
-class Tiering:
+class Spill:
     def __init__(
-        self, demand: Demand, store: Store, admission: Admission, transfers: Transfers, settle: Callable[[], None]
+        self,
+        demand: Demand,
+        inventory: Inventory,
+        admission: Admission,
+        transfers: Transfers,
+        settle: Callable[[], None],
     ) -> None:
         self._demand = demand
-        self._store = store
+        self._inventory = inventory
         self._admission = admission
         self._transfers = transfers
         self._settle = settle
-        self._policy = Placement(store.budget_bytes, store.heat)
+        self._policy = Placement(inventory.budget_bytes, inventory.heat)
         self.spill: Segments | None = None
         self.limit_bytes = 0  # of spill files, and of durable units that have left DRAM
         self._error: str | None = None
@@ -53,7 +58,7 @@ class Tiering:
 
     @property
     def disk_bytes(self) -> int:
-        absent = self._store.disk_only_bytes  # a checkpoint that is being restored has no directory here
+        absent = self._inventory.disk_only_bytes  # a checkpoint that is being restored has no directory here
         durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.spill and disk.directory)
         return durable + (self.spill.nbytes if self.spill else 0)
 
@@ -61,15 +66,15 @@ class Tiering:
     def has_room(self) -> bool:
         """Whether spilling is making room, or is about to."""
         spare = self.limit_bytes - self.disk_bytes
-        return self.busy or (self.spill is not None and not self._error and spare > self._store.budget_bytes // 8)
+        return self.busy or (self.spill is not None and not self._error and spare > self._inventory.budget_bytes // 8)
 
     def last_needed(self, nbytes: int) -> list[Unit]:
         """Resident units to give up: `nbytes`, and an eighth of the budget more."""
-        store, found = self._store, []
-        self._policy.resize(store.budget_bytes)
-        nbytes += store.budget_bytes // 8
-        upcoming = self._demand.upcoming(store.budget_bytes, open_only=False)
-        for unit in self._policy.victims(store.resident, upcoming, spare_window=False):
+        inventory, found = self._inventory, []
+        self._policy.resize(inventory.budget_bytes)
+        nbytes += inventory.budget_bytes // 8
+        upcoming = self._demand.upcoming(inventory.budget_bytes, open_only=False)
+        for unit in self._policy.victims(inventory.resident, upcoming, spare_window=False):
             if nbytes > 0 and not unit.pins:
                 found.append(unit)
                 nbytes -= unit.nbytes
@@ -77,11 +82,11 @@ class Tiering:
 
     def poke(self) -> None:
         """Called after every round of requests, so it only decides whether there is work."""
-        store = self._store
-        self._policy.resize(store.budget_bytes)
-        if any(store.disk_only_bytes.values()):
+        inventory = self._inventory
+        self._policy.resize(inventory.budget_bytes)
+        if any(inventory.disk_only_bytes.values()):
             self._prefetch()
-        pressed = (store.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
+        pressed = (inventory.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
         if pressed and (time.monotonic() >= self._futile_until or self._pressure() != self._futile):
             self._wake.set()
 
@@ -117,28 +122,28 @@ class Tiering:
             "directory": self.spill and self.spill.directory.encode(errors="replace").decode(),
             "limit_bytes": self.limit_bytes if self.spill else 0,
             "used_bytes": self.disk_bytes,
-            "only_on_disk_bytes": self._store.disk_only_bytes.total(),
+            "only_on_disk_bytes": self._inventory.disk_only_bytes.total(),
             "written_bytes": self.spill.written_bytes if self.spill else 0,
             "read_bytes": self._transfers.read_bytes,
-            "lost_units": self._store.lost_units,
+            "lost_units": self._inventory.lost_units,
             "error": self._error,
         }
 
     def _is_crowded(self) -> bool:
         """Whether a waiting write needs even the space of the next batches."""
         admission, low_bytes = self._admission, self._policy.low_bytes
-        scattered = admission.fragmented and self._store.used_bytes <= low_bytes
+        scattered = admission.fragmented and self._inventory.used_bytes <= low_bytes
         return admission.completions_blocked or admission.demand_bytes > low_bytes or scattered
 
     def _pressure(self) -> object:
-        return self._store.used_bytes, self.disk_bytes, len(self._admission.waiting)
+        return self._inventory.used_bytes, self.disk_bytes, len(self._admission.waiting)
 
     def _progress(self) -> object:
         """Changes whenever there may be something new to prefetch."""
         return (
             self._demand.progress(),
-            self._store.used_bytes,
-            self._store.disk_only_bytes.total(),
+            self._inventory.used_bytes,
+            self._inventory.disk_only_bytes.total(),
             self._transfers.loads,
         )
 
@@ -154,7 +159,7 @@ class Tiering:
             if self._progress() == self._prefetched:
                 return
             # Half of the headroom lets prefetch go on while writers take every byte that they may.
-            ceiling = (self._store.budget_bytes + self._admission.new_key_bytes_max) // 2
+            ceiling = (self._inventory.budget_bytes + self._admission.new_key_bytes_max) // 2
             # Looking ahead gets an eighth of the loop's time. Waits for a core or for fresh pages are not its cost.
             spent = -time.thread_time()
             window = self._window()
@@ -169,22 +174,28 @@ class Tiering:
 
     async def _spill_round(self) -> bool:
         """Bring DRAM down to the low watermark, or lower if a waiting write needs it. Returns whether any was freed."""
-        store, policy, admission = self._store, self._policy, self._admission
-        if store.used_bytes <= policy.high_bytes and not admission.waiting:
+        inventory, policy, admission = self._inventory, self._policy, self._admission
+        if inventory.used_bytes <= policy.high_bytes and not admission.waiting:
             return False
-        excess = store.used_bytes - min(policy.low_bytes, admission.new_key_bytes_max - admission.demand_bytes)
+        excess = inventory.used_bytes - min(policy.low_bytes, admission.new_key_bytes_max - admission.demand_bytes)
         if admission.fragmented:  # the count of bytes cannot say how many units stand in the way
-            excess = max(excess, admission.demand_bytes, store.used_bytes // 4)
+            excess = max(excess, admission.demand_bytes, inventory.used_bytes // 4)
         room = self.limit_bytes - self.disk_bytes
         can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []
         # What prefetch wants comes first, or the two would move the same units in and out for ever.
-        upcoming = list(dict.fromkeys([*self._window(), *self._demand.upcoming(store.budget_bytes, open_only=False)]))
-        for unit in policy.victims(store.resident, upcoming, spare_window=not self._is_crowded()):
+        upcoming = list(
+            dict.fromkeys([*self._window(), *self._demand.upcoming(inventory.budget_bytes, open_only=False)])
+        )
+        for unit in policy.victims(inventory.resident, upcoming, spare_window=not self._is_crowded()):
             if excess <= 0:
                 break
             cost = (
-                unit.nbytes if unit.disk is None else 0 if store.disk_of(unit.disk) is self.spill else unit.disk.nbytes
+                unit.nbytes
+                if unit.disk is None
+                else 0
+                if inventory.disk_of(unit.disk) is self.spill
+                else unit.disk.nbytes
             )
             if unit.pins or cost > max(room, 0) or (unit.disk is None and not can_write):
                 continue
@@ -192,7 +203,7 @@ class Tiering:
             if unit.disk is None:
                 dirty.append(unit)
             else:
-                store.set_offset(unit, NOWHERE)
+                inventory.set_offset(unit, NOWHERE)
                 freed.append(unit)
         # Written in the order of need, they are read back in long runs.
         work = groups(self._still_dirty(dirty[::-1]), self._transfers.group_bytes)
@@ -205,7 +216,7 @@ class Tiering:
         return (unit for unit in units if unit.offset != NOWHERE and unit.disk is None and not unit.pins)
 
     async def _write(self, work: Iterator[list[Unit]], freed: list[Unit]) -> None:
-        store, spill = self._store, self.spill
+        inventory, spill = self._inventory, self.spill
         assert spill is not None
         for chosen in work:
             group = list(self._still_dirty(chosen))
@@ -216,7 +227,7 @@ class Tiering:
                 del group[len(group) * 3 // 4 :]
             if not group:
                 continue
-            store.hold(group)
+            inventory.hold(group)
             try:
                 places = await self._transfers.save(group, spill)
             except OSError as error:
@@ -228,10 +239,10 @@ class Tiering:
                 self._error = None
                 for unit, place in zip(group, places, strict=True):
                     if unit.disk is None:
-                        store.set_place(unit, place)
+                        inventory.set_place(unit, place)
                     if not unit.pins:
-                        store.set_offset(unit, NOWHERE)
+                        inventory.set_offset(unit, NOWHERE)
                         freed.append(unit)
             finally:
-                store.unhold(group)
+                inventory.unhold(group)
             self._settle()

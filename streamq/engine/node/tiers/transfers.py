@@ -12,7 +12,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from streamq.engine.catalog.samples.sample import NOWHERE, Unit
-from streamq.engine.node.tiers.copies import Store
+from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.hbm import Hbm
 from streamq.errors import CapacityError, DeviceError
 from streamq.sizes import MiB
@@ -68,12 +68,12 @@ def in_disk_order(units: Iterable[Unit]) -> list[Unit]:
 
 
 class Transfers:
-    def __init__(self, store: Store, hbm: Hbm, tasks: TaskGroup, settle: Callable[[], None]) -> None:
-        self._store = store
+    def __init__(self, inventory: Inventory, hbm: Hbm, tasks: TaskGroup, settle: Callable[[], None]) -> None:
+        self._inventory = inventory
         self._hbm = hbm
         self._tasks = tasks
         self._settle = settle
-        self.group_bytes = min(_GROUP_BYTES_MAX, store.budget_bytes // 16)
+        self.group_bytes = min(_GROUP_BYTES_MAX, inventory.budget_bytes // 16)
         self.loading: dict[Unit, asyncio.Future[None]] = {}
         self.loads = self.read_bytes = 0
         self._loaded_at = float("-inf")
@@ -103,42 +103,46 @@ class Transfers:
                     return await self.save([whole], disk)
             except (CapacityError, DeviceError) as error:
                 raise OSError(errno.EIO, str(error)) from error
-        store = self._store
-        store.pin(group)
+        inventory = self._inventory
+        inventory.pin(group)
         try:
             if group[0].offset != NOWHERE:
-                places = await disk.append(store.arena.memory, [(unit.offset, unit.nbytes) for unit in group])
+                places = await disk.append(inventory.arena.memory, [(unit.offset, unit.nbytes) for unit in group])
                 return [
                     Place(place.segment, place.offset, place.nbytes, place.checksum, unit.kept)
                     for place, unit in zip(places, group, strict=True)
                 ]
             if not (old := places_of(group)):
                 return [None]
-            copies = await disk.copy(store.segment_of(old[0]).path, old)
+            copies = await disk.copy(inventory.segment_of(old[0]).path, old)
             for unit, place, copy in zip(group, old, copies, strict=True):
                 if copy is None:
-                    store.damaged(unit, place)
+                    inventory.damaged(unit, place)
             return copies
         finally:
-            store.unpin(group)
+            inventory.unpin(group)
 
     async def verify(self, path: str, place: Place) -> bool:
         """A reader could not read this copy. Returns whether the engine can; if not, the copy is given up."""
-        store = self._store
-        segments = [disk.all[place.segment] for disk in store.disks if place.segment in disk.all]
+        inventory = self._inventory
+        segments = [disk.all[place.segment] for disk in inventory.disks if place.segment in disk.all]
         units = [unit for segment in segments for unit in segment.units if unit.disk == place and segment.path == path]
         if not units:
             return False
         known = places_of(units)
         (intact,) = await off_loop(diskio.verify_units, path, known)
         if not intact:
-            store.damaged(units[0], known[0])
+            inventory.damaged(units[0], known[0])
         return intact
 
     def _start_load(self, group: list[Unit], ceiling: int) -> bool:
         nbytes = diskio.cover(places_of(group))[1]
         try:
-            offset = self._store.allocate(nbytes, diskio.BLOCK) if self._store.used_bytes + nbytes <= ceiling else None
+            offset = (
+                self._inventory.allocate(nbytes, diskio.BLOCK)
+                if self._inventory.used_bytes + nbytes <= ceiling
+                else None
+            )
         except CapacityError:
             offset = None
         if offset is None:
@@ -146,19 +150,19 @@ class Transfers:
         done = asyncio.get_running_loop().create_future()
         self.loading.update(dict.fromkeys(group, done))
         self.loads += 1
-        self._store.pin(group)
+        self._inventory.pin(group)
         self._tasks.start_soon(self._load, group, places_of(group), offset, offset + nbytes, done)
         return True
 
     async def _load(
         self, group: list[Unit], places: list[Place], start: int, end: int, done: asyncio.Future[None]
     ) -> None:
-        store, base = self._store, start
+        inventory, base = self._inventory, start
         first, nbytes = diskio.cover(places)
         verdicts: Sequence[bool | None] = [None] * len(group)
         try:
             if group[0].disk is places[0]:
-                path, memory = store.segment_of(places[0]).path, store.arena.memory[base : base + nbytes]
+                path, memory = inventory.segment_of(places[0]).path, inventory.arena.memory[base : base + nbytes]
                 async with self._readers:
                     verdicts = await off_loop(diskio.salvage_units, path, places, memory, self._turns.take(nbytes))
                 self.read_bytes += nbytes
@@ -168,13 +172,13 @@ class Transfers:
             del self.loading[unit]
             if intact and unit.disk is place:
                 offset = base + place.offset - first
-                store.free(start, offset - start)
-                store.set_offset(unit, offset)
+                inventory.free(start, offset - start)
+                inventory.set_offset(unit, offset)
                 start = offset + place.nbytes
             elif intact is False:
-                store.damaged(unit, place)
-        store.free(start, end - start)
-        store.unpin(group)
+                inventory.damaged(unit, place)
+        inventory.free(start, end - start)
+        inventory.unpin(group)
         self.loads -= 1
         self._loaded_at = time.monotonic()
         done.set_result(None)
