@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
+UNIT_LOST = "their only copy was on a node that was lost, a disk that damaged it, or the card of a producer that died"
+
 
 class StreamqError(Exception):
     """The base of every streamq error. `keys` lists the samples concerned, where there are any."""

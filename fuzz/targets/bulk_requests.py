@@ -49,11 +49,11 @@ async def _serve(data: bytes, directory: Path) -> bool:
             writer.grant(request := commit(list(keys)))
             writer.say(request)
         units = list(engine.catalog.stream("s").table.units)
-        assert list(map(engine.inventory.number, units)) == [1, 2]
+        assert [unit.id for unit in units] == [1, 2]
         with ours, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(bytes(directory / "unused"))
-            server = BulkServer(engine, listener, b"")
-            server.writers[b"writer"] = next(iter(engine.peers))
+            server = BulkServer(engine.node.tiers, None, listener, p.Network("", "", "", "", 0, b"", 10.0))
+            server.writers[b"writer"] = next(iter(engine.node.peers))
             script = items(data)
             ours.sendall(data if script is None else b"".join(_framed(item, server.grant_key) for item in script))
             ours.shutdown(socket.SHUT_WR)
@@ -66,7 +66,7 @@ async def _serve(data: bytes, directory: Path) -> bool:
             finally:
                 answered = await answers
             caller._let_go()
-            assert not any(unit.pins for unit in units), "a unit stays pinned"
+            assert not engine.node.inventory.pins.counts, "a unit stays pinned"
             return b"Failure" not in answered
 
 

@@ -9,7 +9,6 @@ import anyio
 from fuzz.judging import refusable
 from fuzz.targets import stored
 from fuzz.targets.engines import engine_here, quieten, scratch
-from streamq.engine.durable.checkpoints import restore
 
 
 def seeds() -> Iterator[bytes]:
@@ -25,10 +24,10 @@ async def _restore(path: Path) -> bool:
     async with engine_here() as engine:
         restored = False
         with refusable():
-            await restore(engine, str(path))
+            await engine.checkpoints.restore(str(path))
             restored = True
         await quieten(engine)
-        assert restored or not (engine.catalog.streams or engine.inventory.used_bytes), (
+        assert restored or not (engine.catalog.streams or engine.node.inventory.used_bytes), (
             "a failed restore left something"
         )
         await stored.use(engine, path.parent)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import anyio
 import msgspec
@@ -96,8 +97,8 @@ async def _play(frames: list[bytes], directory: Path) -> bool:
         clients, at, accepted = [Client(engine, directory) for _ in range(3)], 0, True
         for step in steps:
             if step is True:
-                engine.catalog.tick(now := time.monotonic() + 60)
-                engine.admission.tick(now, False)
+                with mock.patch("time.monotonic", return_value=time.monotonic() + 60):
+                    engine.tick()
             elif step is False:
                 clients[at].close()
                 clients[at] = Client(engine, directory)
@@ -109,11 +110,11 @@ async def _play(frames: list[bytes], directory: Path) -> bool:
                 if isinstance(step, p.Commit) and not step.offset:
                     clients[at].grant(step)
                 if isinstance(step, p.Consume) and step.resumed and step.resumed.catalog == "same":
-                    step.resumed.catalog = engine.welcome.catalog
+                    step.resumed.catalog = engine.catalog.id
                 clients[at].say(step)
             accepted &= not clients[at].failed
-            engine.settle()
             await quieten(engine)
+            engine.catalog.validate()
         for client in clients:
             client.close()
         engine.tick()

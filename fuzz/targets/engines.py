@@ -33,7 +33,7 @@ async def quieten(engine: Engine) -> None:
     """Give the work that was left to tasks and threads a moment."""
     for _ in range(_TURNS_MAX):
         await asyncio.sleep(0)
-        if not (engine.busy or engine.transfers.loading):
+        if not (engine.node.tiers.busy or engine.node.tiers.transfers.loading):
             return
         await asyncio.sleep(0.001)
 
@@ -65,11 +65,11 @@ class Client(Conversation[p.Request]):
         self.receive(p.greeting())
 
     def greet(self, greeting: bytes) -> Handler[p.Request]:
-        return _Confined(self.engine.session(self.send, self.close), self._directory)
+        return _Confined(self.engine.open_session(self.send, self.close), self._directory)
 
     def say(self, message: p.Message) -> None:
-        self.receive(p.frame(message))
-        self.engine.settle()
+        with self.engine.node.turn:
+            self.receive(p.frame(message))
 
     def grant(self, commit: p.Commit) -> None:
         """Reserve space for a commit, and point it there."""

@@ -1,12 +1,13 @@
-"""The catalog's process: the catalog, its journal, a node of its own, and in a cluster the hub that others join."""
+"""The catalog's process, put together: the catalog, its journal, a node, and in a cluster the hub that stores join."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -14,82 +15,92 @@ from anyio.abc import TaskGroup
 
 from streamq.address import is_tcp
 from streamq.config.options import EngineOptions
+from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.receipts import Receipts
-from streamq.engine.catalog.samples.sample import HERE
+from streamq.engine.cluster.replication import Replication
+from streamq.engine.cluster.roster import Roster
+from streamq.engine.cluster.upstream import LocalCatalog
+from streamq.engine.dispatcher import Dispatcher
+from streamq.engine.durable.checkpoints import Checkpoints
+from streamq.engine.durable.journal import Journal
 from streamq.engine.durable.streams import DurableStreams
-from streamq.engine.node.node import Node, directories
-from streamq.engine.node.tiers.copies import Inventory
+from streamq.engine.node.node import Node
+from streamq.engine.node.tiers.tiers import directories
+from streamq.engine.selectors import load_selector
+from streamq.engine.services import Services
 from streamq.engine.session import Session
-from streamq.engine.stats.activity import Activity, Nodes
+from streamq.engine.stats.activity import Activity
 from streamq.engine.stats.bottlenecks import bottlenecks
+from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable
 from streamq.protocol import messages as p
-from streamq.tiers.dram import Arena
+from streamq.protocol.cluster import CATALOG_NODE
 
 if TYPE_CHECKING:
     from streamq.engine.cluster.hub import Hub
 
+_GRACE_PER_TIMEOUT = 3  # how long a store with durable units is waited for, in units of `node_timeout`
 
-class Engine(Node):
+
+class Engine:
     def __init__(self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None) -> None:
-        self.catalog = Catalog(time.monotonic())
-        super().__init__(options, tasks, spill_path, Inventory(Arena(options.memory_bytes)), self.catalog)
-        self.receipts = Receipts()
-        self.activity = Activity(self.catalog)
-        self.metrics_url: str | None = None
-        self.writers: dict[str, Session] = {}  # that have sent a commit, and may come back after a broken connection
-        self.durability = None if self.data is None else DurableStreams(self.data, self)
-        self.keeper = self.durability
-        self.hub: Hub | None = None
-        self.checkpointing = asyncio.Lock()
-        self.saves = 0  # of durable units in HBM, whose commits are not yet queued
+        self.options = options
         self._started = time.monotonic()
-
-    @property
-    def busy(self) -> bool:
-        others = self.durability, self.hub
-        writing = self.saves > 0 or self.checkpointing.locked()
-        return super().busy or writing or any(other is not None and other.busy for other in others)
+        self.catalog = catalog = Catalog(secrets.token_hex(8), load_selector, self._started)
+        grace_s = _GRACE_PER_TIMEOUT * options.node_timeout_s if is_tcp(options.address) else 0.0
+        self.roster = roster = Roster(self._submit, grace_s)
+        journal, turn = Journal(os.fsdecode(options.data_dir or b""), catalog), Turn()
+        self.dispatcher = Dispatcher(catalog, roster, journal, turn)
+        turn.steps.append(partial(self.dispatcher.submit, inputs.Wake()))
+        upstream = LocalCatalog(catalog, self._submit, roster, journal.caught_up)
+        self.node = node = Node(options, spill_path, upstream, tasks, turn)
+        node.welcome.catalog = catalog.id
+        roster.join(node, p.ONLY_NODE, node.tiers.data_dir.present)
+        replication = Replication(catalog, roster)
+        self.durable = DurableStreams(catalog, self._submit, journal, node, roster, replication)
+        self.checkpoints = Checkpoints(catalog, self._submit, self.durable, node, roster, replication)
+        self.activity = Activity(catalog)
+        self.services = Services(
+            catalog, self.dispatcher, upstream, node, roster, replication,
+            self.durable, self.checkpoints, self.activity, self.stats,
+        )  # fmt: skip
+        self.hub: Hub | None = None
+        self.metrics_url: str | None = None
 
     @property
     def address(self) -> str:
         return self.options.address if self.hub is None else self.hub.network.address
 
-    def session(self, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> Session:
-        return Session(self, send, hang_up, HERE)
+    def open_session(
+        self, send: Callable[[p.Message], None], hang_up: Callable[[], None], node: int | None = CATALOG_NODE
+    ) -> Session:
+        return Session(self.services, send, hang_up, node)
 
     def start(self) -> None:
-        super().start()
-        if self.durability is not None:
-            self.tasks.start_soon(self.durability.run)
-            self.tasks.start_soon(self.durability.journal.run)
+        self.node.start()
+        self.durable.start()
         if self.hub is not None:
-            self.hub.start()
-
-    def settle(self) -> None:
-        self.catalog.wake()
-        super().settle()
-        if self.hub is not None:
-            self.hub.settle()
+            self.hub.start(self.durable.identity)
 
     def tick(self) -> None:
-        self.catalog.tick(now := time.monotonic())
+        self._submit(inputs.Tick())
+        self.roster.tick(now := time.monotonic())
         if self.hub is not None:
             self.hub.tick(now)
-        super().tick()
+        self.node.tick(now)
         if self.activity.is_due:
-            self.activity.note(self.nodes(), time.process_time())
+            self.activity.note(self.roster.node_stats(), time.process_time())
 
     def hang_up(self) -> None:
-        """With no data directory there is nothing to come back to, so clients are told not to wait."""
-        for peer in list(self.peers.values()) if self.hub is not None and self.durability is None else ():
-            peer.send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
-        super().hang_up()
+        """With no data directory there is nothing to come back to, so clients over TCP are told not to wait."""
+        if self.hub is not None and not self.node.tiers.data_dir.present:
+            for send in list(self.node.peers.values()):
+                send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
+        self.node.hang_up()
 
     def stats(self) -> dict[str, Any]:
-        self.catalog.clock.now = time.monotonic()
-        nodes = self.nodes()
+        self._submit(inputs.Wake())  # which brings the catalog's clock up to date
+        nodes = self.roster.node_stats()
         node = next(iter(nodes.values()))
         activity = self.activity.stats(nodes, time.process_time())
         return {
@@ -98,20 +109,19 @@ class Engine(Node):
                 "pid": os.getpid(),
                 "uptime_s": time.monotonic() - self._started,
                 "cpu_s": time.process_time(),
-                "connections": len(self.peers),
+                "connections": len(self.node.peers),
                 "metrics": self.metrics_url,
             },
             **{tier: node[tier] for tier in ("memory", "hbm", "spill")},
-            "data": self.durability and self.durability.stats(),
+            "data": self.durable.stats(),
             "cluster": self.hub and {"nodes": nodes, **self.hub.stats()},
             "streams": {name: stream.stats() for name, stream in self.catalog.streams.items()},
             "activity": activity,
             "bottlenecks": bottlenecks(self.catalog, nodes, activity),
         }
 
-    def nodes(self) -> Nodes:
-        """This one is first."""
-        return {p.ONLY_NODE: self.node_stats()} if self.hub is None else self.hub.nodes(self.node_stats())
+    def _submit(self, request: inputs.Input) -> None:
+        self.dispatcher.submit(request)
 
 
 @contextlib.asynccontextmanager
@@ -120,18 +130,17 @@ async def running_engine(options: EngineOptions) -> AsyncIterator[Engine]:
     with contextlib.ExitStack() as resources:
         tasks = anyio.create_task_group()
         engine = Engine(options, tasks, resources.enter_context(directories(options)))
-        resources.callback(engine.close)
+        resources.callback(engine.node.close)
         if is_tcp(options.address):
             from streamq.engine.cluster.hub import open_hub  # ZeroMQ loads only for those who use it
 
-            engine.hub = resources.enter_context(open_hub(engine))
-        if engine.durability is not None:
-            await engine.durability.recover()
-            engine.spill.admit_recovered()
+            parts = engine.services
+            hub = open_hub(parts.node, parts.upstream, parts.roster, parts.replication, engine.open_session)
+            engine.hub = resources.enter_context(hub)
+        await engine.durable.recover(in_cluster=engine.hub is not None)
         async with tasks:
             engine.start()
             yield engine
-            if engine.durability is not None:
-                await engine.durability.journal.synced()
+            await engine.durable.journal.synced()
             engine.hang_up()
             tasks.cancel_scope.cancel()

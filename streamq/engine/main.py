@@ -20,7 +20,7 @@ import msgspec
 from streamq.address import is_tcp, unique_address
 from streamq.config.options import EngineOptions, Started
 from streamq.engine.engine import running_engine
-from streamq.engine.node.connection import Connection
+from streamq.engine.node.connection import Connection, OpenSession
 from streamq.engine.node.node import Node
 from streamq.engine.stats.export import exporting
 from streamq.errors import AuthError, EngineUnavailable, StreamqError
@@ -53,9 +53,9 @@ async def _lead(
 ) -> None:
     with exporting(options.metrics) as export:
         async with running_engine(options) as engine:
-            export(engine)
-            doors.open(engine)
-            engine.tasks.start_soon(_tick, engine, owner, stop)
+            engine.metrics_url = export(engine.stats)
+            doors.open(engine.node, engine.open_session)
+            engine.node.tasks.start_soon(_tick, engine.tick, owner, stop)
             _log.info("serving at %s", engine.address)
             on_ready(Started(engine.address, doors.local))
             await stop.wait()
@@ -73,17 +73,17 @@ async def _stay_joined(
     complaint = None
     while not stop.is_set() and (owner is None or os.getppid() == owner):
         try:
-            async with running_store(options, stop) as member:
-                doors.open(member)
-                member.tasks.start_soon(_tick, member, owner, stop)
+            async with running_store(options, stop) as store:
+                doors.open(store.node, store.open_session)
+                store.node.tasks.start_soon(_tick, store.tick, owner, stop)
                 _log.info("joined the catalog at %s", options.join)
                 if deadline is not None:
                     on_ready(Started(options.join, doors.local))
                 deadline = complaint = None
-                await member.ended()
+                await store.ended()
                 if not stop.is_set():
                     _log.warning("lost the catalog at %s: dropping what is in memory, and joining again", options.join)
-            del member
+            del store
             gc.collect()  # the old arena goes now, not when the new one has filled
         except StreamqError as error:
             if deadline is not None and (not isinstance(error, EngineUnavailable) or time.monotonic() > deadline):
@@ -101,18 +101,18 @@ class _Doors:
         self._bound = contextlib.ExitStack()
         self._listeners = {local: self._bound.enter_context(listen(local))}
 
-    def open(self, host: Node) -> None:
-        if (network := host.welcome.network) is not None and network.local not in self._listeners:
+    def open(self, node: Node, open_session: OpenSession) -> None:
+        if (network := node.welcome.network) is not None and network.local not in self._listeners:
             with contextlib.suppress(EngineUnavailable):  # another node on this host was first, and keeps the name
                 self._listeners[network.local] = self._bound.enter_context(listen(network.local, patience_s=0))
         for listener in self._listeners.values():
-            host.tasks.start_soon(_accept, host, listener)
+            node.tasks.start_soon(_accept, node, open_session, listener)
 
     def close(self) -> None:
         self._bound.close()
 
 
-async def _accept(host: Node, listener: socket.socket) -> None:
+async def _accept(node: Node, open_session: OpenSession, listener: socket.socket) -> None:
     while True:
         try:
             sock, _ = await asyncio.get_running_loop().sock_accept(listener)
@@ -120,13 +120,13 @@ async def _accept(host: Node, listener: socket.socket) -> None:
             _log.warning("cannot accept a client: %s", error)
             await anyio.sleep(1)
         else:
-            Connection(host, sock)
+            Connection(node, open_session, sock)
 
 
-async def _tick(host: Node, owner: int | None, stop: asyncio.Event) -> None:
+async def _tick(tick: Callable[[], None], owner: int | None, stop: asyncio.Event) -> None:
     # A child that the owner forked can hold the pipe open after the owner's death, hence the second check.
     while owner is None or os.getppid() == owner:
-        host.tick()
+        tick()
         await anyio.sleep(_TICK_S)
     stop.set()
 

@@ -9,11 +9,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-from anyio.abc import TaskGroup
-
-from streamq.errors import EngineUnavailable, StorageError, StreamqError
+from streamq.errors import StorageError, StreamqError
 from streamq.protocol import messages as p
-from streamq.protocol.cluster import Answer, Ask
 
 _log = logging.getLogger(__name__)
 
@@ -65,38 +62,31 @@ class Pending:
             self.resolve(id, None, type(error)(str(error)))
 
 
-class Calls:
-    """Questions and answers between the catalog and a store, in either direction."""
+class Calls(Pending):
+    """The questions that the catalog asks a store, or a store the catalog."""
 
-    def __init__(self, send: Callable[[p.Message], None], tasks: TaskGroup, settle: Callable[[], None]) -> None:
+    def __init__(self, send: Callable[[p.Message], None]) -> None:
+        super().__init__()
         self._send = send
-        self._tasks = tasks
-        self._settle = settle
-        self._pending = Pending()
 
-    async def ask(self, question: Ask) -> Any:
+    async def ask(self, question: p.Call) -> Any:
         """It waits no longer than the other side lives."""
-        question.id = self._pending.expect(future := asyncio.get_running_loop().create_future())
+        question.id = self.expect(future := asyncio.get_running_loop().create_future())
         if not future.done():
             self._send(question)
         return await future
 
-    def answered(self, answer: Answer) -> None:
-        self._pending.resolve(answer.id, answer.value, answer.failure.error() if answer.failure else None)
 
-    def serve(self, question: Ask, work: Callable[[], Awaitable[object]]) -> None:
-        async def run() -> None:
-            try:
-                answer = Answer(question.id, await work())
-            except StreamqError as error:
-                answer = Answer(question.id, None, p.Failure.of(0, error))
-            except Exception as error:  # noqa: BLE001 - one request must not stop the node
-                _log.exception("a request between nodes failed")
-                answer = Answer(question.id, None, p.Failure.of(0, StorageError(f"a node failed: {error!r}")))
-            self._send(answer)
-            self._settle()
+async def answer_with(send: Callable[[p.Message], None], id: int, work: Callable[[], Awaitable[object]]) -> None:
+    """Do the work for a request, and send its result or its error."""
+    try:
+        send(p.Reply(id, await work()))
+    except Exception as error:  # noqa: BLE001 - one request must not stop the engine for the others
+        send(failure_of(id, error))
 
-        self._tasks.start_soon(run)
 
-    def close(self, why: str) -> None:
-        self._pending.close(EngineUnavailable(why))
+def failure_of(id: int, error: Exception) -> p.Failure:
+    if not isinstance(error, StreamqError):
+        _log.error("a request failed inside the engine", exc_info=error)
+        error = StorageError(f"the engine could not finish the request: {error!r}")
+    return p.Failure.of(id, error)

@@ -1,4 +1,7 @@
-"""What the catalog and a store say to each other. One ordered connection carries it, and all the node's clients."""
+"""What the catalog and a store say to each other. One ordered connection carries it, and all the node's clients.
+
+Units go by their ids.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +13,7 @@ from streamq.protocol import messages as p
 from streamq.units.place import Place
 
 GREETING = p.GREETING.pack(b"SQND", p.VERSION)
-
-
-class Ask(p.Message):
-    """Either side may ask. It gets one `Answer`."""
-
-    id: int
-
-
-class Answer(p.Message):
-    id: int
-    value: Any = None
-    failure: p.Failure | None = None
+CATALOG_NODE = 0  # the number of the catalog's own node. Stores get the next ones as they join
 
 
 class Report(p.Message):
@@ -35,11 +27,15 @@ class Report(p.Message):
 # A store to the catalog.
 
 
-class Join(p.Message):
-    name: str
+class BulkAddress(msgspec.Struct, array_like=True):
     host: str  # empty for the catalog's own
     port: int
     grant_key: bytes
+
+
+class Join(p.Message):
+    name: str
+    bulk: BulkAddress
     report: Report
     segments: list[int] | None  # in its data directory, if it has one
     owner: str | None  # the identity of the catalog that those were written for
@@ -62,19 +58,19 @@ class Damaged(p.Message):
 
 
 class Moved(p.Message):
-    old: Place
-    new: Place
+    unit: int
+    place: Place
 
 
 class Goodbye(p.Message):
     """It was told to stop. The catalog answers by hanging up."""
 
 
-class Sync(Ask):
+class Sync(p.Call):
     """Answered when the journal has everything that was sent before."""
 
 
-class Full(Ask):
+class Full(p.Call):
     """Writes are waiting. Answered with a `Counsel`."""
 
     waiting: list[p.Reserve]
@@ -94,15 +90,17 @@ class Counsel(msgspec.Struct, array_like=True):
 
 
 class Adoption(msgspec.Struct, array_like=True):
+    id: int
     rows: int
     place: Place
 
 
 class Joined(p.Message):
+    number: int
     catalog: str
     identity: str | None
     network: p.Network
-    adopted: list[Adoption]  # units 1 and up
+    adopted: list[Adoption]
     bound: str  # the address that the catalog listens on, which may be a wildcard
 
 
@@ -128,26 +126,32 @@ class Hints(p.Message):
     upcoming: list[int]
 
 
-class Save(Ask):
+class Save(p.Call):
     """Answered with the units' places in the data directory."""
 
     units: list[int]
 
 
-class Fetch(Ask):
-    """Copy whole units from another node. Answered with their numbers here."""
+class UnitHead(msgspec.Struct, array_like=True):
+    id: int
+    rows: int
+    nbytes: int
+
+
+class Fetch(p.Call):
+    """Copy whole units from another node."""
 
     holder: p.Holder
-    rows: list[int]
+    units: list[UnitHead]
     patience_s: float  # for room
 
 
-class Probe(Ask):
+class Probe(p.Call):
     pass
 
 
-FromStore = Join | Up | Left | Report | Damaged | Moved | Goodbye | Sync | Full | Answer
-FromCatalog = Joined | Down | Forget | Thin | Hints | Save | Fetch | Probe | Answer | p.Failure
+FromStore = Join | Up | Left | Report | Damaged | Moved | Goodbye | Sync | Full | p.Reply | p.Failure
+FromCatalog = Joined | Down | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply | p.Failure
 _BYTES_MAX = (1 << 32) - 1
 
 

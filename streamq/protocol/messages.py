@@ -119,8 +119,8 @@ class Commit(Call):
     lengths: bytes = b""  # int64: the first dimension of each row, for one ragged column after another
     edits: list[Edit | None] | None = None
     shared: bool = False  # the unit has one row, for all the keys
-    describe: bool = False  # answer with the keys' `Description`, unless the stream is durable
-    home: int = 0  # set by the store that relays it: the unit's number there
+    describe: bool = False  # answer with the keys' `Description`
+    unit_id: int = 0  # set by the store that relays it
     unit: bytes = b""  # from a client with no store: the unit itself, if it was too small to be worth a push
 
     @property
@@ -331,6 +331,7 @@ class Consume(Call):
     options: ConsumeOptions
     vendor: str | None = None
     resumed: Resumed | None = None
+    node: int | None = None  # set by the engine: the one whose memory the consumer shares
 
 
 class Want(Message):
@@ -519,7 +520,7 @@ class Holder(msgspec.Struct, array_like=True):
     seal: bytes
 
 
-class Piece(msgspec.Struct, array_like=True, gc=False):
+class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """`count` rows of a unit, from `row` on, supply some fields of the batch's rows from `at` on."""
 
     unit: int
@@ -539,7 +540,7 @@ class Chunked(msgspec.Struct, array_like=True):
     versions: list[int | None]
 
 
-class Plan(Message):
+class Plan(Message, frozen=True):  # type: ignore[misc]  # msgspec allows what dataclasses do not
     """Where a batch's bytes are. `id` is the `Get` or the lease; the units are pinned until `Release(id)`."""
 
     id: int
@@ -556,7 +557,7 @@ class Plan(Message):
     step: int | None = None
     group_by: str | None = None
     holders: list[Holder] = []  # of the units that are `AtNode`, which come last
-    stored: list[int] = []  # for the reader's store: the numbers of its own units, which come first
+    stored: list[int] = []  # for the reader's store: the ids of its own units, which come first
     readers: int = 1  # on the reader's node, that get these same samples
 
 

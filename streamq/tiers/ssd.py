@@ -42,7 +42,7 @@ class Segment:
         self.id = id
         self.path = path
         self.nbytes = nbytes
-        self.units: set[Any] = set()  # whose copy is here
+        self.copies: set[Any] = set()  # that are in it
         self.writing = False
 
 

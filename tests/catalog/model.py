@@ -8,18 +8,18 @@ from itertools import count
 
 import msgspec
 
-from streamq.engine.catalog import records
+from streamq.engine.catalog import inputs, records
 from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.effects import Deliver, Free, Log
+from streamq.engine.catalog.effects import Deliver, Free, Log, Notify
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.journal.snapshot import Snapshot
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
+from streamq.engine.catalog.unit import Unit
+from streamq.engine.selectors import load_selector
 from streamq.errors import StreamqError
 from streamq.protocol import messages as p
 from streamq.units.format import Column, Kind, layout_of
 from streamq.units.place import Place
-
-STREAM = "s"
+from tests.catalog.driver import CALL, STREAM, Driver
 
 
 @dataclass
@@ -47,13 +47,12 @@ def stored(record):
 
 def image_of(stream):
     with contextlib.closing(Snapshot(stream)) as snapshot:
-        return [stored(record) for record in snapshot.records([unit.disk for unit in snapshot.units])]
+        return [stored(record) for record in snapshot.records([unit.place for unit in snapshot.units])]
 
 
-class Model:
+class Model(Driver):
     def __init__(self, tasks, on_plan, on_notice):
-        self.catalog = Catalog()
-        self.catalog.attach(p.Attach(0, STREAM, tasks))
+        super().__init__(tasks)
         self.stream.table.schema.mask_of("xyz")  # else their bits depend on whether a consumer names them first
         self.stream.table.journalled = True
         self.journal = image_of(self.stream)
@@ -64,10 +63,6 @@ class Model:
         self._numbers, self._clock = count(1), count()
         self._on_plan, self._on_notice = on_plan, on_notice
 
-    @property
-    def stream(self):
-        return self.catalog.stream(STREAM)
-
     def write(self, keys, names, lengths, *, tags=None, version=None, edit=None, shared=False):
         """Whether it was applied. Each key gets `lengths[i]` elements in every one of the fields `names`."""
         number, rows = next(self._numbers), 1 if shared else len(keys)
@@ -75,10 +70,12 @@ class Model:
         commit = p.Commit(0, STREAM, 0, 64, layout.encoded, keys, tags, [version] * len(keys), True, shared=shared)
         commit.lengths, commit.edits = array("q", lengths[:rows] * len(names)).tobytes(), edit and [edit]
         before = image_of(self.stream) if edit else None
+        pending = len(self.effects)
         try:
-            self.stream.commit(commit, Unit(rows, 64, NOWHERE, disk=Place(number, 0, 64, 0)))
+            self.ask(inputs.Write(CALL, commit, unit := Unit(number, rows, 64, place=Place(number, 0, 64, 0))))
         except StreamqError:
-            assert not self.catalog.effects and (before is None or before == image_of(self.stream))
+            assert self.effects.pop() == Free(unit) and len(self.effects) == pending
+            assert before is None or before == image_of(self.stream)
             return False
         self.units.add(number)
         for index, key in enumerate(keys):
@@ -110,10 +107,10 @@ class Model:
 
     def apply_effects(self):
         """Carry out the effects, checking each plan against what was written."""
-        effects, self.catalog.effects[:] = self.catalog.effects[:], []
+        effects, self.effects = self.effects, []
         for effect in effects:
             if isinstance(effect, Free):
-                self.units.remove(effect.unit.disk.segment)
+                self.units.remove(effect.unit.place.segment)
             elif isinstance(effect, Log):
                 self.journal.append(stored(effect.record))
                 if isinstance(done := effect.record, records.Done):
@@ -121,7 +118,7 @@ class Model:
             elif isinstance(effect, Deliver):
                 self.check_plan(effect.read)
                 self._on_plan(effect.peer, effect.read.plan, [self.lives[key] for key in effect.read.plan.keys])
-            else:
+            elif isinstance(effect, Notify):
                 self._on_notice(effect.peer, effect.message)
         samples = self.stream.table.samples
         self.lives = {key: life for key, life in self.lives.items() if key in samples}
@@ -130,7 +127,7 @@ class Model:
     def check_plan(self, read):
         plan, found = read.plan, {}
         for piece in plan.pieces:
-            number = read.units[piece.unit].disk.segment
+            number = read.units[piece.unit].place.segment
             assert number in self.units
             for column in plan.fieldsets[piece.fieldset]:
                 for i in range(piece.count):
@@ -143,14 +140,13 @@ class Model:
         assert not found
 
     def check(self):
+        self.catalog.validate()
         needed = {cell[0] for life in self.lives.values() for cells in life.cells.values() for cell in cells}
-        assert self.units == needed == {unit.disk.segment for unit in self.stream.table.units}
-        self.stream.waits.validate()
+        assert self.units == needed == {unit.place.segment for unit in self.stream.table.units}
         for name, task in self.stream.tasks.items():
             if task.options is not None and not self.stream.table.closed:
                 task.dispatch()
-                assert not self.catalog.effects, "a consumer was left waiting for what it could have had"
-            task.validate()
+                assert not self.stream.table.effects, "a consumer was left waiting for what it could have had"
             stats = task.stats()
             done = Counter(reason for task_name, _, reason in self.concluded.elements() if task_name == name)
             assert (stats["admitted"], stats["acked"]) == (self.created, done.pop(None, 0))
@@ -161,11 +157,12 @@ class Model:
         """From the journal, which must give back exactly the state that there was."""
         image = image_of(self.stream)
         self.journal = image if compact else self.journal
-        self.catalog = Replay(map(stored, self.journal), "journal", self.catalog.clock.now).catalog
+        replay = Replay(map(stored, self.journal), "journal", self.now)
+        self.catalog = Catalog("later", load_selector, self.now)
+        self.ask(inputs.Recover(replay.streams.values(), replay.receipts))
         for records_ in (image, replayed := image_of(self.stream)):
-            records_[0].written = records_[0].written[:2]
+            records_[0].written, records_[0].durable = records_[0].written[:2], True
         for theirs, ours in zip(msgspec.to_builtins(replayed), msgspec.to_builtins(image), strict=True):
             for pair in zip(theirs, ours, strict=True):
                 assert pair[0] == pair[1]
         self.journal = image_of(self.stream) if compact else self.journal
-        self.stream.table.journalled = True

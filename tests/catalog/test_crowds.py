@@ -4,9 +4,6 @@ import sys
 
 import pytest
 
-from streamq.engine.selectors import load_selector
-from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 
@@ -15,14 +12,7 @@ class Crowd:
         self.plans, self._written = [], 0
         self.model = Model(["t"], lambda peer, plan, _: self.plans.append((peer, plan.id)), None)
         self.task = self.model.stream.tasks["t"]
-        self.consumers = [
-            self.task.join(
-                peer,
-                checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=size, **options)),
-                load_selector=load_selector,
-            )
-            for peer, size in enumerate(sizes)
-        ]
+        self.consumers = [self.model.join(fields=["x"], task="t", batch_size=size, **options) for size in sizes]
 
     def put(self, count):
         keys = [str(self._written + number) for number in range(count)]
@@ -31,7 +21,7 @@ class Crowd:
 
     def wait(self):
         for consumer in self.consumers:
-            self.task.want(consumer, True)
+            consumer.want(True)
 
 
 def calls_for_a_batch(consumers, waiting):
@@ -41,9 +31,9 @@ def calls_for_a_batch(consumers, waiting):
     sys.setprofile(lambda frame, event, _: calls.append(event))
     try:
         crowd.put(1)
-        crowd.task.take(consumer := crowd.consumers[0], 1)
-        crowd.task.settle(consumer, 1, "ack")
-        crowd.task.want(consumer, True)
+        (consumer := crowd.consumers[0]).take(1)
+        consumer.settle(1, "ack")
+        consumer.want(True)
     finally:
         sys.setprofile(before)
     assert crowd.task.ledger.acked == 1
@@ -61,4 +51,4 @@ def test_the_longest_waiting_consumer_whose_batch_is_ready_is_served_first():
     for count in 2, 5, 3:
         crowd.put(count)
         crowd.model.apply_effects()
-    assert [peer for peer, _ in crowd.plans] == [1, 4, 0, 3, 2]
+    assert [peer for peer, _ in crowd.plans] == [2, 5, 1, 4, 3]

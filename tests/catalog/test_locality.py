@@ -3,37 +3,26 @@
 from array import array
 from random import Random
 
-from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog import inputs
 from streamq.engine.catalog.effects import Deliver
-from streamq.engine.catalog.samples.sample import NOWHERE, Away, Unit
-from streamq.engine.selectors import load_selector
+from streamq.engine.catalog.unit import Unit
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from streamq.units.format import Column, Kind, layout_of
+from tests.catalog.driver import Driver
 
 
 def first_batches(samples, nodes, **options):
     """`samples` are nodes and lengths. Returns the first batch of the consumer on each of `nodes`."""
-    catalog, layout = Catalog(), layout_of((Column("x", Kind.RAGGED, "int64"),)).encoded
-    catalog.attach(p.Attach(0, "s", ["default"]))
-    stream = catalog.stream("s")
-    task = stream.task("default")
-    for peer, node in enumerate(nodes):
-        seat = {"rank": peer} if "world_size" in options else {}
-        task.join(
-            peer,
-            checked(p.ConsumeOptions(fields=["x"], prefetch=0, **options, **seat)),
-            None,
-            node,
-            load_selector=load_selector,
-        )
+    driver, layout = Driver(["default"]), layout_of((Column("x", Kind.RAGGED, "int64"),)).encoded
+    ranks = [{"rank": rank} if "world_size" in options else {} for rank in range(len(nodes))]
+    seats = [driver.join(node=node, fields=["x"], prefetch=0, **options, **ranks[i]) for i, node in enumerate(nodes)]
     for number, (node, length) in enumerate(samples):
         commit = p.Commit(0, "s", 0, 64, layout, [f"{node}-{number}-{length}"], None, None, True)
         commit.lengths = array("q", [length]).tobytes()
-        stream.commit(commit, Unit(1, 64, NOWHERE, away=Away({node: number})))
-    for consumer in task.consumers:
-        task.want(consumer, True)
-    plans = [effect.read.plan for effect in catalog.effects if isinstance(effect, Deliver)]
+        driver.ask(inputs.Write(0, commit, Unit(number, 1, 64, (node,))))
+    for seat in seats:
+        seat.want()
+    plans = [effect.read.plan for effect in driver.effects if isinstance(effect, Deliver)]
     return [[tuple(map(int, key.split("-"))) for key in plan.keys] for plan in plans]
 
 

@@ -3,9 +3,7 @@
 import pytest
 
 from streamq.engine.catalog.pacing import holding_back
-from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 
@@ -13,15 +11,12 @@ from tests.catalog.model import Model
 def test_a_batch_in_hand_counts_as_trained_on_even_if_advance_overtakes_the_word_of_it(overtakes):
     plans = []
     model = Model(["t"], lambda peer, plan, _: plans.append(plan), None)
-    stream, task = model.stream, model.stream.tasks["t"]
-    consumer = task.join(
-        1, checked(p.ConsumeOptions(fields=["x"], task="t", batch_size=2, max_staleness=0)), load_selector=load_selector
-    )
+    stream, consumer = model.stream, model.join(fields=["x"], task="t", batch_size=2, max_staleness=0)
     model.write(["a", "b"], ["x"], [1, 1])
     model.apply_effects()
     assert holding_back(stream, 0, 2) is not None
-    assert task.confirm(consumer, plans[0].id)
-    events = [lambda: task.take(consumer, plans[0].id), lambda: stream.advance(1)]
+    assert consumer.confirm(plans[0].id)
+    events = [lambda: consumer.take(plans[0].id), lambda: model.ask(p.Advance(0, "s", 1))]
     for event in reversed(events) if overtakes else events:
         event()
     assert holding_back(stream, 0, 2) is None

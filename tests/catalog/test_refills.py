@@ -2,9 +2,7 @@
 
 import pytest
 
-from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 
@@ -15,16 +13,14 @@ class Prompt:
         self.batches, self._written = [], 0
         self.model = Model(["t"], lambda peer, plan, _: self.batches.append(plan.keys), None)
         options = {"group_by": "g", "group_size": 4, "group_deadline": 10, "group_policy": policy, "prefetch": 9}
-        self.model.stream.tasks["t"].join(
-            1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector
-        )
+        self.model.join(fields=["x"], task="t", **options)
         self.put(0)
         self.at(10)
         self.batches.clear()
         self._cursor = self.model.stream.table.drops.count
 
     def at(self, now):
-        self.model.catalog.tick(now)
+        self.model.tick(now)
         self.model.apply_effects()
         self.model.check()
 
@@ -87,18 +83,18 @@ def test_stale_stragglers_spoil_no_later_group_of_their_name(stragglers):
     model = Model(["t"], lambda peer, plan, _: batches.append(plan.keys), lambda peer, notice: None)
     options = {"group_by": "g", "group_size": 4, "group_policy": "drop", "max_staleness": 1}
     task = model.stream.tasks["t"]
-    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector)
+    consumer = model.join(fields=["x"], task="t", **options)
     model.write(["failed"], [], [1], tags=[{"g": "a"}], edit=p.Edit(failure="oom"))
     for epoch, count in enumerate([stragglers, 4, 4]):
-        model.stream.advance(5 * epoch)
+        model.ask(p.Advance(0, "s", 5 * epoch))
         keys = [f"{epoch}-{index}" for index in range(count)]
         model.write(keys, ["x"], [1] * count, tags=[{"g": "a"}] * count, version=5 * epoch)
         model.apply_effects()
         model.check()
         if epoch:
             assert batches[epoch - 1 :] == [keys], task.ledger.dropped
-            task.take(consumer, epoch)
-            task.settle(consumer, epoch, "ack")
+            consumer.take(epoch)
+            consumer.settle(epoch, "ack")
     assert task.ledger.dropped == {"failed": 1, "group_late": stragglers}
 
 
@@ -106,12 +102,12 @@ def test_a_write_to_a_member_of_a_group_that_it_completes_as_stale_begins_no_new
     notices = []
     model = Model(["t"], None, lambda peer, notice: notices.append(notice))
     task, options = model.stream.tasks["t"], {"group_by": "g", "group_size": 2, "max_staleness": 0}
-    consumer = task.join(1, checked(p.ConsumeOptions(fields=["x"], task="t", **options)), load_selector=load_selector)
+    consumer = model.join(fields=["x"], task="t", **options)
     model.stream.advance(1)
     model.write(["a"], ["x"], [1], tags=[{"g": "p"}], version=0)
     model.write(["a", "b"], ["x"], [1, 1], tags=[{"g": "p"}] * 2, version=0)
     model.stream.finish(None)
-    task.want(consumer, True)
+    consumer.want(True)
     model.apply_effects()
     assert notices == [p.End(None)]
     assert task.stats()["dropped"] == {"stale": 2}

@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
-from streamq.engine.selectors import load_selector
 from streamq.errors import LeaseExpired
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked, has_ranks
+from tests.catalog.driver import CALL, STREAM
 from tests.catalog.model import Model
 
 GROUPS = {"group_by": "g", "group_size": 3, "batch_size": 6}
@@ -41,7 +41,6 @@ class Trainer:
     """A client of one consumer."""
 
     options: p.ConsumeOptions
-    peer: int = 0
     consumer: object = None
     inbox: list = field(default_factory=list)
     held: list = field(default_factory=list)
@@ -72,18 +71,15 @@ class Run:
                 Trainer(checked(p.ConsumeOptions(fields=fields, task="train", **common, **options | seat)))
             )
         self.options = self.trainers[-1].options
-        self.peers, self.keys, self.version = count(1), count(), 0
+        self.keys, self.version = count(), 0
         self.pinned = {}  # step and rank, to the serials that were taken
         self.acks = Counter()
         self.raised = {}  # by alarm: the step that it came before, and who raised it
 
-    def task(self, trainer):
-        return self.model.stream.tasks[trainer.options.task]
-
     # What the catalog sends.
 
     def on_plan(self, peer, plan, lives):
-        trainer = next(trainer for trainer in self.trainers if trainer.peer == peer)
+        trainer = next(trainer for trainer in self.trainers if trainer.consumer and trainer.consumer.peer == peer)
         options, first_time = trainer.options, all(step != plan.step for step, _ in self.pinned)
         assert all(life.has(options.fields) for life in lives)
         assert len(lives) <= (options.batch_size or len(lives)) and (lives or plan.step is not None)
@@ -111,7 +107,7 @@ class Run:
         assert all(self.model.lives[sample.key].written_at["y"] > times[-1] for sample in task.backlog.ready)
 
     def on_notice(self, peer, notice):
-        trainer = next(trainer for trainer in self.trainers if trainer.peer == peer)
+        trainer = next(trainer for trainer in self.trainers if trainer.consumer and trainer.consumer.peer == peer)
         if isinstance(notice, p.Lost):
             assert ("alarm", notice.alarm) not in trainer.past
             trainer.inbox.append((notice.lease, notice.alarm, None))
@@ -123,13 +119,11 @@ class Run:
     # What trainers do.
 
     def join(self, trainer, resumed=None):
-        trainer.peer, trainer.inbox, trainer.ended = next(self.peers), [], False
-        trainer.consumer = self.task(trainer).join(
-            trainer.peer, trainer.options, resumed, trainer.options.rank, load_selector=load_selector
-        )
+        trainer.inbox, trainer.ended = [], False
+        trainer.consumer = self.model.join(trainer.options, resumed, trainer.options.rank)
 
     def crash(self, trainer):
-        self.task(trainer).leave(trainer.consumer)
+        trainer.consumer.leave()
         self.forget(trainer)
 
     def forget(self, trainer):
@@ -139,16 +133,16 @@ class Run:
                 other.past.clear()
 
     def take(self, trainer):
-        task, options = self.task(trainer), trainer.options
+        options = trainer.options
         if not trainer.inbox:
-            task.want(trainer.consumer, True)
+            trainer.consumer.want(True)
             return
         id, step, lives = trainer.inbox.pop(0)
-        if not task.confirm(trainer.consumer, id):
-            task.settle(trainer.consumer, id, "retry")
+        if not trainer.consumer.confirm(id):
+            trainer.consumer.settle(id, "retry")
             return
         place = trainer.consumer.leases[id].step
-        task.take(trainer.consumer, id)
+        trainer.consumer.take(id)
         if lives is None:
             trainer.alarm = step
             trainer.past.add(("alarm", step))
@@ -173,7 +167,7 @@ class Run:
         if outcome == "retry" and step is not None:
             trainer.next_step = min(trainer.next_step, step)
         try:
-            self.task(trainer).settle(trainer.consumer, id, outcome)
+            trainer.consumer.settle(id, outcome)
         except LeaseExpired:
             trainer.next_step = min(trainer.next_step, step or 0)
             return
@@ -189,7 +183,7 @@ class Run:
             id, _, lives = trainer.held[0]
             keys = [key for key, life in self.model.lives.items() if lives and life.tags == lives[0].tags]
             try:
-                self.task(trainer).reject(trainer.consumer, id, keys)
+                trainer.consumer.reject(id, keys)
             except LeaseExpired:
                 self.settle(trainer, "retry")
 
@@ -236,14 +230,14 @@ class Run:
         if action == "produce":
             self.produce()
         elif action == "delete":
-            model.stream.delete(random.sample(list(model.lives), min(len(model.lives), 2)))
+            model.ask(p.Delete(CALL, STREAM, random.sample(list(model.lives), min(len(model.lives), 2))))
         elif action == "get" and model.lives:
             model.check_plan(model.stream.get(0, random.choices(list(model.lives), k=2), None))
         elif action == "advance":
             self.version += 1
-            model.stream.advance(self.version)
+            model.ask(p.Advance(CALL, STREAM, self.version))
         elif action == "tick":
-            model.catalog.tick(model.catalog.clock.now + random.choice([1, 1, 1, 12]))
+            model.tick(model.now + random.choice([1, 1, 1, 12]))
         elif action == "restart":
             self.restart()
         elif trainer.consumer is None:
@@ -255,7 +249,7 @@ class Run:
 
     def drain(self):
         model = self.model
-        model.stream.finish(None)
+        model.ask(p.Finish(CALL, STREAM))
         for _ in range(2000):
             model.apply_effects()
             if all(trainer.ended and not (trainer.held or trainer.inbox) for trainer in self.trainers):
@@ -268,7 +262,7 @@ class Run:
                 elif trainer.inbox or not trainer.ended:
                     self.take(trainer)
                 model.apply_effects()
-            model.catalog.tick(model.catalog.clock.now + 1)
+            model.tick(model.now + 1)
         model.check()
         assert all(trainer.ended for trainer in self.trainers)
         assert not model.lives and not model.units

@@ -2,9 +2,7 @@
 
 import pytest
 
-from streamq.engine.selectors import load_selector
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from tests.catalog.model import Model
 
 
@@ -19,11 +17,7 @@ def test_nothing_overtakes_a_share_that_has_yet_to_land(later, outcome):
 
     model = Model(["t"], lambda peer, plan, _: dealt.update({plan.id: plan.step}), on_notice)
     task = model.stream.tasks["t"]
-    rank = task.join(
-        1,
-        checked(p.ConsumeOptions(fields=["x"], task="t", rank=0, world_size=1, prefetch=3)),
-        load_selector=load_selector,
-    )
+    rank = model.join(fields=["x"], task="t", rank=0, world_size=1, prefetch=3)
     model.write(["a"], ["x"], [1])
     if later == "step":
         model.write(["b"], ["x"], [1])
@@ -31,27 +25,27 @@ def test_nothing_overtakes_a_share_that_has_yet_to_land(later, outcome):
         model.write(["b"], ["y"], [1])
         model.apply_effects()
         task.backlog.lose(model.stream.table.lookup(["b"]), "lost", "its node died")
-        task.dispatch()
+        model.tick(0)
     model.write(["c"], ["x"], [1])
     model.apply_effects()
     order = [0, 1, 2] if later == "step" else [0, "loss", 1]
     assert dealt == dict(enumerate(order, 1))
 
     for id in 2, 3:
-        assert not task.confirm(rank, id)
-        task.settle(rank, id, "retry")
-    task.want(rank, True)
+        assert not rank.confirm(id)
+        rank.settle(id, "retry")
+    rank.want(True)
     model.write(["d"], ["x"], [1])
     model.apply_effects()
     assert len(dealt) == 3, "it would be landed and refused again and again"
 
     if outcome == "planned again":
-        task.settle(rank, 1, "retry")
+        rank.settle(1, "retry")
     turns = []
     for _ in range(3):
         model.apply_effects()
         id = next(id for id, lease in rank.leases.items() if lease.untaken)
-        assert task.confirm(rank, id)
-        task.take(rank, id)
+        assert rank.confirm(id)
+        rank.take(id)
         turns.append(dealt[id])
     assert turns == order

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.node import fabric
 from streamq.engine.node.fabric import Lender, Loan
+from streamq.engine.node.tiers.copies import Copy
+from streamq.engine.pins import Pins
 from streamq.net.fabric import ENTRIES_PER_CALL, calls
 from streamq.paths.fabric import Piece, coalesce, locate
 from streamq.tiers.dram import Arena
@@ -48,7 +49,7 @@ def lender(monkeypatch):
     arena = Arena(9 * MiB + 12 * KiB)
     nic, release = Nic(arena), arena.release
     arena.release = lambda *extent: (release(*extent), nic.lose(*extent))
-    yield Lender(nic, arena, SimpleNamespace(give_back=lambda tails: None))
+    yield Lender(nic, arena, SimpleNamespace(pin_tails=lambda copies: Pins(None).take(())))
     os.close(arena.fd)
 
 
@@ -64,7 +65,7 @@ def test_registering_faults_no_page_in_and_lends_none_that_was_replaced(lender, 
     for _ in range(400):
         nbytes = rng.choice([4 * KiB, 300 * KiB, 3 * MiB]) + 64 * rng.randrange(2000)
         if (offset := arena.allocate(nbytes, 64)) is not None:
-            units.append(Unit(1, nbytes, offset))
+            units.append(Copy(1, 1, nbytes, offset))
         if (unit := rng.choice(units)) in loans:
             loans.pop(unit).end()
         elif rng.random() < 0.5 and len(units) > 1:
@@ -89,7 +90,7 @@ def test_registering_faults_no_page_in_and_lends_none_that_was_replaced(lender, 
 
 
 def test_an_arena_that_cannot_be_registered_lends_nothing_and_says_so(lender):
-    unit = Unit(1, MiB, lender.arena.allocate(MiB))
+    unit = Copy(1, 1, MiB, lender.arena.allocate(MiB))
     lender.transport.willing = False
     loan = Loan(lender, [unit])
     assert not pieces_of(loan, unit) and loan.terms.refusal == "cannot register its arena"

@@ -2,40 +2,36 @@
 
 import pytest
 
-from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.catalog import inputs
 from streamq.engine.catalog.stream import Stream
-from streamq.engine.selectors import load_selector
+from streamq.engine.catalog.unit import Unit
 from streamq.engine.stats.activity import WINDOW_S, Activity
 from streamq.engine.stats.bottlenecks import bottlenecks
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from streamq.units.format import Column, Kind, layout_of
+from tests.catalog.driver import Driver
 
 
-class Job:
+class Job(Driver):
     def __init__(self):
-        self.catalog = Catalog()
+        super().__init__(["train"])
         self.activity = Activity(self.catalog)
-        self.catalog.attach(p.Attach(0, "s", ["train"]))
-        self.stream = self.catalog.stream("s")
-        self.task = self.stream.task("train")
         self.cpu_s = 0.0
         self.activity.note({}, 0.0)
 
     def join(self, **options):
-        options = checked(p.ConsumeOptions(fields=["x", "reward"], task="train", **{"batch_size": 4, **options}))
-        return self.task.join(len(self.task.consumers) + 1, options, load_selector=load_selector)
+        return super().join(fields=["x", "reward"], task="train", **{"batch_size": 4, **options})
 
     def put(self, keys, *fields, tags=None):
         keys = list(map(str, keys))
         layout = layout_of(tuple(Column(name, Kind.RAGGED, "int64") for name in fields)).encoded
         commit = p.Commit(0, "s", 0, 64, layout, keys, tags, None, True)
-        self.stream.apply(commit, Unit(len(keys), 64, 0))
+        commit.lengths = bytes(8 * len(keys) * len(fields))
+        self.ask(inputs.Write(0, commit, Unit(0, len(keys), 64)))
 
     def wait(self, seconds):
         for _ in range(seconds):
-            self.catalog.tick(self.catalog.clock.now + 1)
+            self.tick(self.now + 1)
             assert self.activity.is_due
             self.activity.note({}, self.cpu_s)
 
@@ -53,18 +49,18 @@ def job():
 
 
 def test_a_consumers_time_is_split_into_starving_landing_and_work(job):
-    job.task.want(consumer := job.join(), True)
+    (consumer := job.join()).want()
     job.wait(4)
     job.put(range(4), "x", "reward")
     job.wait(1)
-    job.task.take(consumer, 1)
+    consumer.take(1)
     job.wait(3)
-    job.task.settle(consumer, 1, "ack")
+    consumer.settle(1, "ack")
     totals = {"consumer_s": 8, "sample_wait_s": 4, "transfer_wait_s": 1}
     recent = {"acked_per_s": 0.5, "sample_wait_share": 0.5, "transfer_wait_share": 0.125}
     assert job.recent()["tasks"]["train"] == totals | recent
     assert (job.recent()["samples_written_per_s"], job.recent()["bytes_written_per_s"]) == (0.5, 8)
-    job.task.leave(consumer)
+    consumer.leave()
     job.wait(WINDOW_S)
     assert job.recent()["tasks"]["train"] == totals | dict.fromkeys(recent, 0)
 
@@ -72,13 +68,13 @@ def test_a_consumers_time_is_split_into_starving_landing_and_work(job):
 @pytest.mark.parametrize(
     "end",
     [
-        lambda job, one: job.task.leave(one),
-        lambda job, one: job.task.want(one, False),
-        lambda job, _: job.stream.finish(None),
+        lambda job, one: one.leave(),
+        lambda job, one: one.want(False),
+        lambda job, _: job.ask(p.Finish(0, "s")),
     ],
 )
 def test_a_wait_stops_counting_however_it_ends(job, end):
-    job.task.want(consumer := job.join(), True)
+    (consumer := job.join()).want()
     job.wait(2)
     end(job, consumer)
     job.wait(2)
@@ -89,7 +85,7 @@ def test_the_bottleneck_follows_the_job(job):
     assert job.found() == []
     job.put([0], "x")
     assert job.found() == [("no_consumer", "has no consumer, and holds 1 sample")]
-    job.task.want(consumer := job.join(), True)
+    (consumer := job.join()).want()
     job.wait(1)
     assert job.found() == [
         ("producers", "waits on producers: 0 of the 4 samples of a batch are ready, 1 lack 'reward'")
@@ -99,16 +95,16 @@ def test_the_bottleneck_follows_the_job(job):
     job.put(range(412), "reward")
     job.wait(2)
     assert [kind for kind, _ in job.found()] == ["transfer"]
-    job.task.take(consumer, 1)
+    consumer.take(1)
     job.wait(5)
-    job.task.settle(consumer, 1, "ack")
+    consumer.settle(1, "ack")
     assert job.found() == [("consumers", "is behind: it has 404 samples ready, and takes 0.5 a second")]
     job.cpu_s = 8
     assert job.found()[1] == ("engine", "the engine is busy: it uses 100% of a core")
 
 
 def test_groups_that_never_fill_are_not_blamed_on_a_field(job):
-    job.task.want(job.join(group_by="uid", group_size=2), True)
+    job.join(group_by="uid", group_size=2).want()
     job.put(range(4), "x", "reward", tags=[{"uid": number} for number in range(4)])
     job.wait(1)
     ((kind, text),) = job.found()
@@ -116,7 +112,7 @@ def test_groups_that_never_fill_are_not_blamed_on_a_field(job):
 
 
 def test_time_in_pace_is_counted_until_the_permit(job):
-    job.stream.waits.add(9, p.Pace(1, "s", None, 1))
+    job.ask(p.Pace(1, "s", None, 1), 9)
     job.wait(3)
     assert [kind for kind, _ in job.found()] == ["pace"]
     job.join(max_staleness=0)
@@ -128,7 +124,7 @@ def test_a_restore_is_no_burst_of_writes(job):
     job.wait(2)
     restored = Stream("s", [], job.catalog.clock)
     restored.samples_written = 1000
-    job.catalog.install(restored)
+    job.ask(inputs.Install([restored], []))
     job.wait(2)
     assert job.recent()["samples_written_per_s"] == 0
 

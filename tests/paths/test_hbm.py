@@ -12,7 +12,7 @@ import torch
 
 import streamq
 from streamq.client.write.hbm_pool import HbmPool
-from streamq.engine.session import Session
+from streamq.engine.commits import Commits
 from streamq.paths.ipc import DeviceIpcPath
 from tests import support
 from tests.durability.inprocess import engine_here
@@ -150,11 +150,11 @@ async def put_and_pause(stream, device):
 
 
 async def test_a_durable_put_outlasts_a_pause_of_its_own_process(rig, card, tmp_path, monkeypatch):
-    tries, copy = [], Session._copy
-    monkeypatch.setattr(Session, "_copy", lambda *args: (tries.append(None), copy(*args))[1])
+    tries, copy = [], Commits._copy
+    monkeypatch.setattr(Commits, "_copy", lambda *args: (tries.append(None), copy(*args))[1])
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
-    monkeypatch.setattr("streamq.engine.session._PAUSE_S", 0)
+    monkeypatch.setattr("streamq.engine.commits._PAUSE_S", 0)
     async with engine_here(memory="8MiB", data_dir=tmp_path) as sq:
         stream = await sq.stream("s", keep=True, durable=True)
         peer = Peer(rig, sq, stream)
@@ -173,7 +173,7 @@ async def test_a_durable_put_outlasts_a_pause_of_its_own_process(rig, card, tmp_
 async def test_a_hung_card_fails_a_durable_put_and_closing_says_why_it_waits(card, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._SILENCE_S_MAX", 0.1)
     monkeypatch.setattr("streamq.engine.node.tiers.hbm._NOTABLE_SILENCE_S", 0.1)
-    monkeypatch.setattr("streamq.engine.session._PAUSE_S", 1)
+    monkeypatch.setattr("streamq.engine.commits._PAUSE_S", 1)
     monkeypatch.setattr("streamq.client.write.hbm_pool._COMPLAIN_AFTER_S", 0.1)
     async with engine_here(memory="8MiB", data_dir=tmp_path) as sq, contextlib.AsyncExitStack() as connected:
         owner = await connected.enter_async_context(streamq.connect(sq.address, hbm="1MiB"))

@@ -7,8 +7,8 @@ import pytest
 
 import streamq
 from streamq.config.options import EngineOptions
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.engine import running_engine
+from streamq.engine.node.tiers.copies import NOWHERE, Copy
 from streamq.sizes import GiB, KiB, MiB
 from streamq.tiers import dram, host_memory
 from tests.support import eventually, fill
@@ -81,9 +81,9 @@ async def test_a_write_waits_for_memory_that_other_processes_hold(host):
     host(128 * MiB, 24 * MiB)
     async with running_engine(EngineOptions.parse()) as engine:
         engine.tick()
-        writing = asyncio.ensure_future(engine.admission.acquire(32 * MiB, engine.settle))
-        await eventually(lambda: engine.admission.waiting)
-        assert "memory=16.0 MiB (all that the node's other processes leave)" in engine.admission.explain()
+        writing = asyncio.ensure_future(engine.node.tiers.admission.acquire(32 * MiB))
+        await eventually(lambda: engine.node.tiers.admission.waiting)
+        assert "memory=16.0 MiB (all that the node's other processes leave)" in engine.node.tiers.admission.explain()
         host(128 * MiB, 100 * MiB)
         engine.tick()
         await writing
@@ -92,10 +92,9 @@ async def test_a_write_waits_for_memory_that_other_processes_hold(host):
 async def test_spilling_starts_from_what_other_processes_leave(host, tmp_path):
     host(128 * MiB, 128 * MiB)
     async with running_engine(EngineOptions.parse(spill_dir=tmp_path / "spill")) as engine:
-        units = [Unit(1, MiB, engine.inventory.allocate(MiB)) for _ in range(32)]
+        units = [Copy(id, 1, MiB, engine.node.inventory.allocate(MiB)) for id in range(1, 33)]
         for unit in units:
-            unit.live = 1
-            engine.inventory.adopt(unit)
+            engine.node.inventory.keep(unit)
         host(128 * MiB, 8 * MiB)
         engine.tick()
         await eventually(lambda: sum(unit.offset == NOWHERE for unit in units) == 16)

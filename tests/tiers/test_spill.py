@@ -9,8 +9,8 @@ import torch
 
 import streamq
 from streamq.config.options import EngineOptions
-from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.engine import running_engine
+from streamq.engine.node.tiers.copies import Copy
 from tests import support
 from tests.support import drain, eventually, fill, payload, until_equal, used_bytes
 from tests.tiers.helpers import KiB, MiB, bytes_in, check_rows, fill_up, put_rows, segments, settled, spill_stats
@@ -132,13 +132,13 @@ async def test_small_survivors_on_every_page_do_not_block_a_large_put(start, tmp
 async def test_a_write_that_finds_only_holes_starts_a_spill_below_the_watermark(tmp_path):
     options = EngineOptions.parse(listen=None, memory="1MiB", spill_dir=tmp_path)
     async with running_engine(options) as engine:
-        engine.compaction._repack_after = float("inf")  # so that only a spill can make room
-        inventory = engine.inventory
+        engine.node.tiers.compaction._repack_after = float("inf")  # so that only a spill can make room
+        inventory = engine.node.inventory
         for page in [inventory.allocate(4096) for _ in range(256)]:
             inventory.free(page + 64, 4096 - 64)
-            inventory.adopt(Unit(1, 64, page, live=1))
-        await asyncio.wait_for(engine.admission.acquire(512 * KiB, engine.settle), 20)
-        assert engine.spill.stats()["written_bytes"] > 0
+            inventory.keep(Copy(next(inventory.new_ids), 1, 64, page))
+        await asyncio.wait_for(engine.node.tiers.admission.acquire(512 * KiB), 20)
+        assert engine.node.tiers.spill.stats()["written_bytes"] > 0
 
 
 async def test_a_unit_is_written_once_however_often_it_is_read(start, tmp_path):

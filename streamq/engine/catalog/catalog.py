@@ -1,52 +1,115 @@
-"""The catalog: a state machine with no I/O. It is told the time, and what it wants done collects in `effects`."""
+"""The catalog: a state machine with one entry point. It does no I/O, reads no clock and takes no entropy.
+
+`handle` applies one request, and returns what the engine must do about it. Every other method only reads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
+from typing import Any, NamedTuple
 
-from streamq.engine.catalog import stalls
-from streamq.engine.catalog.effects import Effect, Free
-from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.catalog import inputs, stalls
+from streamq.engine.catalog import records as r
+from streamq.engine.catalog.batching.selector import SelectorLoader
+from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Persist, ReplyOnceSynced, Thin
+from streamq.engine.catalog.journal.consistency import inconsistency
+from streamq.engine.catalog.journal.snapshot import Snapshot
+from streamq.engine.catalog.receipts import Receipts
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
-from streamq.errors import UsageError
-from streamq.protocol.messages import Alarm, Attach, Reserve
+from streamq.engine.catalog.tasks.leases import Consumer
+from streamq.engine.catalog.tasks.task import Task
+from streamq.engine.catalog.unit import Unit
+from streamq.errors import UNIT_LOST, EngineUnavailable, ProtocolError, StreamqError, UsageError
+from streamq.protocol import messages as p
+from streamq.protocol.consume_options import checked
+
+_LATER = object()  # a handler's result when an effect will answer the request
+
+
+class _Seat(NamedTuple):
+    stream: Stream
+    task: Task
+    consumer: Consumer
+
+
+class _Stored(NamedTuple):
+    """A handler's result, when the answer says that a change to this stream has been made for good."""
+
+    stream: Stream
+    value: object = None
 
 
 class Catalog:
-    def __init__(self, now: float = 0.0) -> None:
+    def __init__(self, id: str, load_selector: SelectorLoader, now: float = 0.0) -> None:
+        """`id` must differ from that of any earlier catalog that its clients may have known."""
+        self.id = id
         self.clock = Clock(now)
-        self.effects: list[Effect] = []
         self.streams: dict[str, Stream] = {}
-        self.installs = self.uses = 0
-        self.alarm: Alarm | None = None  # the latest
-        self.frayed: set[Unit] = set()  # beside those that the streams know of
-        self.frayed_away: set[Unit] = set()  # whose copies on other nodes have yet to be told
+        self.receipts = Receipts()
+        self.installs = 0
+        self._load_selector = load_selector
+        self._effects: list[Effect] = []
+        self._seats: dict[int, _Seat] = {}  # by peer
+        self._watched: dict[int, set[str]] = {}  # by peer: the streams in which it may have waits or permits
+        self._waited: set[str] = set()  # the streams that may have waits
 
-    def attach(self, request: Attach) -> None:
-        stream = self.streams.get(request.stream) or Stream(request.stream, self.effects, self.clock)
-        stream.configure(request)
-        self.streams[request.stream] = stream
+    def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
+        """A request that has an id is answered by one of the effects, now or later.
+
+        Raises `ProtocolError` if the peer has broken the protocol, and cannot go on.
+        """
+        self.clock.now, effects = now, self._effects
+        id = request.id if isinstance(request, p.Call) else 0
+        try:
+            value = _HANDLERS[type(request)](self, peer, request)
+        except ProtocolError:
+            raise
+        except StreamqError as error:
+            if id:
+                effects.append(Notify(peer, p.Failure.of(id, error)))
+        else:
+            if id and type(value) is _Stored:
+                answer = ReplyOnceSynced if value.stream.table.journalled else Notify
+                effects.append(answer(peer, p.Reply(id, value.value)))
+            elif id and value is not _LATER:
+                effects.append(Notify(peer, p.Reply(id, value)))
+        done = effects.copy()
+        effects.clear()
+        return done
+
+    def validate(self) -> None:
+        """Raise `AssertionError` if its state contradicts itself. This scans everything, so it is for tests."""
+        seated = {(seat.task, seat.consumer) for seat in self._seats.values()}
+        if seated != {(task, consumer) for task in self._tasks() for consumer in task.consumers}:
+            raise AssertionError("the peers' seats are not the tasks' consumers")
+        for name, stream in self.streams.items():
+            if (fault := inconsistency(stream)) is not None:
+                raise AssertionError(f"stream {name!r} has an impossible {fault}")
+            if stream.waits and name not in self._waited:
+                raise AssertionError(f"the waits of stream {name!r} would not be woken")
+            stream.waits.validate()
+        for task in self._tasks():
+            task.validate()
+
+    # Questions.
 
     def stream(self, name: str) -> Stream:
         if name not in self.streams:
             raise UsageError(f"there is no stream {name!r}: open it with `stream({name!r})` first")
         return self.streams[name]
 
-    def install(self, stream: Stream) -> None:
-        """Take in a stream that was rebuilt elsewhere, in place of any of the same name, which has no consumers."""
-        if (old := self.streams.get(stream.name)) is not None:
-            for unit in old.table.units:
-                unit.live = 0
-                self.effects.append(Free(unit))
-            stream.waits = old.waits
-            stream.waits.move_to(stream)
-        stream.table.effects, stream.table.clock = self.effects, self.clock
-        self.streams[stream.name] = stream
-        self.installs += 1
+    def is_consumer(self, peer: int) -> bool:
+        return peer in self._seats
 
-    def known(self, request: Reserve) -> int:
+    def explain(self, peer: int) -> str:
+        """Why a consumer has no batch."""
+        _, task, consumer = self._seat(peer)
+        return task.explain(consumer)
+
+    def known(self, request: p.Reserve) -> int:
         stream = self.stream(request.stream)
         stream.check_keys(request.keys, request.create)
         return sum(map(stream.table.samples.__contains__, request.keys))
@@ -54,43 +117,249 @@ class Catalog:
     def holders(self) -> str:
         return stalls.holders(self.streams.values())
 
-    def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
-        """Stragglers are dropped to end one, before any put fails; but not while there are other ways to make room."""
-        stuck = stalls.deadlock(self.streams.values(), completions_blocked)
-        tasks = (task for stream in self.streams.values() for task in stream.tasks.values())
-        return None if stuck and shed and any(task.backlog.shed_stragglers() for task in tasks) else stuck
+    def deadlock(self, completions_blocked: bool) -> str | None:
+        return stalls.deadlock(self.streams.values(), completions_blocked)
+
+    def stragglers(self) -> int:
+        return sum(task.backlog.stragglers() for task in self._tasks())
 
     def progress(self) -> object:
-        tasks = (task for stream in self.streams.values() for task in stream.tasks.values() if task.consumers)
+        tasks = (task for task in self._tasks() if task.consumers)
         return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
 
-    def upcoming(self, nbytes: int, *, open_only: bool, where: Callable[[Unit], bool] | None = None) -> list[Unit]:
-        """Tasks are taken to advance alike. `where` chooses units other than this node's."""
-        tasks = [task for stream in self.streams.values() for task in stream.tasks.values()]
-        queues = [task.backlog.upcoming() for task in tasks if task.consumers or not open_only]
-        found: dict[Unit, None] = {}
+    def upcoming(self, *, open_only: bool) -> Iterator[Unit]:
+        """The units that tasks will read, the soonest first. Tasks are taken to advance alike."""
+        queues = [task.backlog.upcoming() for task in self._tasks() if task.consumers or not open_only]
+        seen: set[Unit | None] = {None}
         for unit in chain.from_iterable(zip_longest(*queues)):
-            if unit is not None and unit not in found and (where(unit) if where else not unit.away or unit.is_here):
-                found[unit] = None
-                if (nbytes := nbytes - unit.nbytes) <= 0:
-                    break
-        return list(found)
+            if unit not in seen:
+                seen.add(unit)
+                yield unit
 
-    def take_frayed(self) -> set[Unit]:
-        frayed, self.frayed = self.frayed, set()
-        for stream in self.streams.values():
-            frayed |= stream.table.frayed
-            stream.table.frayed.clear()
-        self.frayed_away.update(unit for unit in frayed if unit.away is not None)
-        return {unit for unit in frayed if unit.tail is None}
+    @contextlib.contextmanager
+    def images(self) -> Iterator[Iterable[r.Record]]:
+        """What a new journal starts with, as of the moment that this is entered."""
+        with contextlib.ExitStack() as undo:
+            journalled = (stream for stream in self.streams.values() if stream.table.journalled)
+            snapshots = [undo.enter_context(contextlib.closing(Snapshot(stream))) for stream in journalled]
+            images = [snapshot.records([unit.place for unit in snapshot.units]) for snapshot in snapshots]
+            yield chain([r.Receipts(dict(self.receipts.of))], *images)
 
-    def tick(self, now: float) -> None:
-        self.clock.now = now
+    def _tasks(self) -> Iterator[Task]:
+        return (task for stream in self.streams.values() for task in stream.tasks.values())
+
+    def _seat(self, peer: int) -> _Seat:
+        if peer not in self._seats:
+            raise ProtocolError("this connection has no consumer")
+        return self._seats[peer]
+
+    # Writing and reading.
+
+    def _attach(self, peer: int, request: p.Attach) -> object:
+        stream = self.streams.get(request.stream) or Stream(request.stream, self._effects, self.clock)
+        stream.configure(request)
+        if request.stream not in self.streams:
+            self._enter(stream)
+        if not stream.durable:
+            return None
+        self._effects.append(Persist(peer, request.id, request.stream))
+        return _LATER
+
+    def _write(self, _: int, request: inputs.Write) -> _Stored:
+        commit = request.commit
+        try:
+            if self.receipts.is_late(commit):
+                raise EngineUnavailable("the put was not applied: its writer has connected again")
+            (stream := self.stream(commit.stream)).commit(commit, request.unit)
+        except StreamqError:
+            self._effects.append(Free(request.unit))
+            raise
+        if (receipt := self.receipts.note(commit)) and stream.table.journalled:
+            stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
+        return _Stored(stream, stream.describe(commit.keys) if commit.describe else None)
+
+    def _change(self, _: int, request: p.Delete | p.Finish | p.Advance) -> _Stored:
+        stream = self.stream(request.stream)
+        if isinstance(request, p.Delete):
+            stream.delete(request.keys)
+        elif isinstance(request, p.Finish):
+            stream.finish(request.failure)
+        else:
+            stream.advance(request.version)
+        return _Stored(stream)
+
+    def _get(self, peer: int, request: p.Get) -> object:
+        read = self.stream(request.stream).get(request.id, request.keys, request.fields, request.if_common)
+        self._effects.append(Deliver(peer, read))
+        return _LATER
+
+    def _describe(self, _: int, request: p.Describe) -> p.Description:
+        return self.stream(request.stream).describe(request.keys)
+
+    def _list_loose(self, _: int, request: p.ListLoose) -> list[str]:
+        return [name for name, stream in self.streams.items() if stream.table.schema.loose and stream.table.seq]
+
+    def _watch(self, peer: int, request: p.Watch) -> object:
+        self.stream(request.stream).waits.add(peer, request)
+        self._watched.setdefault(peer, set()).add(request.stream)
+        self._waited.add(request.stream)
+        return _LATER
+
+    def _withdraw(self, peer: int, request: p.Withdraw) -> None:
+        for name in self._watched.get(peer, ()):
+            self.streams[name].waits.withdraw(peer, request.ticket)
+
+    def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
+        for name in self._watched.pop(peer, ()):
+            self.streams[name].waits.leave(peer)
+        if (seat := self._seats.pop(peer, None)) is None:
+            return None
+        seat.task.leave(seat.consumer, request.clean)
+        return _Stored(seat.stream)
+
+    # Consuming.
+
+    def _consume(self, peer: int, request: p.Consume) -> None:
+        if peer in self._seats or len(set(request.options.fields)) < len(request.options.fields):
+            raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
+        known, resumed = self.streams.get(request.stream), request.resumed
+        if resumed is not None and resumed.catalog != self.id and not (known and known.durable):
+            raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
+        stream, options = self.stream(request.stream), checked(request.options)
+        task = stream.task(options.task)
+        consumer = task.join(peer, options, resumed, request.node, load_selector=self._load_selector)
+        self._seats[peer] = _Seat(stream, task, consumer)
+
+    def _want(self, peer: int, request: p.Want) -> None:
+        _, task, consumer = self._seat(peer)
+        task.want(consumer, request.waiting)
+
+    def _confirm(self, peer: int, request: p.Confirm) -> _Stored:
+        stream, task, consumer = self._seat(peer)
+        return _Stored(stream, task.confirm(consumer, request.lease))
+
+    def _take(self, peer: int, request: p.Take) -> None:
+        _, task, consumer = self._seat(peer)
+        task.take(consumer, request.lease, request.used)
+
+    def _use(self, peer: int, request: p.Use) -> None:
+        if (lease := self._seat(peer).consumer.leases.get(request.lease)) is not None and not lease.untaken:
+            lease.used = request.used
+
+    def _reject(self, peer: int, request: p.Reject) -> _Stored:
+        stream, task, consumer = self._seat(peer)
+        task.reject(consumer, request.lease, request.keys)
+        return _Stored(stream)
+
+    def _settle(self, peer: int, request: p.Settle) -> _Stored:
+        stream, task, consumer = self._seat(peer)
+        task.settle(consumer, request.lease, request.outcome)
+        return _Stored(stream)
+
+    def _spoil(self, peer: int, request: inputs.Spoil) -> None:
+        if (seat := self._seats.get(peer)) is not None and request.lease in seat.consumer.leases:
+            seat.task.spoil(seat.consumer, request.lease, request.keys, UNIT_LOST)
+
+    # News from the engine.
+
+    def _fence(self, _: int, request: inputs.Fence) -> None:
+        self.receipts.fence(request.writer, request.id)
+
+    def _relocate(self, _: int, request: inputs.Relocate) -> None:
+        request.unit.nodes = request.nodes
+
+    def _saved(self, _: int, request: inputs.Saved) -> None:
+        old, request.unit.place = request.unit.place, request.place
+        if old is not None and request.place is not None:
+            self._effects.append(Log(r.Moved(old, request.place)))
+
+    def _persisted(self, _: int, request: inputs.Persisted) -> None:
+        if (stream := self.stream(request.stream)).table.journalled:  # a restore has replaced it meanwhile
+            return
+        if request.ok:
+            self._start_journal(stream)
+        else:
+            stream.durable = None
+
+    def _recover(self, _: int, request: inputs.Recover) -> None:
+        self.receipts.load(request.receipts)
+        for stream in request.streams:
+            stream.durable = stream.table.journalled = True
+            self._replace(stream)
+
+    def _install(self, _: int, request: inputs.Install) -> None:
+        for stream in request.streams:
+            for task in stream.tasks.values():  # no rank outlives a restore
+                task.ledger.standings.rewind()
+            self._replace(stream)
+            if stream.name in request.durable:
+                stream.durable = True
+                self._start_journal(stream)
+            elif stream.durable:
+                stream.durable = None
+
+    def _replace(self, stream: Stream) -> None:
+        if (old := self.streams.get(stream.name)) is not None:
+            for unit in old.table.units:
+                unit.live = 0
+                self._effects.append(Free(unit))
+            stream.waits = old.waits
+            stream.waits.move_to(stream)
+        self.installs += 1
+        self._enter(stream)
+
+    def _enter(self, stream: Stream) -> None:
+        table, self.streams[stream.name] = stream.table, stream
+        table.effects, table.clock, table.tag_log.epoch = self._effects, self.clock, f"{self.id}-{self.installs}"
+
+    def _start_journal(self, stream: Stream) -> None:
+        with contextlib.closing(Snapshot(stream)) as snapshot:
+            self._effects += map(Log, snapshot.records([unit.place for unit in snapshot.units]))
+        stream.table.journalled = True
+
+    def _tick(self, _: int, request: inputs.Tick) -> None:
         for stream in self.streams.values():
             stream.tick()
+            if stream.table.frayed:
+                self._effects.append(Thin(stream.table.frayed))
+                stream.table.frayed = set()
 
-    def wake(self) -> None:
-        """Answer the waits that a round of changes has ended."""
-        for stream in self.streams.values():
-            if stream.waits:
-                stream.waits.wake()
+    def _wake(self, _: int, request: inputs.Wake) -> None:
+        for name in list(self._waited):
+            if waits := self.streams[name].waits:
+                waits.wake()
+            else:
+                self._waited.remove(name)
+
+    def _shed(self, _: int, request: inputs.Shed) -> None:
+        any(task.backlog.shed_stragglers() for task in self._tasks())
+
+
+_HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
+    p.Attach: Catalog._attach,
+    inputs.Write: Catalog._write,
+    **dict.fromkeys([p.Delete, p.Finish, p.Advance], Catalog._change),
+    p.Get: Catalog._get,
+    p.Describe: Catalog._describe,
+    p.ListLoose: Catalog._list_loose,
+    **dict.fromkeys([p.Follow, p.ListTags, p.ListDrops, p.Pace], Catalog._watch),
+    p.Withdraw: Catalog._withdraw,
+    p.Bye: Catalog._bye,
+    p.Consume: Catalog._consume,
+    p.Want: Catalog._want,
+    p.Confirm: Catalog._confirm,
+    p.Take: Catalog._take,
+    p.Use: Catalog._use,
+    p.Reject: Catalog._reject,
+    p.Settle: Catalog._settle,
+    inputs.Spoil: Catalog._spoil,
+    inputs.Fence: Catalog._fence,
+    inputs.Relocate: Catalog._relocate,
+    inputs.Saved: Catalog._saved,
+    inputs.Persisted: Catalog._persisted,
+    inputs.Recover: Catalog._recover,
+    inputs.Install: Catalog._install,
+    inputs.Tick: Catalog._tick,
+    inputs.Wake: Catalog._wake,
+    inputs.Shed: Catalog._shed,
+}

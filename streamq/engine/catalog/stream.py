@@ -9,14 +9,14 @@ from functools import partial, reduce
 from operator import and_
 from typing import Any
 
-from streamq.engine.catalog.effects import Effect
+from streamq.engine.catalog.effects import Effect, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
 from streamq.engine.catalog.samples.appends import check_edit
-from streamq.engine.catalog.samples.plan import Read, plan_read
-from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.schema import measured_fields
 from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, Table
 from streamq.engine.catalog.tasks.task import Task
+from streamq.engine.catalog.unit import Unit
 from streamq.engine.catalog.waits import Waits
 from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaError, StreamClosed, name_some
 from streamq.protocol.messages import Attach, Commit, Description
@@ -36,6 +36,10 @@ class Stream:
         self.durable: bool | None = None
         self.replicas: int | None = None
         self.units_written = self.samples_written = self.bytes_written = 0
+
+    @property
+    def is_replicated(self) -> bool:
+        return (self.replicas or 1) > 1
 
     def configure(self, request: Attach) -> None:
         """An option that is left out fixes nothing. One that contradicts an earlier setting changes nothing."""
@@ -116,7 +120,7 @@ class Stream:
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
-            table.log(Put.of(request, unit.stored))
+            table.log(Put.of(request, unit.place))
         written = table.write(unit, request)
         self.units_written += 1
         self.samples_written += len(request.keys)

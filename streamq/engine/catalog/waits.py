@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from streamq.engine.catalog import pacing
-from streamq.engine.catalog.effects import Deliver, Notify
-from streamq.engine.catalog.samples.plan import Read, plan_chunks
+from streamq.engine.catalog.effects import Deliver, Notify, Read
+from streamq.engine.catalog.samples.plan import plan_chunks
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, require
 from streamq.engine.stopwatch import Stopwatch

@@ -7,123 +7,145 @@ import hashlib
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from streamq.address import format_tcp, is_wildcard, split_tcp
-from streamq.engine.catalog.samples.sample import HERE, Unit
-from streamq.engine.cluster.grants import Reach
-from streamq.engine.cluster.listener import TunnelListener
-from streamq.engine.cluster.peers import Arrival, NodeLink
+from streamq.engine.cluster.listener import AcceptedTunnel, TunnelListener
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
+from streamq.engine.cluster.stores import OpenSession, StoreLink, Stores
+from streamq.engine.cluster.upstream import LocalCatalog
+from streamq.engine.node.conversation import Conversation, Handler
+from streamq.engine.node.node import Node
 from streamq.net.access import bulk_key
 from streamq.net.listener import listen_tcp
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 
-if TYPE_CHECKING:
-    from streamq.engine.engine import Engine
-
-_GRACE_PER_TIMEOUT = 3
-_TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's
+_RELIEF_PAUSE_S = 0.2  # after a try that moved nothing
 
 
 @contextlib.contextmanager
-def open_hub(engine: Engine) -> Iterator[Hub]:
-    options = engine.options
+def open_hub(
+    node: Node, upstream: LocalCatalog, roster: Roster, replication: Replication, open_session: OpenSession
+) -> Iterator[Hub]:
+    options = node.options
     assert options.key is not None
+    host = split_tcp(options.address)[0]
     with (
-        contextlib.closing(TunnelListener(options.address, options.key, options.node_timeout_s)) as gate,
-        listen_tcp(split_tcp(options.address)[0], options.bulk_port) as listener,
+        contextlib.closing(TunnelListener(options.address, options.key, options.node_timeout_s, node.turn)) as tunnels,
+        listen_tcp(host, options.bulk_port) as listener,
     ):
-        yield Hub(engine, gate, listener, options.key)
+        address = format_tcp(socket.gethostname() if is_wildcard(host) else host, tunnels.port)
+        name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]
+        bound, port = listener.getsockname()[:2]
+        network = p.Network(
+            address,
+            options.local or f"ipc://@streamq-node-{name}",
+            options.name or f"{socket.gethostname()}:{tunnels.port}",
+            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound),
+            port,
+            bulk_key(options.key),
+            options.node_timeout_s,
+        )
+        bulk, own = node.network_up(listener, network, split_tcp(address)[0]), roster.members[m.CATALOG_NODE]
+        own.name, own.bulk = network.node, m.BulkAddress("", port, bulk.grant_key)
+        yield Hub(tunnels, node, Stores(node, upstream, roster, replication, open_session, network, bound))
 
 
 class Hub:
-    def __init__(self, engine: Engine, gate: TunnelListener, listener: socket.socket, key: bytes) -> None:
-        options, (host, _) = engine.options, split_tcp(engine.options.address)
-        address = format_tcp(socket.gethostname() if is_wildcard(host) else host, gate.port)
-        name = hashlib.sha256(f"{os.geteuid()} {socket.gethostname()} {address}".encode()).hexdigest()[:24]
-        self.bound: str = listener.getsockname()[0]
-        self.network = p.Network(
-            address,
-            options.local or f"ipc://@streamq-node-{name}",
-            options.name or f"{socket.gethostname()}:{gate.port}",
-            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bound, self.bound),
-            listener.getsockname()[1],
-            bulk_key(key),
-            options.node_timeout_s,
-        )
-        self._engine = engine
-        self._gate = gate
-        self._bulk, fetcher = engine.network_up(listener, self.network, split_tcp(address)[0])
-        here = m.Join(self.network.node, "", self._bulk.port, self._bulk.grant_key, engine.report(), None, None)
-        self.roster = Roster(engine.catalog, engine.inventory, here, _GRACE_PER_TIMEOUT * options.node_timeout_s)
-        self.replication = Replication(engine, self.roster, fetcher)
-        self.links: set[NodeLink] = set()
-        self.store_at: dict[str, str] = {}  # by IP address: the name of the last one that joined from there
-        self._ticked_at = 0.0
+    def __init__(self, tunnels: TunnelListener, node: Node, stores: Stores) -> None:
+        self.network = stores.network
+        self._tunnels = tunnels
+        self._node = node
+        self._stores = stores
+        self._replication = stores.replication
         self._relieving = False
         self._relieve_at = 0.0
+        node.tiers.also_busy.append(lambda: self._relieving)
+        node.turn.steps += [self._relieve_if_full, stores.flush]
 
-    @property
-    def busy(self) -> bool:
-        return self._relieving
-
-    def start(self) -> None:
-        self._gate.open(partial(Arrival, self._engine, self), self._engine.settle)
-        self._engine.tasks.start_soon(self.replication.run)
-
-    def reach(self, node: int | None) -> Reach:
-        return Reach(self.roster, node)
-
-    def admit(self, unit: Unit, node: int, id: int) -> None:
-        self.roster.add_home(unit, self.roster.nodes[node], id)
-
-    def settle(self) -> None:
-        engine = self._engine
-        self.roster.flush()
-        due = engine.admission.waiting and self.roster.nodes and not self._relieving
-        if due and engine.catalog.clock.now >= self._relieve_at and (victims := engine.victims()):
-            self._relieving = True
-            engine.tasks.start_soon(self._relieve, victims)
+    def start(self, identity: str | None) -> None:
+        """`identity` is what the stores' data directories must be marked with."""
+        self._stores.identity = identity
+        self._tunnels.open(partial(_Arrival, partial(_RemoteClient, self._node, self._stores), self._stores))
+        self._node.tasks.start_soon(self._replication.run)
 
     def tick(self, now: float) -> None:
-        self._gate.tick()
-        elapsed, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
-        for link in list(self.links):
-            link.tick(elapsed)
-        self.roster.tick(now)
-
-    def nodes(self, own: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        """Each node's stats, given those of the catalog's."""
-        return {self.network.node: own} | {node.join.name: node.report.stats for node in self.roster.nodes.values()}
+        self._tunnels.tick()
+        self._stores.tick(now)
 
     def stats(self) -> dict[str, Any]:
         return {
-            **self.roster.stats(),
-            "units_short_of_replicas": self.replication.short_of_replicas,
-            "overflowed_bytes": self.replication.overflowed_bytes,
+            **self._stores.roster.stats(),
+            "units_short_of_replicas": self._replication.short_of_replicas,
+            "overflowed_bytes": self._replication.overflowed_bytes,
         }
 
-    @contextlib.contextmanager
-    def remote_writer(self, peer: int, ip: str) -> Iterator[p.Welcome]:
-        """The welcome of a client with no store beside it, which may push into the space that it is granted."""
-        self._bulk.writers[secret := secrets.token_bytes(16)] = peer
-        try:
-            network = msgspec.structs.replace(
-                self.network, writer=secret, catalog_host="", neighbour=self.store_at.get(ip)
-            )
-            yield msgspec.structs.replace(self._engine.welcome, network=network)
-        finally:
-            del self._bulk.writers[secret]
+    def _relieve_if_full(self) -> None:
+        """The catalog's own node overflows to the stores, as they do to each other."""
+        due = self._node.tiers.admission.waiting and self._stores.links and not self._relieving
+        if due and time.monotonic() >= self._relieve_at and (victims := self._node.tiers.victims()):
+            self._relieving = True
+            self._node.tasks.start_soon(self._relieve, victims)
 
-    async def _relieve(self, victims: list[Unit]) -> None:
-        if not await self.replication.relieve(HERE, victims):
-            self._relieve_at = self._engine.catalog.clock.now + _TICK_S_MAX
+    async def _relieve(self, victims: list[int]) -> None:
+        if not await self._replication.relieve(m.CATALOG_NODE, victims):
+            self._relieve_at = time.monotonic() + _RELIEF_PAUSE_S
         self._relieving = False
-        self._engine.settle()
+        self._node.turn.changed()
+
+
+class _Arrival:
+    """A tunnel, until its greeting says whether it is a client or a store."""
+
+    def __init__(
+        self, client: Callable[[AcceptedTunnel], _RemoteClient], stores: Stores, tunnel: AcceptedTunnel
+    ) -> None:
+        self._client = client
+        self._stores = stores
+        self._tunnel = tunnel
+        self._heard = b""
+
+    def receive(self, data: bytes) -> None:
+        self._heard += data
+        if len(self._heard) >= p.GREETING.size:
+            self._tunnel.write(p.greeting())
+            is_store = self._heard[:4] == m.GREETING[:4]
+            receiver = StoreLink(self._stores, self._tunnel) if is_store else self._client(self._tunnel)
+            self._tunnel.receiver = receiver
+            receiver.receive(p.MAGIC + self._heard[4:] if is_store else self._heard)
+
+    def close(self) -> None:
+        pass
+
+
+class _RemoteClient(Conversation[p.Request]):
+    """A client with no store beside it. It pushes its units into space that the catalog's node grants."""
+
+    def __init__(self, node: Node, stores: Stores, tunnel: AcceptedTunnel) -> None:
+        super().__init__(p.request_deframer(), tunnel.send)
+        assert node.bulk is not None
+        self._writers = node.bulk.writers
+        self._welcome = node.welcome
+        self._stores = stores
+        self._tunnel = tunnel
+        self._secret = secrets.token_bytes(16)
+
+    def greet(self, greeting: bytes) -> Handler[p.Request]:
+        p.check_greeting(greeting, "client")
+        session = self._stores.open_session(self.send, self._tunnel.hang_up, None)
+        self._writers[self._secret] = session.peer
+        neighbour = self._stores.at_ip.get(self._tunnel.ip)
+        network = replace(self._stores.network, writer=self._secret, catalog_host="", neighbour=neighbour)
+        self.send(replace(self._welcome, network=network))
+        return session
+
+    def close(self) -> None:
+        self._writers.pop(self._secret, None)
+        super().close()

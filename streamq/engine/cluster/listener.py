@@ -14,6 +14,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from streamq.address import resolve
+from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable
 from streamq.net.access import curve_pair
 from streamq.net.tunnel import CHUNK_BYTES, has_mail, tune
@@ -60,7 +61,8 @@ class AcceptedTunnel:
 
 
 class TunnelListener:
-    def __init__(self, address: str, key: bytes, timeout_s: float) -> None:
+    def __init__(self, address: str, key: bytes, timeout_s: float, turn: Turn) -> None:
+        self._engine_turn = turn
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._client_key = z85.decode(curve_pair(key, b"client")[0])
         self._zap = self._context.socket(zmq.REP)
@@ -76,7 +78,6 @@ class TunnelListener:
         self._unflushed: dict[AcceptedTunnel, None] = {}
         self._loop = asyncio.get_running_loop()
         self._accept: Callable[[AcceptedTunnel], Receiver] | None = None
-        self._settle: Callable[[], None] = lambda: None
         self._due = False
         try:
             self.port = self._bind(address)
@@ -84,8 +85,8 @@ class TunnelListener:
             self._context.destroy(linger=0)
             raise EngineUnavailable(f"cannot listen at {address}: {error}") from None
 
-    def open(self, accept: Callable[[AcceptedTunnel], Receiver], settle: Callable[[], None]) -> None:
-        self._accept, self._settle = accept, settle
+    def open(self, accept: Callable[[AcceptedTunnel], Receiver]) -> None:
+        self._accept = accept
         for sock, handler in ((self._router, self._turn), (self._zap, self._authorise), (self._events, self.tick)):
             self._loop.add_reader(sock.fd, handler)  # type: ignore[arg-type]
             handler()
@@ -143,14 +144,13 @@ class TunnelListener:
         """The descriptor signals edges, and any use of the socket may swallow one, so a turn ends with a look."""
         if self._accept is None:
             return
-        self._due, heard = True, False
-        for _ in range(_READS_PER_TURN):
-            if not has_mail(self._router):
-                break
-            self._hear(self._router.recv(_NOBLOCK), self._router.recv(copy=False))
-            heard = True
-        if heard:
-            self._settle()
+        self._due = True
+        if has_mail(self._router):
+            with self._engine_turn:
+                for _ in range(_READS_PER_TURN):
+                    self._hear(self._router.recv(_NOBLOCK), self._router.recv(copy=False))
+                    if not has_mail(self._router):
+                        break
         self._flush()
         self._due = False
         if self._unflushed or has_mail(self._router):
@@ -190,6 +190,5 @@ class TunnelListener:
                 self._by_fd[tunnel.fd].remove(tunnel)
                 self._suspects.pop(tunnel, None)
                 tunnel.hang_up()
-                self._settle()
             return False
         return True

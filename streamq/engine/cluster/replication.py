@@ -1,30 +1,22 @@
-"""Has units copied between nodes: for replicas, for durability, to make room, and into checkpoints."""
+"""Has units copied between nodes and saved: for replicas, for durability, and to make room."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import anyio
-import msgspec
 
-from streamq.engine.catalog.records import Moved
-from streamq.engine.catalog.samples.sample import HERE, NOWHERE, Unit
+from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.node.fetcher import Fetcher
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError, Timeout
 from streamq.net.frames import Excerpt, Grant
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 from streamq.sizes import MiB
-from streamq.tiers.ssd import Segments
-from streamq.units.place import Place
-
-if TYPE_CHECKING:
-    from streamq.engine.engine import Engine
 
 _log = logging.getLogger(__name__)
 _GROUP_BYTES_MAX = 16 * MiB
@@ -35,12 +27,27 @@ _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
 
 
+def unit_groups(units: Iterable[Unit]) -> Iterator[list[Unit]]:
+    """Those that are on the same nodes, a few megabytes at a time."""
+    alike: dict[tuple[int, ...], list[Unit]] = {}
+    for unit in units:
+        alike.setdefault(unit.nodes, []).append(unit)
+    for some in alike.values():
+        group, nbytes = list[Unit](), 0
+        for unit in some:
+            if group and (nbytes + unit.nbytes > _GROUP_BYTES_MAX or len(group) >= _GROUP_UNITS_MAX):
+                yield group
+                group, nbytes = [], 0
+            group.append(unit)
+            nbytes += unit.nbytes
+        yield group
+
+
 class Replication:
-    def __init__(self, engine: Engine, roster: Roster, fetcher: Fetcher) -> None:
-        self._engine = engine
-        self._inventory = engine.inventory
+    def __init__(self, catalog: Catalog, roster: Roster) -> None:
+        self._catalog = catalog
         self._roster = roster
-        self._fetcher = fetcher
+        self._members = roster.members
         self._moving: set[Unit] = set()
         self._all_replicated = True  # as of the last count
         self.overflowed_bytes = 0
@@ -49,19 +56,12 @@ class Replication:
     def short_of_replicas(self) -> int:
         if self._all_replicated and not self._roster.changed:
             return 0
-        return sum(len(self._single_copies(stream)) for stream in self._engine.catalog.streams.values())
+        return sum(len(_single_copies(stream)) for stream in self._catalog.streams.values())
 
-    async def secure(self, unit: Unit, stream: Stream, patience_s: float) -> None:
-        """Make the copies of a held unit that its stream promises. After a `Timeout`, another call goes on with it."""
-        if (stream.replicas or 1) > 1 and len(self._homes(unit)) == 1:
-            await self._replicate([unit], patience_s)
-        if stream.durable:
-            await self.save([unit], patience_s)
-
-    async def _replicate(self, units: Sequence[Unit], patience_s: float) -> None:
+    async def replicate(self, units: Sequence[Unit], patience_s: float) -> None:
         """Give held units that are on one node a second. With no other node they go without, until one joins."""
         error: StreamqError | None = None
-        for target in self._targets(self._homes(units[0]))[:_TARGETS_TRIED]:
+        for target in self._targets(units[0].nodes):
             try:
                 await self._copy(units, target, patience_s)
                 return
@@ -70,63 +70,45 @@ class Replication:
             except (CapacityError, EngineUnavailable, PathError) as failure:
                 if isinstance(failure, CapacityError) or await self._roster.is_alive(target):
                     error = error if isinstance(error, Timeout) else failure
-            if units[0].lost:
+            if not units[0].nodes:
                 break
         if error is not None:
             raise type(error)(f"a second replica cannot be made: {error}")
         self._roster.changed = True
 
     async def save(self, units: Iterable[Unit], patience_s: float = _SAVE_PATIENCE_S) -> None:
-        """Put held units that are on other nodes in a data directory: their own node's, or else the catalog's."""
-        by_node: dict[int, list[Unit]] = {}
-        for unit in units:
-            if not unit.is_here and unit.away is not None and unit.away.place is None and unit.away.homes:
-                keepers = [number for number in unit.away.homes if self._keeps(number)]
-                by_node.setdefault(keepers[0] if keepers else HERE, []).append(unit)
-        for number, some in by_node.items():
-            for group in self._groups(some) if number == HERE else [some]:
-                if number == HERE:
-                    await self._copy(group, HERE, patience_s)
-                await self._save_at(group, number)
+        """Put held units in a data directory, unless they are in one: that of a node with them, else the catalog's."""
+        # It goes round again for a unit that left its node while it was being saved there.
+        while units := [unit for unit in units if unit.nodes and self._roster.keepers.get(unit) is None]:
+            for group in unit_groups(units):
+                keepers = [number for number in group[0].nodes if self._members[number].has_data_dir]
+                if not keepers:
+                    await self._copy(group, m.CATALOG_NODE, patience_s)
+                await self._save_at(group, keepers[0] if keepers else m.CATALOG_NODE)
 
-    async def export(self, units: Sequence[Unit], disk: Segments) -> list[Place | None]:
-        """Write held units that are on other nodes to a checkpoint. A lost unit gets no place."""
-        places: dict[Unit, Place] = {}
-        for _ in range(_TARGETS_TRIED):
-            await self._roster.arrived(units)
-            for group in self._groups([unit for unit in units if not unit.lost and unit not in places]):
-                source = self._roster.source_of(group[0], None) if self._homes(group[0]) else HERE
-                try:
-                    buffer, extents = await self._fetcher.read_aside(self._grant(group, source))
-                except PathError as failure:
-                    error = failure
-                    await self._roster.is_alive(source)
-                    break
-                written = await disk.append(buffer, [extent[:2] for extent in extents])
-                for unit, place, (_, _, kept) in zip(group, written, extents, strict=True):
-                    places[unit] = msgspec.structs.replace(place, kept=kept)
-            else:
-                return list(map(places.get, units))
-        raise StorageError(f"a node's units cannot be read: {error}")
-
-    async def relieve(self, source: int, victims: Sequence[Unit]) -> bool:
-        """Move units from a full node to the one with the most room. Returns whether any went."""
-        for target in self._targets([source])[:_TARGETS_TRIED]:
-            room, units = min(self._room(target), 4 * _GROUP_BYTES_MAX), []
-            for unit in victims:
-                homes = self._homes(unit)
-                free = unit.live and not (unit.pins or unit.tail or unit in self._moving) and unit.nbytes <= room
-                if (
-                    free
-                    and source in homes
-                    and target not in homes
-                    and (self._keeps(target) or not self._is_durable(unit))
-                ):
+    async def relieve(self, source: int, victims: Iterable[int]) -> bool:
+        """Move units, by id, from a full node to the one with the most room. Returns whether any went."""
+        for target in self._targets([source]):
+            if source not in self._members or target not in self._members:
+                continue
+            room, units = min(self._members[target].node.room_bytes, 4 * _GROUP_BYTES_MAX), []
+            for unit in filter(None, map(self._members[source].units.get, victims)):
+                free = unit.live and not (unit in self._roster.reads or unit in self._moving) and unit.nbytes <= room
+                if free and target not in unit.nodes and (unit.place is None or self._members[target].has_data_dir):
                     units.append(unit)
                     room -= unit.nbytes
             if units and await self._move(units, source, target):
                 return True
         return False
+
+    def grant(self, units: Sequence[Unit]) -> p.Holder:
+        """Leave to read these units whole, from a node that has them all."""
+        if not units[0].nodes:
+            raise EngineUnavailable("a node was lost")
+        source = self._roster.source_of(units[0])
+        if any(source not in unit.nodes for unit in units):
+            raise PathError("the units have moved")
+        return self._roster.holder(source, Grant([], [Excerpt(unit.id) for unit in units]))
 
     async def run(self) -> None:
         """After a node has come or gone, make up the copies that streams have asked for."""
@@ -135,154 +117,76 @@ class Replication:
             if self._roster.changed:
                 was_whole = self._all_replicated
                 self._roster.changed = self._all_replicated = False
-                for stream in list(self._engine.catalog.streams.values()):
+                for stream in list(self._catalog.streams.values()):
                     await self._repair(stream)
                 if (short := self.short_of_replicas) and was_whole:
                     _log.warning("%d units of streams with replicas=2 are on one node only", short)
                 self._all_replicated = not short
-                self._roster.changed |= bool(short and self._roster.nodes)  # such as those that were on the move
-                self._engine.settle()
-
-    def _single_copies(self, stream: Stream) -> list[Unit]:
-        units = stream.table.units if (stream.replicas or 1) > 1 else ()
-        return [unit for unit in units if len(self._homes(unit)) == 1]
+                self._roster.changed |= bool(short) and len(self._members) > 1  # such as those that were on the move
 
     async def _repair(self, stream: Stream) -> None:
-        for group in self._groups(self._single_copies(stream)):
-            group = [unit for unit in group if unit.live and len(self._homes(unit)) == 1 and unit not in self._moving]
+        for group in unit_groups(_single_copies(stream)):
+            group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self._moving]
             with self._busy(group):
-                try:
-                    if orphans := [u for u in group if u.away and u.away.place and u.away.keeper is None]:
-                        await self._save_again(orphans)
-                    if group and self._targets(self._homes(group[0])):
-                        await self._replicate(group, _BRIEF_PATIENCE_S)
+                try:  # the node that was lost may have had the durable copy too
+                    await self.save([unit for unit in group if unit.place is not None], _BRIEF_PATIENCE_S)
+                    if group and self._targets(group[0].nodes):
+                        await self.replicate(group, _BRIEF_PATIENCE_S)
                 except StreamqError:
                     self._roster.changed = True
                     break
 
-    async def _save_again(self, units: list[Unit]) -> None:
-        """The node that kept their durable copy is lost."""
-        if not self._keeps(number := self._homes(units[0])[0]):
-            await self._copy(units, number := HERE, _BRIEF_PATIENCE_S)
-        await self._save_at(units, number)
-
     async def _move(self, units: list[Unit], source: int, target: int) -> bool:
         moved = False
         with self._busy(units), contextlib.suppress(StreamqError):
-            for group in self._groups(units):
+            for group in unit_groups(units):
                 await self._copy(group, target, _BRIEF_PATIENCE_S)
-                if durable := [unit for unit in group if self._is_durable(unit)]:
+                if durable := [unit for unit in group if unit.place is not None]:
                     await self._save_at(durable, target)
-                for unit in [unit for unit in group if {source, target} <= set(self._homes(unit))]:
-                    if not unit.pins:
-                        self._evict(unit, source)
+                for unit in [unit for unit in group if source in unit.nodes and target in unit.nodes]:
+                    if unit not in self._roster.reads and self._roster.keepers.get(unit) != source:
+                        self._roster.remove_copy(unit, self._members[source])
                         self.overflowed_bytes, moved = self.overflowed_bytes + unit.nbytes, True
-                    elif not durable:  # a reader has a plan with the old copy, and none can have the new one yet
-                        self._evict(unit, target)
-                self._engine.settle()
+                    elif unit.place is None:  # a reader has a plan with the old copy, and none has the new one yet
+                        self._roster.remove_copy(unit, self._members[target])
         return moved
-
-    def _evict(self, unit: Unit, number: int) -> None:
-        if number == HERE:
-            self._inventory.set_place(unit, None)
-            self._inventory.set_offset(unit, NOWHERE)
-        else:
-            self._roster.remove_home(unit, self._roster.nodes[number])
 
     async def _copy(self, units: Sequence[Unit], target: int, patience_s: float) -> None:
         """The units are held, and come from one node."""
-        if any(not self._homes(unit) for unit in units) or (target and target not in self._roster.nodes):
+        if (member := self._members.get(target)) is None:
             raise EngineUnavailable("a node was lost")
-        source = self._roster.source_of(units[0], None)
-        holder, rows = self._grant(units, source), [unit.rows for unit in units]
-        if target == HERE:
-            for unit, copy in zip(units, await self._fetcher.copy(holder, rows, patience_s), strict=True):
-                if unit.is_here:
-                    self._inventory.drop(copy)
-                    continue
-                unit.nbytes, unit.kept = copy.nbytes, copy.kept
-                self._inventory.set_offset(unit, copy.offset)
-            return
-        node = self._roster.nodes[target]
-        node.report.room_bytes -= sum(unit.nbytes for unit in units)
-        ids = await node.calls.ask(m.Fetch(0, holder, rows, patience_s))
-        if target not in self._roster.nodes:
-            raise EngineUnavailable(f"node {node.join.name!r} was lost")
-        for unit, id in zip(units, ids, strict=True):
-            if target in self._homes(unit):
-                node.send(m.Forget([id]))
-            else:
-                self._roster.add_home(unit, node, id)
+        await member.node.fetch(self.grant(units), [m.UnitHead(u.id, u.rows, u.nbytes) for u in units], patience_s)
+        if target not in self._members:
+            raise EngineUnavailable(f"node {member.name!r} was lost")
+        for unit in units:
+            self._roster.add_copy(unit, member)
 
     async def _save_at(self, units: list[Unit], number: int) -> None:
         """Make a node's copy the durable one, in place of any other."""
-        durability = self._engine.durability
-        assert durability is not None
-        if number == HERE:
-            await durability.save_here(units)
-            places = [unit.disk for unit in units]
-        else:
-            if any(number not in self._homes(unit) for unit in units):
-                raise EngineUnavailable("a node was lost")
-            ids = [self._roster.number_at(unit, number) for unit in units]
-            places = msgspec.convert(await self._roster.nodes[number].calls.ask(m.Save(0, ids)), list[Place | None])
-        for unit, place in zip(units, places, strict=True):
-            old = unit.away.place if unit.away and unit.away.place else unit.disk if number else None
-            if place is None:
-                continue
-            if old is not None and self._is_durable(unit):
-                durability.journal.append(Moved(old, place))
-            kept = number in self._homes(unit)
-            self._roster.set_place(unit, place if number else None, number if number and kept else None)
-            if number and unit.lost:
-                self._roster.await_keeper(unit)
-
-    def _grant(self, units: Sequence[Unit], source: int) -> p.Holder:
-        if any(source not in self._homes(unit) for unit in units):
-            raise PathError("the units have moved")
-        return self._roster.holder(source, Grant([], [Excerpt(self._roster.number_at(unit, source)) for unit in units]))
-
-    def _groups(self, units: Iterable[Unit]) -> Iterator[list[Unit]]:
-        """Those with the same homes, a few megabytes at a time."""
-        alike: dict[tuple[int, ...], list[Unit]] = {}
-        for unit in units:
-            alike.setdefault(tuple(self._homes(unit)), []).append(unit)
-        for some in alike.values():
-            group, nbytes = list[Unit](), 0
-            for unit in some:
-                if group and (nbytes + unit.nbytes > _GROUP_BYTES_MAX or len(group) >= _GROUP_UNITS_MAX):
-                    yield group
-                    group, nbytes = [], 0
-                group.append(unit)
-                nbytes += unit.nbytes
-            yield group
+        if any(number not in unit.nodes for unit in units):
+            raise EngineUnavailable("a node was lost")
+        member = self._members[number]
+        for unit, place in zip(units, await member.node.save([unit.id for unit in units]), strict=True):
+            if place is None and number in unit.nodes:
+                raise StorageError(f"node {member.name!r} does not have a unit that it was asked to save")
+            if place is not None and self._roster.keepers.get(unit) != number:  # else it has told of a newer place
+                self._roster.saved(unit, place, member)
 
     @contextlib.contextmanager
     def _busy(self, units: list[Unit]) -> Iterator[None]:
         self._moving.update(units)
-        self._inventory.hold(units)
         try:
-            yield
+            with self._roster.holds.take(units):
+                yield
         finally:
             self._moving.difference_update(units)
-            self._inventory.unhold(units)
-
-    def _homes(self, unit: Unit) -> list[int]:
-        return [*(unit.away.homes if unit.away else ()), *[HERE] * unit.is_here]
 
     def _targets(self, excluded: Sequence[int]) -> list[int]:
-        return sorted((n for n in (*self._roster.nodes, HERE) if n not in excluded), key=self._room, reverse=True)
+        """The few nodes with the most room. Among equals, the catalog's is last."""
+        others = [member for member in self._members.values() if member.number not in excluded]
+        others.sort(key=lambda member: (-member.node.room_bytes, member.number == m.CATALOG_NODE))
+        return [member.number for member in others[:_TARGETS_TRIED]]
 
-    def _room(self, number: int) -> int:
-        node = self._roster.nodes.get(number)
-        return self._engine.room_bytes if number == HERE else node.report.room_bytes if node else 0
 
-    def _keeps(self, number: int) -> bool:
-        node = self._roster.nodes.get(number)
-        return self._engine.durability is not None if number == HERE else bool(node and node.join.segments is not None)
-
-    def _is_durable(self, unit: Unit) -> bool:
-        durability = self._engine.durability
-        if unit.away is not None and unit.away.place is not None:
-            return True
-        return durability is not None and unit.disk is not None and unit.disk.segment in durability.disk.all
+def _single_copies(stream: Stream) -> list[Unit]:
+    return [unit for unit in stream.table.units if len(unit.nodes) == 1] if stream.is_replicated else []

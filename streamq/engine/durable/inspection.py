@@ -6,9 +6,9 @@ import os
 from typing import Any
 
 from streamq.engine.catalog.journal.replay import Replay
-from streamq.engine.catalog.samples.sample import Unit
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.durable import journal_file
+from streamq.engine.node.tiers.copies import NOWHERE, Copy
 from streamq.engine.node.tiers.transfers import groups, in_disk_order, places_of
 from streamq.errors import StorageError
 from streamq.tiers import diskio
@@ -21,7 +21,7 @@ def inspect_directory(directory: str) -> dict[str, Any]:
     try:
         lock = diskio.lock_directory(directory, 0, shared=True)  # first, or a new checkpoint could pass for damage
         replay = Replay(journal_file.read_records(directory), directory, 0.0)
-        streams = {name: _describe(directory, stream) for name, stream in replay.catalog.streams.items()}
+        streams = {name: _describe(directory, stream) for name, stream in replay.streams.items()}
     except OSError as error:
         raise StorageError(f"cannot inspect {directory!r}: {error}") from None
     finally:
@@ -33,11 +33,12 @@ def inspect_directory(directory: str) -> dict[str, Any]:
 
 def _describe(directory: str, stream: Stream) -> dict[str, Any]:
     table = stream.table
-    damaged: set[Unit] = {unit for unit in table.units if unit.lost}
-    for group in groups(in_disk_order(unit for unit in table.units if not unit.lost)):
+    copies = (Copy(unit.id, unit.rows, unit.nbytes, NOWHERE, disk=unit.place) for unit in table.units if unit.place)
+    damaged = {unit.id for unit in table.units if unit.place is None}
+    for group in groups(in_disk_order(copies)):
         places = places_of(group)
         verdicts = diskio.verify_units(segment_path(directory, places[0].segment), places)
-        damaged.update(unit for unit, intact in zip(group, verdicts, strict=True) if not intact)
+        damaged.update(copy.id for copy, intact in zip(group, verdicts, strict=True) if not intact)
     stats = stream.stats()
     return {
         "state": stats["state"],
@@ -49,5 +50,5 @@ def _describe(directory: str, stream: Stream) -> dict[str, Any]:
         "tasks": {
             name: {key: task[key] for key in ("held", "acked", "dropped")} for name, task in stats["tasks"].items()
         },
-        "damaged_keys": [key for key, s in table.samples.items() if any(unit in damaged for unit, _ in s.rows())],
+        "damaged_keys": [key for key, s in table.samples.items() if any(u.id in damaged for u, _ in s.rows())],
     }

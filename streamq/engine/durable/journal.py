@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import anyio
 
+from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.records import Record
 from streamq.engine.durable.journal_file import JournalFile
 from streamq.errors import StorageError
@@ -19,16 +20,13 @@ COMPACT_BYTES_MIN = 256 * KiB
 _SAMPLE_BYTES = 32  # the least that a live sample takes in an image
 _RETRY_S = 0.5
 
-Capture = Callable[[], contextlib.AbstractContextManager[Iterable[Record]]]
 Synced = Callable[[StorageError | None], None]
 
 
 class Journal:
-    def __init__(self, directory: str, capture: Capture, live_samples: Callable[[], int]) -> None:
-        """`capture` gives the images of the durable streams as they are at the moment that it is entered."""
+    def __init__(self, directory: str, catalog: Catalog) -> None:
         self._directory = directory
-        self._capture = capture
-        self._live_samples = live_samples
+        self._catalog = catalog
         self.file = JournalFile(directory)
         self.error: StorageError | None = None
         self.syncs = 0
@@ -60,22 +58,20 @@ class Journal:
             await anyio.sleep(_RETRY_S)
 
     async def run(self) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._keep_compact)
-            while True:
-                await self._wake.wait()
-                self._wake.clear()
-                async with self._writing:
-                    with self._group() as records:
-                        if records and self.error is None:
-                            await self.file.append(records, sync=True)
-                            self.syncs += 1
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            async with self._writing:
+                with self._group() as records:
+                    if records and self.error is None:
+                        await self.file.append(records, sync=True)
+                        self.syncs += 1
 
     async def compact(self) -> bool:
         """Write the images to a new file while the old one goes on, then add the records since, and switch."""
         file, samples = JournalFile(self._directory), self._live_samples()
         try:
-            with self._capture() as images:
+            with self._catalog.images() as images:
                 self._tail = []
                 for record in images:
                     await file.append([record], sync=False)
@@ -109,7 +105,7 @@ class Journal:
         for waiter in waiters:
             waiter(self.error)
 
-    async def _keep_compact(self) -> None:
+    async def keep_compact(self) -> None:
         while True:
             await anyio.sleep(0.1)
             image_bytes, image_samples = self._image
@@ -118,3 +114,6 @@ class Journal:
             due = self.error is not None or self.file.nbytes > COMPACT_BYTES_MIN + 3 * expected
             if due and not await self.compact():
                 await anyio.sleep(_RETRY_S)
+
+    def _live_samples(self) -> int:
+        return sum(len(stream.table.samples) for stream in self._catalog.streams.values() if stream.table.journalled)

@@ -14,14 +14,15 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
 
 from streamq.address import format_tcp
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.node.fabric import Lender, Loan
+from streamq.engine.node.tiers.copies import NOWHERE, Copy
+from streamq.engine.node.tiers.tiers import Tiers
+from streamq.engine.pins import Pin
 from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES, is_sealed
@@ -32,9 +33,6 @@ from streamq.tiers import diskio
 from streamq.tiers.ssd import off_loop
 from streamq.units.format import UnitView
 
-if TYPE_CHECKING:
-    from streamq.engine.node.node import Node
-
 _log = logging.getLogger(__name__)
 _ON_THE_LOOP_BYTES_MAX = 1280 * KiB
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
@@ -43,9 +41,11 @@ _SLOW_READ_S = 1.0
 
 
 class BulkServer:
-    def __init__(self, host: Node, listener: socket.socket, key: bytes) -> None:
-        self.host = host
-        self.key = key
+    def __init__(self, tiers: Tiers, lender: Lender | None, listener: socket.socket, network: p.Network) -> None:
+        self.tiers = tiers
+        self.lender = lender
+        self.timeout_s = network.timeout_s
+        self.key = network.key
         self.port: int = listener.getsockname()[1]
         self.grant_key = secrets.token_bytes(32)
         self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
@@ -63,7 +63,7 @@ class BulkServer:
                     _log.warning("cannot accept a bulk connection: %s", error)
                     await anyio.sleep(1)
                 else:
-                    self.host.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
+                    self.tiers.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
 
     def stalled(self) -> str | None:
         """The oldest read, if it is slow. It is not cut off: the catalog would keep its units for the reader anyway."""
@@ -81,17 +81,17 @@ class _Caller:
     def __init__(self, server: BulkServer, sock: socket.socket, address: str) -> None:
         self.address = address
         self._server = server
-        self._host = server.host
+        self._tiers = server.tiers
         self._socket = sock
         self._loop = asyncio.get_running_loop()
-        self._timeout_s = server.host.options.node_timeout_s
-        self._pinned: list[Unit] = []
+        self._timeout_s = server.timeout_s
+        self._pin: Pin[Copy] = server.tiers.inventory.pins.take(())
         self._loan: Loan | None = None
         self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(unit.nbytes for unit in self._pinned)
+        return sum(copy.nbytes for copy in self._pin.items)
 
     async def serve(self) -> None:
         self._server.connections += 1
@@ -149,77 +149,70 @@ class _Caller:
         self._let_go()
         if not is_sealed(self._server.grant_key, request.grant, request.seal):
             raise AuthError("this grant is not for this node, or is from before it rejoined")
-        grant, inventory = _grant_in(request), self._host.inventory
-        units = {excerpt.unit: inventory.numbered.get(excerpt.unit) for excerpt in grant.excerpts}
-        if None in units.values():
+        grant, inventory = _grant_in(request), self._tiers.inventory
+        if not all(excerpt.unit in inventory.by_id for excerpt in grant.excerpts):
             raise SampleLost("a unit is no longer here")
-        lender = self._host.lender
+        copies = {excerpt.unit: inventory.by_id[excerpt.unit] for excerpt in grant.excerpts}
+        lender = self._server.lender
         if lender is not None and lender.transport.spec.kind != request.fabric:
             lender = None
-        memories = await self._reach([unit for unit in units.values() if unit is not None], lender)
+        memories = await self._reach(list(copies.values()), lender)
         fieldsets = list(map(frozenset, grant.fieldsets))
-        views = {id: UnitView(memories[unit]) for id, unit in units.items() if unit is not None}
-        cuttings: list[tuple[Unit, Cutting | None]] = []
+        views = {id: UnitView(memories[copy]) for id, copy in copies.items()}
+        cuttings: list[tuple[Copy, Cutting | None]] = []
         for id, fieldset, row, count in map(msgspec.structs.astuple, grant.excerpts):
-            unit = inventory.numbered[id]
-            row = row if unit.kept is None else _row_among(unit.kept, row, count)
-            cuttings.append((unit, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
-            unit.was_read |= bool(count)
+            copy = copies[id]
+            row = row if copy.kept is None else _row_among(copy.kept, row, count)
+            cuttings.append((copy, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
+            copy.was_read |= bool(count)
         await self._send(self._describe(cuttings, memories, lender))
 
     def _describe(
-        self, cuttings: list[tuple[Unit, Cutting | None]], memories: dict[Unit, memoryview], lender: Lender | None
+        self, cuttings: list[tuple[Copy, Cutting | None]], memories: dict[Copy, memoryview], lender: Lender | None
     ) -> f.Opened:
         inline = all(c for _, c in cuttings) and sum(c.tensor_bytes for _, c in cuttings if c) <= f.INLINE_BYTES_MAX
-        if lender is not None and not (inline := inline and all(unit.tail is None for unit, _ in cuttings)):
-            self._loan = Loan(lender, [unit for unit, _ in cuttings])
+        if lender is not None and not (inline := inline and all(copy.tail is None for copy, _ in cuttings)):
+            self._loan = Loan(lender, [copy for copy, _ in cuttings])
         layouts: dict[bytes, int] = {}
         heads = []
-        for unit, cutting in cuttings:
-            offset, memory = None if unit.offset == NOWHERE else unit.offset, memories[unit]
+        for copy, cutting in cuttings:
+            offset, memory = None if copy.offset == NOWHERE else copy.offset, memories[copy]
             if cutting is None:
-                heads.append(f.Head(0, b"", b"", unit.nbytes, offset, unit.kept))
+                heads.append(f.Head(0, b"", b"", copy.nbytes, offset, copy.kept))
             else:
                 layout = layouts.setdefault(cutting.layout.encoded, len(layouts))
-                heads.append(f.Head(layout, cutting.table, cutting.cells(inline), unit.nbytes, offset))
+                heads.append(f.Head(layout, cutting.table, cutting.cells(inline), copy.nbytes, offset))
             self._granted.append((memory, cutting.spans if cutting else [(0, len(memory))]))
         self._server.sent_bytes += sum(len(head.cells) for head in heads)
         if inline:
             self._let_go()
         return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
 
-    async def _reach(self, units: list[Unit], lender: Lender | None) -> dict[Unit, memoryview]:
+    async def _reach(self, copies: list[Copy], lender: Lender | None) -> dict[Copy, memoryview]:
         """Pin units in host memory, but for tails that are on the fabric.
 
         One that the arena has no room for is read into a buffer of its own.
         """
-        host, inventory = self._host, self._host.inventory
-        if on_cards := [unit for unit in units if unit.tail is not None and not (lender and lender.pool_of(unit))]:
-            inventory.hold(units)
-            try:
-                await self._patiently(host.hbm.demote(on_cards))
-                inventory.pin(units)
-            finally:
-                inventory.unhold(units)
-        else:
-            inventory.pin(units)
-        self._pinned, self._server.reading[self] = units, time.monotonic()
-        if loads := host.transfers.load(units, inventory.budget_bytes):
+        tiers, inventory = self._tiers, self._tiers.inventory
+        with inventory.holds.take(copies):
+            if on_cards := [copy for copy in copies if copy.tail is not None and not (lender and lender.pool_of(copy))]:
+                await self._patiently(tiers.hbm.demote(on_cards))
+            self._pin, self._server.reading[self] = inventory.pins.take(copies), time.monotonic()
+        if loads := tiers.transfers.load(copies, inventory.budget_bytes):
             await self._patiently(asyncio.wait(loads))
-        memories: dict[Unit, memoryview] = {}
-        for unit in units:
-            if unit.offset == NOWHERE and unit.disk is not None:
-                await self._patiently(self._read_aside(unit, memories))
-        for unit in units:  # after the last wait, in which a unit with a tail may have moved
-            if unit.offset != NOWHERE:
-                memories[unit] = inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]
-        if missing := [unit for unit in units if unit not in memories]:
-            host.report_damage(missing)
+        memories: dict[Copy, memoryview] = {}
+        for copy in copies:
+            if copy.offset == NOWHERE and copy.disk is not None:
+                await self._patiently(self._read_aside(copy, memories))
+        for copy in copies:  # after the last wait, in which a unit with a tail may have moved
+            if copy.offset != NOWHERE:
+                memories[copy] = inventory.memory(copy)
+        if len(memories) < len(copies):
             raise SampleLost("a unit here is damaged, or has moved")
         return memories
 
-    async def _read_aside(self, unit: Unit, memories: dict[Unit, memoryview]) -> None:
-        place, inventory = unit.disk, self._host.inventory
+    async def _read_aside(self, copy: Copy, memories: dict[Copy, memoryview]) -> None:
+        place, inventory = copy.disk, self._tiers.inventory
         assert place is not None
         start, nbytes = diskio.cover([place])
         buffer = diskio.aligned_buffer(nbytes)
@@ -228,9 +221,9 @@ class _Caller:
         except OSError as error:
             raise StorageError(f"a unit cannot be read from disk: {error}") from None
         if intact:
-            memories[unit] = buffer[place.offset - start :][: place.nbytes]
+            memories[copy] = buffer[place.offset - start :][: place.nbytes]
         else:
-            inventory.damaged(unit, place)
+            inventory.damaged(copy, place)
 
     async def _patiently(self, work: Awaitable[object]) -> None:
         """Tell the reader meanwhile that this node is alive."""
@@ -270,21 +263,19 @@ class _Caller:
     async def _push(self, request: f.Push) -> None:
         if (peer := self._server.writers.get(request.writer)) is None:
             raise AuthError("this writer is not connected to the catalog")
-        with self._host.admission.filling(peer, request.offset, request.nbytes):
-            memory = self._host.inventory.arena.memory[request.offset : request.offset + request.nbytes]
+        with self._tiers.admission.filling(peer, request.offset, request.nbytes):
+            memory = self._tiers.inventory.arena.memory[request.offset : request.offset + request.nbytes]
             await self._move([memory], False)
         self._server.received_bytes += request.nbytes
         await self._send(f.Ready())
 
     def _let_go(self) -> None:
-        pinned, self._pinned, self._granted = self._pinned, [], []
+        self._granted = []
         self._server.reading.pop(self, None)
         if self._loan is not None:
             self._loan.end()
             self._loan = None
-        if pinned:
-            self._host.inventory.unpin(pinned)
-            self._host.settle()
+        self._pin.release()
 
     async def _read(self, nbytes: int) -> bytearray:
         await self._move([memoryview(data := bytearray(nbytes))], False)

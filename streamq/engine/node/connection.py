@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 
 from streamq.address import peer_uid
 from streamq.engine.node.conversation import Conversation, Handler
@@ -14,11 +15,14 @@ from streamq.protocol import messages as p
 
 _READ_BYTES = 1 << 16
 
+OpenSession = Callable[[Callable[[p.Message], None], Callable[[], None]], Handler[p.Request]]  # of `send`, `hang_up`
+
 
 class Connection(Conversation[p.Request]):
-    def __init__(self, host: Node, sock: socket.socket) -> None:
+    def __init__(self, node: Node, open_session: OpenSession, sock: socket.socket) -> None:
         super().__init__(p.request_deframer(), self._write)
-        self._host = host
+        self._node = node
+        self._open_session = open_session
         self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._outbox = bytearray()
@@ -26,7 +30,7 @@ class Connection(Conversation[p.Request]):
         self._blocked = False
         sock.setblocking(False)
         self._loop.add_reader(sock, self._readable)
-        host.connections.add(self)
+        node.connections.add(self.hang_up)
 
     def greet(self, greeting: bytes) -> Handler[p.Request]:
         self._outbox += p.greeting()
@@ -35,16 +39,16 @@ class Connection(Conversation[p.Request]):
             raise AuthError(f"this engine serves user {os.geteuid()} only: run the client as that user")
         p.check_greeting(greeting, "client")
         try:
-            socket.send_fds(self._socket, [p.frame(self._host.welcome)], [self._host.inventory.arena.fd])
+            socket.send_fds(self._socket, [p.frame(self._node.welcome)], [self._node.inventory.arena.fd])
         except ConnectionError:  # the client has gone, which the reader will notice
             pass
         except OSError as error:
             raise ProtocolError(f"the engine could not hand over its shared memory: {error}") from error
-        return self._host.session(self.send, self.hang_up)
+        return self._open_session(self.send, self.hang_up)
 
     def hang_up(self) -> None:
-        if self in self._host.connections:
-            self._host.connections.remove(self)
+        if self.hang_up in self._node.connections:
+            self._node.connections.remove(self.hang_up)
             self.failed = True
             self._outbox.clear()
             self._loop.remove_reader(self._socket)
@@ -64,12 +68,12 @@ class Connection(Conversation[p.Request]):
         except OSError:
             data = b""
         self._corked = True
-        if data:
-            self.receive(data)
-        else:
-            self.hang_up()
-            self.close()
-        self._host.settle()
+        with self._node.turn:
+            if data:
+                self.receive(data)
+            else:
+                self.hang_up()
+                self.close()
         self._corked = False
         if self._outbox:
             self._flush()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
-from streamq.engine.node.tiers.hbm import Hbm, whole_bytes
+from streamq.engine.node.tiers.copies import NOWHERE, Copy
+from streamq.engine.node.tiers.hbm import Hbm
 from streamq.errors import SampleLost
 from streamq.net import fabric
 from streamq.net.frames import Lent
@@ -48,9 +48,9 @@ class Lender:
             fabric.bind_first_npu()
         return cls(fabric.Transport(spec, host, timeout_s), arena, hbm)
 
-    def pool_of(self, unit: Unit) -> p.Fabric | None:
+    def pool_of(self, copy: Copy) -> p.Fabric | None:
         """Where the pool with this unit's tail is on the fabric, if it is."""
-        return None if unit.tail is None else self.hbm.pools[unit.tail.pool].offer.fabric
+        return None if copy.tail is None else self.hbm.pools[copy.tail.pool].offer.fabric
 
     def cover(self, start: int, end: int) -> Iterator[Region | None]:
         """The regions over a range that is in use. A None at the end means that the rest was refused."""
@@ -98,41 +98,39 @@ class Lender:
 class Loan:
     """What one reader may be reading over the fabric, given its excerpts' pinned units. It stays until `end`."""
 
-    def __init__(self, lender: Lender, units: Sequence[Unit]) -> None:
+    def __init__(self, lender: Lender, copies: Sequence[Copy]) -> None:
         self._lender = lender
         self._regions: dict[Region, None] = {}
-        self._tails = [unit.tail for unit in units if unit.tail is not None]
-        self._split = {index: (unit, whole_bytes(unit)) for index, unit in enumerate(units) if unit.tail is not None}
+        self._tails = lender.hbm.pin_tails(copies)
+        self._split = {index: (copy, copy.whole_bytes) for index, copy in enumerate(copies) if copy.tail is not None}
         self.terms = terms = Lent(p.Fabric(lender.transport.peer, lender.base))
-        for index, unit in enumerate(units):
-            if unit.tail is not None and (pool := lender.pool_of(unit)):
-                terms.tails[index] = p.Fabric(pool.peer, pool.address + unit.tail.offset)
-        for unit in dict.fromkeys(units):
-            if why := self._borrow(unit):
+        for index, copy in enumerate(copies):
+            if copy.tail is not None and (pool := lender.pool_of(copy)):
+                terms.tails[index] = p.Fabric(pool.peer, pool.address + copy.tail.offset)
+        for copy in dict.fromkeys(copies):
+            if why := self._borrow(copy):
                 terms.refusal = why
         terms.regions = sorted((region.start, region.end) for region in self._regions)
         for region in self._regions:
             region.loans += 1
-        for tail in self._tails:
-            tail.readers += 1
 
     async def demote(self) -> dict[int, memoryview]:
         """For a reader that wants tails over TCP after all: by excerpt, their units in one piece."""
-        await self._lender.hbm.demote([unit for unit, _ in self._split.values()])
-        if any(unit.offset == NOWHERE or unit.nbytes != nbytes for unit, nbytes in self._split.values()):
+        await self._lender.hbm.demote([copy for copy, _ in self._split.values()])
+        if any(copy.offset == NOWHERE or copy.nbytes != nbytes for copy, nbytes in self._split.values()):
             raise SampleLost("a unit was in the HBM of a producer that has gone")
         memory = self._lender.arena.memory
-        return {index: memory[unit.offset : unit.offset + nbytes] for index, (unit, nbytes) in self._split.items()}
+        return {index: memory[copy.offset : copy.offset + nbytes] for index, (copy, nbytes) in self._split.items()}
 
     def end(self) -> None:
-        self._lender.hbm.give_back(self._tails)
+        self._tails.release()
         for region in self._regions:
             self._lender.give_back(region)
 
-    def _borrow(self, unit: Unit) -> str | None:
-        if unit.offset == NOWHERE:
+    def _borrow(self, copy: Copy) -> str | None:
+        if copy.offset == NOWHERE:
             return "has no room in its arena for units from its disk"
-        for region in self._lender.cover(unit.offset, unit.offset + unit.nbytes):
+        for region in self._lender.cover(copy.offset, copy.offset + copy.nbytes):
             if region is None:
                 return "cannot register its arena"
             if region.stale:

@@ -9,23 +9,22 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import anyio
 
-from streamq.engine.catalog.samples.plan import Read
-from streamq.engine.catalog.samples.sample import HERE, Unit
+from streamq.engine.node.tiers.copies import NO_ID, Copy
+from streamq.engine.node.tiers.tiers import Tiers
+from streamq.engine.pins import Pin
 from streamq.errors import CapacityError, StreamqError, Timeout
 from streamq.net.bulk import BulkPool, OpenGrant
 from streamq.net.excerpts import ExcerptView
 from streamq.net.frames import decode_grant
 from streamq.protocol import messages as p
+from streamq.protocol.cluster import UnitHead
 from streamq.sizes import format_size
 from streamq.tiers import diskio
 from streamq.units.format import Blueprint
-
-if TYPE_CHECKING:
-    from streamq.engine.node.node import Node
 
 _THREADS = 16
 _MIRROR_S = 60.0  # for a reader that never comes
@@ -36,15 +35,16 @@ T = TypeVar("T")
 class _Mirror:
     readers: int  # that have yet to ask for it
     expires: float
-    unit: Unit | None = None
+    copy: Copy | None = None
+    hold: Pin[Copy] | None = None
     waiters: int = 0
     tried: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Fetcher:
-    def __init__(self, host: Node, network: p.Network) -> None:
-        self._host = host
-        self._inventory = host.inventory
+    def __init__(self, tiers: Tiers, network: p.Network) -> None:
+        self._admission = tiers.admission
+        self._inventory = tiers.inventory
         self._network = network
         self._wires = BulkPool()
         self._threads = ThreadPoolExecutor(_THREADS, "streamq-fetch")
@@ -55,21 +55,21 @@ class Fetcher:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._wires.close()
 
-    async def copy(self, holder: p.Holder, rows: Sequence[int], patience_s: float) -> list[Unit]:
-        """Whole units, which nothing refers to yet."""
-        units: list[Unit] = []
+    async def fetch(self, holder: p.Holder, units: Sequence[UnitHead], patience_s: float) -> None:
+        """Keep a copy of each of these whole units."""
+        copies: list[Copy] = []
         try:
             async with self._visit(holder) as visit:
-                for count, head in zip(rows, visit.opened.heads, strict=True):
-                    units.append(Unit(count, head.nbytes, await self._acquire(head.nbytes, patience_s), kept=head.kept))
-                await self._pull(visit, [(index, 0, self._memory(unit)) for index, unit in enumerate(units)])
-                if holder.node == HERE:  # or the catalog might find them still pinned, and keep its own copies too
-                    await self._in_thread(lambda: visit.close(confirm=True))
-        except StreamqError:
-            for unit in units:
-                self._inventory.drop(unit)
-            raise
-        return units
+                for unit, head in zip(units, visit.opened.heads, strict=True):
+                    offset = await self._acquire(head.nbytes, patience_s)
+                    copies.append(Copy(unit.id, unit.rows, head.nbytes, offset, head.kept))
+                await self._pull(visit, [(index, 0, self._inventory.memory(copy)) for index, copy in enumerate(copies)])
+            for copy in copies:
+                if copy.id not in self._inventory.by_id:
+                    self._inventory.keep(copy)
+        finally:
+            for copy in copies:
+                self._inventory.drop(copy)
 
     async def read_aside(self, holder: p.Holder) -> tuple[memoryview, list[tuple[int, int, list[int] | None]]]:
         """Whole units, in a buffer that a disk can take; and for each its offset, its length and its rows."""
@@ -82,9 +82,9 @@ class Fetcher:
             await self._pull(visit, [(index, 0, buffer[at : at + n]) for index, (at, n, _) in enumerate(extents)])
         return buffer, extents
 
-    async def mirror(self, read: Read) -> Read:
-        """The same read, from this node's arena alone; or as it was, for want of room or of a way to a holder."""
-        plan, grants = read.plan, [decode_grant(holder.grant) for holder in read.plan.holders]
+    async def mirror(self, plan: p.Plan) -> list[Copy]:
+        """The plan's excerpts, as copies in this node's arena; or none, for want of room or of a way to a holder."""
+        grants = [decode_grant(holder.grant) for holder in plan.holders]
         mirrors, missing = list[_Mirror](), dict[int, dict[int, _Mirror]]()
         for spot in plan.units:
             assert isinstance(spot, p.AtNode)
@@ -103,44 +103,44 @@ class Fetcher:
             await mirror.tried.wait()
         for mirror in mirrors:
             mirror.waiters, mirror.readers = mirror.waiters - 1, mirror.readers - 1
-        if len(units := [mirror.unit for mirror in mirrors if mirror.unit is not None]) < len(mirrors):
-            return read
-        plan.units, plan.holders = [], []
-        return read._replace(units=read.units + units)
+        copies = [mirror.copy for mirror in mirrors if mirror.copy is not None]
+        return copies if len(copies) == len(mirrors) else []
 
     def tick(self, now: float) -> None:
-        pressed = bool(self._host.admission.waiting)
+        pressed = bool(self._admission.waiting)
         for key, mirror in list(self._mirrors.items()):
-            if not mirror.waiters and (pressed or mirror.readers <= 0 or mirror.expires < now or mirror.unit is None):
+            if not mirror.waiters and (pressed or mirror.readers <= 0 or mirror.expires < now or mirror.copy is None):
                 del self._mirrors[key]
-                self._inventory.unhold([mirror.unit] if mirror.unit else [])
+                if mirror.hold is not None:
+                    mirror.hold.release()
 
     async def _fill(self, holder: p.Holder, wanted: dict[int, _Mirror]) -> None:
-        units: list[Unit] = []
+        copies: list[Copy] = []
         try:
             async with self._visit(holder) as visit:
                 ranges = []
                 for index in wanted:
                     view = ExcerptView(visit.opened, index)
-                    ranges += [(index, *missing) for missing in self._rebuild(view, units)]
+                    ranges += [(index, *missing) for missing in self._rebuild(view, copies)]
                 await self._pull(visit, ranges)
-            for mirror, unit in zip(wanted.values(), units, strict=True):
-                mirror.unit = unit
+            for mirror, copy in zip(wanted.values(), copies, strict=True):
+                mirror.copy, mirror.hold = copy, self._inventory.holds.take([copy])
         except StreamqError:  # each reader goes to the holder itself, and learns why if that fails too
-            self._inventory.unhold(units)
+            for copy in copies:
+                self._inventory.drop(copy)
         for mirror in wanted.values():
             mirror.tried.set()
 
-    def _rebuild(self, view: ExcerptView, units: list[Unit]) -> list[tuple[int, memoryview]]:
+    def _rebuild(self, view: ExcerptView, copies: list[Copy]) -> list[tuple[int, memoryview]]:
         """Make a unit of an excerpt. Returns the parts of it that are still to come, and from where."""
         rows, columns = view.stride - 1, range(len(view.layout.columns))
         sizes = [[end - start for start, end in pairwise(view.bounds(column, 0, rows))] for column in columns]
         blueprint, inventory = Blueprint(view.layout, rows, sizes), self._inventory
-        roomy = inventory.used_bytes + blueprint.nbytes <= self._host.admission.new_key_bytes_max
+        roomy = inventory.used_bytes + blueprint.nbytes <= self._admission.new_key_bytes_max
         if not roomy or (offset := inventory.allocate(blueprint.nbytes)) is None:
             raise CapacityError("there is no room for a copy")
-        units.append(Unit(rows, blueprint.nbytes, offset, holds=1))
-        blueprint.write_head(memory := self._memory(units[-1]))
+        copies.append(Copy(NO_ID, rows, blueprint.nbytes, offset))
+        blueprint.write_head(memory := inventory.memory(copies[-1]))
         missing = []
         for column, (start, end) in zip(columns, blueprint.regions, strict=True):
             if view.has_cells(column):
@@ -163,16 +163,13 @@ class Fetcher:
 
     async def _acquire(self, nbytes: int, patience_s: float) -> int:
         """Raises `Timeout` if there may be room later, and `CapacityError` if there never will."""
-        admission, budget_bytes = self._host.admission, self._inventory.budget_bytes
+        admission, budget_bytes = self._admission, self._inventory.budget_bytes
         no_room = f"node {self._network.node!r} has no room for {format_size(nbytes)}"
         if nbytes > budget_bytes:
             raise CapacityError(f"{no_room}, more than its whole memory={format_size(budget_bytes)}: raise that")
         with anyio.move_on_after(patience_s):
-            return await admission.acquire(nbytes, self._host.settle)
+            return await admission.acquire(nbytes)
         raise Timeout(f"{no_room}: {admission.explain()}")
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
-
-    def _memory(self, unit: Unit) -> memoryview:
-        return self._inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]

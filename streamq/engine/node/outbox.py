@@ -1,174 +1,142 @@
-"""Sends a connection its plans, once their units are in reach, and keeps those units pinned until it lets go."""
+"""Sends a client its plans, in order, once their units are in its reach, and keeps those pinned until it lets go."""
 
 from __future__ import annotations
 
 import asyncio
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any
 
-from streamq.engine.catalog.samples.plan import Read
-from streamq.engine.catalog.samples.sample import NOWHERE, Tail, Unit
-from streamq.errors import SampleLost, StreamqError, name_some
-from streamq.protocol.messages import Message, Reply
+from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    from streamq.engine.cluster.grants import Reach
-    from streamq.engine.node.node import Node
+from streamq.engine.node.fetcher import Fetcher
+from streamq.engine.node.tiers.copies import NOWHERE, Copy
+from streamq.engine.node.tiers.tiers import Tiers
+from streamq.engine.pins import Pin
+from streamq.errors import Replan, StreamqError
+from streamq.protocol.messages import Message, Plan, Reply
 
-LOSS = "their only copy was on a node that was lost, a disk that damaged it, or the card of a producer that died"
-
-
-@dataclass(slots=True)
-class _Loan:
-    pinned: list[Unit] = field(default_factory=list)
-    tails: list[Tail] = field(default_factory=list)
+LocalRead = tuple[Plan, list[Copy]]  # a plan, and the copies on this node that its first units are
 
 
 @dataclass(slots=True)
 class _Queued:
-    item: Read | Message
-    vendor: str | None = None
-    waits: set[asyncio.Future[None]] = field(default_factory=set)
-    error: StreamqError | None = None
-
-
-Stage = Callable[[_Queued, Read], None]
+    id: int = 0  # of a plan
+    item: LocalRead | Message | StreamqError | None = None  # None while it is being prepared
+    loads: Collection[asyncio.Future[None]] = ()
 
 
 class Outbox:
-    """A read goes through the stages `_address`, `_mirror`, `_demote` and `_load`, any of which may have to wait."""
-
     def __init__(
         self,
-        host: Node,
+        tiers: Tiers,
+        fetcher: Fetcher | None,
         send: Callable[[Message], None],
         on_failure: Callable[[int, StreamqError], None],
-        reach: Reach | None,
         is_patient: Callable[[], bool],
     ) -> None:
         """A patient reader has a timeout of its own, so it is not failed for a producer that does not answer."""
-        self._host = host
-        self._inventory = host.inventory
+        self._tiers = tiers
+        self._inventory = tiers.inventory
+        self._fetcher = fetcher
         self._send = send
         self._on_failure = on_failure
-        self._reach = reach
         self._is_patient = is_patient
         self.vendor: str | None = None  # whose cards' HBM the reader of the next plans can copy from
-        self.reads: dict[int, _Loan] = {}
+        self.reads: dict[int, list[Pin[Any]]] = {}  # by plan
         self.queue: deque[_Queued] = deque()
 
-    def deliver(self, read: Read) -> None:
-        """Units that do not fit in the arena are left on disk, and the reader reads them from there."""
-        self.reads[read.plan.id], reach = _Loan(), self._reach
-        simple = not (self.queue or self._host.hbm.pools or read.plan.holders) and (reach is None or reach.attached)
-        if simple and all(unit.offset != NOWHERE for unit in read.units):
-            self._pin(read, read.units)
-            self._send_plan(read)
+    def deliver(self, plan: Plan, copies: list[Copy], *pins: Pin[Any]) -> None:
+        """`pins` are released with the plan. What does not fit in the arena is left on disk, and read from there."""
+        self.reads[plan.id] = list(pins)
+        direct = not self._needs_mirror(plan) and self._tiers.hbm.can_serve(copies, self.vendor)
+        if direct and not self.queue and all(copy.offset != NOWHERE for copy in copies):
+            self.reads[plan.id].append(self._inventory.pins.take(copies))
+            self._send_plan(plan, copies)
             return
-        self.queue.append(entry := _Queued(read, self.vendor))
-        if reach is not None and reach.is_awaited(read.units):
-            self._after(entry, read, lambda: reach.arrived(read.units), self._address)
+        self.queue.append(entry := _Queued(plan.id))
+        if direct:
+            self._load(entry, plan, copies)
         else:
-            self._address(entry, read)
-        self._drain()
+            self.reads[plan.id].append(self._inventory.holds.take(copies))
+            self._tiers.tasks.start_soon(self._prepare, entry, (plan, copies), self.vendor)
+
+    def deliver_later(self, id: int, find: Callable[[], Awaitable[LocalRead]], pin: Pin[Any]) -> None:
+        """Keep a plan's place in the order, while the catalog waits to learn where its units are."""
+        self.reads[id] = [pin]
+        self.queue.append(entry := _Queued(id))
+        self._tiers.tasks.start_soon(self._prepare, entry, find, self.vendor)
 
     def send_in_turn(self, message: Message) -> None:
-        self.queue.append(_Queued(message))
+        self.queue.append(_Queued(item=message))
         self._drain()
 
     def release(self, id: int) -> None:
-        if (loan := self.reads.pop(id, None)) is not None:
-            self._host.hbm.give_back(loan.tails)
-            self._inventory.unpin(loan.pinned)
+        for pin in self.reads.pop(id, ()):
+            pin.release()
 
     def close(self) -> None:
         self.queue.clear()
         for id in list(self.reads):
             self.release(id)
 
-    def _address(self, entry: _Queued, read: Read) -> None:
-        entry.error = _loss(read)
-        if entry.error is None:
-            if self._reach is not None:
-                read, elsewhere = self._reach.address(read)
-                self._pin(read, elsewhere)
-            self._mirror(entry, read)
+    def _needs_mirror(self, plan: Plan) -> bool:
+        return plan.readers > 1 and bool(plan.holders) and self._fetcher is not None
 
-    def _mirror(self, entry: _Queued, read: Read) -> None:
-        fetcher, plan = self._host.fetcher, read.plan
-        if plan.readers > 1 and plan.holders and fetcher is not None and (self._reach is None or self._reach.attached):
-            self._after(entry, read, lambda: fetcher.mirror(read), self._demote)
+    async def _prepare(
+        self, entry: _Queued, read: LocalRead | Callable[[], Awaitable[LocalRead]], vendor: str | None
+    ) -> None:
+        """Bring here what several readers on this node want, and out of HBM what this reader cannot reach there."""
+        hbm = self._tiers.hbm
+        try:
+            plan, copies = await read() if callable(read) else read
+            if self._fetcher and self._needs_mirror(plan) and (mirrors := await self._fetcher.mirror(plan)):
+                plan, copies = replace(plan, units=[], holders=[]), copies + mirrors
+            if entry.id in self.reads and not hbm.can_serve(copies, vendor):
+                # Held and not pinned, so that the first can spill to make room for the last.
+                self.reads[entry.id].append(self._inventory.holds.take(copies))
+                await hbm.demote_patiently(copies, lambda: self._is_patient() and entry.id in self.reads)
+        except StreamqError as error:
+            entry.item = error
+            self._drain()
         else:
-            self._demote(entry, read)
+            self._load(entry, plan, copies)
 
-    def _demote(self, entry: _Queued, read: Read) -> None:
-        """They are not pinned yet, so the first can spill to make room for the last."""
-        hbm = self._host.hbm
-
-        def wanted() -> bool:
-            return self._is_patient() and read.plan.id in self.reads
-
-        if not hbm.pools or all(hbm.can_serve(unit, entry.vendor) for unit in read.units):
-            self._load(entry, read)
-        else:
-            self._after(entry, read, lambda: hbm.demote_patiently(read.units, wanted), self._load)
-
-    def _load(self, entry: _Queued, read: Read) -> None:
-        self._pin(read, read.units)
-        entry.item, entry.waits = read, self._host.transfers.load(read.units, self._inventory.budget_bytes)
-        for load in entry.waits:
-            load.add_done_callback(self._progress)
-
-    def _after(self, entry: _Queued, read: Read, work: Callable[[], Awaitable[Read | None]], then: Stage) -> None:
-        async def run() -> None:
-            entry.item = read
-            try:
-                done = await work() or read
-            except StreamqError as error:
-                entry.error = error
-            entry.waits = set()
-            if read.plan.id in self.reads and entry.error is None:
-                then(entry, done)
-            self._inventory.unhold(read.units)
-            self._progress(None)
-
-        entry.waits = {asyncio.get_running_loop().create_future()}
-        self._inventory.hold(read.units)
-        self._host.tasks.start_soon(run)
-
-    def _pin(self, read: Read, units: list[Unit]) -> None:
-        self.reads[read.plan.id].pinned += units
-        self._inventory.pin(units)
-
-    def _progress(self, _: object) -> None:
+    def _load(self, entry: _Queued, plan: Plan, copies: list[Copy]) -> None:
+        entry.item = plan, copies
+        if entry.id in self.reads:
+            self.reads[entry.id].append(self._inventory.pins.take(copies))
+            entry.loads = self._tiers.transfers.load(copies, self._inventory.budget_bytes)
+        for load in entry.loads:
+            load.add_done_callback(lambda _: self._drain())
         self._drain()
-        self._host.settle()
 
     def _drain(self) -> None:
-        while self.queue and all(wait.done() for wait in self.queue[0].waits):
-            entry = self.queue.popleft()
-            if isinstance(item := entry.item, Message):
+        while self.queue and (item := self.queue[0].item) is not None and all(f.done() for f in self.queue[0].loads):
+            id = self.queue.popleft().id
+            if isinstance(item, Message):
                 self._send(item)
-            elif item.plan.id not in self.reads:  # its reader gave up
-                self._send(Reply(item.plan.id))
-            elif error := entry.error or _loss(item):
-                self.release(item.plan.id)
-                self._on_failure(item.plan.id, error)
+            elif id not in self.reads:  # its reader gave up
+                self._send(Reply(id))
+            elif isinstance(item, StreamqError):
+                self._fail(id, item)
+            elif any(copy.lost for copy in item[1]):  # the catalog has been told, and may know of another copy
+                self._fail(id, Replan("a unit on this node is damaged"))
             else:
-                self._send_plan(item)
+                self._send_plan(*item)
 
-    def _send_plan(self, read: Read) -> None:
-        self._inventory.locate(read)
-        if self._host.hbm.pools:
-            self.reads[read.plan.id].tails = self._host.hbm.lend(read.plan, read.units)
-        self._send(read.plan)
+    def _fail(self, id: int, error: StreamqError) -> None:
+        self.release(id)
+        self._on_failure(id, error)
 
-
-def _loss(read: Read) -> SampleLost | None:
-    if not (gone := {index for index, unit in enumerate(read.units) if unit.lost}):
-        return None
-    lost = [piece for piece in read.plan.pieces if piece.unit in gone]
-    keys = list(dict.fromkeys(key for piece in lost for key in read.plan.keys[piece.at : piece.at + piece.count]))
-    return SampleLost(f"{name_some(keys)} cannot be read: {LOSS}", keys)
+    def _send_plan(self, plan: Plan, copies: list[Copy]) -> None:
+        hbm, pieces, pools = self._tiers.hbm, plan.pieces, []
+        if kept := {index: copy.kept for index, copy in enumerate(copies) if copy.kept is not None}:
+            pieces = [replace(x, row=bisect_left(kept[x.unit], x.row)) if x.unit in kept else x for x in pieces]
+        if hbm.pools:
+            self.reads[plan.id].append(tails := hbm.pin_tails(copies))
+            pools = [hbm.pools[name].offer for name in {tail.pool for tail in tails.items}]
+        units = [*map(self._inventory.locate, copies), *plan.units]
+        self._send(replace(plan, pieces=pieces, units=units, pools=pools))

@@ -2,122 +2,104 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from streamq.engine.catalog.samples.sample import Unit
+from streamq.engine.node.node import Node
 from streamq.engine.node.outbox import Outbox
+from streamq.engine.node.tiers.copies import Copy
 from streamq.engine.node.tiers.hbm import Pool
-from streamq.errors import ProtocolError, StorageError, StreamqError
+from streamq.errors import ProtocolError, StreamqError
 from streamq.protocol import messages as p
+from streamq.protocol.calls import answer_with
 
-if TYPE_CHECKING:
-    from streamq.engine.cluster.grants import Reach
-    from streamq.engine.node.node import Node
-
-_log = logging.getLogger(__name__)
 LATER = object()  # a handler's result when something else will answer the request
 
 
-class LocalSession:
-    def __init__(
-        self, host: Node, send: Callable[[p.Message], None], hang_up: Callable[[], None], reach: Reach | None
-    ) -> None:
+class NodeSession:
+    """A subclass sees to the requests that are for the catalog."""
+
+    def __init__(self, node: Node, send: Callable[[p.Message], None], *, attached: bool = True) -> None:
+        """An `attached` client is on this node, and maps its arena."""
         self.send = send
-        self.hang_up = hang_up
-        self.peer = next(host.peer_numbers)
-        self.outbox = Outbox(host, send, self.undeliverable, reach, lambda: self.consuming)
-        self.consuming = False
-        self.closed = False
-        self._host = host
-        self._admission = host.admission
+        self.peer = next(node.peer_numbers)
+        self.outbox = Outbox(node.tiers, node.fetcher if attached else None, send, self.undeliverable, self.is_consumer)
+        self._node = node
+        self._admission = node.tiers.admission
+        self._hbm = node.tiers.hbm
         self._pool: Pool | None = None
-        host.peers[self.peer] = self
+        node.peers[self.peer] = send
 
     def handle(self, request: p.Request) -> None:
         """Raises `ProtocolError` if the connection cannot go on. Any other failure is the request's alone."""
         id = request.id if isinstance(request, p.Call) else 0
-        answer: p.Reply | p.Failure | None = None
         try:
-            value = self.dispatch(request)
-            if value is not LATER:
-                answer = p.Reply(id, value)
+            if (value := self.dispatch(request)) is not LATER and id:
+                self.send(p.Reply(id, value))
         except ProtocolError:
             raise
         except StreamqError as error:
-            answer = p.Failure.of(id, error)
-        self._host.apply_effects()
-        if id and answer is not None:
-            self.reply(request, answer)
+            if id:
+                self.send(p.Failure.of(id, error))
 
     def dispatch(self, request: p.Request) -> object:
-        return LOCAL_HANDLERS[type(request)](self, request)
+        return NODE_HANDLERS[type(request)](self, request)
 
-    def reply(self, request: p.Request, answer: p.Reply | p.Failure) -> None:
-        self.send(answer)
+    def is_consumer(self) -> bool:
+        raise NotImplementedError
 
     def undeliverable(self, id: int, error: StreamqError) -> None:
         """A plan's units could not be brought within the reader's reach."""
-        raise NotImplementedError
+        self.send(p.Undeliverable(id, p.Failure.of(0, error)) if self.is_consumer() else p.Failure.of(id, error))
 
     def notify(self, message: p.Message) -> None:
-        if self.consuming and self.outbox.queue and not isinstance(message, p.Reply):  # its news keeps its order
+        """A consumer's news keeps its order among its plans. Answers need not wait."""
+        if self.outbox.queue and self.is_consumer() and not isinstance(message, p.Reply | p.Failure):
             self.outbox.send_in_turn(message)
         else:
             self.send(message)
+
+    def copies_for_reader(self, ids: list[int]) -> list[Copy]:
+        """What is read by key may well be read again, so it is kept in the faster tier."""
+        copies = self._node.inventory.find(ids)
+        if not self.is_consumer():
+            self._node.inventory.heat.touch(copies)
+        return copies
 
     def leave(self) -> None:
         """End its waits. What the client may still be reading or writing stays until `close`."""
         self._admission.leave(self.peer, gone=False)
 
     def close(self) -> None:
-        self.closed = True
-        del self._host.peers[self.peer]
+        del self._node.peers[self.peer]
         self.leave()
         self._admission.leave(self.peer, gone=True)
-        self._host.apply_effects()
         self.outbox.close()
         if self._pool is not None:
-            units = list(self._pool.units)
-            self._host.hbm.leave(self._pool)
-            self._host.report_damage(units)
+            self._hbm.leave(self._pool)
 
-    def claim(self, request: p.Commit) -> Unit:
-        """The unit that a commit names, which the caller must adopt or drop."""
+    def take_in(self, request: p.Commit) -> Copy:
+        """Give the unit that a commit names its id, and keep it until the catalog says otherwise."""
+        inventory = self._node.inventory
         if len(request.unit) not in (0, request.nbytes):
             raise ProtocolError("a commit carries a unit of another size than it says")
         self._admission.claim(self.peer, request.offset, request.nbytes)
+        copy = Copy(next(inventory.new_ids), request.rows, request.nbytes, request.offset)
         if request.unit:
-            self._host.inventory.arena.memory[request.offset : request.offset + request.nbytes] = request.unit
-            request.unit = b""
-        unit = Unit(request.rows, request.nbytes, request.offset)
+            inventory.memory(copy)[:], request.unit = request.unit, b""
         try:
             if request.tail is not None:
-                self._host.hbm.admit(unit, request.tail)
+                self._hbm.admit(copy, request.tail)
         except StreamqError:
-            self._host.inventory.drop(unit)
+            inventory.drop(copy)
             raise
-        return unit
-
-    def answer(self, id: int, error: StreamqError | None, value: object = None) -> None:
-        self.send(p.Reply(id, value) if error is None else p.Failure.of(id, error))
+        inventory.keep(copy)
+        return copy
 
     def answer_later(self, id: int, work: Callable[[], Awaitable[object]]) -> object:
-        async def run() -> None:
-            try:
-                if (value := await work()) is not LATER:
-                    self.answer(id, None, value)
-            except StreamqError as error:
-                self.answer(id, error)
-            except Exception as error:  # noqa: BLE001 - one client's request must not stop the others' engine
-                _log.exception("a request failed inside the engine")
-                self.answer(id, StorageError(f"the engine could not finish the request: {error!r}"))
-            self._host.settle()
-
-        self._host.tasks.start_soon(run)
+        self._node.tasks.start_soon(answer_with, self.send, id, work)
         return LATER
 
     # Space.
@@ -136,7 +118,7 @@ class LocalSession:
         self._admission.give_back(self.peer, request.offset)
 
     def _why_full(self, request: p.WhyFull) -> str | None:
-        self._host.settle()
+        self._admission.pump()
         return self._admission.explain() if (self.peer, request.ticket) in self._admission.waiting else None
 
     # Units.
@@ -146,7 +128,7 @@ class LocalSession:
 
     def _suspect(self, request: p.Suspect) -> object:
         path, place = os.fsdecode(request.location.path), request.location.place
-        return self.answer_later(request.id, partial(self._host.transfers.verify, path, place))
+        return self.answer_later(request.id, partial(self._node.tiers.transfers.verify, path, place))
 
     def _host_only(self, _: p.HostOnly) -> None:
         self.outbox.vendor = None
@@ -156,7 +138,7 @@ class LocalSession:
     def _offer_pool(self, request: p.OfferPool) -> None:
         if self._pool is not None:
             raise ProtocolError("this connection has a pool already")
-        self._pool = self._host.hbm.join(request, self.send)
+        self._pool = self._hbm.join(request, self.send)
 
     def _own_pool(self) -> Pool:
         if self._pool is None:
@@ -164,27 +146,27 @@ class LocalSession:
         return self._pool
 
     def _evacuate(self, request: p.Evacuate) -> object:
-        return self.answer_later(request.id, partial(self._host.hbm.evacuate, self._own_pool()))
+        return self.answer_later(request.id, partial(self._hbm.evacuate, self._own_pool()))
 
     def _copied_out(self, request: p.CopiedOut) -> None:
         self._own_pool().answered(request)
 
     def _send_ranges(self, request: p.SendRanges) -> None:
-        if (pool := self._host.hbm.pools.get(request.pool)) is not None:
+        if (pool := self._hbm.pools.get(request.pool)) is not None:
             pool.send(request)
 
 
-LOCAL_HANDLERS: dict[type, Callable[[Any, Any], object]] = {
-    p.Reserve: LocalSession._reserve,
-    p.TakeSlab: LocalSession._take_slab,
-    p.Withdraw: LocalSession._withdraw,
-    p.GiveBack: LocalSession._give_back,
-    p.WhyFull: LocalSession._why_full,
-    p.Release: LocalSession._release,
-    p.Suspect: LocalSession._suspect,
-    p.HostOnly: LocalSession._host_only,
-    p.OfferPool: LocalSession._offer_pool,
-    p.Evacuate: LocalSession._evacuate,
-    p.CopiedOut: LocalSession._copied_out,
-    p.SendRanges: LocalSession._send_ranges,
+NODE_HANDLERS: dict[type, Callable[[Any, Any], object]] = {
+    p.Reserve: NodeSession._reserve,
+    p.TakeSlab: NodeSession._take_slab,
+    p.Withdraw: NodeSession._withdraw,
+    p.GiveBack: NodeSession._give_back,
+    p.WhyFull: NodeSession._why_full,
+    p.Release: NodeSession._release,
+    p.Suspect: NodeSession._suspect,
+    p.HostOnly: NodeSession._host_only,
+    p.OfferPool: NodeSession._offer_pool,
+    p.Evacuate: NodeSession._evacuate,
+    p.CopiedOut: NodeSession._copied_out,
+    p.SendRanges: NodeSession._send_ranges,
 }

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
-from streamq.engine.engine import Engine
 from streamq.errors import EngineUnavailable
 from streamq.metrics.endpoint import serving
 
@@ -17,30 +16,33 @@ _log = logging.getLogger(__name__)
 _PATIENCE_S = 5.0
 
 
+Stats = Callable[[], dict[str, Any]]
+
+
 @contextlib.contextmanager
-def exporting(endpoint: tuple[str, int] | None) -> Iterator[Callable[[Engine], None]]:
-    """It listens first, so that a taken port fails the start early. Call what it gives once there is an engine."""
+def exporting(endpoint: tuple[str, int] | None) -> Iterator[Callable[[Stats], str | None]]:
+    """It listens first, so that a taken port fails the start early. Call what it gives to get the metrics' URL."""
     if endpoint is None:
         yield lambda _: None
         return
-    loop, running = asyncio.get_running_loop(), list[Engine]()
+    loop, sources = asyncio.get_running_loop(), list[Stats]()
 
-    async def read(engine: Engine) -> dict[str, Any]:
-        return engine.stats()
+    async def read(source: Stats) -> dict[str, Any]:
+        return source()
 
     def stats() -> dict[str, Any]:
-        for engine in running:
+        for source in sources:
             with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
-                return asyncio.run_coroutine_threadsafe(read(engine), loop).result(_PATIENCE_S)
+                return asyncio.run_coroutine_threadsafe(read(source), loop).result(_PATIENCE_S)
         raise EngineUnavailable("the engine is starting, stopping or stuck")
 
-    def export(engine: Engine) -> None:
-        engine.metrics_url = f"http://{address}/metrics"
-        running.append(engine)
-        _log.info("metrics are at %s", engine.metrics_url)
+    def export(source: Stats) -> str:
+        sources.append(source)
+        _log.info("metrics are at %s", url := f"http://{address}/metrics")
+        return url
 
     with serving(*endpoint, stats) as address:
         try:
             yield export
         finally:
-            running.clear()
+            sources.clear()

@@ -10,7 +10,7 @@ from typing import cast
 
 from streamq.engine.catalog.batching import balance
 from streamq.engine.catalog.batching.items import Item
-from streamq.engine.catalog.samples.sample import HERE
+from streamq.protocol.cluster import CATALOG_NODE
 from streamq.selectors import Fifo
 
 _SPREAD_MAX = 0.01  # of the ranks' loads, that locality may cost
@@ -22,7 +22,7 @@ def node_of(item: Item) -> int:
     """Where the largest part of its first sample is."""
     units = [unit for unit, _ in item.samples[0].rows()]
     unit = max(units, key=lambda unit: unit.nbytes // unit.rows, default=None)
-    return HERE if unit is None or unit.away is None else next(iter(unit.away.homes), HERE)
+    return unit.nodes[0] if unit is not None and unit.nodes else CATALOG_NODE
 
 
 class Local:

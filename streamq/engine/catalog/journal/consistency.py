@@ -1,4 +1,4 @@
-"""A checksum shows that a journal is as it was written. This shows that what it says can be true."""
+"""The invariants of a stream's samples and units. They also show that what a journal says can be true."""
 
 from __future__ import annotations
 
@@ -6,33 +6,37 @@ from collections import Counter
 from operator import le, lt
 
 from streamq.engine.catalog.samples.appends import LENGTH_MAX
-from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.stream import Stream
-from streamq.errors import StorageError
+from streamq.engine.catalog.unit import Unit
 
 
-def check_stream(stream: Stream, source: str) -> None:
+def inconsistency(stream: Stream) -> str | None:
+    """The first part of the stream that cannot be as it is."""
     table = stream.table
     fields, tasks = (1 << len(table.schema.bits)) - 1, (1 << len(stream.tasks)) - 1
     taken = {unit: set[int]() for unit in table.units}
     references: Counter[Unit] = Counter()
 
-    def refusal(what: str) -> StorageError:
-        return StorageError(f"{source!r} is inconsistent: stream {stream.name!r} has an impossible {what}")
-
-    for sample in table.samples.values():
-        if sample.done & ~tasks or sample.done == table.free_when or len(sample.grown) % 2 or not _has_chunks(sample):
-            raise refusal(f"sample {sample.key!r}")
+    for sample in [*table.samples.values(), *(sample for sample in table.lent if sample.gone)]:
+        if (
+            sample.done & ~tasks
+            or (sample.done == table.free_when and not sample.gone)
+            or len(sample.grown) % 2
+            or not _has_chunks(sample)
+        ):
+            return f"sample {sample.key!r}"
         if sample.chunked and not sample.chunked.keys() <= table.schema.bits.keys():
-            raise refusal(f"field in sample {sample.key!r}")
+            return f"field in sample {sample.key!r}"
         for unit, row in sample.rows():
             if (rows := taken.get(unit)) is None or not 0 <= row < unit.rows or (row in rows and not unit.shared):
-                raise refusal(f"row in sample {sample.key!r}")
+                return f"row in sample {sample.key!r}"
             rows.add(row)
             references[unit] += 1
     for unit, rows in taken.items():
         if unit.live != references[unit] or (unit.live and not (0 < unit.mask <= fields and _has_rows(unit, rows))):
-            raise refusal("unit")
+            return "unit"
+    return None
 
 
 def _has_chunks(sample: Sample) -> bool:
@@ -44,7 +48,7 @@ def _has_chunks(sample: Sample) -> bool:
 
 
 def _has_rows(unit: Unit, rows: set[int]) -> bool:
-    if len(unit.lengths or ()) != len(unit.measured) * unit.rows or (unit.disk is not None and not unit.nbytes):
+    if len(unit.lengths or ()) != len(unit.measured) * unit.rows or (unit.place is not None and not unit.nbytes):
         return False
-    kept = unit.kept
+    kept = None if unit.place is None else unit.place.kept
     return kept is None or (rows <= set(kept) and all(map(lt, [-1, *kept], [*kept, unit.rows])))

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
 from typing import Any
 
 from streamq.engine.catalog import records as r
-from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.journal.consistency import check_stream
+from streamq.engine.catalog.effects import Effect
+from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.ledger import Ledger, TaskRecord
 from streamq.engine.catalog.samples.changelog import DropLog
-from streamq.engine.catalog.samples.sample import NOWHERE, Chunks, Sample, Unit
-from streamq.engine.catalog.samples.table import Table
+from streamq.engine.catalog.samples.sample import Chunks, Sample
+from streamq.engine.catalog.samples.table import Clock, Table
 from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.unit import Unit
 from streamq.errors import StorageError, StreamqError
 from streamq.protocol.messages import Attach
 from streamq.units.place import Place
 
 
 class Replay:
-    """Afterwards each unit is nowhere but at its `disk` place, which no store knows of yet."""
+    """Afterwards each unit has its `place`, and is on no node yet."""
 
-    def __init__(self, records: Iterable[r.AnyRecord], source: str, now: float) -> None:
-        self.catalog = Catalog(now)
+    def __init__(
+        self, records: Iterable[r.AnyRecord], source: str, now: float, ids: Iterator[int] | None = None
+    ) -> None:
+        """The units are given `ids`, which are not stored."""
+        self.streams: dict[str, Stream] = {}
+        self._ids = ids or count(1)
+        self._effects: list[Effect] = []  # which nobody carries out
         self.receipts: dict[str, list[int]] = {}
         self._now = now
         self._image: list[Unit] = []
@@ -37,8 +43,9 @@ class Replay:
                 raise StorageError(
                     f"{source!r} has a {type(record).__name__} record that cannot apply: {error!r}"
                 ) from None
-        for stream in self.catalog.streams.values():
-            check_stream(stream, source)
+        for stream in self.streams.values():
+            if (fault := inconsistency(stream)) is not None:
+                raise StorageError(f"{source!r} is inconsistent: stream {stream.name!r} has an impossible {fault}")
             _mark_dead_rows(stream)
 
     def apply(self, record: r.AnyRecord) -> None:
@@ -54,8 +61,12 @@ class Replay:
                 if (unit := self._at.pop((record.old.segment, record.old.offset), None)) is not None:
                     self._put_at(unit, record.new)
             case _ if not isinstance(record, r.Whole):
-                self._change(self.catalog.stream(record.stream), record)
-        self.catalog.effects.clear()
+                self._change(self.streams[record.stream], record)
+        self._effects.clear()
+
+    def new_stream(self, name: str) -> Stream:
+        self.streams[name] = Stream(name, self._effects, Clock(self._now))
+        return self.streams[name]
 
     def _change(self, stream: Stream, record: r.AnyRecord) -> None:
         match record:
@@ -85,17 +96,17 @@ class Replay:
                 stream.finish(record.failure)
 
     def _unit(self, rows: int, place: Place | None) -> Unit:
-        unit = Unit(rows, 0, NOWHERE)
+        unit = Unit(next(self._ids), rows, 0)
         if place is not None:
             self._put_at(unit, place)
         return unit
 
     def _put_at(self, unit: Unit, place: Place) -> None:
-        unit.disk, unit.nbytes, unit.kept = place, place.nbytes, place.kept
+        unit.place, unit.nbytes = place, place.nbytes
         self._at[place.segment, place.offset] = unit
 
     def _stream_image(self, image: r.StreamImage) -> None:
-        stream = self.catalog.streams[image.stream] = Stream(image.stream, self.catalog.effects, self.catalog.clock)
+        stream = self.new_stream(image.stream)
         table, self._image = stream.table, []
         self.apply(r.Configured(image.stream, [task.name for task in image.tasks], image.declared, image.keep))
         stream.durable, stream.replicas, table.schema.loose = image.durable, image.replicas, image.loose

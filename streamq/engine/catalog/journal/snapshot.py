@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from streamq.engine.catalog import records as r
-from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.unit import Unit
 from streamq.units.place import Place
 
 _CHUNK = 1024

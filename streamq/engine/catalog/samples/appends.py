@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from streamq.engine.catalog.samples.sample import Chunks, Sample, Unit
+from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
+from streamq.engine.catalog.unit import Unit
 from streamq.errors import SampleNotFound, SchemaError
 from streamq.protocol.messages import Chunk, Edit
 

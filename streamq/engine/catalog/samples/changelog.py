@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import islice, takewhile
@@ -19,13 +18,13 @@ class TagLog:
 
     def __init__(self) -> None:
         self.active = False
-        self._epoch = secrets.token_hex(4)  # so a cursor from before a restart or a restore is known for one
+        self.epoch = ""  # changes with a restart or a restore, so that a cursor from before is known for one
         self._seq = self._floor = 0
         self._changes: dict[str, tuple[int, int]] = {}  # its latest change, and latest removal; oldest first
 
     @property
     def cursor(self) -> str:
-        return f"{self._epoch}:{self._seq}"
+        return f"{self.epoch}:{self._seq}"
 
     def note(self, key: str, samples: int, *, removed: bool = False) -> None:
         self._seq += 1
@@ -40,7 +39,7 @@ class TagLog:
         """Everything, if the cursor is not one that it can go on from."""
         self.active = True
         epoch, _, number = (cursor or "").partition(":")
-        if epoch != self._epoch or not number.isdecimal() or not self._floor <= (seq := int(number)) <= self._seq:
+        if epoch != self.epoch or not number.isdecimal() or not self._floor <= (seq := int(number)) <= self._seq:
             return Listing({key: sample.tags or {} for key, sample in samples.items()}, [], self.cursor, True)
         recent = list(takewhile(lambda entry: entry[1][0] > seq, reversed(self._changes.items())))
         changed = sorted((samples[key] for key, _ in recent if key in samples), key=lambda sample: sample.seq)

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import pairwise, starmap
 
-from streamq.engine.catalog.samples.sample import Sample, Unit
+from msgspec.structs import replace
+
+from streamq.engine.catalog.effects import Read
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
+from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import Chunked, Piece, Plan
 
 _CHUNKS_PER_PLAN_MAX = 4096
-
-
-class Read(NamedTuple):
-    """A plan whose `units` the store has yet to pin and locate."""
-
-    plan: Plan
-    units: list[Unit]
-    mirrored: tuple[str, ...] = ()  # if its node has several readers of these samples: all the fields that they read
 
 
 def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema) -> Read:
@@ -27,8 +22,8 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
     wanted = sum(bits)
     units: dict[Unit, int] = {}
     fieldsets: dict[int, int] = {}
-    pieces: list[Piece] = []
-    latest: dict[int, tuple[Unit, Piece]] = {}
+    pieces: list[list[int]] = []  # as the fields of `Piece`, whose count may still grow
+    latest: dict[int, tuple[Unit, list[int]]] = {}
     chunked: list[Chunked] = []
     for at, sample in enumerate(samples):  # the engine's hottest loop, kept flat to save calls
         missing, parts, index = wanted, sample.parts, 0
@@ -37,7 +32,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
                 if (bit := schema.bits[name]) & wanted:
                     missing ^= bit
                     fieldset = fieldsets.setdefault(bit, len(fieldsets))
-                    pieces += [Piece(units.setdefault(u, len(units)), fieldset, row, at, 1) for u, row in chunks.rows]
+                    pieces += [[units.setdefault(u, len(units)), fieldset, row, at, 1] for u, row in chunks.rows]
                     lengths = [end - start for start, end in pairwise(chunks.bounds)]
                     chunked.append(Chunked(at, name, chunks.sealed, lengths, list(chunks.versions)))
         while missing:
@@ -50,10 +45,10 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
             run = latest.get(mask)
             if run is not None and run[0] is unit:
                 piece = run[1]
-                if piece.count == row - piece.row == at - piece.at:
-                    piece.count += 1
+                if piece[4] == row - piece[2] == at - piece[3]:
+                    piece[4] += 1
                     continue
-            piece = Piece(units.setdefault(unit, len(units)), fieldsets.setdefault(mask, len(fieldsets)), row, at, 1)
+            piece = [units.setdefault(unit, len(units)), fieldsets.setdefault(mask, len(fieldsets)), row, at, 1]
             pieces.append(piece)
             latest[mask] = unit, piece
     plan = Plan(
@@ -63,7 +58,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
         [sample.version for sample in samples],
         [schema.columns[name] for name in fields],
         [[index for index, bit in enumerate(bits) if bit & mask] for mask in fieldsets],
-        pieces,
+        list(starmap(Piece, pieces)),
         [],
         chunks=chunked,
         shared=[index for unit, index in units.items() if unit.shared],
@@ -76,8 +71,7 @@ def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) 
     chunks = (sample.chunked or {}).get(name)
     if chunks is None:
         read = plan_read(id, [sample], [name], schema)
-        read.plan.tags = [{"offset": 0, "last": True}]
-        return read
+        return Read(replace(read.plan, tags=[{"offset": 0, "last": True}]), read.units)
     units: dict[Unit, int] = {}
     indexes = range(first, min(len(chunks.rows), first + _CHUNKS_PER_PLAN_MAX))
     rows = [chunks.rows[index] for index in indexes]

@@ -1,75 +1,15 @@
-"""What the catalog remembers of units and samples. There may be millions, so they are small and untracked by the GC."""
+"""What the catalog remembers of samples. There may be millions, so they are small and untracked by the GC."""
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import msgspec
 
+from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import Tags
-from streamq.units.place import Place
-
-NOWHERE = -1
-HERE = 0  # the number of the catalog's own node
-
-
-class Tail(msgspec.Struct, gc=False, eq=False):
-    """The part of a unit that is in HBM, and the extent of the arena that has the rest."""
-
-    pool: str
-    offset: int
-    nbytes: int
-    head: int
-    head_bytes: int
-    readers: int = 0
-    retired: bool = False
-
-
-class Away(msgspec.Struct, gc=False, eq=False):
-    """A unit's copies on other nodes, as the catalog knows them."""
-
-    homes: dict[int, int]  # its number on each node
-    place: Place | None = None  # of its durable copy, if that is in another node's data directory
-    keeper: int | None = None  # that node, while it is joined
-    awaited: bool = False  # it has no home, but its keeper may yet come back
-
-
-class Unit(msgspec.Struct, gc=False, eq=False):
-    """The store owns where it is, and the catalog what it holds. Rows keep their numbers when it is cut."""
-
-    rows: int
-    nbytes: int  # of the copy that a reader would get, and likewise `kept`
-    offset: int  # in the arena
-    mask: int = 0  # its fields, as bits of the stream's schema
-    live: int = 0  # rows that a sample still refers to
-    dead: bytearray | None = None  # marks the others, if there are any
-    kept: list[int] | None = None  # the rows that are left, once it has been cut
-    disk: Place | None = None
-    tail: Tail | None = None  # while it has one, it is neither spilled nor cut
-    pins: int = 0  # readers, for whom it stays where it is
-    holds: int = 0  # snapshots, for which it may move but keeps all its rows
-    was_read: bool = False
-    shared: bool = False  # its one row serves many samples, and `live` counts those
-    measured: tuple[str, ...] = ()  # its fields of tensors of rank 1 and up
-    lengths: array[int] | None = None  # of their first dimension: all the rows of one field, then of the next
-    number: int = 0  # by which other nodes ask this one for it
-    away: Away | None = None
-
-    @property
-    def is_here(self) -> bool:
-        return self.offset != NOWHERE or self.disk is not None
-
-    @property
-    def lost(self) -> bool:
-        return not (self.is_here or (self.away is not None and (self.away.homes or self.away.awaited)))
-
-    @property
-    def stored(self) -> Place | None:
-        """Of a durable unit: the copy that the journal names."""
-        return (self.away and self.away.place) or self.disk
 
 
 class Chunks(msgspec.Struct, gc=False, eq=False):

@@ -12,8 +12,9 @@ from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.samples.appends import apply_edit
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
-from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
+from streamq.engine.catalog.unit import Unit
 from streamq.errors import SampleNotFound, name_some
 from streamq.protocol.messages import Commit
 
@@ -79,7 +80,7 @@ class Table:
         self.drops = DropLog()
         self.followed: dict[str, None] = {}  # keys that a reader is waiting on
         self.stirred: set[str] = set()  # those of them that have changed
-        self._lent: Counter[Sample] = Counter()  # which keep their rows, even once they are removed
+        self.lent: Counter[Sample] = Counter()  # which keep their rows, even once they are removed
 
     @property
     def now(self) -> float:
@@ -161,16 +162,16 @@ class Table:
             self.tag_log.note(sample.key, len(self.samples), removed=True)
         if sample.key in self.followed:
             self.stirred.add(sample.key)
-        if not (self._lent and sample in self._lent):
+        if not (self.lent and sample in self.lent):
             self._release(sample)
 
     def lend(self, sample: Sample) -> None:
-        self._lent[sample] += 1
+        self.lent[sample] += 1
 
     def unlend(self, sample: Sample) -> None:
-        self._lent[sample] -= 1
-        if not self._lent[sample]:
-            del self._lent[sample]
+        self.lent[sample] -= 1
+        if not self.lent[sample]:
+            del self.lent[sample]
             if sample.gone:
                 self._release(sample)
 

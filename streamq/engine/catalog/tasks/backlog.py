@@ -11,8 +11,9 @@ from streamq.engine.catalog.batching.fifo import ReadyQueue
 from streamq.engine.catalog.batching.ready import ReadyItems, ReadySet
 from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.ledger import Ledger, Loss
-from streamq.engine.catalog.samples.sample import Sample, Unit
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table, Written
+from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import ConsumeOptions
 
 _LOOKAHEAD_SAMPLES = 20_000

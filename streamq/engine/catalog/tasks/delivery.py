@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from streamq.engine.catalog.effects import Deliver, Notify
+from msgspec.structs import replace
+
+from streamq.engine.catalog.effects import Deliver, Notify, Read
 from streamq.engine.catalog.ledger import Loss
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
@@ -189,12 +191,11 @@ class Delivery(ABC):
             self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
         else:
             backlog.last_batch = len(offer.samples) * (options.world_size or 1) or 1
-            read = plan_read(lease.id, offer.samples, options.fields, table.schema)
-            read.plan.step, read.plan.group_by = offer.step, options.group_by
-            if len(beside := self._beside(consumer)) > 1:
-                read.plan.readers = len(beside)
-                read = read._replace(mirrored=tuple({name for other in beside for name in other.options.fields}))
-            table.effects.append(Deliver(consumer.peer, read))
+            plan, units, _ = plan_read(lease.id, offer.samples, options.fields, table.schema)
+            beside = self._beside(consumer)
+            plan = replace(plan, step=offer.step, group_by=options.group_by, readers=max(len(beside), 1))
+            mirrored = {name for other in beside for name in other.options.fields} if len(beside) > 1 else ()
+            table.effects.append(Deliver(consumer.peer, Read(plan, units, tuple(mirrored))))
         if consumer in self._waiting:
             consumer.start_clock(lease, table.now)
             self._stopwatch.mark(consumer, "transfer", table.now)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from streamq.engine.catalog.effects import Notify
 from streamq.engine.node.tiers.copies import Inventory
-from streamq.engine.node.tiers.demand import Demand
 from streamq.engine.node.tiers.patience import Patience
+from streamq.engine.node.tiers.upstream import Upstream
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError, name_some
+from streamq.protocol.calls import Pending
 from streamq.protocol.messages import Failure, Message, Recall, Reply, Reserve, Stalled
 from streamq.sizes import format_size
 from streamq.units.format import ALIGN
@@ -32,11 +31,17 @@ class Grant(NamedTuple):
 
 class Admission:
     def __init__(
-        self, demand: Demand, inventory: Inventory, explain_node: Callable[[], str], full_timeout_s: float
+        self,
+        upstream: Upstream,
+        inventory: Inventory,
+        peers: Mapping[int, Callable[[Message], None]],
+        explain_node: Callable[[], str],
+        full_timeout_s: float,
     ) -> None:
+        self._peers = peers
         self._patience = Patience(full_timeout_s)
         self._explain_node = explain_node
-        self._demand = demand
+        self._upstream = upstream
         self._inventory = inventory
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
         self.stopwatch = Stopwatch("room")  # runs while any write waits
@@ -46,8 +51,7 @@ class Admission:
         self.slab_bytes = self.reserved_bytes = 0
         self.completions_blocked = self._found_only_holes = False
         self._stuck_since: float | None = None
-        self._own: dict[int, asyncio.Future[Reply | Failure]] = {}
-        self._own_ids = itertools.count(1)
+        self._own = Pending()  # the waits of `acquire`
 
     @property
     def new_key_bytes_max(self) -> int:
@@ -72,26 +76,22 @@ class Admission:
                 request.keys,
             )
         self.waiting[peer, request.id] = request
+        self._inventory.changed()
 
-    async def acquire(self, nbytes: int, settle: Callable[[], None]) -> int:
+    async def acquire(self, nbytes: int) -> int:
         """Space for the engine's own use. It waits as a write that completes a sample would."""
-        id = next(self._own_ids)
+        id = self._own.expect(answer := asyncio.get_running_loop().create_future())
         self.waiting[_ENGINE, id] = Reserve(id, "", nbytes, [], False, False)
-        self._own[id] = answer = asyncio.get_running_loop().create_future()
+        self._inventory.changed()
         try:
-            settle()
-            reply = await asyncio.shield(answer)
+            offset: int = (await asyncio.shield(answer))[0]
         except asyncio.CancelledError:
-            self.waiting.pop((_ENGINE, id), None)
-            if answer.done() and isinstance(late := answer.result(), Reply):
-                self.give_back(_ENGINE, late.value[0])
+            self.withdraw(_ENGINE, id)
+            if answer.exception() is None and (late := answer.result()) is not None:
+                self.give_back(_ENGINE, late[0])
             raise
-        finally:
-            del self._own[id]
-        if isinstance(reply, Failure):
-            raise reply.error()
-        self.claim(_ENGINE, reply.value[0], nbytes)
-        return int(reply.value[0])
+        self.claim(_ENGINE, offset, nbytes)
+        return offset
 
     def withdraw(self, peer: int, ticket: int) -> None:
         if self.waiting.pop((peer, ticket), None) is not None:
@@ -156,7 +156,7 @@ class Admission:
         new_keys = []
         for ticket, request in list(self.waiting.items()):
             try:
-                known = self._demand.known(request) if request.keys else 0
+                known = self._upstream.known(request) if request.keys else 0
             except StreamqError as error:
                 self._refuse(ticket, error)
                 continue
@@ -184,7 +184,7 @@ class Admission:
         return (
             f"the engine is full: {format_size(inventory.used_bytes)} of memory={format_size(inventory.budget_bytes)}"
             f"{squeezed} is in use, {'the rest is in holes smaller than a page, ' * holes}and new keys leave "
-            f"1/{_HEADROOM_SHARE} free; {self._explain_node()}; {self._demand.holders()}"
+            f"1/{_HEADROOM_SHARE} free; {self._explain_node()}; {self._upstream.holders()}"
         )
 
     def warn(self, peer: int, why: Callable[[], str]) -> None:
@@ -204,7 +204,7 @@ class Admission:
         Those who read by key never say what they wait for, so only time can tell that they wait for these very puts.
         """
         patience, held_bytes = self._patience, self._inventory.used_bytes - self.slab_bytes - self.reserved_bytes
-        patience.tick(now, self.waiting, self._demand.uses, held_bytes)
+        patience.tick(now, self.waiting, self._upstream.uses, held_bytes)
         for peer in patience.worrying():
             self.warn(peer, self._explain_wait)
         if hopeless := patience.hopeless():
@@ -233,7 +233,7 @@ class Admission:
     def _end_deadlock(self, now: float, disk_busy: bool) -> None:
         """Fail the waiting puts of an engine that has been deadlocked for a moment."""
         idle = self.waiting and not self.reserved_bytes and not disk_busy
-        stuck = self._demand.deadlock(self.completions_blocked) if idle else None
+        stuck = self._upstream.deadlock(self.completions_blocked) if idle else None
         if stuck is None:
             self._stuck_since = None
         elif self._stuck_since is None:
@@ -290,9 +290,9 @@ class Admission:
 
     def _send(self, peer: int, message: Message) -> None:
         if peer == _ENGINE and isinstance(message, Reply | Failure):
-            self._own[message.id].set_result(message)
-        else:
-            self._demand.effects.append(Notify(peer, message))
+            self._own.answered(message)
+        elif (send := self._peers.get(peer)) is not None:
+            send(message)
 
 
 def _check_aligned(nbytes: int) -> None:

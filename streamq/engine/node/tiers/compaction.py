@@ -7,24 +7,21 @@ writers are waiting.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 
 import anyio
 from anyio.abc import TaskGroup
 
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import Inventory
+from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
 from streamq.engine.node.tiers.data_dir import DataDir
-from streamq.engine.node.tiers.demand import Demand
 from streamq.engine.node.tiers.transfers import Transfers, groups, in_disk_order
 from streamq.errors import ProtocolError
 from streamq.sizes import KiB, MiB
 from streamq.tiers.ssd import Segment, Segments
-from streamq.units.cut import cut
 
 _QUIET_S = 0.5
 _REMOVAL_DELAY_S_MAX = 5.0
@@ -34,43 +31,30 @@ _REPACK_PAUSE_S = 2.0  # after a pass that did not help; longer than it takes to
 _WASTE_BYTES_MIN = 16 * KiB
 
 
-def _rows_held(unit: Unit, kept: list[int] | None) -> int:
-    return unit.rows if kept is None else len(kept)
+def _rows_held(copy: Copy, kept: list[int] | None) -> int:
+    return copy.rows if kept is None else len(kept)
 
 
 def _live_bytes(segment: Segment) -> int:
-    return sum(
-        unit.disk.nbytes * min(unit.live, unit.rows) // (_rows_held(unit, unit.disk.kept) or 1)
-        for unit in segment.units
-    )
+    return sum(copy.disk.nbytes * copy.live // (_rows_held(copy, copy.disk.kept) or 1) for copy in segment.copies)
 
 
-async def _in_turns(units: Iterable[Unit]) -> AsyncIterator[Unit]:
+async def _in_turns(copies: Iterable[Copy]) -> AsyncIterator[Copy]:
     turn_ends = time.monotonic() + _TURN_S
-    for unit in list(units):
-        yield unit
+    for copy in list(copies):
+        yield copy
         if time.monotonic() > turn_ends:
             await anyio.sleep(0)
             turn_ends = time.monotonic() + _TURN_S
 
 
 class Compaction:
-    def __init__(
-        self,
-        demand: Demand,
-        inventory: Inventory,
-        admission: Admission,
-        transfers: Transfers,
-        keeper: Callable[[], DataDir | None],
-        settle: Callable[[], None],
-    ) -> None:
-        self._demand = demand
+    def __init__(self, inventory: Inventory, admission: Admission, transfers: Transfers, data_dir: DataDir) -> None:
         self._inventory = inventory
         self._admission = admission
         self._transfers = transfers
-        self._keeper = keeper
-        self._settle = settle
-        self._units: set[Unit] = set()  # with dead rows in DRAM
+        self._data_dir = data_dir
+        self._copies: set[Copy] = set()  # with dead rows in DRAM
         self._segments: set[Segment] = set()
         # One at a time, or thousands of segments would keep the loop polling, and then take every thread.
         self._removing: defaultdict[Segments, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -88,12 +72,13 @@ class Compaction:
                 swept_at = time.monotonic()
 
     async def _sweep(self, tasks: TaskGroup, pressed: bool) -> None:
-        inventory, active = self._inventory, self._demand.take_frayed()
-        inventory.thinned.update(inventory.segment_of(unit.disk) for unit in active if unit.disk is not None)
-        self._units = {unit for unit in self._units | active if unit.offset != NOWHERE}
-        async for unit in _in_turns(self._units if pressed else self._units - active):
-            if pressed or 4 * unit.live <= 3 * _rows_held(unit, unit.kept):
-                self._cut(unit)
+        inventory = self._inventory
+        active, inventory.frayed = {copy for copy in inventory.frayed if copy.tail is None}, set()
+        inventory.thinned.update(inventory.segment_of(copy.disk) for copy in active if copy.disk is not None)
+        self._copies = {copy for copy in self._copies | active if copy.offset != NOWHERE}
+        async for copy in _in_turns(self._copies if pressed else self._copies - active):
+            if pressed or 4 * copy.live <= 3 * _rows_held(copy, copy.kept):
+                self._cut(copy)
         if self._admission.fragmented and time.monotonic() >= self._repack_after:
             await self._repack()
         thinning, inventory.thinned = inventory.thinned, set()
@@ -103,64 +88,56 @@ class Compaction:
             if disk is not None and not await self._evacuate(disk, segment):
                 self._segments.add(segment)
         self._remove_empty(tasks, everything=True)
-        self._settle()
 
     async def _repack(self) -> None:
         """Only whole pages can be given to a large write, so gather the small units that are spread over them."""
         inventory, started, self.busy = self._inventory, time.monotonic(), True
-        async for unit in _in_turns(inventory.resident):
+        async for copy in _in_turns(inventory.resident):
             if not self._admission.fragmented:
                 break
-            if unit in inventory.resident and not unit.pins and unit.nbytes <= _REPACK_BYTES_MAX:
-                inventory.repack(unit)
+            if copy in inventory.resident and copy not in inventory.pins and copy.nbytes <= _REPACK_BYTES_MAX:
+                inventory.repack(copy)
         self.busy = False
-        self._settle()
+        self._admission.pump()  # now, to learn whether this has helped
         if self._admission.fragmented:
             self._repack_after = time.monotonic() + max(_REPACK_PAUSE_S, 10 * (time.monotonic() - started))
 
-    def _cut(self, unit: Unit) -> None:
-        if unit.pins or unit.holds or unit.tail or unit.offset == NOWHERE or unit.dead is None or not unit.live:
-            return
-        self._units.discard(unit)
-        before = unit.kept or range(unit.rows)
-        kept = [row for row in before if not unit.dead[row]]
-        if len(kept) < len(before):
-            memory = self._inventory.arena.memory[unit.offset : unit.offset + unit.nbytes]
-            try:
-                nbytes = cut(memory, [bisect_left(before, row) for row in kept])
-            except ProtocolError:  # its writer made it badly, and its readers will say so
-                return
-            self._inventory.free(unit.offset + nbytes, unit.nbytes - nbytes)
-            unit.nbytes, unit.kept = nbytes, kept
+    def _is_movable(self, copy: Copy) -> bool:
+        return copy.offset != NOWHERE and copy.tail is None and not self._inventory.is_in_use(copy)
+
+    def _cut(self, copy: Copy) -> None:
+        if copy.dead is not None and copy.live and self._is_movable(copy):
+            self._copies.discard(copy)
+            with contextlib.suppress(ProtocolError):  # its writer made it badly, and its readers will say so
+                self._inventory.cut(copy, copy.dead)
 
     async def _evacuate(self, disk: Segments, segment: Segment) -> bool:
         """Empty a segment that is mostly waste. Returns False if that should be tried again later."""
         inventory, live = self._inventory, _live_bytes(segment)
         if 2 * live > segment.nbytes or segment.nbytes - live < _WASTE_BYTES_MIN:
             return True
-        absent = sum(unit.nbytes for unit in segment.units if unit.offset == NOWHERE)
+        absent = sum(copy.nbytes for copy in segment.copies if copy.offset == NOWHERE)
         if segment.writing or inventory.used_bytes + min(live, absent) > inventory.budget_bytes:
             return False
         disk.seal(segment)
-        for group in groups(in_disk_order(list(segment.units)), self._transfers.group_bytes):
+        for group in groups(in_disk_order(list(segment.copies)), self._transfers.group_bytes):
             if loads := self._transfers.load(group, inventory.budget_bytes):
                 await asyncio.wait(loads)
-            movable = [unit for unit in group if unit in segment.units and unit.offset != NOWHERE]
-            movable = [unit for unit in movable if not (unit.pins or unit.holds or unit.tail)]
-            for unit in movable:
-                self._cut(unit)
-            if (keeper := self._keeper()) is not None and disk is keeper.disk:
-                await keeper.rewrite(movable)
+            movable = [copy for copy in group if copy in segment.copies and self._is_movable(copy)]
+            for copy in movable:
+                self._cut(copy)
+            if disk is self._data_dir.disk:
+                await self._data_dir.rewrite(movable)
             else:  # back in DRAM and smaller, they are spilled again if need be
-                for unit in movable:
-                    inventory.set_place(unit, None)
-        return not segment.units
+                for copy in movable:
+                    inventory.set_place(copy, None)
+        return not segment.copies
 
     def _remove_empty(self, tasks: TaskGroup, everything: bool) -> None:
         """An open segment is spared while it is in use, or a consumer that keeps up would cost a file per unit."""
         for disk in self._inventory.disks:
             for segment in list(disk.all.values() if everything else self._inventory.thinned):
-                if segment.units or segment.writing or segment.id not in disk.all or not disk.directory:
+                if segment.copies or segment.writing or segment.id not in disk.all or not disk.directory:
                     continue
                 if (
                     segment in disk.open
@@ -176,10 +153,10 @@ class Compaction:
         async with self._removing[disk]:
             while time.monotonic() < deadline and self._removal_can_wait(disk):
                 await anyio.sleep(0.02)
-            if (keeper := self._keeper()) is not None and disk is keeper.disk:
-                await keeper.log.caught_up()  # until then, a restart would still look here
+            if disk is self._data_dir.disk:
+                await self._data_dir.upstream.synced()  # until then, a restart would still look here
             await disk.remove(segment)
-        self._settle()
+        self._inventory.changed()
 
     def _removal_can_wait(self, disk: Segments) -> bool:
         """A file system that trims freed blocks halves the rate of reads meanwhile, and a consumer waits for those."""

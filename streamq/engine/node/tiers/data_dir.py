@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
 
-from streamq.engine.catalog import records as r
-from streamq.engine.catalog.samples.sample import Unit
-from streamq.engine.node.tiers.copies import Inventory
-from streamq.engine.node.tiers.hbm import whole_bytes
+from streamq.engine.node.tiers.copies import Copy, Inventory
 from streamq.engine.node.tiers.transfers import Transfers, groups
+from streamq.engine.node.tiers.upstream import Upstream
 from streamq.errors import StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
@@ -22,13 +20,6 @@ from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
 _LOCK_PATIENCE_S = 2.0
 _SPARE_BYTES = MiB // 2  # left free for the journal, so that acknowledgements can still drain a full disk
 _IDENTITY = "catalog.id"
-
-
-class Log(Protocol):
-    def append(self, record: r.Record) -> None: ...
-
-    async def caught_up(self) -> None:
-        """Return when everything appended so far is on disk."""
 
 
 @contextlib.contextmanager
@@ -47,16 +38,19 @@ def data_directory(path: str) -> Iterator[None]:
 
 
 class DataDir:
-    def __init__(self, disk: Segments, inventory: Inventory, transfers: Transfers, log: Log) -> None:
+    """A node with no `data_dir` has one that is not `present`, and is asked to save nothing."""
+
+    def __init__(self, disk: Segments, inventory: Inventory, transfers: Transfers, upstream: Upstream) -> None:
         self.disk = disk
-        self.log = log
+        self.present = bool(disk.directory)
+        self.upstream = upstream
+        self.journal_bytes: Callable[[], int] = int  # of a journal in this directory, whose rewriting needs as much
+        self.saves = 0  # under way
         self._inventory = inventory
         self._transfers = transfers
+        self._unsaved: list[Copy] = []
+        self._writing = asyncio.Lock()
         self._room_bytes = 0
-
-    @property
-    def spare_bytes(self) -> int:
-        return _SPARE_BYTES
 
     def scan(self) -> None:
         directory = self.disk.directory
@@ -81,38 +75,48 @@ class DataDir:
             except OSError as error:
                 raise StorageError(f"cannot write to data_dir={self.disk.directory!r}: {error}") from error
 
-    def has(self, unit: Unit) -> bool:
-        return unit.disk is not None and unit.disk.segment in self.disk.all
-
-    async def save_here(self, units: list[Unit]) -> None:
-        """Make the data directory the disk copy of these units."""
-        self._inventory.hold(units)
+    async def save(self, copies: list[Copy]) -> None:
+        """Write them here, and sync. This is group commit: whoever gets the lock writes for all who wait."""
+        self.saves += 1
         try:
-            for group in groups(units):
-                await self._check_room(sum(map(whole_bytes, group)))
-                for part in groups(group):  # they may have moved during the wait
-                    for unit, place in zip(part, await self._transfers.save(part, self.disk), strict=True):
-                        self._inventory.set_place(unit, place)
+            with self._inventory.holds.take(copies):
+                await self._write([copy for copy in copies if copy.tail])  # with no lock: their producer may be frozen
+                self._unsaved += copies
+                await asyncio.sleep(0)  # for the other commits that arrived with this one
+                async with self._writing:
+                    if any(map(self._lacks, copies)):
+                        waiting, self._unsaved = dict.fromkeys([*self._unsaved, *copies]), []
+                        await self._write(list(waiting))
+        finally:
+            self.saves -= 1
+
+    async def rewrite(self, copies: list[Copy]) -> None:
+        """Give resident copies a new place, so that the segment that they were in can go."""
+        inventory = self._inventory
+        with inventory.holds.take(copies), contextlib.suppress(OSError):
+            places = await self._transfers.save(copies, self.disk) if copies else []
+            for copy, place in zip(copies, places, strict=True):
+                unused = copy not in inventory.pins and inventory.holds.counts[copy] == 1
+                if copy.disk is not None and place is not None and copy.live and unused:
+                    self.upstream.moved(copy.id, place)
+                    inventory.set_place(copy, place)
+
+    def _lacks(self, copy: Copy) -> bool:
+        return not copy.lost and (copy.disk is None or copy.disk.segment not in self.disk.all)
+
+    async def _write(self, copies: list[Copy]) -> None:
+        try:
+            with self._inventory.holds.take(copies := list(filter(self._lacks, copies))):
+                for group in groups(copies):
+                    await self._check_room(sum(copy.whole_bytes for copy in group))
+                    for part in groups(group):  # they may have moved during the wait
+                        for copy, place in zip(part, await self._transfers.save(part, self.disk), strict=True):
+                            self._inventory.set_place(copy, place)
         except OSError as error:
             raise StorageError(f"cannot write to data_dir={self.disk.directory!r}: {error.strerror}") from error
-        finally:
-            self._inventory.unhold(units)
-
-    async def rewrite(self, units: list[Unit]) -> None:
-        """Give resident units a new place, so that the segment that they were in can go."""
-        self._inventory.hold(units)
-        try:
-            with contextlib.suppress(OSError):
-                places = await self._transfers.save(units, self.disk) if units else []
-                for unit, place in zip(units, places, strict=True):
-                    if unit.disk is not None and place is not None and not unit.pins and unit.holds == 1:
-                        self.log.append(r.Moved(unit.disk, place))
-                        self._inventory.set_place(unit, place)
-        finally:
-            self._inventory.unhold(units)
 
     async def _check_room(self, nbytes: int) -> None:
-        needed = nbytes + self.spare_bytes
+        needed = nbytes + _SPARE_BYTES + self.journal_bytes()
         self._room_bytes -= nbytes
         if self._room_bytes < needed:
             free = await off_loop(diskio.free_bytes, self.disk.directory)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
 
-from streamq.engine.catalog.samples.sample import NOWHERE, Unit
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import Inventory
-from streamq.engine.node.tiers.demand import Demand
+from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
 from streamq.engine.node.tiers.transfers import Transfers, groups
+from streamq.engine.node.tiers.upstream import Upstream
 from streamq.sizes import format_size
 from streamq.tiers import diskio
 from streamq.tiers.placement import Placement
@@ -27,21 +26,13 @@ _RETRY_S = 0.5
 
 
 class Spill:
-    def __init__(
-        self,
-        demand: Demand,
-        inventory: Inventory,
-        admission: Admission,
-        transfers: Transfers,
-        settle: Callable[[], None],
-    ) -> None:
-        self._demand = demand
+    def __init__(self, upstream: Upstream, inventory: Inventory, admission: Admission, transfers: Transfers) -> None:
+        self._upstream = upstream
         self._inventory = inventory
         self._admission = admission
         self._transfers = transfers
-        self._settle = settle
         self._policy = Placement(inventory.budget_bytes, inventory.heat)
-        self.spill: Segments | None = None
+        self.segments: Segments | None = None
         self.limit_bytes = 0  # of spill files, and of durable units that have left DRAM
         self._error: str | None = None
         self._failed_at = float("-inf")
@@ -54,30 +45,32 @@ class Spill:
 
     @property
     def busy(self) -> bool:
-        return bool(self._transfers.loads) or bool(self.spill and self.spill.writes and not self._error)
+        return bool(self._transfers.loads) or bool(self.segments and self.segments.writes and not self._error)
 
     @property
     def disk_bytes(self) -> int:
         absent = self._inventory.disk_only_bytes  # a checkpoint that is being restored has no directory here
-        durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.spill and disk.directory)
-        return durable + (self.spill.nbytes if self.spill else 0)
+        durable = sum(nbytes for disk, nbytes in absent.items() if disk is not self.segments and disk.directory)
+        return durable + (self.segments.nbytes if self.segments else 0)
 
     @property
     def has_room(self) -> bool:
         """Whether spilling is making room, or is about to."""
         spare = self.limit_bytes - self.disk_bytes
-        return self.busy or (self.spill is not None and not self._error and spare > self._inventory.budget_bytes // 8)
+        return self.busy or (
+            self.segments is not None and not self._error and spare > self._inventory.budget_bytes // 8
+        )
 
-    def last_needed(self, nbytes: int) -> list[Unit]:
+    def last_needed(self, nbytes: int) -> list[Copy]:
         """Resident units to give up: `nbytes`, and an eighth of the budget more."""
         inventory, found = self._inventory, []
         self._policy.resize(inventory.budget_bytes)
         nbytes += inventory.budget_bytes // 8
-        upcoming = self._demand.upcoming(inventory.budget_bytes, open_only=False)
-        for unit in self._policy.victims(inventory.resident, upcoming, spare_window=False):
-            if nbytes > 0 and not unit.pins:
-                found.append(unit)
-                nbytes -= unit.nbytes
+        upcoming = self._inventory.upcoming(inventory.budget_bytes, open_only=False)
+        for copy in self._policy.victims(inventory.resident, upcoming, spare_window=False):
+            if nbytes > 0 and copy not in self._inventory.pins:
+                found.append(copy)
+                nbytes -= copy.nbytes
         return found
 
     def poke(self) -> None:
@@ -91,16 +84,14 @@ class Spill:
             self._wake.set()
 
     async def run(self) -> None:
-        if self.spill is not None:
-            self.spill.slack_bytes = self.limit_bytes * 3 // 4
+        if self.segments is not None:
+            self.segments.slack_bytes = self.limit_bytes * 3 // 4
         while True:
             await self._wake.wait()
             self._wake.clear()
             started = time.monotonic()
-            moved = await self._spill_round()
-            if moved:
-                self._settle()
-            else:  # everything is pinned, or the disk is full: do not rank the units again for every request
+            # If everything is pinned, or the disk is full, do not rank the copies again for every request.
+            if not await self._spill_round():
                 spent = time.monotonic() - started
                 pause = min(100 * spent, _RETRY_S) if self._admission.waiting else 100 * spent
                 self._futile, self._futile_until = self._pressure(), started + pause
@@ -108,22 +99,22 @@ class Spill:
 
     def admit_recovered(self) -> None:
         """With no spill_dir, durable units that arrived on disk must still be able to leave DRAM after a read."""
-        if self.spill is None:
+        if self.segments is None:
             self.limit_bytes = max(self.limit_bytes, self.disk_bytes)
 
     def explain(self) -> str:
-        if self.spill is None:
+        if self.segments is None:
             return "there is no spill_dir"
         failing = f", and writing there fails ({self._error})" if self._error else ""
         return f"{format_size(self.disk_bytes)} of spill_limit={format_size(self.limit_bytes)} is in use{failing}"
 
     def stats(self) -> dict[str, Any]:
         return {
-            "directory": self.spill and self.spill.directory.encode(errors="replace").decode(),
-            "limit_bytes": self.limit_bytes if self.spill else 0,
+            "directory": self.segments and self.segments.directory.encode(errors="replace").decode(),
+            "limit_bytes": self.limit_bytes if self.segments else 0,
             "used_bytes": self.disk_bytes,
             "only_on_disk_bytes": self._inventory.disk_only_bytes.total(),
-            "written_bytes": self.spill.written_bytes if self.spill else 0,
+            "written_bytes": self.segments.written_bytes if self.segments else 0,
             "read_bytes": self._transfers.read_bytes,
             "lost_units": self._inventory.lost_units,
             "error": self._error,
@@ -141,14 +132,14 @@ class Spill:
     def _progress(self) -> object:
         """Changes whenever there may be something new to prefetch."""
         return (
-            self._demand.progress(),
+            self._upstream.progress(),
             self._inventory.used_bytes,
             self._inventory.disk_only_bytes.total(),
             self._transfers.loads,
         )
 
-    def _window(self) -> Sequence[Unit]:
-        return self._policy.window(self._demand.upcoming(self._policy.window_bytes, open_only=True))
+    def _window(self) -> Sequence[Copy]:
+        return self._policy.window(self._inventory.upcoming(self._policy.window_bytes, open_only=True))
 
     def _prefetch(self) -> None:
         started = time.monotonic()
@@ -181,30 +172,24 @@ class Spill:
         if admission.fragmented:  # the count of bytes cannot say how many units stand in the way
             excess = max(excess, admission.demand_bytes, inventory.used_bytes // 4)
         room = self.limit_bytes - self.disk_bytes
-        can_write = self.spill is not None and time.monotonic() - self._failed_at > _RETRY_S
+        can_write = self.segments is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []
         # What prefetch wants comes first, or the two would move the same units in and out for ever.
-        upcoming = list(
-            dict.fromkeys([*self._window(), *self._demand.upcoming(inventory.budget_bytes, open_only=False)])
-        )
-        for unit in policy.victims(inventory.resident, upcoming, spare_window=not self._is_crowded()):
+        upcoming = list(dict.fromkeys([*self._window(), *inventory.upcoming(inventory.budget_bytes, open_only=False)]))
+        for copy in policy.victims(inventory.resident, upcoming, spare_window=not self._is_crowded()):
             if excess <= 0:
                 break
-            cost = (
-                unit.nbytes
-                if unit.disk is None
-                else 0
-                if inventory.disk_of(unit.disk) is self.spill
-                else unit.disk.nbytes
-            )
-            if unit.pins or cost > max(room, 0) or (unit.disk is None and not can_write):
+            # A durable copy that leaves DRAM counts towards the limit too.
+            spilled = copy.disk is not None and inventory.disk_of(copy.disk) is self.segments
+            cost = 0 if spilled else (copy.disk or copy).nbytes
+            if copy in inventory.pins or cost > max(room, 0) or (copy.disk is None and not can_write):
                 continue
-            excess, room = excess - unit.nbytes, room - cost
-            if unit.disk is None:
-                dirty.append(unit)
+            excess, room = excess - copy.nbytes, room - cost
+            if copy.disk is None:
+                dirty.append(copy)
             else:
-                inventory.set_offset(unit, NOWHERE)
-                freed.append(unit)
+                inventory.set_offset(copy, NOWHERE)
+                freed.append(copy)
         # Written in the order of need, they are read back in long runs.
         work = groups(self._still_dirty(dirty[::-1]), self._transfers.group_bytes)
         async with anyio.create_task_group() as writers:
@@ -212,11 +197,12 @@ class Spill:
                 writers.start_soon(self._write, work, freed)
         return bool(freed)
 
-    def _still_dirty(self, units: list[Unit]) -> Iterator[Unit]:
-        return (unit for unit in units if unit.offset != NOWHERE and unit.disk is None and not unit.pins)
+    def _still_dirty(self, copies: list[Copy]) -> Iterator[Copy]:
+        pins = self._inventory.pins
+        return (copy for copy in copies if copy.offset != NOWHERE and copy.disk is None and copy not in pins)
 
-    async def _write(self, work: Iterator[list[Unit]], freed: list[Unit]) -> None:
-        inventory, spill = self._inventory, self.spill
+    async def _write(self, work: Iterator[list[Copy]], freed: list[Copy]) -> None:
+        inventory, spill = self._inventory, self.segments
         assert spill is not None
         for chosen in work:
             group = list(self._still_dirty(chosen))
@@ -227,22 +213,18 @@ class Spill:
                 del group[len(group) * 3 // 4 :]
             if not group:
                 continue
-            inventory.hold(group)
-            try:
-                places = await self._transfers.save(group, spill)
-            except OSError as error:
-                if self._error is None:
-                    _log.warning("cannot spill to %s, so the data stays in memory: %s", spill.directory, error)
-                self._error, self._failed_at = error.strerror, time.monotonic()
-                return
-            else:
+            with inventory.holds.take(group):
+                try:
+                    places = await self._transfers.save(group, spill)
+                except OSError as error:
+                    if self._error is None:
+                        _log.warning("cannot spill to %s, so the data stays in memory: %s", spill.directory, error)
+                    self._error, self._failed_at = error.strerror, time.monotonic()
+                    return
                 self._error = None
-                for unit, place in zip(group, places, strict=True):
-                    if unit.disk is None:
-                        inventory.set_place(unit, place)
-                    if not unit.pins:
-                        inventory.set_offset(unit, NOWHERE)
-                        freed.append(unit)
-            finally:
-                inventory.unhold(group)
-            self._settle()
+                for copy, place in zip(group, places, strict=True):
+                    if copy.disk is None:
+                        inventory.set_place(copy, place)
+                    if copy not in inventory.pins:
+                        inventory.set_offset(copy, NOWHERE)
+                        freed.append(copy)

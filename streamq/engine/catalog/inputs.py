@@ -1,0 +1,83 @@
+"""What the engine tells the catalog. Most of a client's own messages go to it as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.unit import Unit
+from streamq.protocol import messages as p
+from streamq.units.place import Place
+
+NO_PEER = 0
+
+
+class Write(p.Call):
+    """A commit whose unit has all the copies that its stream promises. If it is refused, the unit is freed."""
+
+    commit: p.Commit
+    unit: Unit
+
+
+class Spoil(Struct):
+    """A lease could not be sent, because the bytes of these samples are gone."""
+
+    lease: int
+    keys: Sequence[str]
+
+
+class Fence(Struct):
+    """A writer has connected again, and is about to be told which of its commits before `id` were applied."""
+
+    writer: str
+    id: int
+
+
+class Relocate(Struct):
+    unit: Unit
+    nodes: tuple[int, ...]
+
+
+class Saved(Struct):
+    """The unit's durable copy is now here."""
+
+    unit: Unit
+    place: Place | None
+
+
+class Persisted(Struct):
+    """Every unit of a newly durable stream is saved, so its journal can start; or, if not `ok`, it is not durable."""
+
+    stream: str
+    ok: bool
+
+
+class Recover(Struct):
+    """What the journal of the data directory held."""
+
+    streams: Collection[Stream]
+    receipts: dict[str, list[int]]
+
+
+class Install(Struct):
+    """A checkpoint's streams take the place of any with their names, which have no consumers."""
+
+    streams: Collection[Stream]
+    durable: Collection[str]  # the names of those that are to be durable
+
+
+class Tick(Struct):
+    """Time has passed."""
+
+
+class Wake(Struct):
+    """A round of changes is over: answer the waits that it has ended."""
+
+
+class Shed(Struct):
+    """A full node is deadlocked: drop the late members of groups that were given up."""
+
+
+Input = p.Message | Spoil | Fence | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed

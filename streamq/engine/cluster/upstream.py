@@ -1,0 +1,61 @@
+"""The catalog, as the node in its own process sees it. The hub asks it the same things on the stores' behalf."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+
+from streamq.engine.catalog import inputs
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.unit import Unit
+from streamq.engine.cluster.roster import Roster
+from streamq.protocol.cluster import CATALOG_NODE
+from streamq.protocol.messages import Reserve
+from streamq.units.place import Place
+
+
+class LocalCatalog:
+    def __init__(
+        self,
+        catalog: Catalog,
+        submit: Callable[[inputs.Input], None],
+        roster: Roster,
+        journal_synced: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._catalog = catalog
+        self._submit = submit
+        self._roster = roster
+        self._journal_synced = journal_synced
+        self.uses = 0
+
+    def known(self, request: Reserve) -> int:
+        return self._catalog.known(request)
+
+    def holders(self) -> str:
+        return self._catalog.holders()
+
+    def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
+        """With `shed`, the late members of groups that were given up are dropped first, which may be enough."""
+        stuck = self._catalog.deadlock(completions_blocked)
+        if stuck and shed and (stragglers := self._catalog.stragglers()):
+            self._submit(inputs.Shed())
+            if self._catalog.stragglers() < stragglers:
+                return None
+        return stuck
+
+    def progress(self) -> object:
+        return self._catalog.progress()
+
+    def upcoming(self, *, open_only: bool) -> Iterable[int]:
+        return (unit.id for unit in self._catalog.upcoming(open_only=open_only))
+
+    def upcoming_units(self, *, open_only: bool) -> Iterable[Unit]:
+        return self._catalog.upcoming(open_only=open_only)
+
+    def lost(self, id: int) -> None:
+        self._roster.lose(self._roster.members[CATALOG_NODE], [id], may_return=False)
+
+    def moved(self, id: int, place: Place) -> None:
+        self._roster.moved(self._roster.members[CATALOG_NODE], id, place)
+
+    async def synced(self) -> None:
+        await self._journal_synced()

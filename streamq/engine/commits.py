@@ -1,0 +1,112 @@
+"""One client's commits, from a node's memory into the catalog.
+
+A unit gets the copies that its stream promises first: a second replica, then a place in a data directory. Only then
+is it applied. So a failed copy changes nothing, and the journal never names bytes that are not on disk.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from streamq.engine.catalog.inputs import Write
+from streamq.engine.catalog.unit import Unit
+from streamq.engine.services import Services
+from streamq.errors import EngineUnavailable, PathError, StorageError, Timeout, name_some
+from streamq.protocol import messages as p
+from streamq.protocol.calls import failure_of
+from streamq.units.format import parse_layout
+
+_PAUSE_S = 5.0  # a client that runs, and waits for an answer, is heard from far more often
+_RETRY_S = 0.2
+_ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they have all been found full
+
+
+class Commits:
+    def __init__(self, services: Services, peer: int, send: Callable[[p.Message], None]) -> None:
+        self._services = services
+        self._peer = peer
+        self._send = send
+        self._copying: dict[int, Timeout | None] = {}  # by request: why it waits, if that is for room
+        self._impatient: set[int] = set()  # withdrawn before they were found to wait for room
+        self._heard_at = self._woke_at = -math.inf
+
+    def submit(self, request: p.Commit, unit: Unit) -> None:
+        stream = self._services.catalog.streams.get(request.stream)
+        if stream is not None and (stream.durable or stream.is_replicated):
+            self._copying[request.id] = None
+            self._services.node.tasks.start_soon(self._copy_and_apply, request, unit)
+        else:
+            self._services.dispatcher.submit(Write(request.id, request, unit), self._peer)
+
+    def withdraw(self, id: int) -> None:
+        """Its writer has run out of time. That ends only a wait for room: a copy that is moving will soon be done."""
+        if (timeout := self._copying.get(id)) is not None:
+            del self._copying[id]
+            self._send(p.Failure.of(id, timeout))
+        elif id in self._copying:
+            self._impatient.add(id)
+
+    def heard_from_client(self) -> None:
+        now = time.monotonic()
+        if now - self._heard_at > _PAUSE_S:
+            self._woke_at = now
+        self._heard_at = now
+
+    def close(self) -> None:
+        """None of them is applied, since their writer may be told so."""
+        self._copying.clear()
+
+    async def _copy_and_apply(self, request: p.Commit, unit: Unit) -> None:
+        roster, id = self._services.roster, request.id
+        try:
+            while id in self._copying and not await self._try_to_copy(request, unit):
+                pass
+            if roster.is_lost(unit):
+                raise EngineUnavailable("the put was not applied: its node or its HBM pool was lost")
+        except Exception as error:  # noqa: BLE001 - it is this request's failure, and must not stop the engine
+            if self._copying.pop(id, False) is not False:
+                self._send(failure_of(id, error))
+        self._impatient.discard(id)
+        if self._copying.pop(id, False) is False:
+            roster.free(unit)
+        else:
+            self._services.dispatcher.submit(Write(id, request, unit), self._peer)
+
+    async def _try_to_copy(self, request: p.Commit, unit: Unit) -> bool:
+        try:
+            await self._copy(request, unit, _ROOM_PATIENCE_S[bool(self._copying[request.id])])
+            return True
+        except (PathError, StorageError):
+            if not (self._was_paused() and self._services.roster.stalled_owners()):
+                raise
+            await anyio.sleep(_RETRY_S)
+        except Timeout as error:
+            what = f"{name_some(request.keys)} of stream {request.stream!r}"
+            timeout = Timeout(f"{what} was not put in time: {error}", request.keys)
+            if request.id in self._impatient:
+                raise timeout from None
+            if request.id in self._copying:
+                self._copying[request.id] = timeout
+            self._services.node.tiers.admission.warn(self._peer, partial(str, error))
+        return False
+
+    async def _copy(self, request: p.Commit, unit: Unit, patience_s: float) -> None:
+        """After a `Timeout`, another call goes on where this one stopped."""
+        services, has_bytes = self._services, bool(parse_layout(request.layout).columns)
+        if has_bytes and services.catalog.stream(request.stream).is_replicated and len(unit.nodes) == 1:
+            await services.replication.replicate([unit], patience_s)
+        if services.catalog.stream(request.stream).durable:
+            try:
+                await services.durable.prepare_write(request.stream, [unit] * has_bytes, patience_s)
+            except StorageError as error:
+                raise StorageError(f"{error}; the put was not applied") from error
+
+    def _was_paused(self) -> bool:
+        """Now or just now, as by a thread that holds its GIL. Its HBM is then silent with it, though it is not dead."""
+        now = time.monotonic()
+        return now - self._heard_at > _PAUSE_S or now - self._woke_at < _PAUSE_S

@@ -1,0 +1,81 @@
+"""The one way into the catalog, and the one place where its effects are carried out."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from functools import partial
+from typing import Protocol
+
+from streamq.engine.catalog import inputs
+from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Read, ReplyOnceSynced, Thin
+from streamq.engine.cluster.roster import Roster
+from streamq.engine.durable.journal import Journal
+from streamq.engine.turn import Turn
+from streamq.errors import ProtocolError, StorageError, StreamqError
+from streamq.protocol import messages as p
+
+_log = logging.getLogger(__name__)
+
+
+class Peer(Protocol):
+    def notify(self, message: p.Message) -> None: ...
+
+    def deliver(self, read: Read) -> None: ...
+
+    def persist(self, id: int, stream: str) -> None: ...
+
+    def refuse(self, error: StreamqError) -> None: ...
+
+
+class Dispatcher:
+    """No effect is pending once `submit` has returned, so the journal and the nodes never lag behind the catalog."""
+
+    def __init__(self, catalog: Catalog, roster: Roster, journal: Journal, turn: Turn) -> None:
+        self.peers: dict[int, Peer] = {}
+        self._catalog = catalog
+        self._roster = roster
+        self._journal = journal
+        self._turn = turn
+        self._effects: deque[Effect] = deque()
+        self._draining = False
+
+    def submit(self, request: inputs.Input, peer: int = inputs.NO_PEER) -> None:
+        self._turn.changed()
+        self._effects += self._catalog.handle(peer, request, time.monotonic())
+        if self._draining:  # an effect has led to this request, whose own effects wait their turn
+            return
+        self._draining = True
+        while self._effects:
+            effect = self._effects.popleft()
+            try:
+                self._carry_out(effect)
+            except Exception as error:  # noqa: BLE001 - the effects after it, such as journal records, must not be lost
+                _log.exception("an effect of the catalog failed")
+                if (waiting := self.peers.get(getattr(effect, "peer", inputs.NO_PEER))) is not None:
+                    waiting.refuse(ProtocolError(f"the engine could not answer: {error!r}"))
+        self._draining = False
+
+    def _carry_out(self, effect: Effect) -> None:
+        if isinstance(effect, Free):
+            self._roster.free(effect.unit)
+        elif isinstance(effect, Log):
+            self._journal.append(effect.record)
+        elif isinstance(effect, Thin):
+            self._roster.thin(effect.units)
+        elif (peer := self.peers.get(effect.peer)) is None:
+            return
+        elif isinstance(effect, Notify):
+            peer.notify(effect.message)
+        elif isinstance(effect, Deliver):
+            peer.deliver(effect.read)
+        elif isinstance(effect, ReplyOnceSynced):
+            self._journal.then(partial(_answer, peer, effect.reply))
+        else:
+            peer.persist(effect.id, effect.stream)
+
+
+def _answer(peer: Peer, reply: p.Reply, error: StorageError | None) -> None:
+    peer.notify(reply if error is None else p.Failure.of(reply.id, error))

@@ -1,0 +1,56 @@
+"""The catalog, as a store's node sees it: by what it has lately said, and by messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from streamq.protocol import cluster as m
+from streamq.protocol import messages as p
+from streamq.protocol.calls import Calls
+from streamq.units.place import Place
+
+
+class RemoteCatalog:
+    def __init__(self, send: Callable[[p.Message], None]) -> None:
+        self._send = send
+        self.calls = Calls(send)
+        self.hints = m.Hints([], [])
+        self.uses = 0
+        self._counsel = m.Counsel([], "the catalog has not yet said who holds the samples", None, False, 0)
+        self._known: dict[int, tuple[p.Reserve, int | p.Failure]] = {}
+
+    async def ask_for_room(self, full: m.Full) -> bool:
+        """The catalog says which writes complete samples. Returns whether it has moved units to another node."""
+        self._counsel = counsel = msgspec.convert(await self.calls.ask(full), m.Counsel)
+        self._known = {id(write): (write, known) for write, known in zip(full.waiting, counsel.known, strict=True)}
+        self.uses = counsel.uses
+        return counsel.moved
+
+    def known(self, request: p.Reserve) -> int:
+        _, known = self._known.get(id(request), (request, 0))
+        if isinstance(known, p.Failure):
+            raise known.error()
+        return known
+
+    def holders(self) -> str:
+        return self._counsel.holders
+
+    def deadlock(self, completions_blocked: bool) -> str | None:
+        return None if self._counsel.moved else self._counsel.deadlock
+
+    def progress(self) -> object:
+        return self.hints
+
+    def upcoming(self, *, open_only: bool) -> Iterable[int]:
+        return self.hints.wanted if open_only else self.hints.upcoming
+
+    def lost(self, id: int) -> None:
+        self._send(m.Damaged([id]))
+
+    def moved(self, id: int, place: Place) -> None:
+        self._send(m.Moved(id, place))
+
+    async def synced(self) -> None:
+        await self.calls.ask(m.Sync(0))
