@@ -1,7 +1,7 @@
 """veRL's agent loop on streamq's own API: workers `await put`, and the trainer does `async for` into its buffers.
 
 The agent-loop worker, the agent loop and the advantages are veRL's. So that it runs on a CPU with no download, the
-policy is a table of next-token logits, which learns to count. docs/verl.md walks through it.
+policy is a table of next-token logits, which learns to count.
 """
 
 import argparse
