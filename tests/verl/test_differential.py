@@ -257,3 +257,42 @@ def tuples_and_sets(tq, part):
 )
 def test_a_fault_is_not_copied(theirs, fault, on_theirs, on_ours):
     assert [outcome(lambda tq: fault(tq, fault.__name__), tq) for tq in (theirs, ours)] == [on_theirs, on_ours]
+
+
+def dapo_step(tq, buffer_class, together):
+    """How many groups a step of 8 discards as surplus, if `together` groups end between two listings.
+
+    Groups end in the order of their numbers. Groups 0 and 8 have equal rewards, so they are filtered out.
+    """
+    started, running = itertools.count(), []
+
+    def start(count):
+        uids = [f"q{next(started)}" for _ in range(count)]
+        running.extend(uids)
+        tq.kv_batch_put(uids, "train", tags=[{"is_prompt": True, "status": "running", "global_steps": 1}] * count)
+
+    def end_some(*_):
+        for uid in running[:together]:
+            scores = torch.tensor([[0.0], [float(uid not in ("q0", "q8"))]])
+            tq.kv_batch_put([f"{uid}_0_0", f"{uid}_1_0"], "train", TensorDict({"rm_scores": scores}, 2), [{"n": 1}] * 2)
+            tq.kv_put(uid, "train", tag={"status": "finished"})
+        del running[:together]
+
+    dapo = {"refill_fn": start, "filter_groups_metric": "reward", "train_batch_size": 8, "gen_batch_size": 1}
+    buffer = buffer_class("sync", {}, None, "drop", {}, **dapo)
+    buffer._wait_for_next_poll = end_some
+    start(8)
+    batch, metrics = buffer.sample(global_steps=1, partition_id="train", batch_size=8)
+    tq.kv_clear(batch.keys, "train")
+    assert len(batch) == 16 and metrics["training/filter_groups/evicted_samples"] == 2
+    return metrics.get("training/filter_groups/discarded_surplus_samples", 0)
+
+
+@pytest.mark.parametrize(("together", "surplus"), [(8, 0), (1, 2)])
+def test_dapos_surplus_follows_when_groups_end_and_not_the_system(theirs, monkeypatch, together, surplus):
+    """veRL's own buffer starts two prompts for a filtered group, unless the same listing shows enough good ones."""
+    from verl.trainer.ppo.v1 import replay_buffer
+
+    for tq in (theirs, ours):
+        monkeypatch.setattr(replay_buffer, "tq", tq)
+        assert dapo_step(tq, replay_buffer.ReplayBuffer, together) == surplus

@@ -1,10 +1,9 @@
-"""A veRL training job that names no data plane: `python -m tests.verl.job OPTIONS_JSON REPORT_PATH`.
+"""A veRL training job that names no data plane: `python -m tests.verl.benchmark.job OPTIONS_JSON REPORT_PATH`.
 
-veRL's own trainer runs `fit`. What is replaced is what needs an accelerator: see ranks.py and rollout.py.
+veRL's own trainer runs `fit`. Formulas replace the model engine and the LLM server: see ranks.py and rollout.py.
 """
 
 import json
-import os
 import pickle
 import sys
 import tempfile
@@ -13,17 +12,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import ray
 import transfer_queue as tq
 from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls, trainer_base
 
-from tests.verl import rollout, stopwatch
-from tests.verl.ranks import Rank
+from tests.verl.benchmark import rollout, stopwatch
+from tests.verl.benchmark.ranks import Rank
 
 OWN_RAY = {
     "num_cpus": 16,
@@ -39,20 +36,18 @@ NO_POLLING = [
 def configure(options, directory):
     rollout.save_model(directory / "model")
     overrides = {
-        "trainer.v1.trainer_mode": options.mode,
         "trainer.logger": "[]",
         "trainer.val_before_train": False,
         "trainer.total_training_steps": options.steps,
-        "trainer.save_freq": 1 if options.resume else -1,
         "trainer.default_local_dir": directory / "checkpoints",
         "algorithm.adv_estimator": "grpo",
         "data.train_batch_size": options.prompts,
         "data.shuffle": False,
         "data.dataloader_num_workers": 0,
         "actor_rollout_ref.model.path": directory / "model",
-        "actor_rollout_ref.actor.ppo_mini_batch_size": options.mini_batch,
+        "actor_rollout_ref.actor.ppo_mini_batch_size": options.prompts,
         "actor_rollout_ref.rollout.name": "vllm",
-        "actor_rollout_ref.rollout.n": options.rollouts,
+        "actor_rollout_ref.rollout.n": 8,
         "actor_rollout_ref.rollout.calculate_log_probs": True,
         "actor_rollout_ref.rollout.agent.num_workers": 1,
         "actor_rollout_ref.rollout.agent.default_agent_loop": "stand_in",
@@ -67,15 +62,14 @@ class Job:
     def __init__(self, options, config):
         self.options, self.config = options, config
         tq.init(config.transfer_queue)
-        server = rollout.Server(options.prompts if options.multimodal else 1 << 30, options.longest)
-        self.agents = AgentLoopManagerTQ.create(config=config, llm_client=server)
+        self.agents = AgentLoopManagerTQ.create(config=config, llm_client=rollout.Server())
         pool = RayResourcePool([2], use_gpu=False, max_colocate_count=1)
-        self.ranks = RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(Rank), options.multimodal), use_gpu=False)
-        self.on_agent(rollout.Remote.prepare, options.multimodal)
+        self.ranks = RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(Rank)), use_gpu=False)
+        self.on_agent(rollout.Remote.prepare)
         stopwatch.install()
 
-    def on_agent(self, function, *args):
-        return ray.get(self.agents.agent_loop_workers[0].__ray_call__.remote(function, *args))
+    def on_agent(self, function):
+        return ray.get(self.agents.agent_loop_workers[0].__ray_call__.remote(function))
 
     def on_ranks(self, function):
         return ray.get([worker.__ray_call__.remote(function) for worker in self.ranks.workers])
@@ -84,10 +78,10 @@ class Job:
         """Returns a report on each step."""
         job, steps = self, []
 
-        class Trainer(get_trainer_cls(self.options.mode)):
+        class Trainer(get_trainer_cls("sync")):
             def _setup(self):
                 self._init_tokenizer()
-                dataset = rollout.Prompts(job.options.prompts * (job.options.steps + 2), job.options.multimodal)
+                dataset = rollout.Prompts(job.options.prompts * (job.options.steps + 2))
                 with mock.patch.object(trainer_base, "create_rl_dataset", return_value=dataset):
                     self._init_dataloader()
                 self._init_dump_executor()
@@ -103,8 +97,7 @@ class Job:
                 return batch
 
             def on_step_begin(self):
-                steps.append({"began": time.time(), "buffer": type(self.replay_buffer).__module__})
-                job.on_agent(rollout.Remote.allow, job.options.prompts * self.global_steps)
+                steps.append({"began": time.time()})
 
             def on_sample_end(self):
                 steps[-1]["sampled"] = time.time()
@@ -112,62 +105,28 @@ class Job:
 
             def _compute_metrics(self, batch, metrics, *args, **kwargs):
                 super()._compute_metrics(batch, metrics, *args, **kwargs)
-                steps[-1].update(job.report(metrics), step=self.global_steps)
+                steps[-1].update(job.report())
 
         trainer = Trainer(config=self.config)
         trainer.init()
         trainer.fit(self.agents)
         return steps
 
-    def report(self, metrics):
-        ended, reports = time.time(), self.ranks.take_report()
+    def report(self):
         return {
-            "ended": ended,
+            "ended": time.time(),
             "last_put_at": self.on_agent(rollout.Remote.last_put_at),
-            "calls": {
-                "trainer": [stopwatch.take()],
-                "agent": [self.on_agent(stopwatch.take)],
-                "ranks": self.on_ranks(stopwatch.take),
-            },
-            "metrics": {name: float(value) for name, value in metrics.items() if np.isscalar(value)},
-            "rows": [row for rows, _, _ in reports for row in rows],
-            "position_faults": sum(faults for _, faults, _ in reports),
-            "loss": sum(loss for _, _, loss in reports),
-            "spill": self.spill(),
+            "calls": {"trainer": [stopwatch.take()], "ranks": self.on_ranks(stopwatch.take)},
+            "loss": sum(self.ranks.last_loss()),
         }
-
-    def spill(self):
-        directory = OmegaConf.select(self.config, "transfer_queue.backend.StreamQ.spill_dir")
-        return sum(path.stat().st_size for path in Path(directory).rglob("*")) if directory else 0
-
-    def resume(self, directory):
-        """From the first step's checkpoint. With `restart`, on a new data plane that has those options."""
-        self.on_agent(rollout.Remote.crash)
-        self.on_agent(rollout.Remote.allow, 0)
-        self.config.trainer.resume_mode = "resume_path"
-        self.config.trainer.resume_from_path = str(directory / "checkpoints" / "global_step_1")
-        if self.options.restart:
-            tq.close()
-            restart = {**self.options.restart, "spill_dir": str(directory / "spill")}
-            OmegaConf.update(self.config, "transfer_queue.backend.StreamQ", restart, force_add=True)
-            tq.init(self.config.transfer_queue)
-            self.on_agent(_attach)
-            self.on_ranks(_attach)
-        return self.fit()
-
-
-def _attach(_):
-    tq.init()
 
 
 def main(options):
     with tempfile.TemporaryDirectory() as name:
         config = configure(options, Path(name))
-        if not ray.is_initialized():
-            ray.init(runtime_env=get_ppo_ray_runtime_env(config), **{} if "RAY_ADDRESS" in os.environ else OWN_RAY)
+        ray.init(runtime_env=get_ppo_ray_runtime_env(config), **OWN_RAY)
         try:
-            job = Job(options, config)
-            return {"fresh": job.fit(), "resumed": job.resume(Path(name)) if options.resume else []}
+            return Job(options, config).fit()
         finally:
             tq.close()
 

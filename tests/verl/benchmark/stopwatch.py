@@ -47,7 +47,7 @@ def install():
 
 
 def take(*_):
-    """The seconds since the last time, and the module that served the calls."""
+    """The seconds since the last time."""
     global _seconds
     seconds, _seconds = _seconds, 0.0
-    return seconds, tq.__name__
+    return seconds

@@ -1,6 +1,6 @@
 """Times veRL's training steps on TransferQueue and on streamq. It needs the environment that scripts/test-verl makes.
 
-The job is tests/verl/job.py: veRL's synchronous trainer, with formulas for the LLM server and the model engine.
+The job is job.py: veRL's synchronous trainer, with formulas for the LLM server and the model engine.
 """
 
 import argparse
@@ -14,18 +14,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from examples.verl_cpu.job import PATIENCE
 from streamq.bench import sandbox
-from tests.support import ROOT
+from tests.support.processes import RAY_TOKEN, ROOT
 
 SYSTEMS = {"streamq": [sys.executable, "-m", "streamq", "run", "--"], "TransferQueue": []}
 ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "TQ_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT |= {"TQ_SOCKET_POOL_SIZE": "64", "OMP_NUM_THREADS": "1"}
-ENVIRONMENT |= {"RAY_worker_niceness": "0"}
+ENVIRONMENT |= PATIENCE | RAY_TOKEN
 
 
 def run_job(prefix: list[str], module: str, system: str, prompts: int, steps: int) -> Any:
-    options = {"mode": "sync", "steps": steps, "prompts": prompts, "rollouts": 8, "mini_batch": prompts}
-    options |= {"longest": 2048, "multimodal": False, "resume": False, "no_polling": system == "streamq"}
+    options = {"steps": steps, "prompts": prompts, "no_polling": system == "streamq"}
     with tempfile.TemporaryDirectory(prefix="sqb") as scratch:
         report = Path(scratch, "report")
         command = [
@@ -33,7 +33,7 @@ def run_job(prefix: list[str], module: str, system: str, prompts: int, steps: in
             *SYSTEMS[system],
             sys.executable,
             "-m",
-            f"tests.verl.{module}",
+            f"tests.verl.benchmark.{module}",
             json.dumps(options),
             str(report),
         ]
@@ -45,7 +45,7 @@ def run_job(prefix: list[str], module: str, system: str, prompts: int, steps: in
 
 
 def figures(step: dict[str, Any]) -> dict[str, float]:
-    in_calls = sum(max(seconds for seconds, _ in step["calls"][role]) for role in ("trainer", "ranks"))
+    in_calls = sum(max(step["calls"][role]) for role in ("trainer", "ranks"))
     return {
         "rollout, until the last trajectory is put, s": step["last_put_at"] - step["began"],
         "from then until the replay buffer returns, ms": 1e3 * (step["sampled"] - step["last_put_at"]),
@@ -68,7 +68,7 @@ def main() -> None:
             times = [1e3 * seconds for seconds in run_job(prefix, "last_group", system, args.prompts, 1)]
             print(f"{system}: mean {statistics.mean(times):.1f} ms, of {', '.join(f'{ms:.1f}' for ms in times)}")
         return
-    runs = {system: run_job(prefix, "job", system, args.prompts, args.steps)["fresh"] for system in args.systems}
+    runs = {system: run_job(prefix, "job", system, args.prompts, args.steps) for system in args.systems}
     print(f"| {args.prompts:,} prompts by 8 | {' | '.join(runs)} |\n|{'---|' * (len(runs) + 1)}")
     for name in figures(next(iter(runs.values()))[0]):
         means = [statistics.mean(figures(step)[name] for step in steps) for steps in runs.values()]

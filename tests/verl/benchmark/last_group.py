@@ -1,6 +1,7 @@
 """Times the replay buffer's return after a step's last trajectory, on whichever system serves `transfer_queue`.
 
-`python -m tests.verl.last_group OPTIONS_JSON REPORT_PATH`. The other groups have finished, as before a straggler.
+`python -m tests.verl.benchmark.last_group OPTIONS_JSON REPORT_PATH`.
+The other groups have finished, as before a straggler.
 """
 
 import json
@@ -16,7 +17,7 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
-from tests.verl.job import OWN_RAY
+from tests.verl.benchmark.job import OWN_RAY
 
 TAG = {"status": "success", "prompt_len": 300, "response_len": 900, "seq_len": 1200, "global_steps": 1}
 TAG |= {"min_global_steps": 1, "max_global_steps": 1}
