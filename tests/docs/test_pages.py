@@ -12,8 +12,9 @@ from tests.support.manual import PAGES, block, blocks
 NOT_RUN = {
     ("cluster.md", "srun"): "it needs Slurm",
     ("cluster.md", "--fabric rdma"): "it needs an RDMA card",
-    ("verl.md", "$ streamq run"): "a whole veRL job needs accelerators",
-    ("verl.md", "StreamQ.memory=64GiB"): "a whole veRL job needs accelerators",
+    ("verl.md", "$ streamq run"): "the job's settings are the reader's",
+    ("verl.md", "StreamQ.memory=64GiB"): "the job's settings are the reader's",
+    ("verl.md", "uv pip install"): "the script is the reader's",
     ("verl.md", "--message-queue"): "a whole veRL job needs accelerators",
 }
 

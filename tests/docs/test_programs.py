@@ -21,7 +21,6 @@ PROGRAMS = [
     block("operating.md", "bottlenecks"),
     block("operating.md", "urlopen"),
     block("verl.md", "from streamq.compat import"),
-    block("verl.md", "async def agent_loop"),
 ]
 # These install, test or benchmark, or run an example that has its own test. Their scripts, extras and flags must exist.
 COMMANDS = [
@@ -29,6 +28,7 @@ COMMANDS = [
     block("README.zh-CN.md", "scripts/demo"),
     block("examples.md", "[examples]"),
     block("devices.md", "examples/weights_p2p.py"),
+    block("verl.md", "scripts/verl-demo"),
     block("verl.md", "examples/verl_async_rollout.py"),
     block("testing.md", "-m soak"),
     block("testing.md", "-m fuzz"),

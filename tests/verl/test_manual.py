@@ -6,15 +6,6 @@ from tests import support
 from tests.support.manual import block
 
 
-def test_the_message_queue(cluster, capsys):
-    from streamq.compat import transfer_queue as tq
-
-    program = block("verl.md", "MessageQueueClient")
-    program.start()
-    tq.close()
-    assert capsys.readouterr().out == program.output
-
-
 def test_the_storage_backend(ray, capsys):
     program = block("verl.md", "registers the backend").given({"ray.init()\n": ""})  # this process is a driver already
     program.start()
