@@ -21,8 +21,9 @@ _EMPTY = vars(_ITEM["_tensordict"])
 
 def jagged(values: torch.Tensor, offsets: torch.Tensor, lengths: Sequence[int], dim: int) -> torch.Tensor:
     """Rows that are ragged in their dimension `dim`. It knows its longest row, which is what it pads to."""
-    known = {"min_seqlen": torch.empty(min(lengths), 0), "max_seqlen": torch.empty(max(lengths), 0)}
-    return NestedTensor(values, offsets, _ragged_idx=dim + 1, _metadata_cache=known)
+    nested = NestedTensor(values, offsets, _ragged_idx=dim + 1)  # giving the constructor the cache takes longer
+    nested._metadata_cache = {"min_seqlen": torch.empty(min(lengths), 0), "max_seqlen": torch.empty(max(lengths), 0)}
+    return nested
 
 
 def rows_of(nested: torch.Tensor) -> list[torch.Tensor]:
