@@ -76,9 +76,9 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
 
         kinds = {"each client puts one": streams, "one client's 64 tasks put": streams[-1:] * host.ROLLOUT_TASKS}
         seeds = iter(range(1 << 20))
-        turns = [
-            [await one_round(next(seeds), writers) for writers in kinds.values()] for _ in range(2 if quick else 6)
-        ]
+        turns = []
+        for _ in range(2 if quick else 6):
+            turns.append([await one_round(next(seeds), writers) for writers in kinds.values()])
         for index, kind in enumerate(kinds):
             costs, rates = zip(*(turn[index] for turn in turns[1:]), strict=True)
             yield Figure.of("crowd", label, f"the catalog's CPU when {kind}", "µs/sample", list(costs))

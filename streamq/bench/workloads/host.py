@@ -101,9 +101,11 @@ async def backlog_at(depths: list[int], kind: type["Line"], open_backlog: Open, 
         lines = [kind(await stack.enter_async_context(open_backlog(kind.FIELDS, BATCH_SIZE))) for _ in depths]
         bytes_each = [await line.grow(depth) for line, depth in zip(lines, depths, strict=True)]
 
+        async def steps_of(line: Line) -> list[tuple[float, float]]:
+            return [await line.step_ms() for _ in range(6)][1:]  # the first step only wakes the engine
+
         async def turn() -> list[list[tuple[float, float]]]:
-            # The first step of a turn only wakes the engine.
-            return [[await line.step_ms() for _ in range(6)][1:] for line in lines]
+            return [await steps_of(line) for line in lines]
 
         times = np.concatenate(await repeat(turn, settings.quick, warmups=2, least=30, fill_s=2), axis=1)
     for column, operation in enumerate(["put", "batch"]):
