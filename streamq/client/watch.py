@@ -12,7 +12,7 @@ import msgspec
 from streamq.client.arguments import check_integer
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.channel import Channel
-from streamq.client.connection.waiting import spells
+from streamq.client.connection.waiting import COMPLAIN_AFTER_S
 from streamq.errors import Timeout, UsageError
 from streamq.protocol import messages as p
 
@@ -94,15 +94,16 @@ async def follow(
 
 async def _patiently(call: Callable[[Any], Awaitable[Any]], request: p.Watch) -> Any:
     """With no timeout, a long wait is logged with its reason."""
-    timeout = request.timeout
-    for seconds in spells(timeout):
-        request.timeout = seconds
+    timeout, patience = request.timeout, COMPLAIN_AFTER_S
+    while True:
+        request.timeout = patience if timeout is None else timeout
         try:
             return await call(request)
         except Timeout as error:
             if timeout is not None:
                 raise
             _log.warning("still waiting: %s", error)
+            patience *= 2
         finally:
             request.timeout = timeout
 

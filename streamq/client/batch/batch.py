@@ -27,11 +27,8 @@ if TYPE_CHECKING:
 class Lease(Protocol):
     """What a batch needs of the lease that a consumer has on it."""
 
-    @property
-    def slot(self) -> object: ...
-
-    @property
-    def stage(self) -> str: ...
+    slot: Any
+    stage: Any  # "held" until it is settled
 
     def settle(self, outcome: Literal["ack", "retry"]) -> Future[Any]: ...
 

@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 import anyio
 
 ANSWER_PATIENCE_S = 2.0  # for a question that a live engine answers at once
-COMPLAIN_AFTER_S = 120.0
+COMPLAIN_AFTER_S = 120.0  # a wait with no timeout is logged after this long, and then ever less often
 
 T = TypeVar("T")
-
-
-def spells(timeout: float | None) -> Iterator[float]:
-    """Cuts a wait into lengths of time. With no timeout they double for ever, and the waiter logs after each."""
-    seconds = COMPLAIN_AFTER_S if timeout is None else timeout
-    while True:
-        yield seconds
-        seconds *= 2
 
 
 async def wait_for(future: Future[Any], timeout: float | None) -> None:

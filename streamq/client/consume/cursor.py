@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from streamq.client.batch.contents import Contents
-from streamq.client.connection.waiting import ANSWER_PATIENCE_S, spells
+from streamq.client.connection.waiting import ANSWER_PATIENCE_S, COMPLAIN_AFTER_S
 from streamq.client.consume.state import ConsumerState, Lease
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.net.bulk import Unreachable
@@ -78,7 +78,7 @@ class Cursor:
             raise UsageError("another task is waiting on this iterator: give each task its own consume()") from None
         try:
             self._asked = self._asked or time.monotonic()
-            state = yield from self.open()
+            state = self._state if self._state and self._state.is_open else (yield from self.open())
             while True:
                 item = state.pop() or (yield from self._wait(state))
                 if item is None and not self._closed:
@@ -140,8 +140,7 @@ class Cursor:
             raise CapacityError(f"all {slots} slots hold unacknowledged batches: ack() one, or register more buffers")
         revocations = state.revocations
         self._acknowledge(state, p.Want(True))
-        item, lengths, began = None, spells(self._timeout), time.monotonic()
-        deadline = began + next(lengths)
+        item, began, patience = None, time.monotonic(), COMPLAIN_AFTER_S if self._timeout is None else self._timeout
         try:
             while True:
                 arrival = state.next_arrival()
@@ -149,8 +148,10 @@ class Cursor:
                     return item
                 if revocations != (revocations := state.revocations):  # the engine saw that batch end our wait
                     state.send(p.Want(True))
-                if (left := deadline - time.monotonic()) > 0:
+                if (left := began + patience - time.monotonic()) > 0:
                     yield arrival, left
+                    if (item := state.pop()) is not None:  # the usual case, which needs no new future
+                        return item
                     continue
                 # The answer follows any plan that was sent before it, so a paused process sees no false timeout.
                 why = state.call(p.WhyWaiting(0))
@@ -160,8 +161,8 @@ class Cursor:
                 reason = why.result() if why.done() else "the engine does not answer, or a batch is still landing"
                 if self._timeout is not None:
                     raise Timeout(f"no batch came within {self._timeout:g} s. {reason}")
-                _log.warning("no batch has come for %.0f s. %s", deadline - began, reason)
-                deadline = began + next(lengths)
+                _log.warning("no batch has come for %g s. %s", patience, reason)
+                patience *= 2
         finally:
             if item is None:
                 state.send(p.Want(False))

@@ -98,6 +98,9 @@ class ConsumerState:
         self.resumed = before is not None
         self.opened = _promise()
         self.closed = _promise()  # the engine has everything back, and the slots are left alone
+        self.is_open = False  # the user's thread has seen `opened` succeed
+        self.closing = False  # as `stage` is "closed", but quicker to ask
+        self.parted = False  # the engine has answered the `Bye`
         self.failure: Exception | None = None
         self.held: dict[int, Lease] = {}  # by the user
         self.revocations = 0
@@ -113,7 +116,6 @@ class ConsumerState:
         self._link: Link | None = None
         self._pending = Pending()
         self._bye: p.Bye | None = None
-        self._farewell = _promise()
 
     # For either thread.
 
@@ -126,16 +128,12 @@ class ConsumerState:
         return stage
 
     @property
-    def closing(self) -> bool:
-        return "close" in self._events
-
-    @property
     def forked(self) -> bool:
         """Whether this is a copy in a child process, with no thread behind it."""
         return os.getpid() != self._pid
 
     def check_process(self) -> None:
-        if self.forked:
+        if os.getpid() != self._pid:
             raise forked_error()
 
     def send(self, *messages: p.Message) -> None:
@@ -199,6 +197,7 @@ class ConsumerState:
         """Give back whatever is held."""
         if self.closing:
             return
+        self.closing = True
         self._events.append("close")
         for lease in list(self.held.values()):
             with contextlib.suppress(LeaseExpired):  # another thread has just settled it
@@ -218,7 +217,7 @@ class ConsumerState:
 
     def adopt(self) -> None:
         """Once open, take over the inherited leases, which the engine numbers from 1. Only a rank's are in force."""
-        inherited, self._inherited = self._inherited, []
+        inherited, self._inherited, self.is_open = self._inherited, [], True
         for id, lease in enumerate(inherited, 1):
             was = lease.stage
             lease.advance("resume")
@@ -229,11 +228,6 @@ class ConsumerState:
             self._position.catalog = self._link.welcome.catalog
 
     # For the prefetcher's thread.
-
-    @property
-    def parted(self) -> bool:
-        """Whether the engine has answered the `Bye`."""
-        return self._farewell.done()
 
     def connected(self, link: Link, request: p.Consume) -> None:
         resumed = replace(self._position, held=[lease.step for lease in self._inherited]) if self.resumed else None
@@ -289,7 +283,10 @@ class ConsumerState:
     def _say_bye(self) -> None:
         """Called on closing and on connecting, as either may come first."""
         if self._bye is not None and self._link is not None:
-            self._farewell = self.call(replace(self._bye))
+            self._link.send(replace(self._bye, id=self._pending.add(self._on_bye)))
+
+    def _on_bye(self, _: object, error: StreamqError | None) -> None:
+        self.parted = True
 
     def _wake(self) -> None:
         if not (arrival := self._arrival).done():

@@ -204,7 +204,7 @@ class Coalescer:
     def _reserve(self, writes: list[Write], draft: Draft) -> None:
         keys = [key for write in writes for key in write.keys]
         ticket = _Ticket(writes, p.Reserve(0, self._stream, draft.nbytes, keys, writes[0].create, len(writes) > 1))
-        self._channel.request((ticket.request, lambda grant, error: self._reserved(ticket, draft, grant, error)))
+        self._channel.request((ticket.request, partial(self._reserved, ticket, draft)))
         self._reserving += 1
         for write in writes:
             write.ticket = ticket
@@ -258,7 +258,7 @@ class Coalescer:
             return
         if not self._needs_thread(draft):
             commit.unit = b"" if link.attached else bytes(memory)
-            self._slab.commit(commit, lambda value, error: self._committed(writes, error, value))
+            self._slab.commit(commit, partial(self._committed, writes))
         else:
             self._pack(writes, draft, memory, grant, commit)
         self._committing += 1
@@ -277,7 +277,7 @@ class Coalescer:
                 if channel.link is not hold.link or not channel.connected:
                     raise channel.failure or NotApplied("the engine restarted")
                 future.result()
-                channel.request((commit, lambda value, error: self._committed(writes, error, value)))
+                channel.request((commit, partial(self._committed, writes)))
                 hold.farewell = None
             except Exception as error:  # noqa: BLE001 - as in `_start`
                 if commit.tail is not None:
@@ -285,19 +285,19 @@ class Coalescer:
                 if isinstance(error, Unreachable):  # a ping tells whether the engine has restarted meanwhile
                     channel.request((p.Ping(0), partial(pinged, error)))
                 else:
-                    self._committed(writes, error)
+                    self._committed(writes, None, error)
             hold.end()
 
         def pinged(error: Exception, _: object, failure: StreamqError | None) -> None:
             restarted = NotApplied("the engine restarted") if channel.link is not hold.link else None
-            self._committed(writes, failure or restarted or error)
+            self._committed(writes, None, failure or restarted or error)
 
         packing = self._packer.pack(hold.link, draft, memory, grant, fences)
         asyncio.wrap_future(packing).add_done_callback(packed)
         for write in writes:
             write.packing = packing
 
-    def _committed(self, writes: list[Write], error: Exception | None, description: Any = None) -> None:
+    def _committed(self, writes: list[Write], description: Any, error: Exception | None) -> None:
         self._committing -= 1
         if error is None:
             for row, write in enumerate(writes if description else ()):
