@@ -46,7 +46,9 @@ class Terminal:
     def text(self):
         while select.select([self._master], [], [], 0.02)[0]:
             self._parser.feed(os.read(self._master, 1 << 16))
-        return "\n".join(line.rstrip() for line in self.screen.display)
+        # `screen.display` raises if a frame that is still being drawn has covered half of a wide character.
+        rows = (self.screen.buffer[y] for y in range(self.screen.lines))
+        return "\n".join("".join(row[x].data for x in range(self.screen.columns)).rstrip() for row in rows)
 
     def until(self, shown, hidden="\0"):
         eventually_sync(lambda: shown in (text := self.text()) and hidden not in text, 60, self.text)
