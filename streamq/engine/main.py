@@ -22,6 +22,7 @@ from streamq.config.options import EngineOptions, Started
 from streamq.engine.engine import running_engine
 from streamq.engine.node.connection import Connection, OpenSession
 from streamq.engine.node.node import Node
+from streamq.engine.output import never_block_on_output
 from streamq.engine.stats.export import exporting
 from streamq.errors import AuthError, EngineUnavailable, StreamqError
 from streamq.net.listener import listen
@@ -134,6 +135,7 @@ async def _tick(tick: Callable[[], None], owner: int | None, stop: asyncio.Event
 def embedded() -> None:
     """The process behind `streamq.start`. It reads its options, and answers with one line: addresses, or a failure."""
     owner, options = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, EngineOptions])
+    never_block_on_output()
     logging.basicConfig(format="streamq engine: %(message)s", level=options.log_level)
     signal.signal(signal.SIGUSR1, lambda *_: logging.disable(logging.WARNING))  # its whole cluster is being stopped
 

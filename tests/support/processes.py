@@ -106,7 +106,9 @@ def serve(*args, address=None):
     with subprocess.Popen(command, env=_environment(), stdout=subprocess.PIPE, text=True) as process:
         try:
             process.address, process.banner = address, process.stdout.readline()
-            assert address in process.banner
+            if address.endswith(":0"):
+                process.address = process.banner.split()[4]
+            assert process.address in process.banner
             yield process
         finally:
             process.kill()
