@@ -20,6 +20,7 @@ from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 from streamq.units.place import Place
 
 BLOCK = 4096
+PRIVATE, BY_UMASK = 0o600, 0o666  # modes of new files
 _UNBUFFERED_BYTES_MIN = 64 * KiB  # smaller units are packed together in a bounce buffer
 _CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between them
 _IOV_MAX = 1024
@@ -61,7 +62,9 @@ def written_size(extents: Sequence[Extent]) -> int:
     return round_up(end, BLOCK)
 
 
-def write_units(path: str, at: int, memory: memoryview, extents: Sequence[Extent], sync: bool) -> list[tuple[int, int]]:
+def write_units(
+    path: str, at: int, memory: memoryview, extents: Sequence[Extent], sync: bool, mode: int = PRIVATE
+) -> list[tuple[int, int]]:
     """Write extents of page-aligned `memory` from block `at` on. Returns each one's offset and checksum.
 
     A large unit keeps its position within a block, so all but its first and last block go straight from `memory`.
@@ -86,7 +89,7 @@ def write_units(path: str, at: int, memory: memoryview, extents: Sequence[Extent
         bounce[filled : filled + len(unit)] = unit
         filled += len(unit)
     buffers.append(bounce[sent : round_up(filled, BLOCK)])
-    with _appending(path, at, sync) as fd:
+    with _appending(path, at, sync, mode=mode) as fd:
         _write(fd, buffers, at)
     return results
 
@@ -149,9 +152,9 @@ def verify_units(
     return [digest.intdigest() == place.checksum for place, digest in zip(places, digests, strict=True)]
 
 
-def copy_units(source: str, places: Sequence[Place], path: str, at: int, sync: bool) -> list[bool]:
+def copy_units(source: str, places: Sequence[Place], path: str, at: int, sync: bool, mode: int = PRIVATE) -> list[bool]:
     """Copy the cover of `places` to block `at` of another file. Says which are intact."""
-    with _appending(path, at, sync) as fd:
+    with _appending(path, at, sync, mode=mode) as fd:
         return verify_units(source, places, lambda chunk, done: _write(fd, [chunk], at + done))
 
 
@@ -164,6 +167,12 @@ def append(path: str, at: int, data: bytes, sync: bool) -> None:
     """Write through the page cache, for small records. At 0 this starts the file afresh."""
     with _appending(path, at, sync, direct=False) as fd:
         _write(fd, [memoryview(data)], at)
+
+
+def create(path: str, mode: int) -> None:
+    """An empty file, whose name survives a power loss."""
+    with _opened(path, os.O_WRONLY | os.O_CREAT, direct=False, mode=mode):
+        sync_directory(os.path.dirname(path))
 
 
 def replace(source: str, path: str) -> None:
@@ -222,8 +231,8 @@ def _padding(end: int, offset: int, nbytes: int) -> int:
 
 
 @contextlib.contextmanager
-def _appending(path: str, at: int, sync: bool, direct: bool = True) -> Iterator[int]:
-    with _opened(path, os.O_WRONLY | (0 if at else os.O_CREAT | os.O_TRUNC), direct) as fd:
+def _appending(path: str, at: int, sync: bool, direct: bool = True, mode: int = PRIVATE) -> Iterator[int]:
+    with _opened(path, os.O_WRONLY | (0 if at else os.O_CREAT | os.O_TRUNC), direct, mode) as fd:
         try:
             yield fd
             if sync:
@@ -237,8 +246,8 @@ def _appending(path: str, at: int, sync: bool, direct: bool = True) -> Iterator[
 
 
 @contextlib.contextmanager
-def _opened(path: str, flags: int, direct: bool = True) -> Iterator[int]:
-    fd = os.open(path, flags, 0o600)
+def _opened(path: str, flags: int, direct: bool = True, mode: int = PRIVATE) -> Iterator[int]:
+    fd = os.open(path, flags, mode)
     try:
         if direct:
             with contextlib.suppress(OSError):

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -49,7 +48,7 @@ class Segment:
 class Segments:
     """The segments of one directory. Each takes one write at a time; concurrent writes go to different ones."""
 
-    def __init__(self, directory: str, segment_bytes: int, *, sync: bool) -> None:
+    def __init__(self, directory: str, segment_bytes: int, *, sync: bool, mode: int = diskio.PRIVATE) -> None:
         self.directory = directory
         self.segment_bytes = segment_bytes
         self.all: dict[int, Segment] = {}
@@ -57,6 +56,7 @@ class Segments:
         self.nbytes = self.written_bytes = self.writes = 0
         self.slack_bytes = 0  # below this size there is no hurry to delete
         self._sync = sync
+        self._mode = mode
 
     def add(self, id: int, nbytes: int = 0, path: str | None = None) -> Segment:
         self.all[id] = segment = Segment(id, path or segment_path(self.directory, id), nbytes)
@@ -65,14 +65,14 @@ class Segments:
 
     async def append(self, memory: memoryview, extents: Sequence[diskio.Extent]) -> list[Place]:
         with self._room(diskio.written_size(extents)) as (segment, at):
-            written = await off_loop(diskio.write_units, segment.path, at, memory, extents, self._sync)
+            written = await off_loop(diskio.write_units, segment.path, at, memory, extents, self._sync, self._mode)
         return [Place(segment.id, offset, size, sum) for (offset, sum), (_, size) in zip(written, extents, strict=True)]
 
     async def copy(self, source: str, places: Sequence[Place]) -> list[Place | None]:
         """Copy neighbouring units from another file. Those that are damaged there get no place."""
         start, nbytes = diskio.cover(places)
         with self._room(nbytes) as (segment, at):
-            intact = await off_loop(diskio.copy_units, source, places, segment.path, at, self._sync)
+            intact = await off_loop(diskio.copy_units, source, places, segment.path, at, self._sync, self._mode)
         moved = [msgspec.structs.replace(old, segment=segment.id, offset=old.offset - start + at) for old in places]
         return [place if ok else None for place, ok in zip(moved, intact, strict=True)]
 
@@ -122,18 +122,25 @@ def spill_directory(parent: str) -> Iterator[str]:
     path = os.path.join(parent, f"streamq-spill-{secrets.token_hex(8)}")
     with contextlib.ExitStack() as undo:
         try:
+            refuse_inside_spill(parent, f"use spill_dir={parent!r}")
             diskio.make_directory(parent)
             with contextlib.ExitStack() as guard:  # or another engine's sweep could find the new one not yet locked
                 if (parent_lock := diskio.lock_directory(parent, 1.0)) is not None:
                     guard.callback(os.close, parent_lock)
                 _sweep(parent)
                 os.mkdir(path, 0o700)
-                undo.callback(shutil.rmtree, path, ignore_errors=True)
+                undo.callback(_remove_spill_directory, path)
                 if (lock := diskio.lock_directory(path, 1.0)) is not None:
                     undo.callback(os.close, lock)
         except OSError as error:
             raise StorageError(f"cannot use spill_dir={parent!r}: {error}") from error
         yield path
+
+
+def refuse_inside_spill(path: str, use: str) -> None:
+    """What is in an engine's own spill directory is taken for waste. `use` completes "cannot ..."."""
+    if any(map(_SPILL_NAME.fullmatch, os.path.realpath(path).split(os.sep))):
+        raise StorageError(f"cannot {use}: an engine's spill files go there, and are deleted. Give another directory")
 
 
 def sweep_spill_directories(parent: str) -> None:
@@ -149,5 +156,15 @@ def _sweep(parent: str) -> None:
     for name in filter(_SPILL_NAME.fullmatch, os.listdir(parent)):
         with contextlib.suppress(OSError):  # it is another user's
             if (lock := diskio.lock_directory(os.path.join(parent, name), 0)) is not None:
-                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
+                _remove_spill_directory(os.path.join(parent, name))
                 os.close(lock)
+
+
+def _remove_spill_directory(path: str) -> None:
+    """An engine puts only segments there. Any other file may be a journal that needs them, so then all stay."""
+    with contextlib.suppress(OSError):
+        others = [name for name in os.listdir(path) if not _SEGMENT_NAME.fullmatch(name)]
+        if not os.path.islink(path) and all(os.path.isdir(os.path.join(path, name)) for name in others):
+            for id in segments_in(path):
+                diskio.remove(segment_path(path, id))
+            os.rmdir(path)

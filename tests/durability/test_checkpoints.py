@@ -114,6 +114,7 @@ async def test_what_a_crashed_checkpoint_left_does_not_keep_the_next_from_fittin
         if older:
             await sq.checkpoint(disk)
         leftover = disk / f"units-{7:016x}.seg"
+        (disk / f"{JOURNAL}.new").touch()
         with pytest.raises(OSError, match="No space"):
             leftover.write_bytes(bytes(3 * MiB))
         more = await fill(stream, 32, 64 * KiB, "more")
@@ -122,6 +123,7 @@ async def test_what_a_crashed_checkpoint_left_does_not_keep_the_next_from_fittin
         if older:
             await sq.restore(disk)  # the sweep spared it
         await stream.delete(more)
+        (disk / f"{JOURNAL}.new").touch()
         with pytest.raises(OSError, match="No space"):
             leftover.write_bytes(bytes(3 * MiB))
         await sq.checkpoint(disk)

@@ -17,6 +17,10 @@ def segments(directory):
     return sorted(Path(directory).rglob("*.seg"))
 
 
+def files_in(directory):
+    return {str(path.relative_to(directory)): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
 def bytes_in(directory):
     total = 0
     for path in segments(directory):

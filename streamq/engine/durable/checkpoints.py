@@ -18,7 +18,7 @@ from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.durable import journal_file
+from streamq.engine.durable import checkpoint_files, journal_file
 from streamq.engine.durable.exports import export_units
 from streamq.engine.durable.imports import Import
 from streamq.engine.durable.streams import DurableStreams
@@ -27,7 +27,7 @@ from streamq.errors import StorageError, UsageError
 from streamq.protocol.messages import Attach
 from streamq.sizes import GiB
 from streamq.tiers import diskio
-from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
+from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill
 
 _LOCK_PATIENCE_S = 2.0
 
@@ -56,7 +56,8 @@ class Checkpoints:
             try:
                 await self._replace(path)
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not await off_loop(_remove_leftovers, path):
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                if not full or not await off_loop(checkpoint_files.remove_leftovers, path):
                     raise
                 await self._replace(path)
 
@@ -87,6 +88,7 @@ class Checkpoints:
         async with self._lock:
             try:
                 if not shared:
+                    await off_loop(refuse_inside_spill, path, f"{verb} {path!r}")
                     await off_loop(diskio.make_directory, path)
                 lock = await off_loop(diskio.lock_directory, path, _LOCK_PATIENCE_S, shared=shared)
                 if lock is None:
@@ -99,7 +101,8 @@ class Checkpoints:
                 raise StorageError(f"cannot {verb} {path!r}: {error}") from error
 
     async def _replace(self, path: str) -> None:
-        disk, journal = Segments(path, GiB, sync=False), journal_file.JournalFile(path)
+        await off_loop(checkpoint_files.begin, path)
+        disk, journal = Segments(path, GiB, sync=False, mode=diskio.BY_UMASK), journal_file.JournalFile(path)
         try:
             await self._write_snapshots(disk, journal)
             await disk.sync()
@@ -109,9 +112,9 @@ class Checkpoints:
                 with anyio.CancelScope(shield=True):
                     for segment in disk.all.values():
                         await disk.remove(segment)
-                    await journal.discard()
+                    await off_loop(checkpoint_files.abandon, path)
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next one will try again
-            await off_loop(_remove_segments, path, keep=set(disk.all))
+            await off_loop(checkpoint_files.remove_segments, path, keep=set(disk.all))
 
     async def _write_snapshots(self, disk: Segments, journal: journal_file.JournalFile) -> None:
         with contextlib.ExitStack() as undo:
@@ -135,23 +138,3 @@ class Checkpoints:
             if self._node.tiers.data_dir.present and (stream.durable or (old is not None and old.durable)):
                 durable.append(stream)
         return durable
-
-
-def _remove_segments(path: str, keep: set[int]) -> bool:
-    others = set(segments_in(path)) - keep
-    for id in others:
-        diskio.remove(segment_path(path, id))
-    return bool(others)
-
-
-def _remove_leftovers(path: str) -> bool:
-    """Win back the room that crashed checkpoints took. Finding it means a replay, so this waits for a full disk."""
-    keep = set[int]()
-    if os.path.exists(os.path.join(path, journal_file.NAME)):
-        try:
-            streams = Replay(journal_file.read_records(path), path, 0.0).streams.values()
-        except StorageError:
-            return False
-        keep = {unit.place.segment for stream in streams for unit in stream.table.units if unit.place}
-    diskio.sync_directory(path)  # or a power loss could bring back an older journal
-    return _remove_segments(path, keep)

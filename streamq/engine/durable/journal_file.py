@@ -17,6 +17,7 @@ from streamq.tiers import diskio
 from streamq.tiers.ssd import off_loop
 
 NAME = "streamq.journal"
+DRAFT = NAME + ".new"
 VERSION = 1
 _MAGIC = b"SQJOURNL"
 _HEADER = struct.Struct("<8sIQ")  # magic, version, salt
@@ -32,7 +33,7 @@ class JournalFile:
 
     def __init__(self, directory: str) -> None:
         self._final = os.path.join(directory, NAME)
-        self._path = self._final + ".new"
+        self._path = os.path.join(directory, DRAFT)
         self._salt = secrets.randbits(64)
         self.nbytes = 0
 
@@ -85,6 +86,10 @@ def read_records(directory: str) -> Iterator[AnyRecord]:
         at += _FRAME.size + len(body)
     if not whole or _has_frame_after(data, at, salt):
         raise StorageError(f"{path!r} is damaged or cut short at byte {at}")
+
+
+def first_record(directory: str) -> AnyRecord:
+    return next(read_records(directory))
 
 
 def _frame_at(data: bytes, at: int, salt: int) -> memoryview | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
 from streamq.engine.durable import journal_file
+from streamq.engine.durable.directories import Kind, expect
 from streamq.engine.durable.journal import Journal
 from streamq.engine.node.node import Node
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, Timeout
@@ -58,7 +58,7 @@ class DurableStreams:
         if not data_dir.present:
             return
         data_dir.scan()
-        if os.path.exists(os.path.join(directory, journal_file.NAME)):
+        if expect(directory, f"use data_dir={directory!r}", Kind.CATALOG) is Kind.CATALOG:
             records = journal_file.read_records(directory)
             replay = Replay(records, directory, time.monotonic(), self._node.inventory.new_ids)
             self._submit(inputs.Recover(replay.streams.values(), replay.receipts))
@@ -66,10 +66,6 @@ class DurableStreams:
                 self._stored_options[stream] = _options(stream)
                 for unit in stream.table.units:
                     self._roster.await_keeper(unit)
-        elif data_dir.disk.all:
-            raise StorageError(
-                f"data_dir={directory!r} has segments but no {journal_file.NAME}: restore it, or empty it"
-            )
         self._node.adopt(self._roster.adopt(self._roster.members[CATALOG_NODE], data_dir.disk.all))
         self.journal.error = StorageError(f"cannot write a journal in data_dir={directory!r}")
         await self.journal.compact()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import socket
 import time
@@ -17,14 +16,14 @@ from anyio.abc import TaskGroup
 
 from streamq.address import is_loopback, is_tcp, is_wildcard, route_to, split_tcp
 from streamq.config.options import EngineOptions
-from streamq.engine.durable import journal_file
+from streamq.engine.durable.directories import Kind, expect
 from streamq.engine.node.node import Node
 from streamq.engine.node.tiers.copies import unit_ids
 from streamq.engine.node.tiers.tiers import directories
 from streamq.engine.store.relay import Relay
 from streamq.engine.store.upstream import RemoteCatalog
 from streamq.engine.turn import Turn
-from streamq.errors import EngineUnavailable, StorageError
+from streamq.errors import EngineUnavailable
 from streamq.net.access import bulk_key
 from streamq.net.listener import listen_tcp
 from streamq.net.tunnel import Tunnel, connect
@@ -66,8 +65,7 @@ class Store:
         assert options.join is not None and options.key is not None
         segments = owner = None
         if data_dir.present:
-            if os.path.exists(os.path.join(data_dir.disk.directory, journal_file.NAME)):
-                raise StorageError(f"data_dir={data_dir.disk.directory!r} is a catalog's: give the store its own")
+            expect(data_dir.disk.directory, f"give a store data_dir={data_dir.disk.directory!r}", Kind.STORE)
             data_dir.scan()
             segments, owner = list(data_dir.disk.all), data_dir.read_identity()
         port, catalog_host = listener.getsockname()[1], split_tcp(options.join)[0]

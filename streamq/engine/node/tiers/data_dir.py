@@ -15,16 +15,17 @@ from streamq.engine.node.tiers.upstream import Upstream
 from streamq.errors import StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
-from streamq.tiers.ssd import Segments, off_loop, segment_path, segments_in
+from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill, segment_path, segments_in
 
 _LOCK_PATIENCE_S = 2.0
 _SPARE_BYTES = MiB // 2  # left free for the journal, so that acknowledgements can still drain a full disk
-_IDENTITY = "catalog.id"
+IDENTITY = "catalog.id"
 
 
 @contextlib.contextmanager
 def data_directory(path: str) -> Iterator[None]:
     try:
+        refuse_inside_spill(path, f"use data_dir={path!r}")
         diskio.make_directory(path)
         lock = diskio.lock_directory(path, _LOCK_PATIENCE_S)
     except OSError as error:
@@ -63,13 +64,13 @@ class DataDir:
     def read_identity(self) -> str | None:
         """Of the catalog that this directory belongs to, once it has been part of a cluster."""
         with contextlib.suppress(OSError, ValueError):
-            return Path(self.disk.directory, _IDENTITY).read_text().strip() or None
+            return Path(self.disk.directory, IDENTITY).read_text().strip() or None
         return None
 
     def write_identity(self, identity: str | None) -> None:
         if identity is not None and identity != self.read_identity():
             try:
-                (path := Path(self.disk.directory, _IDENTITY)).write_text(f"{identity}\n")
+                (path := Path(self.disk.directory, IDENTITY)).write_text(f"{identity}\n")
                 diskio.sync_file(str(path))
                 diskio.sync_directory(self.disk.directory)
             except OSError as error:
