@@ -30,6 +30,12 @@ class SchemaError(UsageError):
     code = "schema"
 
 
+class Repeated(SchemaError):
+    """Private: the field has a chunk in this one's place, so the writer compares the two."""
+
+    code = "repeated"
+
+
 class CapacityError(StreamqError):
     """Something does not fit a budget, a slot or a stated limit."""
 

@@ -15,14 +15,15 @@ from typing_extensions import Unpack
 
 from streamq.client import client as _client
 from streamq.client import stream as _stream
-from streamq.client.arguments import check_names
+from streamq.client.arguments import check_names, check_timeout
 from streamq.client.batch.batch import BatchBase
 from streamq.client.connection.portal import Portal
 from streamq.client.consume.cursor import Cursor, Steps
 from streamq.client.consume.options import ConsumeOptions
 from streamq.client.read.get import slot_for
 from streamq.client.read.slots import Buffers
-from streamq.client.watch import Appended
+from streamq.client.watch import Appended, paced
+from streamq.client.write.permit import Permit
 from streamq.config.arguments import ConnectOptions, StartOptions
 from streamq.devices import cards_in_use
 
@@ -137,9 +138,10 @@ class Stream:
         *,
         offset: int | Mapping[str, int] | None = None,
         seal: bool = False,
+        restart: bool = False,
         **options: Unpack[_stream.PutOptions],
     ) -> None:
-        self._portal.call(self._twin._edit(key, *self._twin._appending(fields, offset, seal), **options))
+        self._portal.call(self._twin._edit(key, *self._twin._appending(fields, offset, seal, restart), **options))
 
     def submit(
         self,
@@ -166,6 +168,12 @@ class Stream:
     ) -> Batch:
         return Batch(self._portal.call(self._twin._get(keys, fields, slot_for(into, copy), copy)))
 
+    @contextlib.contextmanager
+    def pace(self, samples: int = 1, *, timeout: float | None = None) -> Iterator[int]:
+        permit = Permit(self._twin._channel, self.name)
+        with self._portal.enter(paced(permit, samples, check_timeout(timeout))) as version, permit.applied():
+            yield version
+
     def follow(self, key: str, field: str, *, offset: int = 0, timeout: float | None = None) -> Iterator[Appended]:
         return self._portal.iterate(self._twin.follow(key, field, offset=offset, timeout=timeout))
 
@@ -173,6 +181,8 @@ class Stream:
     mark_failed = _called(_stream.Stream.mark_failed)
     flush = _called(_stream.Stream.flush)
     delete = _called(_stream.Stream.delete)
+    drop = _called(_stream.Stream.drop)
+    list_abandoned = _called(_stream.Stream.list_abandoned)
     advance = _called(_stream.Stream.advance)
     list_tags = _called(_stream.Stream.list_tags)
     wait_tags = _called(_stream.Stream.wait_tags)
@@ -182,7 +192,6 @@ class Stream:
     fail = _called(_stream.Stream.fail)
     reserve = _entered(_stream.Stream.reserve)
     reserve_many = _entered(_stream.Stream.reserve_many)
-    pace = _entered(_stream.Stream.pace)
 
 
 class Client:

@@ -109,7 +109,7 @@ class Client:
         if errors:
             raise errors[0]
 
-    async def _close(self) -> None:
+    async def _close(self, *, clean: bool) -> None:
         cursors = list(self._context.cursors)
         try:
             for cursor in cursors:
@@ -118,7 +118,7 @@ class Client:
             try:
                 with anyio.move_on_after(ANSWER_PATIENCE_S, shield=True), contextlib.suppress(StreamqError):
                     if self._channel.connected:
-                        await self._channel.call(p.Bye(0))
+                        await self._channel.call(p.Bye(0, clean))
                     for cursor in cursors:
                         await drive(cursor.close(acknowledge=False))
             finally:
@@ -182,11 +182,13 @@ async def _connected(settings: _Settings, address: str | None, local: str | None
     dial = partial(_link, local=local, token=settings.token, timeout_s=float(timeout_s), shares_memory=shares_memory)
     link = await anyio.to_thread.run_sync(reach, address, dial, float(timeout_s), shares_memory)
     client = Client(Context(Channel(link), router, settings.allow_pickle, hbm_bytes))
+    clean = False
     try:
         yield client
         await client._flush()
+        clean = True
     finally:
-        await client._close()
+        await client._close(clean=clean)
 
 
 def _link(address: str, local: str | None, token: str | None, timeout_s: float, shares_memory: bool) -> Link:

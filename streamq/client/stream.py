@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict, cast
 
 import torch
@@ -19,9 +20,10 @@ from streamq.client.consume.options import ConsumeOptions, open_cursor
 from streamq.client.context import Context
 from streamq.client.read.get import read, slot_for
 from streamq.client.read.slots import Slot
-from streamq.client.write.appends import chunks_of, reason_text
+from streamq.client.write.appends import chunks_of, reason_text, repeats_truly
 from streamq.client.write.capture import Captured, capture
 from streamq.client.write.coalescer import Coalescer, Write
+from streamq.client.write.permit import Permit
 from streamq.client.write.reserve import Spec, as_blanks, reservation
 from streamq.client.write.submit import Submitter
 from streamq.devices import cards_in_use
@@ -105,10 +107,14 @@ class Stream:
         *,
         offset: int | Mapping[str, int] | None = None,
         seal: bool = False,
+        restart: bool = False,
         **options: Unpack[PutOptions],
     ) -> None:
-        """Grow fields along their first dimension. With the `offset` that a chunk starts at, a repeat is harmless."""
-        await self._edit(key, *self._appending(fields, offset, seal), **options)
+        """Grow fields along their first dimension. With the `offset` that a chunk starts at, a repeat is harmless.
+
+        With `restart`, the fields begin again with this chunk, whatever an earlier attempt left in them.
+        """
+        await self._edit(key, *self._appending(fields, offset, seal, restart), **options)
 
     async def seal(self, key: str, fields: Iterable[str] | None = None) -> None:
         """Make appended fields count as written: those named, or all."""
@@ -180,15 +186,29 @@ class Stream:
         """Remove samples, and free their keys for reuse. Absent keys are ignored."""
         await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
 
-    async def advance(self, version: int) -> None:
-        """Set the trainer's policy version, which starts at 0. It never goes back, so every rank may call this."""
+    async def drop(self, keys: Iterable[str], *, reason: str = "dropped") -> None:
+        """Filter: every task drops these samples and their groups, and raises no loss. Absent keys are ignored."""
+        await self._channel.call(
+            p.Dismiss(0, self.name, check.check_names(keys, "key"), check.check_name(reason, "reason"))
+        )
+
+    async def advance(self, version: int, *, rewind: bool = False) -> None:
+        """Set the trainer's policy version. Every rank may call this. `rewind` goes back, and drops newer samples."""
         if (number := check.check_version(version)) is None:
             raise SchemaError("advance() needs a version, not None")
-        await self._channel.call(p.Advance(0, self.name, number))
+        await self._channel.call(p.Advance(0, self.name, number, bool(rewind)))
 
-    def pace(self, samples: int = 1, *, timeout: float | None = None) -> contextlib.AbstractAsyncContextManager[int]:
+    @contextlib.asynccontextmanager
+    async def pace(self, samples: int = 1, *, timeout: float | None = None) -> AsyncIterator[int]:
         """Wait until `samples` more would be used within `max_staleness`, and give the version. Put them inside."""
-        return watch.permit(self._channel, self.name, samples, check.check_timeout(timeout))
+        permit = Permit(self._channel, self.name)
+        async with watch.paced(permit, samples, check.check_timeout(timeout)) as version:
+            with permit.applied():
+                yield version
+
+    async def list_abandoned(self) -> dict[str, dict[str, Any]]:
+        """The tags of each sample that is unsealed or incomplete, and whose writer has gone, the oldest first."""
+        return cast(dict[str, dict[str, Any]], await self._channel.call(p.ListAbandoned(0, self.name)))
 
     def follow(
         self, key: str, field: str, *, offset: int = 0, timeout: float | None = None
@@ -248,17 +268,30 @@ class Stream:
         if write.keys:
             await self._coalescer.write(write, check.check_timeout(timeout))
 
-    def _appending(self, fields: Any, offset: Any, seal: bool) -> tuple[Captured, p.Edit]:
+    def _appending(
+        self, fields: Any, offset: Any, seal: bool, restart: bool
+    ) -> tuple[Captured, p.Edit, dict[str, Any]]:
         """The values are captured with their lengths, so that the two agree."""
         chunks = chunks_of(fields := check.as_fields(fields), offset)
-        return self._fields(fields), p.Edit(chunks, list(chunks) if seal else None)
+        edit = p.Edit(chunks, list(chunks) if seal else None, restart=list(chunks) if restart else None)
+        return self._fields(fields), edit, fields
 
     async def _edit(
-        self, key: str, fields: dict[str, Any], edit: p.Edit, timeout: float | None = None, **options: Any
+        self,
+        key: str,
+        fields: dict[str, Any],
+        edit: p.Edit,
+        values: dict[str, Any] | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> None:
         write = self._single(key, fields, **options)
-        write.edit = edit
+        write.edit, write.compare = edit, partial(self._is_repeat, write.keys[0], edit.append or {}, values or {})
         await self._coalescer.write(write, check.check_timeout(timeout))
+
+    async def _is_repeat(self, key: str, chunks: dict[str, p.Chunk], values: dict[str, Any]) -> bool:
+        stored = Batch(cast(Contents, await self._read(p.Get(0, self.name, [key], list(chunks), if_common=True))))
+        return all(repeats_truly(chunks[name], values[name], stored[name][0]) for name in stored.fields)
 
     def _single(self, key: str, fields: Any, tags: Any = None, version: Any = None, create: bool = True) -> Write:
         # Every put passes here, so the common cases are checked in line, with no function call.

@@ -13,6 +13,7 @@ from streamq.client.arguments import check_integer
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.channel import Channel
 from streamq.client.connection.waiting import COMPLAIN_AFTER_S
+from streamq.client.write.permit import Permit
 from streamq.errors import Timeout, UsageError
 from streamq.protocol import messages as p
 
@@ -36,6 +37,7 @@ class Drop(NamedTuple):
     keys: list[str]
     tags: list[dict[str, Any]]
     group: Any
+    detail: str | None = None  # what `mark_failed` said
 
 
 class Drops(NamedTuple):
@@ -64,12 +66,16 @@ async def drops(channel: Channel, stream: str, since: Any, wait: bool, timeout: 
 
 
 @contextlib.asynccontextmanager
-async def permit(channel: Channel, stream: str, samples: Any, timeout: float | None) -> AsyncIterator[int]:
-    request = p.Pace(0, stream, timeout, _count(samples, "samples", 1))
+async def paced(permit: Permit, samples: Any, timeout: float | None) -> AsyncIterator[int]:
+    """If the block raises, what it leaves unfinished is abandoned."""
+    request, failed = p.Pace(0, permit.stream, timeout, _count(samples, "samples", 1)), True
     try:
-        yield await _patiently(channel.call, request)
+        version = await _patiently(permit.channel.call, request)
+        permit.id = request.id
+        yield version
+        permit.id, failed = None, False
     finally:
-        channel.withdraw(request.id)
+        permit.channel.withdraw(request.id, failed=failed)
 
 
 async def follow(

@@ -17,6 +17,7 @@ _NEEDS = {
     "group_policy": "group_by",
     "max_tokens": "length_field",
     "on_stale": "max_staleness",
+    "batches_per_version": "max_staleness",
     "rank": "world_size",
     "replica_rank": "replica_size",
 }
@@ -63,6 +64,8 @@ def checked(options: ConsumeOptions) -> ConsumeOptions:
         raise UsageError(f"max_tokens={options.max_tokens} is the global budget, too small for world_size={ranks}")
     if options.capacity is not None and (size is None or options.capacity < size):
         raise UsageError(f"capacity={options.capacity} might never hold a batch: give a batch_size that is no larger")
+    if options.max_wait is not None and (has_ranks(options) or options.drop_last):
+        raise UsageError("max_wait= gives short batches, so it cannot go with drop_last=, world_size= or replica_size=")
     if options.seed is not None and options.selector in ("fifo", "local"):
         raise UsageError(f"seed= does nothing for selector={options.selector!r}: choose 'uniform' or 'priority'")
     return msgspec.structs.replace(options, batch_size=size)

@@ -80,6 +80,7 @@ class Withdraw(Message):
     """
 
     ticket: int
+    failed: bool = False  # the permit's block raised
 
 
 class GiveBack(Message):
@@ -101,6 +102,10 @@ class Edit(msgspec.Struct, array_like=True):
     seal: list[Name] | None = None
     seal_all: bool = False
     failure: str | None = None
+    restart: list[Name] | None = None  # fields to empty first
+    same: bool | None = (
+        None  # whether the chunks that repeat earlier ones have their values, once the writer has looked
+    )
 
 
 class Commit(Call):
@@ -122,6 +127,7 @@ class Commit(Call):
     describe: bool = False  # answer with the keys' `Description`
     unit_id: int = 0  # set by the store that relays it
     unit: bytes = b""  # from a client with no store: the unit itself, if it was too small to be worth a push
+    permits: list[int | None] | None = None  # the `Pace` in whose block each row was written
 
     @property
     def rows(self) -> int:
@@ -185,6 +191,21 @@ class Finish(Call):
 class Advance(Call):
     stream: Name
     version: int
+    rewind: bool = False
+
+
+class Dismiss(Call):
+    """Every task drops these samples, with their groups."""
+
+    stream: Name
+    keys: list[Name]
+    reason: Name
+
+
+class ListAbandoned(Call):
+    """Answered with their tags, by key."""
+
+    stream: Name
 
 
 class Watch(Call):
@@ -232,6 +253,7 @@ class Drop(msgspec.Struct, array_like=True):
     keys: list[str]
     tags: list[Tags]
     group: Any
+    detail: str | None = None
 
 
 class Drops(msgspec.Struct, array_like=True):
@@ -280,7 +302,7 @@ class Ping(Call):
 class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
-    clean: bool = False  # the consumer's loop ended without an error, and gives back no batch that it took
+    clean: bool = False  # the client or the consumer's loop ended without an error, and gives back no batch it took
 
 
 # Client to engine: one consumer, on a connection of its own.
@@ -315,6 +337,8 @@ class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     max_uses: Positive = 1
     capacity: Positive | None = None
+    max_wait: Seconds | None = None
+    batches_per_version: Positive | None = None
 
 
 class Resumed(msgspec.Struct, array_like=True):
@@ -327,6 +351,8 @@ class Resumed(msgspec.Struct, array_like=True):
 
 
 class Consume(Call):
+    """Answered with a warning for the consumer's log, or None."""
+
     stream: Name
     options: ConsumeOptions
     vendor: str | None = None
@@ -602,7 +628,7 @@ Request = (
     Attach | Reserve | TakeSlab | Withdraw | GiveBack | Commit | WhyFull | Get | Release | Delete | Finish | Stats
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
-    | Describe | ListLoose | Alarm
+    | Describe | ListLoose | Alarm | Dismiss | ListAbandoned
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip

@@ -28,7 +28,7 @@ async def test_a_batch_waits_for_its_budget_and_counts_sealed_chunks(stream):
         await put(stream, "a", [4])
         for chunk in tokens("b", 6).split(2):
             await stream.append("b", {"x": chunk})
-        with pytest.raises(streamq.Timeout, match=r"1 samples with 4 of max_tokens=10 are ready, 1 lack 'x'"):
+        with pytest.raises(streamq.Timeout, match=r"1 samples with 4 of max_tokens=10 are ready, 1 have 'x' unsealed"):
             await anext(batches)
         await stream.seal("b")
         assert await take(batches) == ["a", "b"]

@@ -34,7 +34,7 @@ async def test_another_worker_resumes_an_unsealed_sample(client, stream, spawn):
     await worker.recv()
     worker.kill()
     async with consume(stream, ["x", "text"], timeout=0.1) as batches:
-        with pytest.raises(streamq.Timeout, match="1 lack 'x'"):
+        with pytest.raises(streamq.Timeout, match="1 have 'x' unsealed"):
             await anext(batches)
         so_far = await stream.get(["a"])
         assert (len(so_far["x"][0]), so_far["text"], so_far.sealed("x")) == (4, ["abab"], [False])

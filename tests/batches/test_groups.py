@@ -73,7 +73,7 @@ async def test_a_producer_dies_after_seven_of_eight(client, stream, spawn, polic
             assert caught.value.keys == seven
         if policy != "partial":
             [drop] = (await stream.wait_drops(0, timeout=30)).drops
-            assert drop == ("default", "group_deadline", seven, [{"g": "p7"}] * 7, "p7")
+            assert drop == ("default", "group_deadline", seven, [{"g": "p7"}] * 7, "p7", None)
         await until_equal(lambda: task_stats(client, stream, "incomplete_groups"), 0)
         await put(stream, ["p7-7", *members(["next"], 8)])
         await stream.finish()

@@ -13,7 +13,7 @@ from tests.support import task_stats, until_equal
 
 async def test_starvation_is_reported_and_fresh_rows_end_it(client, stream):
     await stream.advance(13)
-    await stream.advance(5)
+    await stream.advance(12)
     async with consume(stream, batch_size=2, max_staleness=0, timeout=0.1) as batches:
         await put(stream, "a b c", version=12)
         with pytest.raises(streamq.Timeout, match=r"3 were dropped as stale: .* at version 13, .* has version 12"):

@@ -103,7 +103,7 @@ def test_a_write_to_a_member_of_a_group_that_it_completes_as_stale_begins_no_new
     model = Model(["t"], None, lambda peer, notice: notices.append(notice))
     task, options = model.stream.tasks["t"], {"group_by": "g", "group_size": 2, "max_staleness": 0}
     consumer = model.join(fields=["x"], task="t", **options)
-    model.stream.advance(1)
+    model.ask(p.Advance(0, "s", 1))
     model.write(["a"], ["x"], [1], tags=[{"g": "p"}], version=0)
     model.write(["a", "b"], ["x"], [1, 1], tags=[{"g": "p"}] * 2, version=0)
     model.stream.finish(None)

@@ -219,7 +219,9 @@ class Run:
         edit = p.Edit(seal_all=True) if kind == "seal" else p.Edit(failure="boom")
         if kind == "append":
             names, offset = names or ["x"], random.choice([None, None, 0, lengths[0]])
-            edit = p.Edit({name: p.Chunk(offset, lengths[0], "t") for name in names}, random.choice([None, names]))
+            edit = p.Edit(
+                {name: p.Chunk(offset, lengths[0], "t") for name in names}, random.choice([None, names]), same=True
+            )
         model.write(keys[:1], names if kind == "append" else [], lengths, edit=edit, **common | {"tags": tags[:1]})
 
     def act(self):
@@ -232,7 +234,7 @@ class Run:
         elif action == "delete":
             model.ask(p.Delete(CALL, STREAM, random.sample(list(model.lives), min(len(model.lives), 2))))
         elif action == "get" and model.lives:
-            model.check_plan(model.stream.get(0, random.choices(list(model.lives), k=2), None))
+            model.check_plan(model.stream.get(p.Get(0, STREAM, random.choices(list(model.lives), k=2), None), 0))
         elif action == "advance":
             self.version += 1
             model.ask(p.Advance(CALL, STREAM, self.version))

@@ -96,10 +96,10 @@ class Channel:
     def new_id(self) -> int:
         return next(self._pending.ids)
 
-    def withdraw(self, id: int) -> None:
+    def withdraw(self, id: int, *, failed: bool = False) -> None:
         """End a wait, a permit or a following. One that a restart has left unanswered is not asked again."""
         if self.connected and not self.link.forked:
-            self.link.send(p.Withdraw(id))
+            self.link.send(p.Withdraw(id, failed))
         else:
             self._pending.waiting.pop(id, None)
 

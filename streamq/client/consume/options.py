@@ -59,6 +59,8 @@ class ConsumeOptions(LayoutOptions, total=False):
     seed: int | None
     max_uses: int
     capacity: int | None
+    max_wait: float | None
+    batches_per_version: int | None
 
 
 def open_cursor(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +20,8 @@ from streamq.errors import EngineUnavailable, StreamqError
 from streamq.protocol import messages as p
 
 Land = Callable[[Hold, p.Plan, Slot | None], Contents]
+
+_log = logging.getLogger(__name__)
 
 
 class Prefetcher:
@@ -62,6 +65,8 @@ class Prefetcher:
         if isinstance(notice, p.Plan):
             self._prefetch(Hold(link, p.Release(notice.id)), notice)
         elif isinstance(notice, p.Reply | p.Failure):
+            if isinstance(notice, p.Reply) and isinstance(notice.value, str) and not state.opened.done():
+                _log.warning("%s", notice.value)  # what the engine has to say about this consumer
             state.answered(notice)
         elif isinstance(notice, p.Lost | p.Undeliverable):
             lease = Lease(state, notice.lease)

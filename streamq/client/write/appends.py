@@ -1,7 +1,8 @@
-"""Describes appended values to the engine, which never sees them."""
+"""Describes appended values to the engine, which never sees them, and compares a repeat with what it repeats."""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,31 @@ def chunks_of(fields: Mapping[str, Any], offset: int | Mapping[str, int] | None)
             check_offset(offset.get(name) if isinstance(offset, Mapping) else offset), len(value), form
         )
     return chunks
+
+
+def repeats_truly(chunk: p.Chunk, value: Any, stored: Any) -> bool:
+    """Whether a chunk has the values that the field has in its place, if it has any."""
+    if chunk.offset is None or stored is None or chunk.offset >= len(stored):
+        return True
+    return _same(value, stored[chunk.offset : chunk.offset + chunk.length])
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Bit for bit, so a NaN is the same as itself."""
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+        return alike and torch.equal(*(_bytes_of(tensor) for tensor in (one, other)))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(value, other[name]) for name, value in one.items())
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return _same(one.tolist(), other.tolist())
+    return type(one) is type(other) and (pickle.dumps(one) == pickle.dumps(other) or (one == other) is True)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).reshape(-1).view(torch.uint8)
 
 
 def reason_text(reason: object) -> str:

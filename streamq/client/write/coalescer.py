@@ -7,7 +7,7 @@ is applied whole or not at all; one that fails is halved and tried again, until 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any
@@ -18,8 +18,9 @@ from streamq.client.connection.link import Hold
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, outlast
 from streamq.client.write.capture import Captured
 from streamq.client.write.packer import Packer
+from streamq.client.write.permit import current_permit
 from streamq.client.write.slab import Slab
-from streamq.errors import SchemaError, StorageError, StreamqError, Timeout, name_some
+from streamq.errors import Repeated, SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
@@ -38,8 +39,8 @@ class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
     __slots__ = (
-        "after", "before", "create", "edit", "fences", "future", "in_place", "keys", "names", "packing", "sent",
-        "shared", "single", "tags", "ticket", "values", "versions",
+        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "keys", "names", "packing",
+        "permit", "sent", "shared", "single", "tags", "ticket", "values", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -63,6 +64,8 @@ class Write:
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent: p.Commit | None = None
         self.edit: p.Edit | None = None  # only a `single` has one
+        self.compare: Callable[[], Awaitable[bool]] | None = None  # whether the chunks that it repeats are the same
+        self.permit: int | None = None
         self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
         self.packing: Future[Any] | None = None  # a thread is reading its device tensors
@@ -98,6 +101,7 @@ class Coalescer:
         self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
         self._queue: list[Write] = []
         self._latest: dict[str, Write] = {}
+        self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
         self._reserving = self._committing = 0
 
@@ -129,7 +133,7 @@ class Coalescer:
             raise
 
     def add(self, write: Write) -> None:
-        latest = self._latest
+        latest, write.permit = self._latest, current_permit(self._channel, self._stream)
         for key in write.keys:
             earlier = latest.get(key)
             latest[key] = write
@@ -252,6 +256,8 @@ class Coalescer:
             shared=writes[0].shared,
             describe=self.describing,
         )
+        if any(write.permit for write in writes):
+            commit.permits = [write.permit for write in writes for _ in write.keys]
         if writes[0].in_place:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
@@ -314,8 +320,22 @@ class Coalescer:
             for write in writes:
                 write.sent = None
             self._start_in_parts(writes, -(-len(writes) // 2))
+        elif isinstance(error, Repeated):
+            self._comparisons.add(task := self._channel.loop.create_task(self._compare(writes[0])))
+            task.add_done_callback(self._comparisons.discard)
         else:
             self._finish(writes, error)
+
+    async def _compare(self, write: Write) -> None:
+        """Send it again with the result. Later writes to its key wait meanwhile."""
+        assert write.edit is not None and write.compare is not None
+        write.sent = None
+        try:
+            write.edit.same = write.future.done() or await write.compare()
+        except Exception as error:  # noqa: BLE001 - as in `_start`
+            self._finish([write], error)
+        else:
+            self._start([write])
 
     def _finish(self, writes: list[Write], error: Exception | None) -> None:
         latest = self._latest

@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
-from streamq.engine.catalog import inputs, stalls
+from streamq.engine.catalog import abandoned, inputs, stalls
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.batching.selector import SelectorLoader
 from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Persist, ReplyOnceSynced, Thin
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.receipts import Receipts
+from streamq.engine.catalog.samples.authors import Fate
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
@@ -53,7 +55,7 @@ class Catalog:
         self._load_selector = load_selector
         self._effects: list[Effect] = []
         self._seats: dict[int, _Seat] = {}  # by peer
-        self._watched: dict[int, set[str]] = {}  # by peer: the streams in which it may have waits or permits
+        self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
         self._waited: set[str] = set()  # the streams that may have waits
 
     def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
@@ -120,8 +122,10 @@ class Catalog:
     def deadlock(self, completions_blocked: bool) -> str | None:
         return stalls.deadlock(self.streams.values(), completions_blocked)
 
-    def stragglers(self) -> int:
-        return sum(task.backlog.stragglers() for task in self._tasks())
+    def sheddable(self) -> int:
+        """Samples that are unlikely ever to be used, and that a full engine may drop."""
+        episodes = sum(len(abandoned.episodes(stream)) for stream in self.streams.values())
+        return episodes + sum(task.backlog.stragglers() for task in self._tasks())
 
     def progress(self) -> object:
         tasks = (task for task in self._tasks() if task.consumers)
@@ -160,17 +164,21 @@ class Catalog:
         stream.configure(request)
         if request.stream not in self.streams:
             self._enter(stream)
+        stream.openers.setdefault(peer, stream.table.version)
+        self._used[peer].add(request.stream)
         if not stream.durable:
             return None
         self._effects.append(Persist(peer, request.id, request.stream))
         return _LATER
 
-    def _write(self, _: int, request: inputs.Write) -> _Stored:
+    def _write(self, peer: int, request: inputs.Write) -> _Stored:
         commit = request.commit
         try:
             if self.receipts.is_late(commit):
                 raise EngineUnavailable("the put was not applied: its writer has connected again")
-            (stream := self.stream(commit.stream)).commit(commit, request.unit)
+            stream = self.stream(commit.stream)
+            self._used[peer].add(commit.stream)
+            stream.commit(commit, request.unit, peer)
         except StreamqError:
             self._effects.append(Free(request.unit))
             raise
@@ -178,40 +186,46 @@ class Catalog:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
         return _Stored(stream, stream.describe(commit.keys) if commit.describe else None)
 
-    def _change(self, _: int, request: p.Delete | p.Finish | p.Advance) -> _Stored:
+    def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> _Stored:
         stream = self.stream(request.stream)
         if isinstance(request, p.Delete):
             stream.delete(request.keys)
+        elif isinstance(request, p.Dismiss):
+            stream.dismiss(request.keys, request.reason)
         elif isinstance(request, p.Finish):
             stream.finish(request.failure)
         else:
-            stream.advance(request.version)
+            self._used[peer].add(request.stream)
+            stream.advance(request, peer)
         return _Stored(stream)
 
     def _get(self, peer: int, request: p.Get) -> object:
-        read = self.stream(request.stream).get(request.id, request.keys, request.fields, request.if_common)
-        self._effects.append(Deliver(peer, read))
+        self._effects.append(Deliver(peer, self.stream(request.stream).get(request, peer)))
         return _LATER
 
     def _describe(self, _: int, request: p.Describe) -> p.Description:
         return self.stream(request.stream).describe(request.keys)
+
+    def _list_abandoned(self, _: int, request: p.ListAbandoned) -> dict[str, p.Tags]:
+        return {sample.key: sample.tags or {} for sample in abandoned.resumable(self.stream(request.stream))}
 
     def _list_loose(self, _: int, request: p.ListLoose) -> list[str]:
         return [name for name, stream in self.streams.items() if stream.table.schema.loose and stream.table.seq]
 
     def _watch(self, peer: int, request: p.Watch) -> object:
         self.stream(request.stream).waits.add(peer, request)
-        self._watched.setdefault(peer, set()).add(request.stream)
+        self._used[peer].add(request.stream)
         self._waited.add(request.stream)
         return _LATER
 
     def _withdraw(self, peer: int, request: p.Withdraw) -> None:
-        for name in self._watched.get(peer, ()):
+        for name in self._used.get(peer, ()):
             self.streams[name].waits.withdraw(peer, request.ticket)
+            self.streams[name].table.authors.end(peer, request.ticket, Fate.LOST if request.failed else Fate.ENDED)
 
     def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
-        for name in self._watched.pop(peer, ()):
-            self.streams[name].waits.leave(peer)
+        for name in self._used.pop(peer, ()):
+            self.streams[name].leave(peer, request.clean)
         if (seat := self._seats.pop(peer, None)) is None:
             return None
         seat.task.leave(seat.consumer, request.clean)
@@ -219,16 +233,24 @@ class Catalog:
 
     # Consuming.
 
-    def _consume(self, peer: int, request: p.Consume) -> None:
+    def _consume(self, peer: int, request: p.Consume) -> str | None:
         if peer in self._seats or len(set(request.options.fields)) < len(request.options.fields):
             raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
         known, resumed = self.streams.get(request.stream), request.resumed
         if resumed is not None and resumed.catalog != self.id and not (known and known.durable):
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
         stream, options = self.stream(request.stream), checked(request.options)
+        if options.task not in stream.tasks:  # try it on a task of no stream first, so that a refusal declares none
+            stream.trial(options.task).join(peer, options, load_selector=self._load_selector)
         task = stream.task(options.task)
         consumer = task.join(peer, options, resumed, request.node, load_selector=self._load_selector)
         self._seats[peer] = _Seat(stream, task, consumer)
+        if stream.table.closed and not task.ledger.held and resumed is None:
+            return (
+                f"{task.label} has nothing to consume: the stream {stream.table.ending}, and was before this consumer "
+                "began. If an earlier job left it so, call delete_stream() first, or use another name"
+            )
+        return None
 
     def _want(self, peer: int, request: p.Want) -> None:
         _, task, consumer = self._seat(peer)
@@ -291,6 +313,9 @@ class Catalog:
         for stream in request.streams:
             for task in stream.tasks.values():  # no rank outlives a restore
                 task.ledger.standings.rewind()
+            for sample in stream.table.samples.values():  # nor does an attempt, though its writer may
+                for chunks in sample.chunked.values() if sample.chunked else ():
+                    chunks.author = None
             self._replace(stream)
             if stream.name in request.durable:
                 stream.durable = True
@@ -303,8 +328,8 @@ class Catalog:
             for unit in old.table.units:
                 unit.live = 0
                 self._effects.append(Free(unit))
-            stream.waits = old.waits
-            stream.waits.move_to(stream)
+            stream.succeed(old)
+        stream.table.authors.some_gone = True
         self.installs += 1
         self._enter(stream)
 
@@ -332,15 +357,20 @@ class Catalog:
                 self._waited.remove(name)
 
     def _shed(self, _: int, request: inputs.Shed) -> None:
-        any(task.backlog.shed_stragglers() for task in self._tasks())
+        """The older half at a time: of the stragglers, or else of the abandoned episodes."""
+        if not any(task.backlog.shed_stragglers() for task in self._tasks()):
+            for stream in self.streams.values():
+                episodes = abandoned.episodes(stream)
+                abandoned.give_up(stream, episodes[: (len(episodes) + 1) // 2])
 
 
 _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     p.Attach: Catalog._attach,
     inputs.Write: Catalog._write,
-    **dict.fromkeys([p.Delete, p.Finish, p.Advance], Catalog._change),
+    **dict.fromkeys([p.Delete, p.Dismiss, p.Finish, p.Advance], Catalog._change),
     p.Get: Catalog._get,
     p.Describe: Catalog._describe,
+    p.ListAbandoned: Catalog._list_abandoned,
     p.ListLoose: Catalog._list_loose,
     **dict.fromkeys([p.Follow, p.ListTags, p.ListDrops, p.Pace], Catalog._watch),
     p.Withdraw: Catalog._withdraw,

@@ -77,7 +77,7 @@ class Wake(Struct):
 
 
 class Shed(Struct):
-    """A full node is deadlocked: drop the late members of groups that were given up."""
+    """A full node is deadlocked: drop some samples that are unlikely ever to be used."""
 
 
 Input = p.Message | Spoil | Fence | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed

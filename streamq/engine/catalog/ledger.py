@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from streamq.engine.catalog.standings import Standings
 from streamq.protocol.messages import Drop
 
 _NUMBERS = "admitted", "acked", "redelivered", "reused", "next_step", "trained"  # stored under the same names
-TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed
+TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed | r.Unseen
+_UNSEEN_MAX = 65536
+_GIVEN_UP = "rejected", "max_attempts", "lost"  # by a stage, which will then write nothing to them
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +54,9 @@ class Ledger:
         self.gaps: dict[str, Gap] = {}  # by group, the least recently changed first
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
-        self.rejected: dict[Sample, None] = {}  # that are dropped as rejected once their step is over
+        self.grouping = ""  # the options that the steps' groups were formed by, if known
+        self.doomed: dict[Sample, str] = {}  # and the reason that each is dropped for, once its lease or step is over
+        self.unseen: deque[Drop] = deque(maxlen=_UNSEEN_MAX)  # whose groups are yet to be known
         self.losses: dict[int, Loss] = {}  # that are yet to be raised, oldest first
         self.last_loss = 0
         self.standings = Standings(task, table)
@@ -89,13 +93,31 @@ class Ledger:
             self.dropped.update({dropped: len(samples)} if samples else {})
             self.redelivered -= len(samples) * (dropped == "max_attempts")
             if dropped != "deleted":
-                table.drops.add(Drop(self.task, dropped, _keys(samples), [s.tags or {} for s in samples], group))
-        for counts in (self.attempts, self.uses, self.rejected):
+                for drop in self.describe(samples, dropped, group):
+                    table.drops.add(drop)
+            for sample in samples if dropped in _GIVEN_UP else ():
+                sample.author, table.authors.some_gone = sample.author if sample.unsealed else None, True
+        for counts in (self.attempts, self.uses, self.doomed):
             for sample in samples if counts else ():
                 counts.pop(sample, None)
         if table.journalled:
             table.log(r.Done(table.name, self.task, _keys(samples), dropped, group))
         table.mark_done(samples, self.bit)
+
+    def describe(self, samples: Sequence[Sample], reason: str, group: Any = None) -> list[Drop]:
+        """Samples that were marked failed are listed apart, by what their writers said."""
+        by_detail: dict[str | None, list[Sample]] = {} if samples else {None: []}
+        for sample in samples:
+            by_detail.setdefault(sample.failure, []).append(sample)
+        return [
+            Drop(self.task, reason, _keys(some), [s.tags or {} for s in some], None if index else group, detail)
+            for index, (detail, some) in enumerate(by_detail.items())
+        ]
+
+    def note_unseen(self, drops: list[Drop]) -> None:
+        """With no `drops`, they have all been seen to."""
+        self.unseen.extend(drops) if drops else self.unseen.clear()
+        self._table.log(r.Unseen(self._table.name, self.task, drops))
 
     def set_gap(self, group: str, vacant: int, owed: int) -> None:
         old = self.gaps.pop(group, None)
@@ -112,11 +134,12 @@ class Ledger:
         else:
             del self.steps[step], self.standings.acked[step]
         if self._table.journalled:
-            self._table.log(r.Dealt(self._table.name, self.task, step, self._keys_held(shares)))
+            self._table.log(r.Dealt(self._table.name, self.task, step, self._keys_held(shares), self.grouping))
 
-    def mark_rejected(self, samples: Sequence[Sample]) -> None:
-        self.rejected.update(dict.fromkeys(samples))
-        self._table.log(r.Rejected(self._table.name, self.task, _keys(samples)))
+    def doom(self, samples: Sequence[Sample], reason: str) -> None:
+        if samples := [sample for sample in samples if not (sample.done & self.bit or sample in self.doomed)]:
+            self.doomed.update(dict.fromkeys(samples, reason))
+            self._table.log(r.Rejected(self._table.name, self.task, _keys(samples), reason))
 
     def set_loss(self, id: int, why: str | None, keys: list[str], step: int | None = None) -> None:
         """Start a loss, add keys to it, or place it before a step. With no `why`, it has been raised."""
@@ -145,7 +168,10 @@ class Ledger:
             uses={sample.key: count for sample, count in self.uses.items()},
             gaps={group: (gap.vacant, gap.owed) for group, gap in self.gaps.items()},
             steps={step: self._keys_held(shares) for step, shares in self.steps.items()},
-            rejected=_keys(self.rejected),
+            rejected=_keys(self.doomed),
+            reasons={sample.key: reason for sample, reason in self.doomed.items()},
+            unseen=list(self.unseen),
+            grouping=self.grouping if self.steps else "",
             alarms={id: (loss.why, list(loss.keys)) for id, loss in self.losses.items()},
             last_alarm=self.last_loss,
             alarm_steps={id: loss.step for id, loss in self.losses.items() if loss.step is not None},
@@ -160,7 +186,9 @@ class Ledger:
         self.dropped, self.groups, self.last_loss = Counter(image.dropped), Counter(image.groups), image.last_alarm
         self.attempts = {samples[key]: count for key, count in image.attempts.items() if key in samples}
         self.uses = {samples[key]: count for key, count in image.uses.items() if key in samples}
-        self.mark_rejected(lookup(image.rejected))
+        self.doomed = {sample: image.reasons.get(sample.key, "rejected") for sample in lookup(image.rejected)}
+        self.unseen.extend(image.unseen)
+        self.grouping = image.grouping
         for group, gap in image.gaps.items():
             self.set_gap(group, *gap)
         for step, shares in image.steps.items():
@@ -183,11 +211,14 @@ class Ledger:
             case r.Gapped():
                 self.set_gap(record.group, record.vacant, record.owed)
             case r.Dealt():
+                self.grouping = record.grouping
                 self.set_step(record.step, list(map(lookup, record.shares)))
             case r.Ranked():
                 self.standings.note(record.event, record.seats, record.number)
             case r.Rejected():
-                self.mark_rejected(lookup(record.keys))
+                self.doom(lookup(record.keys), record.reason)
+            case r.Unseen():
+                self.note_unseen(record.drops)
             case r.Alarmed():
                 self.set_loss(record.alarm, record.why, record.keys, record.step)
 

@@ -12,7 +12,7 @@ from streamq.units.place import Place
 
 Tally = Annotated[int, msgspec.Meta(ge=-(1 << 56), le=1 << 56)]  # counting on from it cannot overflow
 Seat = tuple[int, int]  # rank, replica_rank
-RankEvent = Literal["acked", "raised", "rewound", "rejoined", "decided"]
+RankEvent = Literal["acked", "raised", "rewound", "rejoined", "decided", "left", "returned"]
 
 
 class Record(msgspec.Struct, array_like=True, tag=True):
@@ -38,6 +38,9 @@ class TaskImage(msgspec.Struct):
     last_alarm: Tally = 0
     alarm_steps: dict[Tally, Tally] = {}  # as in `Alarmed`
     ranks: list[tuple[RankEvent, list[Seat], Tally]] = []  # as in `Ranked`
+    reasons: dict[str, str] = {}  # of those in `rejected`, where it is not "rejected"
+    unseen: list[Drop] = []
+    grouping: str = ""  # as in `Dealt`
 
 
 class StreamImage(Record):
@@ -81,6 +84,7 @@ class ChunksImage(msgspec.Struct, array_like=True):
     bounds: list[int]
     rows: list[tuple[int, int]]  # unit index, row
     versions: list[int | None]
+    author: tuple[str, int | None] | None = None  # writer, permit
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):
@@ -93,6 +97,7 @@ class SampleImage(msgspec.Struct, array_like=True, gc=False):
     done: str
     chunked: dict[str, ChunksImage] | None
     failure: str | None
+    newest: int | None = None
 
 
 class Samples(Record):
@@ -129,10 +134,15 @@ class Put(Record):
     lengths: bytes
     edits: list[Edit | None] | None
     shared: bool
+    writer: str = ""  # these two are kept only with edits
+    permits: list[int | None] | None = None
 
     @classmethod
-    def of(cls, c: Commit, place: Place | None) -> Put:
-        return cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared)
+    def of(cls, c: Commit, place: Place | None, writer: str) -> Put:
+        put = cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared)
+        if c.edits:
+            put.writer, put.permits = writer, c.permits
+        return put
 
     def commit(self) -> Commit:
         commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)
@@ -175,12 +185,14 @@ class Dealt(Record):
     task: str
     step: Tally
     shares: list[list[str]]  # none once the step is over
+    grouping: str = ""  # the options that its groups were formed by, if known
 
 
 class Ranked(Record):
     """Ranks have acknowledged step `number`, or raised alarm `number`; or they are rewound, to do all that again.
 
     After a restart, "rejoined" marks those that came back as new consumers, until it is "decided" whether all did.
+    A rank that has "left" cleanly is not waited for, until it has "returned".
     """
 
     stream: str
@@ -191,11 +203,20 @@ class Ranked(Record):
 
 
 class Rejected(Record):
-    """They will count as rejected, once their step is over."""
+    """They will count as dropped, once their lease or their step is over."""
 
     stream: str
     task: str
     keys: list[str]
+    reason: str = "rejected"
+
+
+class Unseen(Record):
+    """Drops from while the task had no consumer to say what its groups are. With none, those have been seen to."""
+
+    stream: str
+    task: str
+    drops: list[Drop]
 
 
 class Alarmed(Record):
@@ -232,5 +253,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced
+    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen
 )  # fmt: skip

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
+from streamq.engine.catalog.abandoned import episodes
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
 
 _HOLDERS_NAMED = 4
@@ -27,7 +29,7 @@ def holders(streams: Iterable[StreamState]) -> str:
 def _holding(task: Task) -> str:
     backlog = task.backlog
     facts = [f"{len(task.consumers)} consumers", f"{backlog.leased} leased"]
-    facts += [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
+    facts += backlog.shortfalls()
     return f"{task.label} holds {task.ledger.held} samples ({', '.join(facts)})"
 
 
@@ -35,32 +37,33 @@ def deadlock(streams: Iterable[StreamState], completions_blocked: bool) -> str |
     """Describe a consumer that can never get its batch while the engine stays full, if nobody else can free space."""
     stuck: list[Task] = []
     for stream in streams:
-        here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked)]
+        orphans = set(episodes(stream))
+        here = [task for task in stream.tasks.values() if _is_stuck(task, completions_blocked, orphans)]
         floor = max((task.ledger.held for task in here), default=0)
-        if any(_can_free(stream, task, floor, completions_blocked) for task in stream.tasks.values()):
+        if any(_can_free(stream, task, floor, completions_blocked, task in here) for task in stream.tasks.values()):
             return None
         stuck += here
     stuck.sort(key=lambda task: task.ledger.held)
     return stuck[-1].explain(stuck[-1].starved()[0]) if stuck else None
 
 
-def _is_stuck(task: Task, completions_blocked: bool) -> bool:
+def _is_stuck(task: Task, completions_blocked: bool, orphans: Container[Sample]) -> bool:
     """Whether a consumer is starved, and neither a group's deadline nor the missing fields would make up its batch."""
     sizes, ready = [consumer.options.batch_size or 1 for consumer in task.starved()], task.backlog.ready
+    if any(consumer.options.max_wait is not None for consumer in task.starved()) and ready.count:
+        return False
     if not sizes or (ready.groups.forming and ready.options.group_deadline is not None):
         return False
-    coming = 0 if completions_blocked else task.backlog.completable()
+    coming = 0 if completions_blocked else task.backlog.completable(0, orphans)
     return not coming or ready.count + coming < min(sizes)
 
 
-def _can_free(stream: StreamState, task: Task, floor: int, completions_blocked: bool) -> bool:
+def _can_free(stream: StreamState, task: Task, floor: int, completions_blocked: bool, is_stuck: bool) -> bool:
     """`floor` is what the stream's stuck tasks hold: acknowledging only those samples frees nothing."""
     if task.backlog.leased:
         return True
-    if _is_stuck(task, completions_blocked):
-        return False
     if task.starved():
-        return True
+        return not is_stuck
     if not task.consumers:
         return not stream.keep and task.ledger.held > floor
     size = 1 if stream.table.closed else min(consumer.options.batch_size or 1 for consumer in task.consumers)

@@ -15,6 +15,7 @@ class Standings:
         self.acked: dict[int, set[Seat]] = {}  # for each of the ledger's steps
         self.raised: dict[int, set[Seat]] = {}  # for each of its losses that has a place among them
         self.rejoined: set[Seat] = set()  # as new consumers, while it is unknown if any rank outlived the engine
+        self.departed: set[Seat] = set()  # that left cleanly, and have not come back
 
     @property
     def ahead(self) -> set[Seat]:
@@ -33,6 +34,10 @@ class Standings:
                 past.difference_update(seats)
         elif event == "rejoined":
             self.rejoined.update(seats)
+        elif event == "left":
+            self.departed.update(seats)
+        elif event == "returned":
+            self.departed.difference_update(seats)
         else:
             self.rejoined.difference_update(seats)
         self._table.log(Ranked(self._table.name, self._task, event, seats, number))
@@ -41,10 +46,11 @@ class Standings:
         """Every rank starts from the oldest step."""
         self.note("rewound", self.ahead)
         self.note("decided", self.rejoined)
+        self.note("returned", self.departed)
 
     def image(self) -> list[tuple[RankEvent, list[Seat], int]]:
         """What to `note` to get the same again."""
-        notes: list[tuple[RankEvent, set[Seat], int]] = [("rejoined", self.rejoined, 0)]
+        notes: list[tuple[RankEvent, set[Seat], int]] = [("rejoined", self.rejoined, 0), ("left", self.departed, 0)]
         notes += [("acked", seats, step) for step, seats in self.acked.items()]
         notes += [("raised", seats, loss) for loss, seats in self.raised.items()]
         return sorted((event, sorted(seats), number) for event, seats, number in notes if seats)

@@ -4,25 +4,38 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from operator import and_
 from typing import Any
 
+from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
-from streamq.engine.catalog.samples.appends import check_edit
+from streamq.engine.catalog.samples.appends import check_edit, restarted_fields
+from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import measured_fields
-from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, Table
+from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, FreedKeys, Table
+from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.catalog.waits import Waits
-from streamq.errors import CapacityError, ProtocolError, SampleNotFound, SchemaError, StreamClosed, name_some
-from streamq.protocol.messages import Attach, Commit, Description
+from streamq.errors import (
+    CapacityError,
+    ProtocolError,
+    SampleNotFound,
+    SchemaError,
+    StreamClosed,
+    UsageError,
+    name_some,
+)
+from streamq.protocol.messages import Advance, Attach, Commit, Description, Get
 from streamq.units.format import parse_layout
 
 _TASKS_MAX = 1024
+_REASONS_MAX = 256
 
 
 class Stream:
@@ -36,6 +49,8 @@ class Stream:
         self.durable: bool | None = None
         self.replicas: int | None = None
         self.units_written = self.samples_written = self.bytes_written = 0
+        self.openers: dict[int, int] = {}  # the peers that have it open, and the latest version that each knows of
+        self._sweeper = Sweeper()
 
     @property
     def is_replicated(self) -> bool:
@@ -83,6 +98,12 @@ class Stream:
             self.table.log(self._options())
         return self.tasks[name]
 
+    def trial(self, name: str) -> Task:
+        """A task with this stream's fields and no samples, whose changes go nowhere."""
+        table = Table(self.name, [], self.table.clock)
+        table.schema.extend(list(self.table.schema.columns.values()))
+        return Task(name, table, 1)
+
     def check_keys(self, keys: Sequence[str], create: bool) -> None:
         """Raise if these keys cannot be written."""
         table = self.table
@@ -100,7 +121,7 @@ class Stream:
                 f"stream {self.name!r} {table.ending}, and takes no new key such as {name_some(new)}", new
             )
 
-    def commit(self, request: Commit, unit: Unit) -> None:
+    def commit(self, request: Commit, unit: Unit, peer: int) -> None:
         """Apply a unit whole, or raise with nothing changed."""
         keys, table = request.keys, self.table
         _check_shape(request)
@@ -108,36 +129,59 @@ class Stream:
             twice = [key for key, count in Counter(keys).items() if count > 1]
             raise SchemaError(f"duplicate key {name_some(twice)} in one write to stream {self.name!r}", twice)
         self.check_keys(keys, request.create)
-        for key, edit in zip(keys, request.edits or (), strict=False):
-            if edit is not None:
-                check_edit(edit, key, table.samples.get(key), table.schema)
-        self.apply(request, unit)
+        authors = table.authors.of(peer, request)
+        if request.edits:
+            self._check_edits(request, authors)
+        failed = self.apply(request, unit, authors)
+        for task in self.tasks.values() if failed else ():
+            task.backlog.drop([sample for sample in failed if not sample.leased & task.ledger.bit], "failed")
+        self.dispatch(())
 
-    def apply(self, request: Commit, unit: Unit) -> None:
+    def _check_edits(self, request: Commit, authors: Sequence[Author]) -> None:
+        for key, edit, author in zip(request.keys, request.edits or (), authors, strict=True):
+            if edit is not None:
+                check_edit(edit, key, sample := self.table.samples.get(key), self.table.schema, author)
+                if edit.restart and sample is not None:
+                    self._check_restart(edit.restart, sample)
+                    edit.restart = restarted_fields(edit.restart, sample, author)
+
+    def _check_restart(self, names: Iterable[str], sample: Sample) -> None:
+        """A sealed field may be started again only while its episode is under way, and no task can have read it."""
+        for name in [name for name in names if sample.mask & self.table.schema.bits.get(name, 0)]:
+            bit = self.table.schema.bits[name]
+            if not sample.unsealed or any(task.backlog.may_have_read(sample, bit) for task in self.tasks.values()):
+                raise SchemaError(
+                    f"field {name!r} of {sample.key!r} in stream {self.name!r} is sealed, and may have been read, so "
+                    "it cannot be started again: delete() the key first, or use a new one",
+                    [sample.key],
+                )
+
+    def apply(self, request: Commit, unit: Unit, authors: Sequence[Author]) -> list[Sample]:
+        """What a replay does again. Returns the samples that it marks failed."""
         table = self.table
         unit.mask = table.schema.admit(request.layout, partial(self._is_held_beside, request.keys))
         unit.shared = request.shared
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
-            table.log(Put.of(request, unit.place))
-        written = table.write(unit, request)
+            table.log(Put.of(request, unit.place, authors[0].writer))
+        written = table.write(unit, request, authors)
         self.units_written += 1
         self.samples_written += len(request.keys)
         self.bytes_written += unit.nbytes
         for task in self.tasks.values():
             task.backlog.written(written)
-            if task.consumers:
-                task.dispatch(())
+        return written.failed
 
-    def get(self, id: int, keys: Sequence[str], fields: Sequence[str] | None, if_common: bool = False) -> Read:
+    def get(self, request: Get, peer: int) -> Read:
         """Fields that are still growing are read as far as they have got."""
+        keys, fields = request.keys, request.fields
         schema, samples = self.table.schema, self.table.lookup(keys)
         masks = [s.mask if s.chunked is None else s.mask | schema.mask_of(s.chunked) for s in samples]
         common = reduce(and_, set(masks), -1)
         if fields is None:
             fields = schema.names(common)
-        elif if_common:
+        elif request.if_common:
             fields = [name for name in fields if schema.bits.get(name, 0) & common]
         for name in fields:
             bit = schema.bits.get(name, 0)
@@ -145,7 +189,10 @@ class Stream:
                 lacking = [key for key, mask in zip(keys, masks, strict=True) if not mask & bit]
                 whose = f"key {name_some(lacking)} of stream" if lacking else "stream"
                 raise SampleNotFound(f"{whose} {self.name!r} has no field {name!r}", lacking)
-        return plan_read(id, samples, list(dict.fromkeys(fields)), schema)
+        for sample in samples:
+            if sample.chunked is not None:
+                sample.note_reader(peer, fields)
+        return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema)
 
     def describe(self, keys: Sequence[str]) -> Description:
         samples, masks = list(map(self.table.samples.get, keys)), dict[int, int]()
@@ -166,14 +213,55 @@ class Stream:
             table.log(Deleted(self.name, list(gone)))
         self.dispatch()
 
-    def advance(self, version: int) -> None:
-        """It never goes back, so every rank may call it."""
-        if version > self.table.version:
-            self.table.version = version
+    def dismiss(self, keys: Sequence[str], reason: str) -> None:
+        """Every task drops them, with the other members of the groups that any task has them in."""
+        if reason in ("deleted", "failed", "max_attempts"):
+            raise UsageError(f"reason={reason!r} has a meaning of its own among the drops: choose another")
+        if any(len({*task.ledger.dropped, reason}) > _REASONS_MAX for task in self.tasks.values()):
+            raise CapacityError(f"stream {self.name!r} has {_REASONS_MAX} reasons for drops, the limit: use fewer")
+        samples = [self.table.samples[key] for key in keys if key in self.table.samples]
+        mates = (mate for task in self.tasks.values() for mate in task.backlog.ready.mates(samples))
+        self._dismiss(list(dict.fromkeys([*samples, *mates])), reason)
+        self.dispatch()
+
+    def _dismiss(self, samples: list[Sample], reason: str) -> None:
+        for task in self.tasks.values():
+            task.dismiss(samples, reason)
+        if not self.tasks:  # there is nobody to count them, and the first task must not get them
+            self.delete([sample.key for sample in samples])
+
+    def advance(self, request: Advance, peer: int) -> None:
+        """Every rank may call it, and trail the others. Only a caller that knows of a later version is going back."""
+        table, version = self.table, request.version
+        known = min(self.openers.get(peer, table.version), table.version)
+        if version < known - 1 and not request.rewind:
+            raise UsageError(
+                f"stream {self.name!r} is at version {table.version}, so it cannot advance to {version}: to resume "
+                f"from an older model call advance({version}, rewind=True), and for a new job delete_stream() first"
+            )
+        if request.rewind:
+            held = table.samples.values()
+            newer = [s for s in held if s.version is not None and max(s.version, s.newest or s.version) > version]
+            self._dismiss(newer, "rewound")
+            table.freed = FreedKeys()  # the job will make those samples again
+            self.openers = {other: min(seen, version) for other, seen in self.openers.items()}
+        self.openers[peer] = version if request.rewind else max(version, known)
+        if version > table.version or (request.rewind and version < table.version):
+            gained, table.version = version - table.version, version
             for task in self.tasks.values():
-                task.advance()
-            self.table.log(Advanced(self.name, version, [task.ledger.trained for task in self.tasks.values()]))
-            self.dispatch()
+                task.advance(gained)
+            table.log(Advanced(self.name, version, [task.ledger.trained for task in self.tasks.values()]))
+        self.dispatch()
+
+    def leave(self, peer: int, clean: bool) -> None:
+        self.openers.pop(peer, None)
+        self.waits.leave(peer)
+        self.table.authors.leave(peer, Fate.ENDED if clean else Fate.LOST)
+
+    def succeed(self, old: Stream) -> None:
+        """Take over the clients of the stream that a restore replaces."""
+        self.waits, self.openers, self.table.authors = old.waits, old.openers, old.table.authors
+        self.waits.move_to(self)
 
     def finish(self, failure: str | None) -> None:
         table = self.table
@@ -184,13 +272,14 @@ class Stream:
         table.log(Finished(self.name, failure))
         self.dispatch()
 
-    def dispatch(self) -> None:
+    def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
         for task in self.tasks.values():
             if task.consumers:
-                task.dispatch()
+                task.dispatch(changed)
 
     def tick(self) -> None:
         self.table.freed.age(self.table.now)
+        self._sweeper.tick(self)
         for task in self.tasks.values():
             task.tick()
         if self.waits:
@@ -205,7 +294,7 @@ class Stream:
             "replicas": self.replicas or 1,
             "version": table.version,
             "samples": len(table.samples),
-            "samples_being_made": self.waits.permitted,
+            "samples_being_made": table.authors.granted,
             "samples_written": self.samples_written,
             "bytes_written": self.bytes_written,
             "units_written": self.units_written,
@@ -229,10 +318,15 @@ class Stream:
 
 def _check_shape(commit: Commit) -> None:
     keys, layout = len(commit.keys), commit.layout
-    if any(column is not None and len(column) != keys for column in (commit.tags, commit.versions, commit.edits)):
-        raise ProtocolError("malformed commit: it needs one tag set, one version and one edit per key")
+    if any(
+        column is not None and len(column) != keys
+        for column in (commit.tags, commit.versions, commit.edits, commit.permits)
+    ):
+        raise ProtocolError("malformed commit: it needs one tag set, version, edit and permit per key")
     if len(commit.lengths) != 8 * len(measured_fields(layout)) * commit.rows:
         raise ProtocolError("malformed commit: it needs one length per row of each ragged column")
     for edit in commit.edits or ():
+        if edit and edit.restart and set(edit.restart) != set(edit.append or ()):
+            raise ProtocolError("malformed commit: a restart needs a first chunk for each of its fields")
         if edit and edit.append and (commit.shared or edit.append.keys() != parse_layout(layout).values.keys()):
             raise ProtocolError("malformed commit: an append needs a chunk for each field of its own row")

@@ -6,17 +6,17 @@ from bisect import bisect_right
 from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import chain
+from typing import cast
 
 from streamq.engine.catalog import pacing
 from streamq.engine.catalog.effects import Deliver, Notify, Read
+from streamq.engine.catalog.samples.authors import Ticket
 from streamq.engine.catalog.samples.plan import plan_chunks
-from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.tasks.task import StreamState, require
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import ProducerFailed, SampleNotFound, StreamClosed, StreamqError, Timeout
 from streamq.protocol import messages as p
-
-Ticket = tuple[int, int]  # a peer, and a number of its choosing
 
 
 @dataclass(eq=False, slots=True)
@@ -33,10 +33,10 @@ class Waits:
         self._by_key: dict[str, dict[_Wait, None]] = {}
         self._feeds: dict[_Wait, None] = {}
         self._paced: deque[_Wait] = deque()
-        self._permits: dict[Ticket, int] = {}  # how many samples `pace` has let each producer start on
-        self.permitted = 0
+        self._silence = pacing.Silence()
         self.stopwatch = Stopwatch("pace")  # runs while any producer is held back
         self._followed: dict[Ticket, Sample] = {}
+        self._begun: dict[Ticket, Chunks] = {}  # what each follower has had a part of
         self._seen: object = None  # whether and how the stream had ended, at the last wake
 
     def __bool__(self) -> bool:
@@ -52,20 +52,22 @@ class Waits:
         elif isinstance(request, p.Pace):
             self._paced.append(wait)
             self.stopwatch.mark(None, "pace", table.now)
+            self._pace(thorough=False)
+            return
         else:
             self._feeds[wait] = None
         self._try(wait)
 
     def withdraw(self, peer: int, id: int) -> None:
-        """End a wait, a permit or a following."""
+        """End a wait or a following."""
         if (wait := self._all.get((peer, id))) is not None:
             self._answer(wait, p.Reply(id))
-        self.permitted -= self._permits.pop((peer, id), 0)
+        self._begun.pop((peer, id), None)
         if (sample := self._followed.pop((peer, id), None)) is not None:
             self._stream.table.unlend(sample)
 
     def leave(self, peer: int) -> None:
-        for ticket in [ticket for held in (self._all, self._permits, self._followed) for ticket in held]:
+        for ticket in [ticket for held in (self._all, self._followed) for ticket in held]:
             if ticket[0] == peer:
                 self.withdraw(*ticket)
 
@@ -83,11 +85,12 @@ class Waits:
         table.stirred.clear()
         for wait in [*(wait for key in keys for wait in self._by_key.get(key, ())), *self._feeds]:
             self._try(wait)
-        while self._paced and self._try(self._paced[0]):
-            pass
+        self._pace(thorough=False)
 
     def tick(self) -> None:
         now = self._stream.table.now
+        self._silence.tick(self._stream, bool(self._paced))
+        self._pace(thorough=True)
         for wait in [wait for wait in self._all.values() if wait.deadline is not None and wait.deadline <= now]:
             self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request))))
 
@@ -95,7 +98,7 @@ class Waits:
         filed = Counter(chain(self._feeds, self._paced, *self._by_key.values()))
         invariants = {
             "each wait is filed once": filed == Counter(self._all.values()),
-            "the permits add up": self.permitted == sum(self._permits.values()),
+            "the permits add up": self._stream.table.authors.adds_up(),
             "the table knows the followed keys": self._by_key.keys() == self._stream.table.followed.keys(),
         }
         require(f"stream {self._stream.table.name!r}", invariants)
@@ -107,7 +110,9 @@ class Waits:
             if isinstance(request, p.Follow):
                 answer = self._follow(wait.peer, request)
             elif isinstance(request, p.Pace):
-                answer = self._pace(wait, request)
+                self._check_open("it takes no new samples")
+                table.authors.grant(wait.peer, request.id, request.samples)
+                answer = table.version
             elif isinstance(request, p.ListTags):
                 if not request.wait or request.since != table.tag_log.cursor:
                     answer = table.tag_log.since(request.since, table.samples)
@@ -143,14 +148,17 @@ class Waits:
         if (table := self._stream.table).closed:
             raise StreamClosed(f"stream {table.name!r} {table.ending}, so {consequence}")
 
-    def _pace(self, wait: _Wait, request: p.Pace) -> int | None:
-        stream = self._stream
-        self._check_open("it takes no new samples")
-        if self._paced[0] is not wait or pacing.holding_back(stream, self.permitted, request.samples):
-            return None
-        self._permits[wait.peer, request.id] = request.samples
-        self.permitted += request.samples
-        return stream.table.version
+    def _pace(self, *, thorough: bool) -> None:
+        """Answer producers in the order that they came."""
+        table = self._stream.table
+        allowances = pacing.allowances(self._stream, thorough=thorough) if self._paced else []
+        while self._paced:
+            samples = cast(p.Pace, self._paced[0].request).samples
+            if not (table.closed or (allowances and all(allowance.allows(samples) for allowance in allowances))):
+                return
+            self._try(self._paced[0])
+            for allowance in allowances:
+                allowance.spend(samples)
 
     def _follow(self, peer: int, request: p.Follow) -> Read | bool | None:
         """The chunks from an offset on, or False at the end. A follower can read on after the sample is freed."""
@@ -162,11 +170,15 @@ class Waits:
             table.lend(sample)
         if sample is not None:
             chunks = (sample.chunked or {}).get(name)
+            is_written = sample.mask & table.schema.bits.get(name, 0)
+            if self._begun.get((peer, request.follower), chunks) is not chunks and (chunks or not is_written):
+                raise ProducerFailed(f"field {name!r} of {where} was started again: follow it from offset 0", [key])
             if chunks is not None and request.offset < chunks.length:
-                return plan_chunks(
-                    request.id, sample, name, bisect_right(chunks.bounds, request.offset) - 1, table.schema
-                )
-            if sample.mask & table.schema.bits.get(name, 0):
+                self._begun[peer, request.follower] = chunks
+                sample.note_reader(peer, [name])
+                first = bisect_right(chunks.bounds, request.offset) - 1
+                return plan_chunks(request.id, sample, name, first, table.schema)
+            if is_written:
                 return False if chunks else plan_chunks(request.id, sample, name, 0, table.schema)
             if sample.failure is not None:
                 raise ProducerFailed(f"{where} was marked failed: {sample.failure}", [key])
@@ -183,7 +195,7 @@ class Waits:
             absent = "" if request.key in stream.table.samples else ": the key has not been put"
             return f"field {request.field!r} of {request.key!r} did not grow past {request.offset} {within}{absent}"
         if isinstance(request, p.Pace):
-            why = pacing.holding_back(stream, self.permitted, request.samples) or "other producers were ahead"
+            why = pacing.explain(stream, request.samples)
             return f"stream {stream.table.name!r} had no room for {request.samples} more samples {within}: {why}"
         what = "no key or tag changed" if isinstance(request, p.ListTags) else "nothing was dropped"
         return f"{what} in stream {stream.table.name!r} {within}"

@@ -34,11 +34,11 @@ class LocalCatalog:
         return self._catalog.holders()
 
     def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
-        """With `shed`, the late members of groups that were given up are dropped first, which may be enough."""
+        """With `shed`, stragglers and abandoned episodes are dropped first, which may be enough."""
         stuck = self._catalog.deadlock(completions_blocked)
-        if stuck and shed and (stragglers := self._catalog.stragglers()):
+        if stuck and shed and (before := self._catalog.sheddable()):
             self._submit(inputs.Shed())
-            if self._catalog.stragglers() < stragglers:
+            if self._catalog.sheddable() < before:
                 return None
         return stuck
 

@@ -73,7 +73,7 @@ def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> _Foun
         held = task.ledger.held
         return _Found("no_consumer", f"has no consumer, and holds {_samples(held)}", 0.0) if held else None
     starved, landing = activity["sample_wait_share"], activity["transfer_wait_share"]
-    ready, size = len(task.backlog.ready), task.consumers[0].options.batch_size or task.backlog.last_batch
+    ready, size = len(task.backlog.ready), task.backlog.ready.batch_samples(task.consumers[0].options) or 1
     is_fed = ready >= size and not task.starved()  # whatever it waited for earlier in the window has come
     if starved >= max(landing, _NOTABLE_SHARE) and not is_fed:
         return _Found(*_why_starved(stream, task, size), starved)

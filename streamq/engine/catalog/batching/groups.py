@@ -12,7 +12,7 @@ while it has no more members than are owed. A late group that never fills is dro
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice, takewhile
 from typing import Any
@@ -88,10 +88,23 @@ class Groups:
             self._close(group, "group_late")
         return bool(late)
 
-    def completable(self, spare: int) -> int:
+    def __contains__(self, sample: Sample) -> bool:
+        return sample in self._of
+
+    def completable(self, spare: int, blocked: Container[Sample]) -> int:
         """The members of the groups that have all theirs, or could get them from `spare` samples of no known group."""
-        sizes = ((len(group.members), group.vacant) for group in self.forming.values())
-        return sum(members for members, vacant in sizes if members + vacant + spare >= self.size)
+        groups = (group for group in self.forming.values() if len(group.members) + group.vacant + spare >= self.size)
+        coming = [group for group in groups if not (blocked and any(sample in blocked for sample in group.members))]
+        return sum(len(group.members) for group in coming)
+
+    def of(self, samples: Iterable[Sample]) -> list[Group]:
+        """Their groups, but for late ones, whose members may not belong together."""
+        return [g for g in dict.fromkeys(map(self._of.get, samples)) if g is not None and not self._is_late(g)]
+
+    def dismiss(self, samples: Iterable[Sample], reason: str) -> None:
+        """Drop their groups whole, and raise no loss."""
+        for group in self.of(samples):
+            self._close(group, reason, policy="drop")
 
     def expect(self, samples: Sequence[Sample]) -> None:
         """Samples that are not ready join their groups as soon as they have the tag."""
@@ -256,8 +269,8 @@ class Groups:
             self._wait_afresh(group)
         self._on_whole(whole, group.value)
 
-    def _close(self, group: Group, reason: str, detail: str | None = None) -> None:
-        late, name = self._is_late(group), group.name
+    def _close(self, group: Group, reason: str, detail: str | None = None, policy: str | None = None) -> None:
+        late, name, policy = self._is_late(group), group.name, policy or self._policy
         del self.forming[name]
         self._maybe_late.pop(group, None)
         self.ready -= len(group.ready)
@@ -269,13 +282,13 @@ class Groups:
         if late:
             self._owe(name, -len(group.members))
             self._verdicts.append(Verdict(list(group.members), "group_late"))
-        elif self._policy == "partial" and group.ready:
+        elif policy == "partial" and group.ready:
             self._ledger.set_gap(name, self.size - len(group.ready), owed)
             self._verdicts.append(Verdict([sample for sample in group.members if sample not in group.ready], reason))
             self._on_whole(group.ready, group.value)
         else:
             self._ledger.set_gap(name, 0, owed)
-            why_lost = self._why_lost(group.value, len(group.ready), reason, detail)
+            why_lost = self._why_lost(group.value, len(group.ready), reason, detail) if policy == "raise" else None
             self._verdicts.append(Verdict(list(group.members), reason, group.value, why_lost))
 
     def _why_lost(self, value: Any, ready: int, reason: str, detail: str | None) -> str | None:

@@ -31,6 +31,8 @@ from streamq.protocol.messages import ConsumeOptions
 from streamq.selectors import Fifo
 from streamq.units.format import Kind
 
+_MEASURES_MAX = 256  # that the typical length is a running mean of
+
 
 class ReadySet(ABC):
     """The defaults are for samples that stand alone, are used once and never go stale."""
@@ -88,8 +90,20 @@ class ReadySet(ABC):
         """They were acknowledged. Returns those with no use left, and those that are ready again."""
         return samples, ()
 
-    def reject(self, samples: list[Sample]) -> None:
-        self.verdicts.append(Verdict(samples, "rejected"))
+    def reject(self, samples: list[Sample], reason: str) -> None:
+        """Give up leased samples, with their groups."""
+        self.verdicts.append(Verdict(samples, reason))
+
+    def dismiss(self, samples: Sequence[Sample], reason: str) -> None:  # noqa: B027
+        """Give up the groups of samples that are not leased, and raise no loss."""
+
+    def mates(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The members of their groups."""
+        return []
+
+    def batch_samples(self, options: ConsumeOptions) -> int | None:
+        """How many must be ready for a batch. With `max_tokens` it is an estimate, once there is a length to go by."""
+        return options.batch_size
 
     def broken(self, samples: Sequence[Sample]) -> list[Sample]:
         """Those of these leased samples whose groups have lost a member."""
@@ -115,6 +129,8 @@ class ReadyItems(ReadySet):
     ) -> None:
         super().__init__(options, table, ledger)
         self._samples = self._tokens = self._items = 0  # that wait to be picked
+        self._typical_tokens = 0.0  # of an item, lately
+        self._measures = 0
         self._width = options.group_size or 1
         self._table = table
         self._ledger = ledger
@@ -220,10 +236,25 @@ class ReadyItems(ReadySet):
             self._enter(item)
         return spent, reused
 
-    def reject(self, samples: list[Sample]) -> None:
+    def reject(self, samples: list[Sample], reason: str) -> None:
         for item in self._items_of(samples):
             self._forget(item)
-            self.verdicts.append(Verdict(list(item.samples), "rejected", item.group))
+            self.verdicts.append(Verdict(list(item.samples), reason, item.group))
+
+    def dismiss(self, samples: Sequence[Sample], reason: str) -> None:
+        if self.groups.in_use:
+            self._give_up(self._items_of(samples), reason)
+            self.groups.dismiss(samples, reason)
+
+    def mates(self, samples: Sequence[Sample]) -> list[Sample]:
+        gathering = [sample for group in self.groups.of(samples) for sample in group.members]
+        return gathering + [sample for item in self._items_of(samples) for sample in item.samples]
+
+    def batch_samples(self, options: ConsumeOptions) -> int | None:
+        if options.max_tokens is None or not self._typical_tokens:
+            return options.batch_size
+        items = max(math.ceil(options.max_tokens / self._typical_tokens), options.world_size or 1)
+        return min(items * self._width, options.batch_size or items * self._width)
 
     def broken(self, samples: Sequence[Sample]) -> list[Sample]:
         return [sample for item in self._items_of(samples) if item.short for sample in item.samples]
@@ -310,7 +341,10 @@ class ReadyItems(ReadySet):
         return item
 
     def _admit(self, samples: Sequence[Sample], group: Any) -> None:
-        self._enter(self._new_item(samples, group))
+        self._enter(item := self._new_item(samples, group))
+        if item.waiting and self.options.length_field is not None:
+            self._measures = min(self._measures + 1, _MEASURES_MAX)
+            self._typical_tokens += (max(item.tokens, 1) - self._typical_tokens) / self._measures
 
     def _enter(self, item: Item) -> None:
         samples = item.samples

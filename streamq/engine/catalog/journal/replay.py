@@ -11,6 +11,7 @@ from streamq.engine.catalog import records as r
 from streamq.engine.catalog.effects import Effect
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.ledger import Ledger, TaskRecord
+from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.changelog import DropLog
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.table import Clock, Table
@@ -33,6 +34,7 @@ class Replay:
         self._effects: list[Effect] = []  # which nobody carries out
         self.receipts: dict[str, list[int]] = {}
         self._now = now
+        self._authors: dict[tuple[str, int | None], Author] = {}
         self._image: list[Unit] = []
         self._unloaded: list[tuple[Ledger, r.TaskImage]] = []  # a task's image names samples, which come after it
         self._at: dict[tuple[int, int], Unit] = {}
@@ -73,7 +75,8 @@ class Replay:
             case r.Put():
                 commit = record.commit()
                 stream.table.freed.forget(record.keys)
-                stream.apply(commit, self._unit(commit.rows, record.place))
+                authors = [self._author(record.writer, id) for id in record.permits or [None] * len(record.keys)]
+                stream.apply(commit, self._unit(commit.rows, record.place), authors)
             case _ if isinstance(record, TaskRecord):
                 stream.tasks[record.task].ledger.apply(record)
             case r.Units():
@@ -130,19 +133,29 @@ class Replay:
             parts: list[Any] = list(image.parts)
             parts[::2] = [self._image[index] for index in parts[::2]]
             grown = tuple(int(number, 16) for number in image.grown)
-            sample = Sample(image.key, self._now, image.seq, 0, tuple(parts), image.tags, image.version, grown)
-            sample.done, sample.failure = int(image.done, 16), image.failure
+            sample = Sample(image.key, self._now, image.seq, 0, tuple(parts), image.tags, image.version)
+            sample.grown, sample.done = grown, int(image.done, 16)
+            sample.failure, sample.newest = image.failure, image.newest
             for unit, _ in sample.rows():
                 sample.mask |= unit.mask
             if image.chunked:
-                sample.chunked = {
-                    name: Chunks(c.form, c.sealed, c.bounds, [(self._image[i], row) for i, row in c.rows], c.versions)
-                    for name, c in image.chunked.items()
-                }
+                sample.chunked = {name: self._chunks(chunks) for name, chunks in image.chunked.items()}
                 sample.mask |= table.schema.mask_of(name for name, chunks in image.chunked.items() if chunks.sealed)
             for unit, _ in sample.rows():
                 unit.live += 1
             table.samples[sample.key] = sample
+
+    def _chunks(self, c: r.ChunksImage) -> Chunks:
+        rows = [(self._image[index], row) for index, row in c.rows]
+        return Chunks(
+            c.form, c.sealed, c.bounds, rows, c.versions, None if c.author is None else self._author(*c.author)
+        )
+
+    def _author(self, writer: str, permit: int | None) -> Author:
+        """It counts as lost, but its writer may come back and go on."""
+        if (writer, permit) not in self._authors:
+            self._authors[writer, permit] = Author(writer, permit, fate=Fate.LOST)
+        return self._authors[writer, permit]
 
 
 def _mark_dead_rows(stream: Stream) -> None:

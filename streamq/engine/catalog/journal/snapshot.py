@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from streamq.engine.catalog import records as r
-from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 from streamq.units.place import Place
@@ -63,9 +63,12 @@ def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
     parts = list(chain.from_iterable((index[unit], row) for unit, row in sample.whole_rows()))
     grown, done = [f"{number:x}" for number in sample.grown], f"{sample.done:x}"
     image = r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, done, None, sample.failure)
+    image.newest = sample.newest
     if sample.chunked:
-        image.chunked = {
-            name: r.ChunksImage(c.form, c.sealed, c.bounds[:], [(index[u], row) for u, row in c.rows], c.versions[:])
-            for name, c in sample.chunked.items()
-        }
+        image.chunked = {name: _chunks_image(chunks, index) for name, chunks in sample.chunked.items()}
     return image
+
+
+def _chunks_image(c: Chunks, index: dict[Unit, int]) -> r.ChunksImage:
+    rows, author = [(index[unit], row) for unit, row in c.rows], None if c.author is None else c.author.name
+    return r.ChunksImage(c.form, c.sealed, c.bounds[:], rows, c.versions[:], author)

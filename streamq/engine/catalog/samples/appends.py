@@ -1,46 +1,108 @@
-"""The rules for fields that grow chunk by chunk."""
+"""The rules for fields that grow chunk by chunk, which keep two attempts at an episode from being joined.
+
+A chunk may follow another attempt's chunks only if its writer shows that it means to: by saying where it starts, or by
+having read the field. A chunk that repeats an earlier one does nothing, once its writer has found their values equal.
+An attempt that has been replaced, or has gone another way, is *ousted*: it must read the field before it adds to it.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 
+from streamq.engine.catalog.samples.authors import Author
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
-from streamq.errors import SampleNotFound, SchemaError
+from streamq.errors import Repeated, SampleNotFound, SchemaError
 from streamq.protocol.messages import Chunk, Edit
 
 LENGTH_MAX = 1 << 56  # so that sums of lengths stay within 64 bits
+_REMEDY = "append(..., restart=True) starts the episode again; to resume it, get() the field and append from its end"
 
 
-def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema) -> None:
-    """Raise if `apply_edit` could not do it."""
+def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, author: Author) -> None:
+    """Raise if `apply_edit` must not do it."""
     chunked, written = (sample.chunked or {}, sample.mask) if sample else ({}, 0)
-    for name, chunk in (edit.append or {}).items():
-        where, chunks = f"field {name!r} of {key!r} in stream {schema.stream!r}", chunked.get(name)
-        length = chunks.length if chunks else 0
-        if chunks is not None and chunk.form != chunks.form:
-            raise SchemaError(f"{where} is made of {chunks.form}, so {chunk.form} cannot be appended to it", [key])
-        if chunks is not None and _repeats(chunk, chunks):
-            continue
-        if written & schema.bits.get(name, 0):
-            state = "sealed" if chunks else "written whole"
-            raise SchemaError(f"{where} is {state}, so nothing can be appended to it: put() replaces it", [key])
-        if length + chunk.length > LENGTH_MAX:
-            raise SchemaError(f"{where} would be longer than the limit of {LENGTH_MAX}", [key])
-        if chunk.offset not in (None, length):
-            raise SchemaError(
-                f"{where} has length {length}, and a chunk of {chunk.length} at offset={chunk.offset} neither goes on "
-                "from there nor repeats an earlier chunk: get() the field, and append from its end",
-                [key],
-            )
-    for name in edit.seal or ():
-        if name not in chunked and name not in (edit.append or ()) and not written & schema.bits.get(name, 0):
+    appended, repeated = edit.append or {}, False
+    for name in {*appended, *(edit.seal or ()), *(chunked if edit.seal_all else ())}:
+        chunks, chunk = chunked.get(name), appended.get(name)
+        is_written = bool(written & schema.bits.get(name, 0))
+        if chunks is None and chunk is None and not is_written:
             raise SampleNotFound(f"{key!r} of stream {schema.stream!r} has no field {name!r} to seal", [key])
+        if chunk is None:
+            fault = _fault_of_seal(chunks, author)
+        elif chunks is None and is_written:
+            fault = "is written whole, so nothing can be appended to it: put() replaces it"
+        elif chunks is None or edit.restart:
+            fault = _fault_of_chunk(chunk, Chunks(chunk.form, False, [0], [], []), author)
+        elif chunk.form == chunks.form and _repeats(chunk, chunks):
+            fault = _fault_of_repeat(chunk, chunks, author, edit, name in (edit.seal or ()))
+            repeated |= bool(chunk.length)
+        else:
+            fault = _fault_of_chunk(chunk, chunks, author)
+        if fault is not None:
+            raise SchemaError(f"field {name!r} of {key!r} in stream {schema.stream!r} {fault}", [key])
+    if repeated and edit.same is None:
+        raise Repeated(f"{key!r} of stream {schema.stream!r} has a chunk in that place", [key])
+
+
+def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
+    if chunk.form != chunks.form:
+        return f"is made of {chunks.form}, so {chunk.form} cannot be appended to it"
+    if chunks.sealed:
+        return "is sealed, so nothing can be appended to it: put() replaces it"
+    if chunks.length + chunk.length > LENGTH_MAX:
+        return f"would be longer than the limit of {LENGTH_MAX}"
+    if chunk.offset not in (None, chunks.length):
+        return (
+            f"has length {chunks.length}, and a chunk of {chunk.length} at offset={chunk.offset} neither goes on "
+            f"from there nor repeats an earlier chunk: {_REMEDY}"
+        )
+    means_to = not chunks.length or chunk.offset is not None or author.continues(chunks.author)
+    if _is_ousted(author, chunks) or not (means_to or author.peer in chunks.readers):
+        return f"has {chunks.length} items from another attempt, which this chunk would be joined to: {_REMEDY}"
+    return None
+
+
+def _fault_of_repeat(chunk: Chunk, chunks: Chunks, author: Author, edit: Edit, seals: bool) -> str | None:
+    if edit.same is False:
+        _oust(author, chunks)
+        return f"has other values at offset={chunk.offset}, from another attempt: {_REMEDY}"
+    if seals and not chunks.sealed and chunk.offset is not None and chunk.offset + chunk.length < chunks.length:
+        return f"goes on beyond this last chunk, to length {chunks.length}, from another attempt: {_REMEDY}"
+    return None
+
+
+def _fault_of_seal(chunks: Chunks | None, author: Author) -> str | None:
+    ousted = chunks is not None and not chunks.sealed and _is_ousted(author, chunks)
+    return f"is from another attempt, which may not be complete: {_REMEDY}" if ousted else None
+
+
+def restarted_fields(names: list[str], sample: Sample, author: Author) -> list[str]:
+    """Those named, and the other unsealed fields of the attempts that they take the place of."""
+    chunked = sample.chunked or {}
+    replaced = [chunked[name].author for name in names if name in chunked]
+    others = {old and old.name for old in replaced if not author.continues(old)}
+    stale = [name for name, chunks in chunked.items() if (chunks.author and chunks.author.name) in others]
+    return list(dict.fromkeys([*names, *(name for name in stale if not chunked[name].sealed)]))
+
+
+def restart(edit: Edit, sample: Sample, schema: Schema, author: Author) -> None:
+    """Empty the fields. The sample is then as old as the chunks that it has left."""
+    chunked, appended = sample.chunked or {}, edit.append or {}
+    for name in chunked.keys() & set(edit.restart or ()):
+        old = chunked.pop(name)
+        sample.mask &= ~schema.bits[name]
+        if name in appended:
+            chunked[name] = Chunks(appended[name].form, False, [0], [], [], ousted=old.ousted - {author.name})
+            if old.author is not None and old.author.name != author.name:
+                _oust(old.author, chunked[name])
+    versions = [version for chunks in chunked.values() for version in chunks.versions if version is not None]
+    sample.version, sample.newest = min(versions, default=None), max(versions, default=None)
 
 
 def apply_edit(
-    edit: Edit, sample: Sample, unit: Unit, row: int, version: int | None, schema: Schema
+    edit: Edit, sample: Sample, unit: Unit, row: int, version: int | None, schema: Schema, author: Author
 ) -> tuple[int, bool]:
     """Returns the fields that are sealed now, and whether the sample refers to the row."""
     kept = False
@@ -53,12 +115,31 @@ def apply_edit(
             chunks.rows.append((unit, row))
             chunks.versions.append(version)
             kept = True
+        elif not chunk.length:
+            continue
+        elif (chunk.offset or 0) + chunk.length < chunks.length:
+            if not author.continues(chunks.author):  # it has yet to show that the rest is what it would write
+                _oust(author, chunks)
+            continue
+        chunks.author = sample.author = author
+        chunks.readers = frozenset()
+        if chunks.ousted:
+            chunks.ousted -= {author.name}
     sealed = 0
     for name, chunks in (sample.chunked or {}).items():
         if edit.seal_all or name in (edit.seal or ()):
             chunks.sealed = True
             sealed |= schema.bits[name]
     return sealed, kept
+
+
+def _oust(author: Author, chunks: Chunks) -> None:
+    chunks.ousted |= {author.name}
+    chunks.readers -= {author.peer}
+
+
+def _is_ousted(author: Author, chunks: Chunks) -> bool:
+    return author.name in chunks.ousted and author.peer not in chunks.readers
 
 
 def _repeats(chunk: Chunk, chunks: Chunks) -> bool:

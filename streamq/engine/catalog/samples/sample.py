@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import msgspec
 
+from streamq.engine.catalog.samples.authors import Author
 from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import Tags
 
@@ -20,13 +21,16 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
     bounds: list[int]  # where each chunk starts, and then where the last one ends
     rows: list[tuple[Unit, int]]
     versions: list[int | None]
+    author: Author | None = None  # of the last chunk
+    readers: frozenset[int] = frozenset()  # the peers that have read it since
+    ousted: frozenset[tuple[str, int | None]] = frozenset()  # names of authors
 
     @property
     def length(self) -> int:
         return self.bounds[-1]
 
     def copy(self) -> Chunks:
-        return Chunks(self.form, self.sealed, list(self.bounds), list(self.rows), list(self.versions))
+        return Chunks(self.form, self.sealed, list(self.bounds), list(self.rows), list(self.versions), self.author)
 
 
 class Sample(msgspec.Struct, gc=False, eq=False):
@@ -38,13 +42,28 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     mask: int  # the fields that it has
     parts: tuple[Any, ...]  # unit, row, unit, row, ...: newest first, so the first with a field supplies it
     tags: Tags | None = None  # replaced, never changed, so plans can share it
-    version: int | None = None
+    version: int | None = None  # of its oldest write
+    author: Author | None = None  # who created it, or last appended to it
     grown: tuple[int, ...] = ()  # mask before, seq, ...: each later write that added a field
     done: int = 0  # tasks, as bits, that have acknowledged or dropped it
     leased: int = 0  # tasks that have it out on a lease
     gone: bool = False
     chunked: dict[str, Chunks] | None = None  # no field is both here and in `parts`
     failure: str | None = None
+    newest: int | None = None  # version, if it was written again
+
+    @property
+    def unsealed(self) -> bool:
+        return self.chunked is not None and not all(chunks.sealed for chunks in self.chunked.values())
+
+    @property
+    def is_orphan(self) -> bool:
+        return self.author is None or self.author.has_gone(unsealed=self.unsealed)
+
+    def note_reader(self, peer: int, names: Iterable[str]) -> None:
+        for chunks in filter(None, map((self.chunked or {}).get, names)):
+            if not chunks.sealed:
+                chunks.readers |= {peer}
 
     def whole_rows(self) -> Iterator[tuple[Unit, int]]:
         return zip(self.parts[::2], self.parts[1::2], strict=True)

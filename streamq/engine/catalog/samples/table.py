@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
-from streamq.engine.catalog.samples.appends import apply_edit
+from streamq.engine.catalog.samples.appends import apply_edit, restart
+from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
 from streamq.errors import SampleNotFound, name_some
-from streamq.protocol.messages import Commit
+from streamq.protocol.messages import Commit, Edit
 
 FREED_WINDOW_S = 60.0
-_FREED_KEYS_MAX = 65536
 
 
 class FreedKeys:
-    """Keys freed in the last `FREED_WINDOW_S`, or the last `_FREED_KEYS_MAX` if fewer; and at most twice that."""
+    """Keys freed in the last `FREED_WINDOW_S`, and at most twice that."""
 
     def __init__(self) -> None:
         self.recent: set[str] = set()
@@ -31,7 +31,7 @@ class FreedKeys:
         self._since = 0.0
 
     def age(self, now: float) -> None:
-        if now - self._since >= FREED_WINDOW_S or len(self.recent) >= _FREED_KEYS_MAX:
+        if now - self._since >= FREED_WINDOW_S:
             self.recent, self._older, self._since = set(), self.recent, now
 
     def among(self, keys: Sequence[str]) -> list[str]:
@@ -69,6 +69,7 @@ class Table:
         self.journalled = False
         self._watchers: dict[object, dict[Sample, Sample]] = {}
         self.freed = FreedKeys()
+        self.authors = Authors()
         self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
         self.closed = False
         self.failure: str | None = None
@@ -91,7 +92,7 @@ class Table:
         """How it was closed, for a message."""
         return "is finished" if self.failure is None else f"has failed ({self.failure})"
 
-    def write(self, unit: Unit, commit: Commit) -> Written:
+    def write(self, unit: Unit, commit: Commit, authors: Iterable[Author]) -> Written:
         samples, mask, seq, now = self.samples, unit.mask, self.seq, self.now
         keys, written = commit.keys, Written([], [], [])
         nothing = [None] * len(keys)
@@ -101,16 +102,16 @@ class Table:
         else:
             self.effects.append(Free(unit))
         rows = [0] * len(keys) if unit.shared else range(len(keys))
-        columns = commit.tags or nothing, commit.versions or nothing, commit.edits or nothing
-        for row, key, tags, version, edit in zip(rows, keys, *columns, strict=True):
+        columns = commit.tags or nothing, commit.versions or nothing, commit.edits or nothing, authors
+        for row, key, tags, version, edit, author in zip(rows, keys, *columns, strict=True):
             seq += 1
             sample = samples.get(key)
             if sample is None and edit is None:
-                samples[key] = sample = Sample(key, now, seq, mask, (unit, row) if mask else (), tags, version)
+                samples[key] = sample = Sample(key, now, seq, mask, (unit, row) if mask else (), tags, version, author)
                 written.created.append(sample)
                 continue
             if sample is None:
-                samples[key] = sample = Sample(key, now, seq, 0, ())
+                samples[key] = sample = Sample(key, now, seq, 0, (), author=author)
                 written.created.append(sample)
             else:
                 written.updated.append((sample, sample.mask))
@@ -118,7 +119,9 @@ class Table:
                 self._preserve(sample)
             gained = self._overwrite(sample, unit, row) if mask and not (edit and edit.append) else 0
             if edit is not None:
-                sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema)
+                if edit.restart and sample.chunked:
+                    self._restart(edit, sample, author)
+                sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema, author)
                 gained |= sealed
                 if edit.append and not kept:
                     self._let_go(unit, row)
@@ -130,8 +133,11 @@ class Table:
                 sample.mask |= gained
             if tags:
                 sample.tags = {**sample.tags, **tags} if sample.tags else tags
-            if version is not None and (sample.version is None or version < sample.version):
-                sample.version = version
+            if version is not None and version != sample.version:
+                known = [each for each in (sample.version, sample.newest, version) if each is not None]
+                sample.version, sample.newest = min(known), max(known)
+        if commit.permits and self.authors.promised:
+            self.authors.began(sample.author for sample in written.created)
         self.seq, self.written_at = seq, now
         self._announce(commit, written)
         return written
@@ -203,6 +209,12 @@ class Table:
             tagged = [key for key, tags in zip(commit.keys, commit.tags or (), strict=False) if tags]
             for key in dict.fromkeys([*(sample.key for sample in written.created), *tagged]):
                 self.tag_log.note(key, len(self.samples))
+
+    def _restart(self, edit: Edit, sample: Sample, author: Author) -> None:
+        before = sample.chunk_rows()
+        restart(edit, sample, self.schema, author)
+        for row in before.keys() - sample.chunk_rows().keys():
+            self._let_go(*row)
 
     def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:
         """Make a row the sample's newest, and let go of those that it hides. Returns its fields."""

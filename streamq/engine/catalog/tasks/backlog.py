@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -33,7 +33,6 @@ class Backlog:
         self._masks: Counter[int] = Counter()  # how many incomplete samples have each set of fields
         self.leased = 0
         self.unoffered: list[Loss] = []  # the ledger's losses that are not yet on their way to a consumer
-        self.last_batch = 1  # samples, over all ranks
         self.warned_at = float("-inf")  # when a consumer last got a `Timeout` about incomplete samples
 
     def need_of(self, options: ConsumeOptions) -> int:
@@ -52,8 +51,28 @@ class Backlog:
             for share in chain.from_iterable(self.ledger.steps.values()):
                 self.ready.adopt([sample for sample in share if sample.leased & self._bit])
             held = [sample for sample in held if not sample.leased & self._bit]
-        self._file(held)
+        self._file_afresh(held)
         self.drop([sample for sample in held if sample.failure is not None], "failed")
+        for sample in held if self.ledger.doomed else ():
+            if sample in self.ledger.doomed:
+                self.dismiss([sample], self.ledger.doomed[sample])
+        self.table.authors.some_gone = True
+
+    def _file_afresh(self, held: list[Sample]) -> None:
+        """Samples that were dropped before their groups were known take their places once more, and break them."""
+        groups, now = self.ready.groups, self.table.now
+        unseen = [
+            ([Sample("", now, 0, 0, (), tags, done=self._bit, failure=drop.detail) for tags in drop.tags], drop.reason)
+            for drop in self.ledger.unseen
+        ]
+        groups.expect([ghost for ghosts, _ in unseen for ghost in ghosts])
+        self._file(held)
+        for ghosts, reason in unseen:
+            if reason != "failed":
+                groups.dismiss(ghosts, reason)
+            groups.discard(ghosts, reason)
+        if unseen:
+            self.ledger.note_unseen([])
 
     def written(self, written: Written) -> None:
         created = written.created
@@ -77,8 +96,6 @@ class Backlog:
             self.ready.groups.expect(unready)
             self.ready.refresh(others)
         self.enforce()
-        if written.failed:
-            self.drop([sample for sample in written.failed if not sample.leased & self._bit], "failed")
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         """Lease a batch, as a share for the rank on each of `nodes`; or nothing."""
@@ -94,19 +111,46 @@ class Backlog:
             sample.leased |= self._bit
 
     def ack(self, samples: Sequence[Sample]) -> None:
+        self._drop_doomed(samples)
         spent, again = self.ready.spend(self._unlease(samples))
         self.ledger.conclude(spent, None)
         if again:
             self.drop([sample for sample in again if sample.failure is not None], "failed")
         self.enforce()
 
-    def reject(self, samples: Sequence[Sample]) -> None:
-        self.ready.reject([sample for sample in samples if sample.leased & self._bit])
+    def reject(self, samples: Sequence[Sample], reason: str = "rejected") -> None:
+        self.ready.reject([sample for sample in samples if sample.leased & self._bit], reason)
         self.enforce()
+
+    def dismiss(self, samples: Sequence[Sample], reason: str) -> None:
+        """Drop samples with their groups, and raise no loss. Those on a lease stay for its holder, until it ends."""
+        self.ledger.doom([sample for sample in samples if sample.leased & self._bit], reason)
+        samples = [sample for sample in samples if not (sample.leased | sample.done) & self._bit]
+        self.ready.dismiss(samples, reason)
+        self.enforce()
+        self.drop(samples, reason)
+
+    def abandon(self, samples: Sequence[Sample], reason: str) -> None:
+        """As `dismiss`, but a task that takes partial groups gets the rest of theirs."""
+        if samples:
+            (self.drop if self.ready.options.group_policy == "partial" else self.dismiss)(samples, reason)
+
+    def is_spoiled(self, samples: Sequence[Sample]) -> bool:
+        """Whether a batch that nobody has taken should be formed again."""
+        doomed = self.ledger.doomed
+        return self.ready.is_stale(samples) or bool(doomed and not doomed.keys().isdisjoint(samples))
+
+    def _drop_doomed(self, samples: Sequence[Sample]) -> None:
+        doomed, by_reason = self.ledger.doomed, dict[str, list[Sample]]()
+        for sample in samples if doomed else ():
+            if sample in doomed:
+                by_reason.setdefault(doomed[sample], []).append(sample)
+        for reason, some in by_reason.items():
+            self.reject(some, reason)
 
     def charge(self, samples: Sequence[Sample], attempts_max: int) -> None:
         """Count an attempt against leased samples, and drop those that have none left."""
-        samples = [sample for sample in samples if sample.leased & self._bit]
+        samples = [sample for sample in samples if sample.leased & self._bit and sample not in self.ledger.doomed]
         self.ledger.count_attempt(samples)
         spent = [sample for sample in samples if self.ledger.attempts[sample] >= attempts_max]
         self.lose(
@@ -114,6 +158,7 @@ class Backlog:
         )
 
     def give_back(self, samples: Sequence[Sample]) -> None:
+        self._drop_doomed(samples)
         self.drop([sample for sample in samples if sample.failure is not None], "failed")
         self.ready.restore(self._unlease(samples))
         self.enforce()
@@ -128,6 +173,8 @@ class Backlog:
         """Give up on samples, wherever they stand."""
         if samples := [sample for sample in samples if not sample.done & self._bit]:
             self.ready.discard(samples, [] if self.need is None else self._unfile(samples), reason)
+            if self.need is None and reason != "deleted":
+                self.ledger.note_unseen(self.ledger.describe(samples, reason))
             self.ledger.conclude(samples, reason)
         self.enforce()
 
@@ -158,11 +205,39 @@ class Backlog:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
 
-    def completable(self, promised: int = 0) -> int:
-        """Samples that cannot be picked yet, but need no more than `promised` new keys to get there."""
+    @property
+    def unfinished(self) -> int:
+        return len(self.incomplete) + self.ready.groups.ready
+
+    def awaited(self) -> Iterator[Sample]:
+        """Those that lack a field, or the rest of their group."""
+        return chain(self.incomplete, *(group.ready for group in self.ready.groups.forming.values()))
+
+    def awaits(self, sample: Sample) -> bool:
+        return sample in self.incomplete or sample in self.ready.groups
+
+    def may_have_read(self, sample: Sample, field: int) -> bool:
+        if self.need is None:
+            return bool((sample.done | sample.leased) & self._bit)
+        return bool(self.need & field) and sample not in self.incomplete
+
+    def gave_up_on(self, sample: Sample) -> bool:
+        """Whether the task dropped it while it still lacked a field."""
+        return bool(sample.done & self._bit and (self.need or 0) & ~sample.mask)
+
+    def completable(self, promised: int = 0, blocked: Container[Sample] = ()) -> int:
+        """Samples that cannot be picked yet, but need no more than `promised` new keys, and none that is `blocked`."""
         groups = self.ready.groups
         untagged = len(self.incomplete) - (groups.members - groups.ready)
-        return untagged + groups.completable(untagged + promised)
+        if blocked:
+            untagged -= sum(sample in blocked and sample not in groups for sample in self.incomplete)
+        return untagged + groups.completable(untagged + promised, blocked)
+
+    def held_up_by(self, samples: Collection[Sample]) -> int:
+        """How many wait for these to be finished, themselves included and stragglers aside."""
+        groups = self.ready.groups
+        alone = sum(sample in self.incomplete and sample not in groups for sample in samples)
+        return alone + sum(len(group.members) for group in groups.of(samples))
 
     def stragglers(self) -> int:
         """Samples that may be no more than the late members of groups that were given up."""
@@ -193,6 +268,15 @@ class Backlog:
             lacking.update(dict.fromkeys(self.lacks(mask), count))
         return dict(lacking)
 
+    def shortfalls(self) -> list[str]:
+        """`lacking`, in words that tell a field which was never written from one which is unsealed."""
+        some = (sample for sample in islice(self.incomplete, _LOOKAHEAD_SAMPLES) if sample.chunked)
+        unsealed = Counter(name for s in some for name in self.lacks(s.mask) if name in (s.chunked or ()))
+        absent = Counter(self.lacking()) - unsealed
+        return [f"{count} lack {name!r}" for name, count in absent.items()] + [
+            f"{count} have {name!r} unsealed" for name, count in unsealed.items()
+        ]
+
     def lacks(self, mask: int) -> list[str]:
         return self.table.schema.names((self.need or 0) & ~mask) or [f"tag {self._tag}"]
 
@@ -217,7 +301,7 @@ class Backlog:
         gathered = [sample for group in groups.forming.values() for sample in group.members]
         return {
             "admitted == acked + dropped + held": ledger.held == len(held),
-            "only held samples have counts": held.keys() >= {*ledger.attempts, *ledger.uses, *ledger.rejected},
+            "only held samples have counts": held.keys() >= {*ledger.attempts, *ledger.uses, *ledger.doomed},
             "each held sample is in one place": self.need is None
             or held == Counter([*self.incomplete, *ready]) + leased,
             "the totals are right": (self.leased, len(self.ready)) == (len(leased), len(ready)),

@@ -19,7 +19,7 @@ from streamq.protocol.messages import ConsumeOptions, Resumed, Revoke
 def _demand(consumer: Consumer) -> Hashable:
     """The options that competing consumers may differ in, and that decide whether there is anything for one."""
     options = consumer.options
-    return options.batch_size, options.max_tokens, options.on_incomplete, options.finish_grace
+    return options.batch_size, options.max_tokens, options.on_incomplete, options.finish_grace, options.max_wait
 
 
 class WaitingList:
@@ -107,7 +107,7 @@ class Competition(Delivery):
         return Offer(shares[0]) if shares else None
 
     def confirm(self, consumer: Consumer, lease: Lease) -> None:
-        if self._backlog.ready.is_stale(lease.samples):
+        if self._backlog.is_spoiled(lease.samples):
             self._backlog.give_back(lease.samples)
             self.void(consumer, lease)
 
@@ -125,11 +125,14 @@ class Competition(Delivery):
             self._backlog.charge(lease.samples, consumer.options.max_attempts)
         self._backlog.give_back(lease.samples)
 
-    def advance(self) -> None:
+    def recall(self) -> None:
+        """Only a consumer with `max_staleness` asks before it takes a batch. Any other may be too quick to stop."""
         for consumer in self._consumers:
-            for lease in consumer.leases.values():
-                if lease.untaken and not lease.confirmed:
+            for lease in [lease for lease in consumer.leases.values() if lease.untaken and not lease.confirmed]:
+                if consumer.options.max_staleness is not None:
                     self.confirm(consumer, lease)
+                elif consumer in self._stocked and self._backlog.is_spoiled(lease.samples):
+                    self._revoke(consumer, lease)
 
     def _may_end(self, consumer: Consumer) -> bool:
         """Not while another's batch may come back. One that itself waits for the end is ignored, or both would hang."""
@@ -161,6 +164,10 @@ class Competition(Delivery):
         for other, lease in reversed(spare):
             if coming < size and lease.state is State.PREFETCHED:
                 coming += places[lease]
-                lease.apply("revoke")
-                other.start_clock(lease, self._table.now)
-                self._notify(other, Revoke(lease.id))
+                self._revoke(other, lease)
+
+    def _revoke(self, consumer: Consumer, lease: Lease) -> None:
+        if lease.state is State.PREFETCHED:
+            lease.apply("revoke")
+            consumer.start_clock(lease, self._table.now)
+            self._notify(consumer, Revoke(lease.id))

@@ -37,7 +37,7 @@ class Delivery(ABC):
         self._backlog, self._ledger, self._table = backlog, backlog.ledger, backlog.table
         self._consumers = consumers
         self._stopwatch = stopwatch
-        self._waiting: dict[Consumer, None] = {}  # whose users are waiting, longest first
+        self._waiting: dict[Consumer, float] = {}  # whose users are waiting, and since when, longest first
 
     @abstractmethod
     def admit(self, options: ConsumeOptions, need: int) -> int:
@@ -67,8 +67,8 @@ class Delivery(ABC):
     def give_back(self, consumer: Consumer, lease: Lease) -> None: ...
 
     @abstractmethod
-    def advance(self) -> None:
-        """Take back the prefetched batches that have gone stale."""
+    def recall(self) -> None:
+        """Take back the prefetched batches that have gone stale, or have samples that were dropped."""
 
     @abstractmethod
     def leased(self, taken: bool = False) -> Iterator[Sample]:
@@ -88,8 +88,8 @@ class Delivery(ABC):
     def reject(self, samples: Sequence[Sample]) -> None:
         self._backlog.reject(samples)
 
-    def disband(self) -> None:  # noqa: B027
-        """Another delivery is about to take its place."""
+    def disband(self, options: ConsumeOptions) -> None:  # noqa: B027
+        """Another delivery, for these options, is about to take its place."""
 
     def explain(self) -> list[str]:
         return []
@@ -101,7 +101,7 @@ class Delivery(ABC):
         return [consumer for consumer in self._waiting if not consumer.untaken and consumer.has_slot]
 
     def begin_wait(self, consumer: Consumer) -> None:
-        self._waiting[consumer] = None
+        self._waiting.setdefault(consumer, self._table.now)
         self._stopwatch.mark(consumer, "transfer" if consumer.untaken else "samples", self._table.now)
 
     def end_wait(self, consumer: Consumer) -> None:
@@ -133,9 +133,9 @@ class Delivery(ABC):
 
     def _serve(self, consumer: Consumer) -> bool:
         """End a consumer's wait, with a batch or with the reason that there will be none."""
-        if self._offer(consumer):
+        table, max_wait = self._table, consumer.options.max_wait
+        if self._offer(consumer, flush=max_wait is not None and table.now - self._waiting[consumer] >= max_wait):
             return True
-        table = self._table
         if (fault := self._backlog.ready.fault) is not None:
             self._end(consumer, UsageError(f"{self._ledger.label} cannot form a batch, and keeps its samples: {fault}"))
             return True
@@ -163,8 +163,8 @@ class Delivery(ABC):
         keys = [sample.key for sample in islice(backlog.incomplete, 10_000)]
         error = Timeout(
             f"{self._ledger.label} is finished, but {len(backlog.incomplete)} samples ({name_some(keys)}) still lack "
-            f"{name_some(list(backlog.lacking()))}, and nothing was written for {grace:g} s: write or delete them, "
-            "or consume with on_incomplete='drop'",
+            f"{name_some(list(backlog.lacking()))} ({', '.join(backlog.shortfalls()[:5])}), and nothing was written "
+            f"for {grace:g} s: write, seal or delete them, or consume with on_incomplete='drop'",
             keys,
         )
         self._end(consumer, error)
@@ -190,7 +190,6 @@ class Delivery(ABC):
             error = SampleLost(f"{self._ledger.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
             self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
         else:
-            backlog.last_batch = len(offer.samples) * (options.world_size or 1) or 1
             plan, units, _ = plan_read(lease.id, offer.samples, options.fields, table.schema)
             beside = self._beside(consumer)
             plan = replace(plan, step=offer.step, group_by=options.group_by, readers=max(len(beside), 1))

@@ -6,7 +6,8 @@ on it is *pinned* in the ledger, and is over only when all seats have acknowledg
 share again. A loss is placed before some step, and every seat raises it there.
 
 After the engine restarts, seats that had got further than others are *doubted*, and get nothing. If any rank outlived
-the engine, the job goes on and they keep their lead. If all come back as new consumers, all repeat the open steps.
+the engine, or the others finish a step without those that had left cleanly, the job goes on and they keep their lead.
+If all come back as new consumers, all repeat the open steps.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from streamq.engine.catalog.ledger import Loss
+from streamq.engine.catalog.ledger import Ledger, Loss
 from streamq.engine.catalog.records import Seat
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.backlog import Backlog
@@ -50,13 +51,22 @@ class Step:
         return [sample for share in self.shares for sample in share]
 
 
+def _grouping(options: ConsumeOptions) -> str:
+    return repr((options.group_by, options.group_size))
+
+
+def _fits(shares: list[list[Sample]], ledger: Ledger, options: ConsumeOptions) -> bool:
+    """Whether ranks with these options can finish a pinned step. If not, its samples form new ones."""
+    return len(shares) == (options.world_size or 1) and ledger.grouping in ("", _grouping(options))
+
+
 def check_steps(backlog: Backlog, options: ConsumeOptions) -> None:
     """Raise if a pinned step, perhaps from before a restart, has samples that lack a field which is now asked for."""
     need, ledger = backlog.need_of(options), backlog.ledger
     for step, shares in ledger.steps.items():
         samples = (sample for share in shares for sample in share if sample.mask & need != need)
         lacking = [sample for sample in samples if not sample.done & ledger.bit]
-        if lacking and len(shares) == (options.world_size or 1):
+        if lacking and _fits(shares, ledger, options):
             keys = [sample.key for sample in lacking]
             raise SchemaError(
                 f"step {step} of {ledger.label} is not yet acknowledged by every rank, and {name_some(keys)} in it "
@@ -85,7 +95,7 @@ class Ranks(Delivery):
         self._final = False  # a seat has been told that there are no more steps
         self._steps: dict[int, Step] = {}
         for id, shares in list(ledger.steps.items()):
-            if len(shares) != self._ranks:
+            if not _fits(shares, ledger, options):
                 ledger.set_step(id, [])
                 continue
             for share in shares:
@@ -94,9 +104,10 @@ class Ranks(Delivery):
             self._steps[id] = Step(id, shares, standings.acked[id])
         self._placed = {loss: loss.step for loss in ledger.losses.values() if loss.step is not None}  # and their places
         backlog.unoffered = [loss for loss in ledger.losses.values() if loss.step is None]
+        ledger.grouping = _grouping(options)
         self._doubted = standings.ahead
         if self._steps or self._placed:  # whoever does not come back went down with the engine
-            self._crashed.update(self._all_seats())
+            self._crashed.update(set(self._all_seats()) - standings.departed)
 
     def admit(self, options: ConsumeOptions, need: int) -> int:
         label = self._ledger.label
@@ -120,6 +131,7 @@ class Ranks(Delivery):
     def join(self, consumer: Consumer, resumed: Resumed | None) -> None:
         self._seats[seat := _seat_of(consumer.options)] = consumer
         self._crashed.discard(seat)
+        self._standings.note("returned", self._standings.departed & {seat})
         self._nodes[seat[0]] = consumer.node
         self._fields[seat[1]] = consumer.options.fields
         self._resolve_doubt(seat, resumed is not None)
@@ -129,11 +141,7 @@ class Ranks(Delivery):
             self._placed.clear()
         if resumed is not None:
             self._resume(consumer, seat, resumed)
-        for step in list(self._steps.values()):
-            self._conclude_if_acked(step)
-        for loss in list(self._placed):
-            self._conclude_if_raised(loss)
-        self.dispatch()
+        self._review()
 
     def _resume(self, consumer: Consumer, seat: Seat, resumed: Resumed) -> None:
         """A rank that reconnects says where it stands. It keeps the unacknowledged batches that it has in hand."""
@@ -191,25 +199,30 @@ class Ranks(Delivery):
         """Once every seat has crashed, the job has restarted: all repeat the open steps, even those that were ahead."""
         del self._seats[seat := _seat_of(consumer.options)]
         self._hungry.pop(consumer, None)
-        if not clean:
+        if clean:
+            self._standings.note("left", [seat])
+        else:
             self._crashed.add(seat)
         if len(self._crashed) == self._ranks * self._replicas:
             self._final = False
             self._crashed.clear()
             self._doubted.clear()
             self._standings.rewind()
+        if self._is_everyone(self._standings.departed):  # the job is over, so they show nothing about the next one
+            self._standings.note("returned", self._standings.departed)
         if not self._seats:
             self._dissolve(self._ledger.next_step)
         self.dispatch()
 
-    def disband(self) -> None:
-        """The task goes on with other options. Shares that their own ranks have acknowledged are done."""
+    def disband(self, options: ConsumeOptions) -> None:
+        """Shares that their own ranks have acknowledged are done, unless other groups may need them to be whole."""
+        regrouped = options.group_by is not None and _grouping(options) != self._ledger.grouping
         self._standings.note("rewound", self._doubted)
         for step in self._steps.values():
             self._ledger.set_step(step.id, [])
             for rank, share in enumerate(step.shares):
-                if all((rank, index) in step.acked for index in range(self._replicas)):
-                    self._conclude(share)
+                if not regrouped and all((rank, index) in step.acked for index in range(self._replicas)):
+                    self._backlog.ack(share)
                 else:
                     self._backlog.give_back(share)
         self._steps.clear()
@@ -259,17 +272,19 @@ class Ranks(Delivery):
         step = self._step(lease)
         self._standings.note("acked", [_seat_of(consumer.options)], step.id)
         self._conclude_if_acked(step)
+        self._go_on_without_departed()
 
     def raised(self, consumer: Consumer, loss: Loss) -> None:
         self._standings.note("raised", [_seat_of(consumer.options)], loss.id)
         self._conclude_if_raised(loss)
+        self._go_on_without_departed()
 
     def reject(self, samples: Sequence[Sample]) -> None:
         """With replicas, they are dropped only once the step is over: the other seats must get the same samples."""
         if self._replicas == 1:
             self._backlog.reject(samples)
         else:
-            self._ledger.mark_rejected([sample for sample in samples if not sample.done & self._ledger.bit])
+            self._ledger.doom(samples, "rejected")
 
     def give_back(self, consumer: Consumer, lease: Lease) -> None:
         """A replica's seats share their attempts: samples are charged only when one gets ahead of the others."""
@@ -284,9 +299,9 @@ class Ranks(Delivery):
             if later.untaken and _turn(later.step, later.loss) > _turn(lease.step, lease.loss):
                 self.void(consumer, later)
 
-    def advance(self) -> None:
+    def recall(self) -> None:
         for step in self._steps.values():
-            if step.id >= self._ledger.next_step and self._backlog.ready.is_stale(step.samples):
+            if step.id >= self._ledger.next_step and self._backlog.is_spoiled(step.samples):
                 self._dissolve(step.id)
                 return
 
@@ -333,6 +348,21 @@ class Ranks(Delivery):
         self._doubted.clear()
         standings.note("decided", standings.rejoined)
 
+    def _go_on_without_departed(self) -> None:
+        """A rank has finished a step while the only ones missing had left cleanly. So the job did not start again."""
+        standings = self._standings
+        if self._doubted and self._is_everyone(standings.rejoined | standings.departed):
+            self._doubted.clear()
+            standings.note("decided", standings.rejoined)
+            self._review()
+
+    def _review(self) -> None:
+        for step in list(self._steps.values()):
+            self._conclude_if_acked(step)
+        for loss in list(self._placed):
+            self._conclude_if_raised(loss)
+        self.dispatch()
+
     def _place_losses(self, options: ConsumeOptions) -> None:
         """New losses go after every step that is formed, since some ranks may have had those already."""
         for loss in self._backlog.unoffered:
@@ -371,16 +401,12 @@ class Ranks(Delivery):
         if self._is_everyone(step.acked) and not self._doubted:
             del self._steps[step.id]
             self._ledger.set_step(step.id, [])
-            self._conclude(step.samples)
+            self._backlog.ack(step.samples)
 
     def _conclude_if_raised(self, loss: Loss) -> None:
         if self._is_everyone(self._standings.raised.get(loss.id, set())) and not self._doubted:
             del self._placed[loss]
             self._ledger.set_loss(loss.id, None, [])
-
-    def _conclude(self, samples: list[Sample]) -> None:
-        self._backlog.reject([sample for sample in samples if sample in self._ledger.rejected])
-        self._backlog.ack(samples)
 
     def _dissolve(self, first: int) -> None:
         """Undo the steps from `first` on, and the losses among them, which nobody has taken."""

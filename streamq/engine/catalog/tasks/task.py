@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from streamq.engine.catalog.batching.selector import GuardedSelector, SelectorLoader
 from streamq.engine.catalog.ledger import Ledger
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.tasks.backlog import Backlog
 from streamq.engine.catalog.tasks.competing import Competition
@@ -42,6 +44,7 @@ class Task:
         self.options: ConsumeOptions | None = None  # of the latest consumer
         self.stopwatch = Stopwatch("open", "samples", "transfer")  # time connected, and time spent waiting
         self._table = table
+        self._paces: deque[tuple[int, int]] = deque(maxlen=2)  # of the latest advances: samples taken, versions gained
         self._delivery: Delivery = Competition(self.backlog, self.consumers, self.stopwatch)
 
     # What consumers do.
@@ -66,7 +69,7 @@ class Task:
             progress = self.ledger.acked + self.ledger.reused
             selector = GuardedSelector(options.selector, load_selector(options, progress)) if terms(options) else None
             if not same:
-                self._delivery.disband()
+                self._delivery.disband(options)
                 parts = backlog, self.consumers, self.stopwatch
                 self._delivery = Ranks(*parts, options) if has_ranks(options) else Competition(*parts)
             backlog.bind(need, options, selector)
@@ -140,12 +143,25 @@ class Task:
         self._give_back(consumer, lease)
         self._delivery.dispatch()
 
-    def advance(self) -> None:
-        taken = self._delivery.leased(taken=True)
+    def advance(self, versions: int) -> None:
+        taken, before = self._delivery.leased(taken=True), self.ledger.trained
         self.ledger.trained = self.ledger.acked + sum(not sample.done & self.ledger.bit for sample in taken)
+        if versions > 0 and self.ledger.trained > before:
+            self._paces.append((self.ledger.trained - before, versions))
         self.backlog.ready.advance()
         self.backlog.enforce()
-        self._delivery.advance()
+        self._delivery.recall()
+
+    def dismiss(self, samples: Sequence[Sample], reason: str) -> None:
+        self.backlog.dismiss(samples, reason)
+        self._delivery.recall()
+
+    def samples_allowed(self, batch: int) -> int:
+        """What `max_staleness + 1` versions take: as its consumers say, or else by the lesser of the last two."""
+        assert self.options is not None
+        staleness, batches = self.options.max_staleness or 0, self.options.batches_per_version
+        seen = min((taken * (staleness // versions + 1) for taken, versions in self._paces), default=0)
+        return (staleness + 1) * batch * batches if batches else max((staleness + 1) * batch, seen)
 
     def tick(self) -> None:
         now, expired = self._table.now, []
@@ -168,7 +184,7 @@ class Task:
     def explain(self, consumer: Consumer) -> str:
         backlog = self.backlog
         facts = backlog.ready.explain(consumer.options)
-        facts[1:1] = [f"{count} lack {name!r}" for name, count in backlog.lacking().items()]
+        facts[1:1] = backlog.shortfalls()
         if backlog.leased:
             facts.append(f"{backlog.leased} are leased and not yet acknowledged")
         if not self.ledger.admitted:

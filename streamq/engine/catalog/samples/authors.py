@@ -1,0 +1,107 @@
+"""Who is making which samples: a stream's writers, and their permits from `pace`.
+
+Each sample and each appended field points to its author, so an author's end is one assignment, however much it wrote.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from streamq.protocol.messages import Commit
+
+Ticket = tuple[int, int]  # a peer, and a number of its choosing
+
+
+class Fate(enum.Enum):
+    WORKING = enum.auto()
+    ENDED = enum.auto()  # its block or its client came to a clean end
+    LOST = enum.auto()  # it raised or died, or is known only from a journal
+
+
+@dataclass(eq=False, slots=True)
+class Author:
+    """A client, or one `pace` block of a client. It stands for one attempt at whatever it writes."""
+
+    writer: str  # names the client, on all its connections
+    permit: int | None = None
+    client: Author | None = None  # a permit's
+    peer: int = 0
+    fate: Fate = Fate.WORKING
+    granted: int = 0  # samples
+    promised: int = 0  # those of them that it has not begun
+
+    @property
+    def name(self) -> tuple[str, int | None]:
+        """After a clean end, a block's work is its client's."""
+        return self.writer, None if self.fate is Fate.ENDED else self.permit
+
+    def has_gone(self, *, unsealed: bool) -> bool:
+        """A client that ends cleanly may have left whole fields for others to write, but not a seal."""
+        fate = self.fate if self.client is None or self.fate is Fate.LOST else self.client.fate
+        return fate is Fate.LOST or (unsealed and fate is Fate.ENDED)
+
+    def continues(self, earlier: Author | None) -> bool:
+        """Whether this is the same attempt. A block's helper threads write as its client."""
+        if earlier is None or earlier.writer != self.writer:
+            return False
+        return earlier.name[1] in (None, self.permit) or (self.permit is None and earlier.fate is Fate.WORKING)
+
+
+SILENT = Author("", fate=Fate.LOST)  # takes over samples that everything waits for, and that nobody writes to
+
+
+class Authors:
+    def __init__(self) -> None:
+        self._clients: dict[int, Author] = {}  # by peer
+        self._permits: dict[Ticket, Author] = {}
+        self.granted = self.promised = 0  # over all permits
+        self.some_gone = False  # whether it is worth looking for abandoned samples
+
+    def of(self, peer: int, commit: Commit) -> list[Author]:
+        """One for each row."""
+        client = self._client(peer)
+        if commit.writer is not None:
+            client.writer = commit.writer[0]
+        if commit.permits is None:
+            return [client] * len(commit.keys)
+        authors = {id: self._permits.get((peer, id or 0)) or Author("", id, client, peer) for id in set(commit.permits)}
+        for author in authors.values():
+            author.writer = client.writer
+        return [client if id is None else authors[id] for id in commit.permits]
+
+    def began(self, authors: Iterable[Author | None]) -> None:
+        """Each has created a sample, which now counts for itself."""
+        for author in authors:
+            if author is not None and author.promised:
+                author.promised -= 1
+                self.promised -= 1
+
+    def grant(self, peer: int, id: int, samples: int) -> None:
+        self.end(peer, id, Fate.ENDED)
+        self._permits[peer, id] = Author("", id, self._client(peer), peer, granted=samples, promised=samples)
+        self.granted += samples
+        self.promised += samples
+
+    def end(self, peer: int, id: int, fate: Fate) -> None:
+        if (author := self._permits.pop((peer, id), None)) is not None:
+            self.granted -= author.granted
+            self.promised -= author.promised
+            author.fate, author.promised = fate, 0
+            self.some_gone |= fate is Fate.LOST
+
+    def leave(self, peer: int, fate: Fate) -> None:
+        if (client := self._clients.pop(peer, None)) is not None:
+            client.fate, self.some_gone = fate, True
+            for _, id in [ticket for ticket in self._permits if ticket[0] == peer]:
+                self.end(peer, id, Fate.LOST)
+
+    def adds_up(self) -> bool:
+        permits = self._permits.values()
+        return (self.granted, self.promised) == (sum(a.granted for a in permits), sum(a.promised for a in permits))
+
+    def _client(self, peer: int) -> Author:
+        if peer not in self._clients:
+            self._clients[peer] = Author(f"peer {peer}", peer=peer)
+        return self._clients[peer]

@@ -1,0 +1,170 @@
+"""A sample is never a mixture of two attempts at an episode, and one whose writer has gone can be resumed."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+import streamq
+from tests.batches.helpers import GROUPS, consume, drops, members, put
+from tests.support import task_stats, until_equal
+
+
+async def append(stream, *chunks, offsets=None, key="e", **options):
+    for index, chunk in enumerate(chunks):
+        await stream.append(key, {"x": torch.tensor(chunk)}, offset=offsets and offsets[index], **options)
+
+
+async def value(stream, key="e", field="x"):
+    return (await stream.get([key]))[field][0].tolist()
+
+
+@pytest.fixture(params=["restore", "another client", "a block that raised"])
+async def second(request, sq, tmp_path):
+    """The stream of a second attempt, after a first that wrote [1, 1] and [5, 5]."""
+    stream = await sq.stream("s")
+    if request.param == "a block that raised":
+        async with consume(stream, max_staleness=0):
+            with pytest.raises(KeyError):
+                async with stream.pace():
+                    await append(stream, [1, 1], [5, 5])
+                    raise KeyError
+    else:
+        await append(stream, [1, 1], [5, 5])
+    if request.param == "restore":
+        await sq.checkpoint(tmp_path / "saved")
+        await sq.restore(tmp_path / "saved")
+    async with streamq.connect(sq.address) as other:
+        yield await other.stream("s") if request.param == "another client" else stream
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 2, 4], [0, 1, 3]])
+async def test_a_second_attempt_is_refused_until_it_restarts(second, offsets):
+    with pytest.raises(streamq.SchemaError, match="restart=True"):
+        await append(second, [1, 1], [7, 7], [8, 8], offsets=offsets)
+    await append(second, [1, 1], restart=True)
+    await append(second, [7, 7], [8, 8], offsets=offsets and [2, 4])
+    assert await value(second) == [1, 1, 7, 7, 8, 8]
+
+
+async def test_chunks_behind_one_that_differs_are_refused_too(second):
+    calls = [append(second, chunk, offsets=[at]) for at, chunk in [(0, [1, 1]), (2, [7, 7]), (4, [8, 8])]]
+    outcomes = await asyncio.gather(*calls, second.seal("e"), return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [type(None), *[streamq.SchemaError] * 3]
+    assert await value(second) == [1, 1, 5, 5]
+
+
+async def test_a_shorter_attempt_does_not_seal_a_longer_one(second):
+    with pytest.raises(streamq.SchemaError, match="restart=True"):
+        await append(second, [1, 1], offsets=[0], seal=True)
+    await append(second, [1, 1], offsets=[0])
+    with pytest.raises(streamq.SchemaError, match="restart=True"):
+        await second.seal("e")
+
+
+@pytest.mark.parametrize("way", ["repeats", "offset", "get"])
+async def test_a_true_repeat_and_a_deliberate_resume_go_on(second, way):
+    if way == "repeats":
+        await append(second, [1, 1], [5, 5], offsets=[0, 2])
+    elif way == "get":
+        await second.get(["e"])
+    await append(second, [8], offsets=[4] if way == "offset" else None)
+    await append(second, [9], seal=True)
+    assert await value(second) == [1, 1, 5, 5, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "other"),
+    [
+        (torch.tensor([float("nan")], dtype=torch.bfloat16), torch.tensor([1], dtype=torch.bfloat16)),
+        (np.array([[1.0, np.nan]]), np.array([[2.0, np.nan]])),
+        ([{"role": "tool", "ids": torch.ones(2)}], [{"role": "tool", "ids": torch.zeros(2)}]),
+        ("ab", "ac"),
+    ],
+)
+async def test_repeats_of_every_kind_are_compared_by_value(stream, chunk, other):
+    for _ in range(2):
+        await stream.append("e", {"x": chunk}, offset=0)
+    with pytest.raises(streamq.SchemaError, match="other values at offset=0"):
+        await stream.append("e", {"x": other}, offset=0)
+
+
+async def test_a_worker_that_was_replaced_can_add_nothing(client, stream):
+    await stream.append("e", {"x": torch.tensor([1, 1]), "log": ["first"]}, version=0)
+    follower = stream.follow("e", "x")
+    await anext(follower)
+    async with streamq.connect(client.address) as other:
+        retry = await other.stream(stream.name)
+        await append(retry, [2, 2], restart=True, version=3)
+        for late in append(stream, [5]), append(stream, [5], offsets=[2]), stream.seal("e"):
+            with pytest.raises(streamq.SchemaError, match="another attempt"):
+                await late
+        with pytest.raises(streamq.ProducerFailed, match="started again"):
+            await anext(follower)
+        await append(retry, [3], seal=True, version=3)
+        batch = await retry.get(["e"])
+        assert (batch.fields, batch["x"][0].tolist(), batch.versions) == (["x"], [2, 2, 3], [3])
+        with pytest.raises(streamq.SchemaError, match=r"sealed, .* delete\(\) the key"):
+            await append(retry, [4], restart=True)
+
+
+async def test_an_episode_restarts_with_its_sealed_prompt(stream):
+    async with consume(stream, ["prompt", "x"]) as batches:
+        for attempt in 1, 2:
+            await stream.append("e", {"prompt": torch.tensor([attempt])}, seal=True, restart=True)
+            await append(stream, [attempt], restart=True, seal=attempt == 2)
+        batch = await anext(batches)
+        assert (batch["prompt"][0].tolist(), batch["x"][0].tolist()) == ([2], [2])
+
+
+def _begin_a_group_and_wait(pipe, address, name):
+    with streamq.sync.connect(address) as sq, (stream := sq.stream(name)).pace(2) as version:
+        for key in members("a"):
+            stream.append(key, {"x": torch.tensor([1])}, tags={"g": "a"}, version=version)
+        pipe.send(None)
+        pipe.recv()
+
+
+@pytest.mark.parametrize("end", ["resumed", "stale", "deadline", "finished"])
+async def test_a_dead_workers_episodes_are_resumed_or_freed_for_every_task(client, spawn, end):
+    stream = await client.stream(f"abandoned-{end}", tasks=["score", "train"])
+    options = {**GROUPS, "max_staleness": 0, "finish_grace": 0}
+    options |= {"group_deadline": 0.05, "group_policy": "drop"} if end == "deadline" else {}
+    async with consume(stream, task="train", **options) as batches, consume(stream, task="score"):
+        worker = spawn(_begin_a_group_and_wait, client.address, stream.name)
+        await worker.recv()
+        assert await stream.list_abandoned() == {}
+        worker.kill()
+        if end != "deadline":
+            await until_equal(stream.list_abandoned, {key: {"g": "a"} for key in members("a")})
+        if end == "resumed":
+            for key in members("a"):
+                await append(stream, [2], offsets=[1], key=key, seal=True)
+            assert [row.tolist() for row in (await anext(batches))["x"]] == [[1, 2]] * 2
+            return
+        await (stream.finish() if end == "finished" else stream.advance(1))
+        await until_equal(lambda: task_stats(client, stream, "dropped", "score"), {"abandoned": 2})
+        assert (await client.stats())["streams"][stream.name]["samples"] == 0
+        assert ("group_deadline" if end == "deadline" else "abandoned", members("a"), "a") in await drops(stream)
+        if end == "finished":
+            assert await anext(batches, None) is None
+
+
+async def test_a_producer_that_has_left_cleanly_abandons_only_what_is_unsealed(client, stream):
+    async with consume(stream, ["x", "reward"]):
+        async with streamq.connect(client.address) as other:
+            await put(theirs := await other.stream(stream.name), "whole")
+            await append(theirs, [1])
+        assert list(await stream.list_abandoned()) == ["e"]
+
+
+async def test_abandoned_episodes_make_way_in_a_full_engine(start):
+    sq = await start(memory="4MiB")
+    stream, chunk = await sq.stream("s"), torch.zeros(1 << 20, dtype=torch.uint8)
+    async with consume(stream) as batches:
+        async with streamq.connect(sq.address) as other:
+            for key in "abc":
+                await (await other.stream("s")).append(key, {"x": chunk})
+        _, batch = await asyncio.gather(stream.put("new", {"x": chunk}), anext(batches))
+    assert batch.keys == ["new"] and (await drops(stream))[0] == ("abandoned", ["a", "b"], None)
