@@ -18,7 +18,7 @@ from streamq.tiers.ssd import off_loop
 
 NAME = "streamq.journal"
 DRAFT = NAME + ".new"
-VERSION = 1
+VERSION = 2
 _MAGIC = b"SQJOURNL"
 _HEADER = struct.Struct("<8sIQ")  # magic, version, salt
 _MARK = b"SQFR"
@@ -73,8 +73,8 @@ def read_records(directory: str) -> Iterator[AnyRecord]:
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise StorageError(f"{path!r} is not a streamq journal")
     _, version, salt = _HEADER.unpack_from(data)
-    if version != VERSION:
-        raise StorageError(f"{path!r} has format version {version}, and this streamq reads {VERSION}: upgrade streamq")
+    if not 1 <= version <= VERSION:
+        raise StorageError(f"{path!r} has format version {version}, and this streamq reads up to {VERSION}: upgrade it")
     at, whole = _HEADER.size, False
     while (body := _frame_at(data, at, salt)) is not None:
         try:
