@@ -109,7 +109,7 @@ class EngineOptions:
     )
     spill_dir: bytes | None = _option("spill_dir", absolute_path, "DIR", "Where to put what does not fit in memory.")
     spill_bytes: int | None = _option(
-        "spill_limit", parse_size, "SIZE", "The most to spill.  [default: 90% of the free space]"
+        "spill_limit", parse_size, "SIZE", "The most to spill.  [default: under a third of the free space]"
     )
     # The default is well beyond a slow training step, during which nothing is read.
     full_timeout_s: float = _option(

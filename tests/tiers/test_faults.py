@@ -79,6 +79,37 @@ async def test_a_disk_that_fills_gives_backpressure_until_there_is_room(start, t
         assert await drain(stream) == keys
 
 
+async def test_the_default_limit_leaves_room_for_checkpoints_which_can_be_restored(no_leaks, tmp_path):
+    with small_disk(tmp_path, 24 * MiB) as disk:
+        async with streamq.start(memory="1MiB", spill_dir=disk) as sq:
+            keys, error = await fill_up(await sq.stream("s"), 64 * KiB)
+            assert len(keys) * 64 * KiB > 3 * MiB and "leaves room on that disk" in str(error)
+            for name in ("first", "first", "second"):
+                await sq.checkpoint(disk / name)
+            (disk / "model").write_bytes(bytes(MiB))
+        async with streamq.start(memory="1MiB", spill_dir=disk) as sq:
+            await sq.restore(disk / "second")
+            await (stream := await sq.stream("s")).finish()
+            assert await drain(stream) == keys
+
+
+async def test_the_default_limit_follows_what_other_writers_leave(start, tmp_path):
+    with small_disk(tmp_path, 32 * MiB) as disk:
+        sq = await start("1MiB", spill_dir=disk)
+        (disk / "ballast").write_bytes(bytes(22 * MiB))
+
+        async def has_shrunk():
+            return await spill_stats(sq, "limit_bytes") < 3 * MiB
+
+        await eventually(has_shrunk)
+        keys, _ = await fill_up(stream := await sq.stream("s"), 64 * KiB)
+        assert shutil.disk_usage(disk).free > 7 * MiB and not await spill_stats(sq, "error")
+        (disk / "ballast").unlink()
+        keys += await fill(stream, 64, 64 * KiB, "more")
+        await stream.finish()
+        assert await drain(stream) == keys
+
+
 async def test_data_stays_in_dram_when_the_directory_is_gone(start, tmp_path):
     sq = await start("1MiB", spill_dir=tmp_path / "spill")
     shutil.rmtree(tmp_path / "spill")

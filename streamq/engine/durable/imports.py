@@ -72,7 +72,7 @@ class Import:
         inventory, spill, transfers = self._inventory, self._tiers.spill, self._tiers.transfers
         for group in groups(inventory.find(unit.id for unit in units if unit.nodes), transfers.group_bytes):
             nbytes = diskio.cover(places_of(group))[1]
-            disk = spill.segments if spill.disk_bytes + nbytes <= spill.limit_bytes else None
+            disk = spill.segments if spill.disk_bytes + nbytes <= spill.restore_limit_bytes else None
             ceiling = inventory.budget_bytes // 2 if disk else inventory.budget_bytes
             while not (loaded := await self._load(group, ceiling)) and await self._spread():
                 pass

@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from streamq.engine.node.tiers.admission import Admission
 from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
+from streamq.engine.node.tiers.spill_limit import DiskShare
 from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.engine.node.tiers.upstream import Upstream
 from streamq.sizes import format_size
@@ -34,6 +36,8 @@ class Spill:
         self._policy = Placement(inventory.budget_bytes, inventory.heat)
         self.segments: Segments | None = None
         self.limit_bytes = 0  # of spill files, and of durable units that have left DRAM
+        self._share: DiskShare | None = None  # which sets the limit, unless the user has
+        self._segment_bytes_max = 0
         self._error: str | None = None
         self._failed_at = float("-inf")
         self._wake = asyncio.Event()
@@ -42,6 +46,24 @@ class Spill:
         self._prefetched: object = None  # how they stood after the last look ahead
         self._prefetch_after = 0.0
         self._prefetch_timer: asyncio.TimerHandle | None = None
+
+    def open(self, directory: str, segment_bytes_max: int, limit_bytes: int | None) -> None:
+        self.segments, self._segment_bytes_max = Segments(directory, 0, sync=False), segment_bytes_max
+        self._inventory.disks.append(self.segments)
+        if limit_bytes is None:
+            self._share = DiskShare(directory, lambda: self.disk_bytes)
+        self.limit_bytes = limit_bytes or 0
+        self._resize()
+
+    def start(self, tasks: TaskGroup) -> None:
+        tasks.start_soon(self._run)
+        if self._share is not None:
+            tasks.start_soon(self._share.follow, self._resize)
+
+    @property
+    def restore_limit_bytes(self) -> int:
+        """A restore may take the room that the default leaves for checkpoints, which its own may be using already."""
+        return self.limit_bytes if self._share is None else self._share.most_bytes
 
     @property
     def busy(self) -> bool:
@@ -79,13 +101,20 @@ class Spill:
         self._policy.resize(inventory.budget_bytes)
         if any(inventory.disk_only_bytes.values()):
             self._prefetch()
-        pressed = (inventory.used_bytes > self._policy.high_bytes or self._admission.waiting) and self.limit_bytes
+        pressed = (inventory.used_bytes > self._policy.high_bytes or self._admission.waiting) and (
+            self.limit_bytes or self.disk_bytes
+        )
         if pressed and (time.monotonic() >= self._futile_until or self._pressure() != self._futile):
             self._wake.set()
 
-    async def run(self) -> None:
-        if self.segments is not None:
-            self.segments.slack_bytes = self.limit_bytes * 3 // 4
+    def _resize(self) -> None:
+        assert self.segments is not None
+        if self._share is not None:
+            self.limit_bytes = self._share.limit_bytes(self._inventory.budget_bytes)
+        self.segments.segment_bytes = min(self._segment_bytes_max, self.limit_bytes // 8)
+        self.segments.slack_bytes = self.limit_bytes * 3 // 4
+
+    async def _run(self) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
@@ -106,7 +135,9 @@ class Spill:
         if self.segments is None:
             return "there is no spill_dir"
         failing = f", and writing there fails ({self._error})" if self._error else ""
-        return f"{format_size(self.disk_bytes)} of spill_limit={format_size(self.limit_bytes)} is in use{failing}"
+        default = " (the default, which leaves room on that disk for checkpoints)" * bool(self._share)
+        limit = f"spill_limit={format_size(self.limit_bytes)}{default}"
+        return f"{format_size(self.disk_bytes)} of {limit} is in use{failing}"
 
     def stats(self) -> dict[str, Any]:
         return {

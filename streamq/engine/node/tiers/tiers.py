@@ -22,7 +22,6 @@ from streamq.engine.node.tiers.upstream import Upstream
 from streamq.engine.turn import Turn
 from streamq.protocol.messages import Message
 from streamq.sizes import MiB
-from streamq.tiers import diskio
 from streamq.tiers.dram import Arena
 from streamq.tiers.ssd import Segments, spill_directory
 
@@ -65,10 +64,7 @@ class Tiers:
         self.data_dir = DataDir(data, inventory, self.transfers, upstream)
         self.compaction = Compaction(inventory, self.admission, self.transfers, self.data_dir)
         if spill_path is not None:
-            limit = diskio.free_bytes(spill_path) * 9 // 10 if options.spill_bytes is None else options.spill_bytes
-            self.spill.segments = Segments(spill_path, min(segment_bytes, limit // 8), sync=False)
-            self.spill.limit_bytes = limit
-            inventory.disks.append(self.spill.segments)
+            self.spill.open(spill_path, segment_bytes, options.spill_bytes)
         if self.data_dir.present:
             inventory.disks.append(data)
         self.stalls: list[Callable[[], str | None]] = [self.hbm.stalled]  # each names a peer that is holding up space
@@ -86,10 +82,10 @@ class Tiers:
         if self.admission.waiting:
             return 0
         memory = self.admission.new_key_bytes_max - self.inventory.budget_bytes // 16 - self.inventory.used_bytes
-        return max(memory + (self.spill.limit_bytes - self.spill.disk_bytes) * bool(self.spill.segments), 0)
+        return max(memory + max(self.spill.limit_bytes - self.spill.disk_bytes, 0) * bool(self.spill.segments), 0)
 
     def start(self) -> None:
-        self.tasks.start_soon(self.spill.run)
+        self.spill.start(self.tasks)
         self.tasks.start_soon(self.compaction.run, self.tasks)
 
     def tick(self, now: float) -> None:
