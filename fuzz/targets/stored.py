@@ -4,7 +4,6 @@ An input is a journal's records, which get a frame with a right checksum; or els
 """
 
 import shutil
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from fuzz.targets.engines import Client, quieten
 from streamq.engine.durable import journal_file
 from streamq.engine.engine import Engine
 from streamq.protocol import messages as p
-from streamq.tiers.diskio import checksum
 
 _FIXTURES = Path(__file__).parents[2] / "tests/durability/fixtures/v1"
 
@@ -28,7 +26,7 @@ def seeds(fixture: str) -> Iterator[bytes]:
 def lay_out(fixture: str, data: bytes, directory: Path) -> Path:
     shutil.copytree(_FIXTURES / fixture, directory := directory / fixture)
     if items(data) is not None:
-        data = struct.pack("<8sIQ4sQQ", b"SQJOURNL", journal_file.VERSION, 0, b"SQFR", len(data), checksum(data)) + data
+        data = journal_file.header(0) + journal_file.frame(data, 0)
     (directory / journal_file.NAME).write_bytes(data)
     return directory
 

@@ -126,6 +126,25 @@ def inspect(path: str, as_json: bool) -> None:
 
 
 @main.command()
+@click.argument("path")
+def repair(path: str) -> None:
+    """Make a data directory with a damaged journal usable, without the changes from the damage on.
+
+    Its files are kept as they were, in a folder inside it. In a cluster, first copy the stores' data directories:
+    they delete what the repaired journal does not name.
+    """
+    from streamq.engine.durable.repair import repair_directory
+
+    if (kept := repair_directory(path)) is None:
+        click.echo("The journal needs no repair.")
+    else:
+        click.echo(
+            f"The journal now ends before the damage. `streamq inspect` shows what is left.\n"
+            f"The files as they were are in {kept!r}: delete that when you no longer need them."
+        )
+
+
+@main.command()
 @click.option("--verify", is_flag=True, help="Move checked data over each path. Exits with 1 if one fails.")
 @click.option("--device", multiple=True, metavar="CARD", help="A card to try; repeatable.  [default: the first two]")
 def doctor(verify: bool, device: tuple[str, ...]) -> None:

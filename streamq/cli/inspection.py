@@ -24,4 +24,9 @@ def describe(path: str, report: dict[str, Any]) -> Iterator[str]:
             yield f"  DAMAGED: {len(damaged)} samples: {name_some(damaged)}"
     if report["in_use"]:
         yield "An engine is using this directory, so files may have changed while they were read."
-    yield "Every checksum matches." if report["intact"] else "Some samples cannot be read."
+    elif report["journal"] == "torn":
+        yield "The journal ends in a write that a crash cut short. No call had returned for it, and it is left out."
+    if report["journal"] == "doubtful":
+        yield "The journal's last write is torn or damaged. An engine leaves it out, and sets the files aside."
+    else:
+        yield "Every checksum matches." if report["intact"] else "Some samples cannot be read."

@@ -169,6 +169,16 @@ def append(path: str, at: int, data: bytes, sync: bool) -> None:
         _write(fd, [memoryview(data)], at)
 
 
+def overwrite(path: str, at: int, data: bytes) -> None:
+    """It reaches the disk with the file's next sync, if not before."""
+    with _opened(path, os.O_WRONLY, direct=False) as fd:
+        _write(fd, [memoryview(data)], at)
+
+
+def link(source: str, path: str) -> None:
+    os.link(source, path)
+
+
 def create(path: str, mode: int) -> None:
     """An empty file, whose name survives a power loss."""
     with _opened(path, os.O_WRONLY | os.O_CREAT, direct=False, mode=mode):

@@ -31,7 +31,8 @@ def kind_of(directory: str) -> Kind:
     """Blocking. Raises `StorageError` if the start of a journal cannot be read."""
     names = os.listdir(directory)
     if journal_file.NAME in names:
-        return Kind.CATALOG if isinstance(journal_file.first_record(directory), Receipts) else Kind.CHECKPOINT
+        first = next(journal_file.read_records(directory))
+        return Kind.CATALOG if isinstance(first, Receipts) else Kind.CHECKPOINT
     if IDENTITY in names:
         return Kind.STORE
     if segments_in(directory):

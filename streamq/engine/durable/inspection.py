@@ -7,7 +7,7 @@ from typing import Any
 
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.stream import Stream
-from streamq.engine.durable import journal_file
+from streamq.engine.durable.journal_file import StoredJournal
 from streamq.engine.node.tiers.copies import NOWHERE, Copy
 from streamq.engine.node.tiers.transfers import groups, in_disk_order, places_of
 from streamq.errors import StorageError
@@ -20,15 +20,22 @@ def inspect_directory(directory: str) -> dict[str, Any]:
     lock = None
     try:
         lock = diskio.lock_directory(directory, 0, shared=True)  # first, or a new checkpoint could pass for damage
-        replay = Replay(journal_file.read_records(directory), directory, 0.0)
+        journal = StoredJournal(directory)
+        replay = Replay(journal.records(), directory, 0.0)
         streams = {name: _describe(directory, stream) for name, stream in replay.streams.items()}
     except OSError as error:
         raise StorageError(f"cannot inspect {directory!r}: {error}") from None
     finally:
         if lock is not None:
             os.close(lock)
-    intact = not any(stream["damaged_keys"] for stream in streams.values())
-    return {"format_version": journal_file.VERSION, "in_use": lock is None, "intact": intact, "streams": streams}
+    intact = journal.ending != "doubtful" and not any(stream["damaged_keys"] for stream in streams.values())
+    return {
+        "format_version": journal.version,
+        "journal": journal.ending,
+        "in_use": lock is None,
+        "intact": intact,
+        "streams": streams,
+    }
 
 
 def _describe(directory: str, stream: Stream) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.durable import journal_file
 from streamq.engine.durable.directories import Kind, expect
 from streamq.engine.durable.journal import Journal
+from streamq.engine.durable.journal_file import StoredJournal
+from streamq.engine.durable.repair import leave_out_torn_end
 from streamq.engine.node.node import Node
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, Timeout
 from streamq.protocol.cluster import CATALOG_NODE
@@ -59,8 +60,9 @@ class DurableStreams:
             return
         data_dir.scan()
         if expect(directory, f"use data_dir={directory!r}", Kind.CATALOG) is Kind.CATALOG:
-            records = journal_file.read_records(directory)
-            replay = Replay(records, directory, time.monotonic(), self._node.inventory.new_ids)
+            stored = StoredJournal(directory)
+            replay = Replay(stored.records(), directory, time.monotonic(), self._node.inventory.new_ids)
+            leave_out_torn_end(stored)
             self._submit(inputs.Recover(replay.streams.values(), replay.receipts))
             for stream in replay.streams.values():
                 self._stored_options[stream] = _options(stream)
