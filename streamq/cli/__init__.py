@@ -130,8 +130,7 @@ def inspect(path: str, as_json: bool) -> None:
 def repair(path: str) -> None:
     """Make a data directory with a damaged journal usable, without the changes from the damage on.
 
-    Its files are kept as they were, in a folder inside it. In a cluster, first copy the stores' data directories:
-    they delete what the repaired journal does not name.
+    Its files are kept as they were, in a folder inside it. In a cluster, so are each store's when it next joins.
     """
     from streamq.engine.durable.repair import repair_directory
 

@@ -175,6 +175,15 @@ def overwrite(path: str, at: int, data: bytes) -> None:
         _write(fd, [memoryview(data)], at)
 
 
+def rewrite(path: str, data: bytes, mode: int) -> None:
+    """A crash leaves the old file or the new one."""
+    remove(draft := path + ".new")
+    with _appending(draft, 0, True, direct=False, mode=mode) as fd:
+        _write(fd, [memoryview(data)], 0)
+    replace(draft, path)
+    sync_directory(os.path.dirname(path))
+
+
 def link(source: str, path: str) -> None:
     os.link(source, path)
 

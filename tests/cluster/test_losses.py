@@ -8,6 +8,7 @@ import streamq
 from tests import support
 from tests.cluster.rig import BRIEF_S, KiB, checked, consume_all
 from tests.support import drain, fill
+from tests.tiers.helpers import files_in, flip_byte
 
 
 async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(cluster):
@@ -144,6 +145,23 @@ async def test_a_store_keeps_its_data_from_a_catalog_that_is_not_its_own(cluster
     await head.restart(data_dir=None)
     await support.eventually(lambda: "durable samples of another catalog" in store.log.read_text())
     assert segments and {path: path.read_bytes() for path in segments} == segments
+
+
+async def test_a_store_sets_aside_what_a_repaired_journal_may_have_named(cluster):
+    head, store = await cluster.start(1, data_dir=True)
+    (stream,) = await cluster.streams(store.host, durable=True)
+    journal, data = head.options["data_dir"] / "streamq.journal", store.options["data_dir"]
+    before = journal.stat().st_size
+    await fill(stream, 2)
+    await cluster.disconnect()
+    head.kill()
+    files = files_in(data)
+    flip_byte(journal, before + 30)
+    assert support.python("-m", "streamq", "repair", journal.parent).returncode == 0
+    await head.restart()
+    await support.eventually(lambda: not list(data.glob("*.seg")))
+    (kept,) = data.glob("set-aside-*")
+    assert files_in(kept) == files and list(kept.glob("*.seg"))
 
 
 async def test_fifty_thousand_small_requests_and_a_restart_take_few_sockets(cluster):

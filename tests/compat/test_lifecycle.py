@@ -146,6 +146,9 @@ def test_a_checkpoint_that_cannot_be_loaded_changes_nothing(tmp_path):
     with pytest.raises(streamq.StorageError, match="saved by TransferQueue"):
         tq.load_checkpoint(tmp_path)
     assert tq.kv_list() == {"p": {"a": {}}}
+    tq.save_checkpoint(tmp_path)
+    tq.load_checkpoint(tmp_path)
+    assert (tmp_path / "controller_state.pkl.replaced").exists()
 
 
 def test_the_metrics_endpoint_is_that_of_this_run(tmp_path):

@@ -28,7 +28,8 @@ def save_checkpoint(
         file.flush()
         os.fsync(file.fileno())
     draft.replace(directory / _METADATA)
-    (directory / _FOREIGN).unlink(missing_ok=True)  # or TransferQueue would resume from the state that this replaces
+    if (foreign := directory / _FOREIGN).exists():  # or TransferQueue would resume from the state that this replaces
+        foreign.replace(directory / f"{_FOREIGN}.replaced")
 
 
 def load_checkpoint(checkpoint_dir: str | Path) -> None:

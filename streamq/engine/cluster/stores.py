@@ -18,6 +18,7 @@ from streamq.engine.cluster.upstream import LocalCatalog
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.node.node import Node
 from streamq.engine.node.session import NodeSession
+from streamq.engine.node.tiers.data_dir import catalog_of
 from streamq.errors import EngineUnavailable, ProtocolError, StorageError, StreamqError
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
@@ -161,7 +162,7 @@ class StoreLink(Conversation[m.FromStore]):
         if not isinstance(join, m.Join):
             raise ProtocolError("a store must join first")
         stores, roster, name = self._stores, self._roster, join.name
-        if join.segments and join.owner != stores.identity:
+        if join.segments and catalog_of(join.owner) != catalog_of(stores.identity):
             raise StorageError(
                 f"the data_dir of node {name!r} holds durable samples of another catalog, which joining would "
                 "delete: start the catalog with its own data_dir, or give the node an empty one"

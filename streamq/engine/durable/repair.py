@@ -9,9 +9,9 @@ import os
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.durable import journal_file
 from streamq.engine.durable.journal_file import StoredJournal
+from streamq.engine.node.tiers.data_dir import catalog_of, read_identity, set_aside, write_identity
 from streamq.errors import StorageError
 from streamq.tiers import diskio
-from streamq.tiers.ssd import segment_path, segments_in
 
 _log = logging.getLogger(__name__)
 
@@ -41,26 +41,19 @@ def repair_directory(directory: str) -> str | None:
             if journal.ending == "clean":
                 return None
             kept = _set_aside(journal)
-            diskio.remove(draft := os.path.join(directory, journal_file.DRAFT))
-            diskio.create(draft, os.stat(journal.path).st_mode & 0o777)
-            diskio.append(draft, 0, journal.good_bytes(), sync=True)
-            diskio.replace(draft, journal.path)
-            diskio.sync_directory(directory)
+            diskio.rewrite(journal.path, journal.good_bytes(), os.stat(journal.path).st_mode & 0o777)
             return kept
     except OSError as error:
         raise StorageError(f"cannot repair {directory!r}: {error}") from None
 
 
 def _set_aside(journal: StoredJournal) -> str:
-    """Hard links need no room, and stay as they are, since an engine writes only to files that it has made."""
-    directory = journal.directory
-    kept = os.path.join(os.path.abspath(directory), f"set-aside-{journal.salt:016x}")
+    """In a cluster the identity changes too, so that each store does the same when it next joins."""
+    directory, occasion = journal.directory, f"{journal.salt:x}-{journal.end}"
     try:
-        diskio.make_directory(kept)
-        for path in (journal.path, *(segment_path(directory, id) for id in segments_in(directory))):
-            with contextlib.suppress(FileExistsError):
-                diskio.link(path, os.path.join(kept, os.path.basename(path)))
-        diskio.sync_directory(kept)
+        kept = set_aside(directory, occasion.encode(), journal_file.NAME)
+        if (catalog := catalog_of(read_identity(directory))) is not None:
+            write_identity(directory, f"{catalog} {occasion}")
     except OSError as error:
         raise StorageError(f"cannot set aside the files of {directory!r}, whose journal ends badly: {error}") from None
     return kept

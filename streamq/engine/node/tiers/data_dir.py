@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from streamq.sizes import MiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill, segment_path, segments_in
 
+_log = logging.getLogger(__name__)
 _LOCK_PATIENCE_S = 2.0
 _SPARE_BYTES = MiB // 2  # left free for the journal, so that acknowledgements can still drain a full disk
 IDENTITY = "catalog.id"
@@ -36,6 +38,36 @@ def data_directory(path: str) -> Iterator[None]:
         yield
     finally:
         os.close(lock)
+
+
+def read_identity(directory: str) -> str | None:
+    """Of the catalog that it belongs to, once it has been part of a cluster. A repair adds a space and a word."""
+    with contextlib.suppress(OSError, ValueError):
+        return Path(directory, IDENTITY).read_text().strip() or None
+    return None
+
+
+def write_identity(directory: str, identity: str) -> None:
+    diskio.rewrite(os.path.join(directory, IDENTITY), f"{identity}\n".encode(), diskio.BY_UMASK)
+
+
+def catalog_of(identity: str | None) -> str | None:
+    return identity and identity.partition(" ")[0]
+
+
+def set_aside(directory: str, occasion: bytes, *names: str) -> str:
+    """Link the segments, the identity and the files with `names` into a folder, which is one for each `occasion`.
+
+    Hard links need no room, and stay as they are, since an engine writes only to files that it has made.
+    """
+    diskio.make_directory(
+        kept := os.path.join(os.path.abspath(directory), f"set-aside-{diskio.checksum(occasion):016x}")
+    )
+    for name in (*names, IDENTITY, *(segment_path("", id) for id in segments_in(directory))):
+        with contextlib.suppress(FileExistsError, FileNotFoundError):
+            diskio.link(os.path.join(directory, name), os.path.join(kept, name))
+    diskio.sync_directory(kept)
+    return kept
 
 
 class DataDir:
@@ -62,17 +94,16 @@ class DataDir:
             raise StorageError(f"cannot read data_dir={directory!r}: {error}") from error
 
     def read_identity(self) -> str | None:
-        """Of the catalog that this directory belongs to, once it has been part of a cluster."""
-        with contextlib.suppress(OSError, ValueError):
-            return Path(self.disk.directory, IDENTITY).read_text().strip() or None
-        return None
+        return read_identity(self.disk.directory)
 
     def write_identity(self, identity: str | None) -> None:
-        if identity is not None and identity != self.read_identity():
+        """A store's catalog has a new one if it has left out part of its journal, which may name segments here."""
+        if identity is not None and identity != (old := self.read_identity()):
             try:
-                (path := Path(self.disk.directory, IDENTITY)).write_text(f"{identity}\n")
-                diskio.sync_file(str(path))
-                diskio.sync_directory(self.disk.directory)
+                if old is not None and self.disk.all:
+                    kept = set_aside(self.disk.directory, identity.encode())
+                    _log.warning("the catalog's journal was repaired, so this node's files are also kept in %r", kept)
+                write_identity(self.disk.directory, identity)
             except OSError as error:
                 raise StorageError(f"cannot write to data_dir={self.disk.directory!r}: {error}") from error
 
