@@ -1,19 +1,21 @@
 """Samples that a task waits for, and that nobody is making.
 
-A sample is *abandoned* once its author has gone, unless another task has it in hand or in its queue, and so may yet
-write what it lacks. Anybody may resume it. It is dropped once it cannot be used.
+A sample is *abandoned* once its author has gone or a stage has dropped it, unless a stage has it in its queue, and so
+may yet write what it lacks. Anybody may resume it. It is dropped once it cannot be used.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 from streamq.engine.catalog.samples.authors import SILENT
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
 
 REASON = "abandoned"
+_SAMPLES_SEEN = 256
 _SWEEP_EVERY_S = 0.25
 _SWEEP_S_PER_SAMPLE = 2e-5  # so that sweeping takes a small share of the loop's time, however long the backlog
 
@@ -23,14 +25,21 @@ def abandoned(stream: StreamState) -> dict[Sample, None]:
     if not stream.table.authors.some_gone:
         return {}
     tasks, found = stream.tasks.values(), dict[Sample, None]()
-    open_tasks = [task for task in tasks if task.consumers]
     for task in tasks:
-        found.update((s, None) for s in task.backlog.incomplete if s.is_orphan and not _is_in_hand(s, open_tasks))
+        if orphans := [sample for sample in task.backlog.incomplete if sample.is_stranded]:
+            stages = [stage for stage in tasks if stage.consumers and may_feed(stage, task)]
+            found.update((sample, None) for sample in orphans if not _is_in_hand(sample, stages))
         groups = task.backlog.ready.groups
         for group in groups.forming.values():
             if len(group.members) + group.vacant < groups.size and all(s.is_orphan for s in group.members):
                 found.update(dict.fromkeys(group.ready))
     return found
+
+
+def may_feed(stage: Task, task: Task) -> bool:
+    """Whether `task` may wait for what `stage` writes. It does not, if a sample is complete before `stage` has it."""
+    need = task.backlog.need or 0
+    return all(need & ~sample.mask for sample in islice(stage.backlog.ready, _SAMPLES_SEEN))
 
 
 def _is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
@@ -62,13 +71,15 @@ def give_up(stream: StreamState, samples: list[Sample]) -> None:
 class Sweeper:
     def __init__(self) -> None:
         self._due = -math.inf
+        self._was_over = False
 
     def tick(self, stream: StreamState) -> None:
         """Drop what has gone stale, what a task has stopped waiting for, and in the end what was never sealed."""
         table, tasks = stream.table, stream.tasks.values()
         graces = (consumer.options.finish_grace for task in tasks for consumer in task.consumers)
         is_over = table.closed and table.now - table.written_at >= min(graces, default=math.inf)
-        if not table.authors.some_gone or (table.now < self._due and not is_over):
+        has_just_ended, self._was_over = is_over and not self._was_over, is_over
+        if not table.authors.some_gone or (table.now < self._due and not has_just_ended):
             return
         waited_for = sum(task.backlog.unfinished for task in tasks)
         self._due = table.now + max(_SWEEP_EVERY_S, waited_for * _SWEEP_S_PER_SAMPLE)
@@ -82,4 +93,4 @@ class Sweeper:
             give_up(stream, unsealed)
             if sum(task.ledger.held for task in tasks) < before:
                 table.written_at = table.now  # the stages can now take their last batches, which needs time
-        table.authors.some_gone = bool(found) or any(s.is_orphan for task in tasks for s in task.backlog.awaited())
+        table.authors.some_gone = bool(found) or any(s.is_stranded for task in tasks for s in task.backlog.awaited())

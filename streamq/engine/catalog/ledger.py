@@ -16,7 +16,6 @@ from streamq.protocol.messages import Drop
 _NUMBERS = "admitted", "acked", "redelivered", "reused", "next_step", "trained"  # stored under the same names
 TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed | r.Unseen
 _UNSEEN_MAX = 65536
-_GIVEN_UP = "rejected", "max_attempts", "lost"  # by a stage, which will then write nothing to them
 
 
 @dataclass(eq=False, slots=True)
@@ -95,8 +94,9 @@ class Ledger:
             if dropped != "deleted":
                 for drop in self.describe(samples, dropped, group):
                     table.drops.add(drop)
-            for sample in samples if dropped in _GIVEN_UP else ():
-                sample.author, table.authors.some_gone = sample.author if sample.unsealed else None, True
+            for sample in samples if dropped != "evicted" else ():
+                sample.refused |= self.bit
+            table.authors.some_gone = True
         for counts in (self.attempts, self.uses, self.doomed):
             for sample in samples if counts else ():
                 counts.pop(sample, None)

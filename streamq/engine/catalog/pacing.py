@@ -13,7 +13,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from itertools import islice
 
-from streamq.engine.catalog.abandoned import abandoned
+from streamq.engine.catalog.abandoned import abandoned, may_feed
 from streamq.engine.catalog.samples.authors import SILENT
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
@@ -92,18 +92,14 @@ def _blocked(stream: StreamState, trainer: Task, orphans: dict[Sample, None]) ->
     """The orphans, and the samples in each stage that cannot fill its batch, perhaps because of another such."""
     blocked, promised = set(orphans), stream.table.authors.promised
     stages = [task for task in stream.tasks.values() if task is not trainer and task.starved()]
-    stages = [stage for stage in stages if _may_feed(stage, trainer)] if trainer.backlog.incomplete else []
+    stages = [stage for stage in stages if may_feed(stage, trainer)] if trainer.backlog.incomplete else []
+    for stage in stages:  # what the trainer has given up may be very slow, or never come
+        blocked.update(sample for sample in stage.backlog.incomplete if sample.done & trainer.ledger.bit)
     while stuck := [stage for stage in stages if _lacking(stage, blocked, promised) > 0]:
         for stage in stuck:
             blocked.update(stage.backlog.ready)
             stages.remove(stage)
     return blocked
-
-
-def _may_feed(stage: Task, trainer: Task) -> bool:
-    """It does not, if a sample that it has yet to take has all that the trainer needs."""
-    need = trainer.backlog.need or 0
-    return all(need & ~sample.mask for sample in stage.backlog.ready)
 
 
 class Silence:

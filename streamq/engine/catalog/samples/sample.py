@@ -50,6 +50,7 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     gone: bool = False
     chunked: dict[str, Chunks] | None = None  # no field is both here and in `parts`
     failure: str | None = None
+    refused: int = 0  # tasks that have dropped it, and so will not write what others may be waiting for
     newest: int | None = None  # version, if it was written again
 
     @property
@@ -59,6 +60,11 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     @property
     def is_orphan(self) -> bool:
         return self.author is None or self.author.has_gone(unsealed=self.unsealed)
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether what it lacks may never be written."""
+        return self.is_orphan or (bool(self.refused) and not self.unsealed)
 
     def note_reader(self, peer: int, names: Iterable[str]) -> None:
         for chunks in filter(None, map((self.chunked or {}).get, names)):

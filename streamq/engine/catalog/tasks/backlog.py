@@ -222,8 +222,9 @@ class Backlog:
         return bool(self.need & field) and sample not in self.incomplete
 
     def gave_up_on(self, sample: Sample) -> bool:
-        """Whether the task dropped it while it still lacked a field."""
-        return bool(sample.done & self._bit and (self.need or 0) & ~sample.mask)
+        """Whether the task dropped it while it lacked a field, which its author or another task will not write."""
+        lacked = sample.done & self._bit and (self.need or 0) & ~sample.mask
+        return bool(lacked and (sample.is_orphan or sample.refused & ~self._bit))
 
     def completable(self, promised: int = 0, blocked: Container[Sample] = ()) -> int:
         """Samples that cannot be picked yet, but need no more than `promised` new keys, and none that is `blocked`."""
