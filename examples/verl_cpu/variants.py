@@ -76,12 +76,11 @@ VARIANTS = {
         repeats=False,
     ),
     "separate_async": Variant(
-        "the same, with an LLM server that does not pause for training",
+        "the same, with a second LLM server that does not pause for training",
         evidence.ran_ahead,
         {
             "trainer.v1.trainer_mode": "separate_async",
             "trainer.v1.separate_async.parameter_sync_step": 2,
-            "actor_rollout_ref.hybrid_engine": False,
             f"{_ACTOR}.ppo_mini_batch_size": 4,
             f"{_ROLLOUT}.nnodes": 1,
             f"{_ROLLOUT}.n_gpus_per_node": 1,
