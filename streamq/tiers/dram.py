@@ -5,6 +5,7 @@ It has no name, so it vanishes with its last user however they die, and the size
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import mmap
@@ -72,8 +73,9 @@ class Arena:
         space = self.space
         if now >= self._look_at and self.full_budget_bytes > self._assured_bytes:
             self._look_at = now + _LOOK_EVERY_S
-            room = max(space.resident_bytes + self._host.spare_bytes(), self._assured_bytes)
-            space.budget_bytes = min(round_up(room, HUGE_PAGE_BYTES), self.full_budget_bytes)
+            with contextlib.suppress(OSError):  # with no descriptor to spare for a look, the budget stays as it is
+                room = max(space.resident_bytes + self._host.spare_bytes(), self._assured_bytes)
+                space.budget_bytes = min(round_up(room, HUGE_PAGE_BYTES), self.full_budget_bytes)
         space.trim(_RETURNED_BYTES_MAX)
 
     def epoch_of(self, start: int, nbytes: int) -> int:

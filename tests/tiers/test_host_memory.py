@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 
 import pytest
 
@@ -104,3 +105,17 @@ async def test_an_engine_with_the_default_budget_claims_only_what_it_holds():
     async with streamq.start() as sq:
         await fill(await sq.stream("s"), 4, MiB)
         assert (await sq.stats())["memory"]["resident_bytes"] <= 32 * MiB
+
+
+def test_the_budget_stays_while_the_engine_has_no_descriptor_to_spare(host):
+    host(128 * MiB, 24 * MiB)
+    arena = dram.Arena(host_memory.default_budget_bytes())
+    arena.follow_host(0)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        arena.follow_host(1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        os.close(arena.fd)
+    assert arena.space.budget_bytes == 16 * MiB
