@@ -74,8 +74,11 @@ class Commits:
         self._impatient.discard(id)
         if self._copying.pop(id, False) is False:
             roster.free(unit)
-        else:
+            return
+        try:
             self._services.dispatcher.submit(Write(id, request, unit), self._peer)
+        except Exception as error:  # noqa: BLE001 - such as a malformed commit: no connection guards this task
+            self._send(failure_of(id, error))
 
     async def _try_to_copy(self, request: p.Commit, unit: Unit) -> bool:
         try:

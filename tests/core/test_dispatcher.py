@@ -37,6 +37,20 @@ async def test_a_refused_commit_frees_its_unit(tmp_path):
         assert not (engine.node.inventory.used_bytes or engine.roster.members[0].units)
 
 
+async def test_a_malformed_commit_to_a_durable_stream_fails_alone(tmp_path):
+    async with engine_here(tmp_path / "data") as engine:
+        writer = Client(engine, tmp_path)
+        writer.say(p.Attach(1, "s", durable=True))
+        await eventually(lambda: writer.heard)
+        writer.grant(request := commit(["a", "b"]))
+        request.versions = [0]
+        writer.say(request)
+        await eventually(lambda: isinstance(writer.heard[-1], p.Failure))
+        assert writer.heard[-1].id == request.id and "malformed commit" in writer.heard[-1].message
+        engine.tick()
+        assert not (engine.node.inventory.used_bytes or engine.roster.members[0].units)
+
+
 def test_an_item_is_unpinned_once_when_its_last_pin_goes():
     pins = Pins((unpinned := []).append)
     other = pins.take("b")
