@@ -86,6 +86,8 @@ class Session(NodeSession):
 
     async def _address_once_arrived(self, read: Read) -> LocalRead:
         await self._roster.arrived(read.units)
+        if read.plan.id not in self.outbox.reads:  # its reader has gone, so its units may have been freed
+            return read.plan, []
         return self._address(read)
 
     # Requests for the catalog, and what must be checked or noted on their way.

@@ -6,7 +6,7 @@ import pytest
 
 import streamq
 from tests import support
-from tests.cluster.rig import BRIEF_S, KiB, checked, consume_all
+from tests.cluster.rig import BRIEF_S, TOKEN, KiB, checked, consume_all
 from tests.support import drain, fill
 from tests.tiers.helpers import files_in, flip_byte
 
@@ -113,6 +113,24 @@ async def test_durable_samples_are_lost_if_their_store_stays_away(cluster):
     assert await cluster.counter("awaited_units") == 0
     await store.restart()
     assert checked(await here.get(keys)) == keys
+
+
+async def test_a_store_may_come_back_after_its_reader_and_the_rest_of_that_read_have_gone(cluster):
+    head, a, b = await cluster.start(data_dir=True)
+    at_a, at_b, here = await cluster.streams(a.host, b.host, head.host, keep=True, durable=True)
+    kept, gone = await fill(at_a, 1, prefix="kept"), await fill(at_b, 1, prefix="gone")
+    a.kill()
+    await cluster.until("awaited_units", equals=1)
+    async with cluster.on(head.host, streamq.connect(cluster.address, token=TOKEN)) as sq:
+        reading = (await sq.stream(here.name)).get(kept + gone)
+        await sq.stats()  # which is answered after the engine has heard of the read
+        reading.cancel()
+    await here.delete(gone)
+    await cluster.until("nodes", b.name, "memory", "used_bytes", equals=0)
+    b.kill()
+    await cluster.until("lost_nodes", equals=2)
+    await a.restart()
+    assert checked(await here.get(kept)) == kept
 
 
 async def test_durable_samples_follow_an_overflow_and_a_replica(cluster):

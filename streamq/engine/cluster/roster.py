@@ -140,7 +140,8 @@ class Roster:
         self._frayed.discard(unit)
         if unit.place is not None:
             self.keepers.pop(unit, None)
-            self._awaited.pop(unit, None)
+            if self._awaited.pop(unit, None) is not None:
+                self._announce()
 
     def thin(self, units: Iterable[Unit]) -> None:
         self._frayed.update(units)
