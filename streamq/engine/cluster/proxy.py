@@ -56,6 +56,7 @@ class StoreProxy:
         return msgspec.convert(await self.calls.ask(m.Save(0, ids)), list[Place | None])
 
     async def fetch(self, holder: p.Holder, units: list[m.UnitHead], patience_s: float) -> None:
+        self.report.room_bytes -= sum(unit.nbytes for unit in units)  # or a burst would all go to the same node
         await self.calls.ask(m.Fetch(0, holder, units, patience_s))
 
     async def probe(self) -> None:
