@@ -21,7 +21,7 @@ from streamq.net.bulk import BulkPool, OpenGrant
 from streamq.net.excerpts import ExcerptView
 from streamq.net.frames import decode_grant
 from streamq.protocol import messages as p
-from streamq.protocol.cluster import UnitHead
+from streamq.protocol.cluster import CATALOG_NODE, UnitHead
 from streamq.sizes import format_size
 from streamq.tiers import diskio
 from streamq.units.format import Blueprint
@@ -64,6 +64,8 @@ class Fetcher:
                     offset = await self._acquire(head.nbytes, patience_s)
                     copies.append(Copy(unit.id, unit.rows, head.nbytes, offset, head.kept))
                 await self._pull(visit, [(index, 0, self._inventory.memory(copy)) for index, copy in enumerate(copies)])
+                if holder.node == CATALOG_NODE:  # so that their room is free as soon as the catalog has moved them
+                    await self._in_thread(lambda: visit.close(confirm=True))
             for copy in copies:
                 if copy.id not in self._inventory.by_id:
                     self._inventory.keep(copy)

@@ -113,7 +113,7 @@ class DataDir:
         try:
             with self._inventory.holds.take(copies):
                 await self._write([copy for copy in copies if copy.tail])  # with no lock: their producer may be frozen
-                self._unsaved += copies
+                self._unsaved += filter(self._lacks, copies)
                 await asyncio.sleep(0)  # for the other commits that arrived with this one
                 async with self._writing:
                     if any(map(self._lacks, copies)):
