@@ -159,6 +159,21 @@ async def test_a_producer_that_has_left_cleanly_abandons_only_what_is_unsealed(c
         assert list(await stream.list_abandoned()) == ["e"]
 
 
+@pytest.mark.parametrize("source", ["checkpoint", "data_dir"])
+async def test_a_resumed_job_finds_its_abandoned_episodes_before_any_consumer_joins(start, tmp_path, source):
+    async with streamq.start(memory="8MiB", data_dir=tmp_path / "data_dir") as sq:
+        stream = await sq.stream("s", tasks=["score", "train"], durable=True)
+        async with consume(stream, task="score"), consume(stream, ["x", "reward"], task="train"):
+            await stream.put("no turn yet", {"prompt": 1})
+            await append(stream, [1], key="under way")
+            await append(stream, [1], key="to be scored", seal=True)
+            await sq.checkpoint(tmp_path / "checkpoint")
+    sq = await (start(data_dir=tmp_path / source) if source == "data_dir" else start())
+    if source == "checkpoint":
+        await sq.restore(tmp_path / source)
+    assert list(await (await sq.stream("s")).list_abandoned()) == ["no turn yet", "under way"]
+
+
 async def test_abandoned_episodes_make_way_in_a_full_engine(start):
     sq = await start(memory="4MiB")
     stream, chunk = await sq.stream("s"), torch.zeros(1 << 20, dtype=torch.uint8)

@@ -49,12 +49,23 @@ def _is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
 
 
 def resumable(stream: StreamState) -> list[Sample]:
-    """The abandoned samples that lack something themselves, the oldest first. With no task yet, the unsealed ones."""
+    """The abandoned samples that lack something themselves, the oldest first.
+
+    Until a consumer joins, as after a restore, that is judged by the fields that the tasks last waited for.
+    """
     backlogs = [task.backlog for task in stream.tasks.values()]
     found = {s for s in abandoned(stream) if any(s in backlog.incomplete for backlog in backlogs)}
     if all(backlog.need is None for backlog in backlogs):
-        found.update(s for s in stream.table.samples.values() if s.unsealed and s.is_orphan)
+        orphans = (sample for sample in stream.table.samples.values() if sample.is_orphan)
+        found.update(s for s in orphans if s.unsealed or _is_ready_for_none(s, stream))
     return sorted(found, key=lambda sample: sample.seq)
+
+
+def _is_ready_for_none(sample: Sample, stream: StreamState) -> bool:
+    """Whether some tasks are known to wait for it, and each lacks a field."""
+    bits, ledgers = stream.table.schema.bits, (task.ledger for task in stream.tasks.values())
+    needs = [ledger.fields for ledger in ledgers if ledger.fields and not sample.done & ledger.bit]
+    return bool(needs) and not any(all(sample.mask & bits.get(name, 0) for name in need) for need in needs)
 
 
 def episodes(stream: StreamState) -> list[Sample]:

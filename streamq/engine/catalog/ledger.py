@@ -14,7 +14,7 @@ from streamq.engine.catalog.standings import Standings
 from streamq.protocol.messages import Drop
 
 _NUMBERS = "admitted", "acked", "redelivered", "reused", "next_step", "trained"  # stored under the same names
-TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed | r.Unseen
+TaskRecord = r.Done | r.Tried | r.Used | r.Gapped | r.Dealt | r.Ranked | r.Rejected | r.Alarmed | r.Unseen | r.Needed
 _UNSEEN_MAX = 65536
 
 
@@ -53,6 +53,7 @@ class Ledger:
         self.gaps: dict[str, Gap] = {}  # by group, the least recently changed first
         self.steps: dict[int, list[list[Sample]]] = {}  # each rank's share, once any rank has taken its own
         self.next_step = 0
+        self.fields: list[str] = []  # that its latest consumer waited for
         self.grouping = ""  # the options that the steps' groups were formed by, if known
         self.doomed: dict[Sample, str] = {}  # and the reason that each is dropped for, once its lease or step is over
         self.unseen: deque[Drop] = deque(maxlen=_UNSEEN_MAX)  # whose groups are yet to be known
@@ -136,6 +137,11 @@ class Ledger:
         if self._table.journalled:
             self._table.log(r.Dealt(self._table.name, self.task, step, self._keys_held(shares), self.grouping))
 
+    def set_fields(self, fields: list[str]) -> None:
+        if fields != self.fields:
+            self.fields = fields
+            self._table.log(r.Needed(self._table.name, self.task, fields))
+
     def doom(self, samples: Sequence[Sample], reason: str) -> None:
         if samples := [sample for sample in samples if not (sample.done & self.bit or sample in self.doomed)]:
             self.doomed.update(dict.fromkeys(samples, reason))
@@ -172,6 +178,7 @@ class Ledger:
             reasons={sample.key: reason for sample, reason in self.doomed.items()},
             unseen=list(self.unseen),
             grouping=self.grouping if self.steps else "",
+            fields=self.fields,
             alarms={id: (loss.why, list(loss.keys)) for id, loss in self.losses.items()},
             last_alarm=self.last_loss,
             alarm_steps={id: loss.step for id, loss in self.losses.items() if loss.step is not None},
@@ -188,7 +195,7 @@ class Ledger:
         self.uses = {samples[key]: count for key, count in image.uses.items() if key in samples}
         self.doomed = {sample: image.reasons.get(sample.key, "rejected") for sample in lookup(image.rejected)}
         self.unseen.extend(image.unseen)
-        self.grouping = image.grouping
+        self.grouping, self.fields = image.grouping, image.fields
         for group, gap in image.gaps.items():
             self.set_gap(group, *gap)
         for step, shares in image.steps.items():
@@ -219,6 +226,8 @@ class Ledger:
                 self.doom(lookup(record.keys), record.reason)
             case r.Unseen():
                 self.note_unseen(record.drops)
+            case r.Needed():
+                self.set_fields(record.fields)
             case r.Alarmed():
                 self.set_loss(record.alarm, record.why, record.keys, record.step)
 

@@ -41,6 +41,7 @@ class TaskImage(msgspec.Struct):
     reasons: dict[str, str] = {}  # of those in `rejected`, where it is not "rejected"
     unseen: list[Drop] = []
     grouping: str = ""  # as in `Dealt`
+    fields: list[str] = []  # as in `Needed`
 
 
 class StreamImage(Record):
@@ -219,6 +220,14 @@ class Unseen(Record):
     drops: list[Drop]
 
 
+class Needed(Record):
+    """The fields that make a sample ready for the task, as its latest consumer named them."""
+
+    stream: str
+    task: str
+    fields: list[str]
+
+
 class Alarmed(Record):
     """Starts, or adds keys to, a loss that a consumer must be told of."""
 
@@ -253,5 +262,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen
+    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen | Needed
 )  # fmt: skip

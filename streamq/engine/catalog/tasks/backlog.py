@@ -41,6 +41,7 @@ class Backlog:
     def bind(self, need: int, options: ConsumeOptions, selector: GuardedSelector | None) -> None:
         """Set what the task reads, and how. This is the one scan of the backlog."""
         self.need, self._tag = need, options.group_by
+        self.ledger.set_fields(sorted(self.table.schema.names(need)))
         if selector is None:
             self.ready = ReadyQueue(self.table, self.ledger, self._position)
         else:
