@@ -143,7 +143,8 @@ async def test_a_dead_workers_episodes_are_resumed_or_freed_for_every_task(clien
                 await append(stream, [2], offsets=[1], key=key, seal=True)
             assert [row.tolist() for row in (await anext(batches))["x"]] == [[1, 2]] * 2
             return
-        await (stream.finish() if end == "finished" else stream.advance(1))
+        if end != "deadline":
+            await (stream.finish() if end == "finished" else stream.advance(1))
         await until_equal(lambda: task_stats(client, stream, "dropped", "score"), {"abandoned": 2})
         assert (await client.stats())["streams"][stream.name]["samples"] == 0
         assert ("group_deadline" if end == "deadline" else "abandoned", members("a"), "a") in await drops(stream)
