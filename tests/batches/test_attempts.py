@@ -109,6 +109,22 @@ async def test_a_worker_that_was_replaced_can_add_nothing(client, stream):
             await append(retry, [4], restart=True)
 
 
+@pytest.mark.parametrize("restored", [False, True])
+async def test_a_resume_that_a_restart_overtook_must_read_again(sq, tmp_path, restored):
+    await append(await sq.stream("s"), [1, 1])
+    async with streamq.connect(sq.address) as one, streamq.connect(sq.address) as other:
+        resumer, restarter = await one.stream("s"), await other.stream("s")
+        assert await value(resumer) == [1, 1]
+        await append(restarter, [2, 2], restart=True)
+        if restored:
+            await sq.checkpoint(tmp_path / "saved")
+            await sq.restore(tmp_path / "saved")
+        with pytest.raises(streamq.SchemaError, match="another attempt"):
+            await append(resumer, [1], offsets=[2])
+        assert await value(resumer) == [2, 2]
+        await append(resumer, [2], offsets=[2])
+
+
 async def test_an_episode_restarts_with_its_sealed_prompt(stream):
     async with consume(stream, ["prompt", "x"]) as batches:
         for attempt in 1, 2:

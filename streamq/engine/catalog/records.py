@@ -86,6 +86,7 @@ class ChunksImage(msgspec.Struct, array_like=True):
     rows: list[tuple[int, int]]  # unit index, row
     versions: list[int | None]
     author: tuple[str, int | None] | None = None  # writer, permit
+    restarted: bool = False
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):

@@ -1,7 +1,8 @@
 """The rules for fields that grow chunk by chunk, which keep two attempts at an episode from being joined.
 
 A chunk may follow another attempt's chunks only if its writer shows that it means to: by saying where it starts, or by
-having read the field. A chunk that repeats an earlier one does nothing, once its writer has found their values equal.
+having read the field. After a restart only the second will do, since an offset may refer to what was replaced.
+A chunk that repeats an earlier one does nothing, once its writer has found their values equal.
 An attempt that has been replaced, or has gone another way, is *ousted*: it must read the field before it adds to it.
 """
 
@@ -58,7 +59,8 @@ def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
             f"has length {chunks.length}, and a chunk of {chunk.length} at offset={chunk.offset} neither goes on "
             f"from there nor repeats an earlier chunk: {_REMEDY}"
         )
-    means_to = not chunks.length or chunk.offset is not None or author.continues(chunks.author)
+    says_where = chunk.offset is not None and not chunks.restarted
+    means_to = not chunks.length or says_where or author.continues(chunks.author)
     if _is_ousted(author, chunks) or not (means_to or author.peer in chunks.readers):
         return f"has {chunks.length} items from another attempt, which this chunk would be joined to: {_REMEDY}"
     return None
@@ -95,6 +97,7 @@ def restart(edit: Edit, sample: Sample, schema: Schema, author: Author) -> None:
         sample.mask &= ~schema.bits[name]
         if name in appended:
             chunked[name] = Chunks(appended[name].form, False, [0], [], [], ousted=old.ousted - {author.name})
+            chunked[name].restarted = True
             if old.author is not None and old.author.name != author.name:
                 _oust(old.author, chunked[name])
     versions = [version for chunks in chunked.values() for version in chunks.versions if version is not None]

@@ -24,13 +24,14 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
     author: Author | None = None  # of the last chunk
     readers: frozenset[int] = frozenset()  # the peers that have read it since
     ousted: frozenset[tuple[str, int | None]] = frozenset()  # names of authors
+    restarted: bool = False  # so other attempts may have had other chunks at these offsets
 
     @property
     def length(self) -> int:
         return self.bounds[-1]
 
     def copy(self) -> Chunks:
-        return Chunks(self.form, self.sealed, list(self.bounds), list(self.rows), list(self.versions), self.author)
+        return msgspec.structs.replace(self, bounds=self.bounds[:], rows=self.rows[:], versions=self.versions[:])
 
 
 class Sample(msgspec.Struct, gc=False, eq=False):
