@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 UNIT_LOST = "their only copy was on a node that was lost, a disk that damaged it, or the card of a producer that died"
 
@@ -16,6 +16,16 @@ class StreamqError(Exception):
     def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.keys = list(keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling would call `__init__` with the message, which not every subclass takes."""
+        return _rebuilt, (type(self), self.args), vars(self)
+
+
+def _rebuilt(kind: type[StreamqError], args: tuple[Any, ...]) -> StreamqError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 class UsageError(StreamqError, ValueError):

@@ -18,6 +18,7 @@ from streamq.client import stream as _stream
 from streamq.client.arguments import check_names, check_timeout
 from streamq.client.batch.batch import BatchBase
 from streamq.client.connection.portal import Portal
+from streamq.client.connection.waiting import cannot_block, closing_patience, may_block
 from streamq.client.consume.cursor import Cursor, Steps
 from streamq.client.consume.options import ConsumeOptions
 from streamq.client.read.get import slot_for
@@ -37,11 +38,24 @@ def _drive(steps: Steps[_T]) -> _T:
     try:
         while True:
             future, timeout = next(steps)
+            if not may_block():
+                raise cannot_block()
             concurrent.futures.wait([future], timeout)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:
         steps.close()
+
+
+def _close(steps: Steps[None]) -> None:
+    for future, _ in steps:
+        if (patience := closing_patience()) != 0:
+            concurrent.futures.wait([future], patience)
+
+
+def _confirmed(future: concurrent.futures.Future[Any] | None) -> None:
+    if future is not None and may_block():
+        future.result()
 
 
 def _called(method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]) -> Callable[Concatenate[Any, _P], _T]:
@@ -68,16 +82,13 @@ class Batch(BatchBase):
     """See `streamq.Batch`."""
 
     def ack(self) -> None:
-        if confirmation := self._settle("ack"):
-            confirmation.result()
+        _confirmed(self._settle("ack"))
 
     def retry(self) -> None:
-        if confirmation := self._settle("retry"):
-            confirmation.result()
+        _confirmed(self._settle("retry"))
 
     def reject(self, *groups: Any) -> None:
-        if confirmation := self._reject(groups):
-            confirmation.result()
+        _confirmed(self._reject(groups))
 
 
 class BatchStream:
@@ -96,14 +107,18 @@ class BatchStream:
         return Batch(*taken, keep_alive=self if self._cursor.manual else None)
 
     def __enter__(self) -> BatchStream:
-        _drive(self._cursor.open())
+        try:
+            _drive(self._cursor.open())
+        except BaseException:
+            self._cursor.abandon()
+            raise
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        _drive(self._cursor.close(acknowledge=kind is None, failed=kind is not None))
+        _close(self._cursor.close(acknowledge=kind is None, failed=kind is not None))
 
     def close(self) -> None:
-        _drive(self._cursor.close(acknowledge=False))
+        _close(self._cursor.close(acknowledge=False))
 
     def __del__(self) -> None:
         self._cursor.abandon()

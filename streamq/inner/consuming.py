@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from streamq import sync
 from streamq.client.arguments import check_name, check_names
+from streamq.client.connection.waiting import finalizing
 from streamq.client.consume.options import ConsumeOptions
 
-__all__ = ["ConsumeOptions", "check_name", "check_names", "mark_used", "run_ahead"]
+__all__ = ["ConsumeOptions", "check_name", "check_names", "finalizing", "mark_used", "run_ahead"]
 
 
 def run_ahead(batches: sync.BatchStream) -> None:

@@ -27,7 +27,7 @@ from typing_extensions import Unpack
 from streamq import sync
 from streamq.config.arguments import ConnectOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
-from streamq.inner.consuming import ConsumeOptions, check_name, check_names, mark_used, run_ahead
+from streamq.inner.consuming import ConsumeOptions, check_name, check_names, finalizing, mark_used, run_ahead
 
 __all__ = ["StreamDataset", "StreamLoader"]
 
@@ -70,7 +70,8 @@ class _Pass:
 
     def dropped(self, owner: int) -> None:
         if not self._ended and os.getpid() == owner:
-            self.abandon()
+            with finalizing():
+                self.abandon()
 
     def abandon(self) -> None:
         self._ended = True

@@ -124,7 +124,8 @@ class Channel:
             elif isinstance(notice, p.Recall):
                 self.on_recall()
             elif isinstance(notice, p.Stalled):
-                _log.warning("streamq: puts are waiting, as %s", notice.why)
+                # In a turn of its own, so that a handler which raises loses none of these answers.
+                self.loop.call_soon(_log.warning, "streamq: puts are waiting, as %s", notice.why)
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending.waiting else None

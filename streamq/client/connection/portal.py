@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from streamq.client.connection.link import forked_error
+from streamq.client.connection.waiting import cannot_block, closing_patience, may_block
 from streamq.errors import EngineUnavailable
 
 T = TypeVar("T")
@@ -19,37 +22,29 @@ class Portal:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer may interrupt its holder
         self._open = True
-        self._thread = threading.Thread(target=self._loop.run_forever, name="streamq-loop", daemon=True)
+        self._entered: set[object] = set()  # or the collector would close them too, along with their users
+        self._thread = threading.Thread(target=self._run_loop, name="streamq-loop", daemon=True)
         self._thread.start()
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if os.getpid() != self._pid:
-            coroutine.close()
-            raise forked_error()
-        with self._lock:
-            if not self._open:
-                coroutine.close()
-                raise EngineUnavailable("this client is closed")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        except BaseException:
-            if future.cancel():  # Ctrl-C: wait until the loop has let go of the caller's tensors
-                self.call(asyncio.sleep(0))
-            raise
+        future = self._submit(coroutine)
+        if not may_block(self._thread):
+            raise cannot_block()
+        return self._result(future)
 
     @contextlib.contextmanager
     def enter(self, manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
         value = self.call(manager.__aenter__())
+        self._entered.add(manager)
         try:
             yield value
         except BaseException as error:
-            # Thrown into the loop, KeyboardInterrupt or SystemExit would stop it.
-            self.call(manager.__aexit__(_Interrupted, _Interrupted(repr(error)), None))
+            # A stand-in, since asyncio gives KeyboardInterrupt, SystemExit and GeneratorExit meanings of its own.
+            self._leave(manager, _Interrupted(repr(error)))
             raise
-        self.call(manager.__aexit__(None, None, None))
+        self._leave(manager, None)
 
     def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
         """Dropped half-way, `items` is closed by its loop, as any asynchronous generator is."""
@@ -63,21 +58,55 @@ class Portal:
             yield found[0]
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or sys.is_finalizing():
             return
         with self._lock:
-            self._open = False
-        asyncio.run_coroutine_threadsafe(_last_calls(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+            if self._open:
+                self._open = False
+                asyncio.run_coroutine_threadsafe(self._stop(), self._loop)
+        if (patience := closing_patience(self._thread)) != 0:
+            self._thread.join(patience)
+
+    def _run_loop(self) -> None:
+        with contextlib.closing(self._loop):
+            while True:
+                with contextlib.suppress(KeyboardInterrupt, SystemExit):  # a call raised it, and its caller gets it
+                    return self._loop.run_forever()
+
+    async def _stop(self) -> None:
+        """Other threads' calls fail as their client closes; let them hear of it first."""
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+        self._loop.call_soon(self._loop.stop)
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if os.getpid() != self._pid:
+            coroutine.close()
+            raise forked_error()
+        if not sys.is_finalizing():  # by then the loop has stopped for good, and so may a thread that has the lock
+            with self._lock:
+                if self._open:
+                    return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        coroutine.close()
+        raise EngineUnavailable("this client is closed")
+
+    def _result(self, future: Future[T]) -> T:
+        try:
+            return future.result()
+        except BaseException:
+            if future.cancel():  # Ctrl-C: wait until the loop has let go of the caller's tensors
+                self.call(asyncio.sleep(0))
+            raise
+
+    def _leave(self, manager: contextlib.AbstractAsyncContextManager[Any], error: Exception | None) -> None:
+        self._entered.discard(manager)
+        if sys.is_finalizing() or (error is not None and not self._open):
+            return  # the engine takes back all that a connection had
+        future = self._submit(manager.__aexit__(None if error is None else type(error), error, None))
+        patience = closing_patience(self._thread)
+        if patience is None or wait([future], patience).done:
+            self._result(future)
 
 
 class _Interrupted(Exception):
     pass
-
-
-async def _last_calls() -> None:
-    """Other threads' calls fail as their client closes; let them hear of it."""
-    while others := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(others)

@@ -4,16 +4,66 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 import anyio
 
+from streamq.errors import UsageError
+
 ANSWER_PATIENCE_S = 2.0  # for a question that a live engine answers at once
 COMPLAIN_AFTER_S = 120.0  # a wait with no timeout is logged after this long, and then ever less often
+_FINALIZER_PATIENCE_S = 30.0
+PREFETCHER = "streamq-prefetcher"  # the name of each consumer's thread
 
 T = TypeVar("T")
+
+_finalizers: set[int] = set()  # the threads that are inside `finalizing`
+
+
+@contextlib.contextmanager
+def finalizing() -> Iterator[None]:
+    """Around a finalizer that closes something. A generator that is being closed needs none."""
+    _finalizers.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _finalizers.discard(threading.get_ident())
+
+
+def _in_finalizer() -> bool:
+    return sys.exc_info()[0] is GeneratorExit or threading.get_ident() in _finalizers
+
+
+def may_block(on: threading.Thread | None = None) -> bool:
+    """Whether this thread can wait for streamq's threads, or for the one given.
+
+    The garbage collector runs the user's `with` and `finally` blocks in any thread, streamq's own included, and again
+    as the interpreter exits, when no other thread runs any more.
+    """
+    if sys.is_finalizing() or (current := threading.current_thread()) is on or current.name == PREFETCHER:
+        return False
+    return not (_in_finalizer() and current.name.startswith("streamq-"))
+
+
+def closing_patience(on: threading.Thread | None = None) -> float | None:
+    """How long to wait for something to close. After that, it goes on closing in the background.
+
+    A finalizer may run while its thread holds any lock at all, so that wait has a limit.
+    """
+    if not may_block(on):
+        return 0
+    return _FINALIZER_PATIENCE_S if _in_finalizer() else None
+
+
+def cannot_block() -> UsageError:
+    return UsageError(
+        "a blocking call cannot wait for its result in streamq's own thread, or while the interpreter exits: "
+        "make it outside finalizers and log handlers"
+    )
 
 
 async def wait_for(future: Future[Any], timeout: float | None) -> None:

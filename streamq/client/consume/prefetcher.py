@@ -11,7 +11,7 @@ from typing import Any
 
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, reconnect
-from streamq.client.connection.waiting import ANSWER_PATIENCE_S
+from streamq.client.connection.waiting import ANSWER_PATIENCE_S, PREFETCHER
 from streamq.client.consume.state import ConsumerState, Lease
 from streamq.client.read.land import HbmOutOfReach
 from streamq.client.read.recovery import Recovery
@@ -32,7 +32,7 @@ class Prefetcher:
 
     def start(self, endpoint: Endpoint, request: p.Consume, claim: Claim | None) -> None:
         arguments = (endpoint, request, claim and claim.predecessor)
-        threading.Thread(target=self._run, args=arguments, name="streamq-prefetcher", daemon=True).start()
+        threading.Thread(target=self._run, args=arguments, name=PREFETCHER, daemon=True).start()
 
     def _run(self, endpoint: Endpoint, request: p.Consume, predecessor: Future[None] | None) -> None:
         state = self._state

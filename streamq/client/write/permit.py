@@ -15,6 +15,7 @@ class Permit:
         self.stream = stream
         self.id: int | None = None  # from when it is granted, until its block ends cleanly
         self._outer: Permit | None = None
+        self._void = False
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -24,7 +25,10 @@ class Permit:
         try:
             yield
         finally:
-            _innermost.set(self._outer)
+            if _innermost.get() is self:
+                _innermost.set(self._outer)
+            else:  # a generator is closed out of turn or in another thread, whose own permit must stay
+                self._void = True
 
 
 _innermost: ContextVar[Permit | None] = ContextVar("streamq_permit", default=None)
@@ -32,6 +36,6 @@ _innermost: ContextVar[Permit | None] = ContextVar("streamq_permit", default=Non
 
 def current_permit(channel: Channel, stream: str) -> int | None:
     permit = _innermost.get()
-    while permit is not None and not (permit.channel is channel and permit.stream == stream):
+    while permit is not None and (permit._void or permit.channel is not channel or permit.stream != stream):
         permit = permit._outer
     return None if permit is None else permit.id
