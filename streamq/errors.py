@@ -139,3 +139,7 @@ def name_some(names: Sequence[str], most: int = 5) -> str:
     """Quote the first few of many names, for a message."""
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def stream_deleted(name: str) -> StreamClosed:
+    return StreamClosed(f"stream {name!r} was deleted: to use a new stream of that name, call stream({name!r}) again")

@@ -229,13 +229,18 @@ class Client:
         keep: bool | None = None,
         durable: bool | None = None,
         replicas: int | None = None,
+        create: bool = True,
     ) -> Stream:
-        stream = self._portal.call(self._twin.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas))
+        stream = self._portal.call(
+            self._twin.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas, create=create)
+        )
         return Stream(stream, self._portal)
 
     def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:
         return self._twin.register_buffers(tensors)
 
+    streams = _called(_client.Client.streams)
+    delete_stream = _called(_client.Client.delete_stream)
     stats = _called(_client.Client.stats)
     checkpoint = _called(_client.Client.checkpoint)
     restore = _called(_client.Client.restore)

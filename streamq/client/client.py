@@ -28,7 +28,7 @@ from streamq.client.stream import Stream
 from streamq.config.arguments import ConnectOptions, Directory, StartOptions
 from streamq.config.options import OPTIONS, absolute_path
 from streamq.config.sources import CLIENT_ARGUMENTS, Configuration, check_options, configure
-from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError
+from streamq.errors import AuthError, EngineUnavailable, SchemaError, StreamqError, UsageError, name_some
 from streamq.net.access import key_of
 from streamq.net.fabric import parse_fabric
 from streamq.paths.router import Router
@@ -66,6 +66,7 @@ class Client:
         keep: bool | None = None,
         durable: bool | None = None,
         replicas: int | None = None,
+        create: bool = True,
     ) -> Stream:
         """Create a stream, or attach to it. An option left out fixes nothing; one that contradicts is an error."""
         name = check_name(name, "stream name")
@@ -74,11 +75,19 @@ class Client:
         flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
         if replicas is not None and (type(replicas) is not int or replicas not in (1, 2)):
             raise UsageError(f"replicas={replicas!r} must be 1 or 2")
-        await self._channel.call(p.Attach(0, name, tasks, flags[0], flags[1], replicas=replicas))
-        self._channel.streams[name] = False
-        if name not in self._streams:
-            self._streams[name] = Stream(name, self._context)
-        return self._streams[name]
+        return await self._open(p.Attach(0, name, tasks, flags[0], flags[1], replicas=replicas, create=bool(create)))
+
+    async def streams(self) -> list[str]:
+        """The names of the engine's streams, sorted."""
+        names: list[str] = await self._channel.call(p.ListStreams(0))
+        return names
+
+    async def delete_stream(self, name: str) -> bool:
+        """Free a stream and its name, and return whether there was one. Its waits and handles raise `StreamClosed`."""
+        existed: bool = await self._channel.call(p.DeleteStream(0, name := check_name(name, "stream name")))
+        if name not in self._channel.streams:
+            self._streams.pop(name, None)
+        return existed
 
     def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:
         """Make the consumer's own contiguous tensors into slots for `consume(into=)`, one batch each."""
@@ -89,15 +98,24 @@ class Client:
         stats: dict[str, Any] = await self._channel.call(p.Stats(0))
         return stats
 
-    async def checkpoint(self, path: Directory) -> None:
-        """Write a snapshot of every stream to a directory, replacing an older one atomically. Nothing has to pause."""
+    async def checkpoint(self, path: Directory, *, streams: Iterable[str] | None = None) -> None:
+        """Write a snapshot of `streams`, or of all, to a directory. It replaces an older one atomically."""
+        request = p.Checkpoint(0, absolute_path(path, "path"), _chosen(streams))
         await self._flush()
-        await self._channel.call(p.Checkpoint(0, absolute_path(path, "path")))
+        await self._channel.call(request)
 
-    async def restore(self, path: Directory) -> None:
-        """Replace the streams that a checkpoint has, all or none. What was unacknowledged is delivered again."""
+    async def restore(self, path: Directory, *, streams: Iterable[str] | None = None) -> None:
+        """Replace `streams`, or those of a checkpoint that are this job's, all or none."""
+        request = p.Restore(0, absolute_path(path, "path"), _chosen(streams))
         await self._flush()
-        await self._channel.call(p.Restore(0, absolute_path(path, "path")))
+        if others := await self._channel.call(request):
+            _log.warning("restore left stream %s alone, as another job's: streams= overrides that", name_some(others))
+
+    async def _open(self, request: p.Attach) -> Stream:
+        opened = await self._channel.attach(request)
+        if opened.name not in self._streams or self._streams[opened.name]._channel.opened is not opened:
+            self._streams[opened.name] = Stream(opened, self._context)
+        return self._streams[opened.name]
 
     async def _flush(self) -> None:
         errors = []
@@ -125,6 +143,12 @@ class Client:
                 self._channel.close()
                 with ThreadPoolExecutor(1) as thread:
                     await in_thread(thread, self._context.release)
+
+
+def _chosen(streams: Iterable[str] | None) -> list[str] | None:
+    if streams is not None and not (streams := check_names(streams, "stream name")):
+        raise UsageError("streams= needs at least one name")
+    return streams
 
 
 def connect(

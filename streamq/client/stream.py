@@ -14,6 +14,8 @@ from streamq.client import arguments as check
 from streamq.client import watch
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.contents import Contents
+from streamq.client.connection.channel import Opened
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.batches import BatchStream
 from streamq.client.consume.cursor import Cursor
 from streamq.client.consume.options import ConsumeOptions, open_cursor
@@ -52,12 +54,12 @@ class PutManyOptions(TypedDict, total=False):
 class Stream:
     """A named table of samples, by key, and their fields. `Client.stream` makes these."""
 
-    def __init__(self, name: str, context: Context) -> None:
-        self.name = name
+    def __init__(self, opened: Opened, context: Context) -> None:
+        self.name = name = opened.name
         self._context = context
-        self._channel = context.channel
+        self._channel = StreamChannel(context.channel, opened)
         self._coalescer = Coalescer(
-            name, context.channel, context.slab, context.packer, context.codec, context.reader.pool
+            name, self._channel, context.slab, context.packer, context.codec, context.reader.pool
         )
         self._submitter = Submitter(self._coalescer)
 
@@ -295,7 +297,7 @@ class Stream:
 
     def _single(self, key: str, fields: Any, tags: Any = None, version: Any = None, create: bool = True) -> Write:
         # Every put passes here, so the common cases are checked in line, with no function call.
-        self._channel.check(self.name)
+        self._channel.check()
         if not (type(key) is str and 0 < len(key) <= p.NAME_CHARS_MAX and key.isascii()):
             key = check.check_name(key, "key")
         return Write(
@@ -311,7 +313,7 @@ class Stream:
     def _many(
         self, keys: list[str], columns: dict[str, Any], tags: Any = None, version: Any = None, create: bool = True
     ) -> Write:
-        self._channel.check(self.name)
+        self._channel.check()
         all_tags = list(map(check.check_tags, check.per_row(tags, len(keys), "tags")))
         versions = list(map(check.check_version, check.per_row(version, len(keys), "versions")))
         return Write(self._channel.loop.create_future(), keys, columns, all_tags, versions, bool(create), False)

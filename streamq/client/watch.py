@@ -11,7 +11,7 @@ import msgspec
 
 from streamq.client.arguments import check_integer
 from streamq.client.batch.contents import Contents
-from streamq.client.connection.channel import Channel
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import COMPLAIN_AFTER_S
 from streamq.client.write.permit import Permit
 from streamq.errors import Timeout, UsageError
@@ -54,13 +54,15 @@ class Appended(NamedTuple):
     version: int | None
 
 
-async def tag_changes(channel: Channel, stream: str, since: object, wait: bool, timeout: float | None) -> TagChanges:
+async def tag_changes(
+    channel: StreamChannel, stream: str, since: object, wait: bool, timeout: float | None
+) -> TagChanges:
     if not (since is None or (isinstance(since, str) and since.isascii() and len(since) <= 64)):
         raise UsageError(f"since= takes the cursor of an earlier listing, not {since!r:.80}")
     return TagChanges(*await channel.call(p.ListTags(0, stream, timeout, since, wait)))
 
 
-async def drops(channel: Channel, stream: str, since: Any, wait: bool, timeout: float | None) -> Drops:
+async def drops(channel: StreamChannel, stream: str, since: Any, wait: bool, timeout: float | None) -> Drops:
     found, cursor, missed = await channel.call(p.ListDrops(0, stream, timeout, _count(since, "since", 0), wait))
     return Drops([Drop(*drop) for drop in found], cursor, missed)
 
@@ -79,7 +81,7 @@ async def paced(permit: Permit, samples: Any, timeout: float | None) -> AsyncIte
 
 
 async def follow(
-    channel: Channel, read: Callable[[p.Call], Awaitable[Contents | None]], request: p.Follow
+    channel: StreamChannel, read: Callable[[p.Call], Awaitable[Contents | None]], request: p.Follow
 ) -> AsyncGenerator[Appended, None]:
     request.follower = channel.new_id()
     try:

@@ -101,11 +101,15 @@ class Commits:
     async def _copy(self, request: p.Commit, unit: Unit, patience_s: float) -> None:
         """After a `Timeout`, another call goes on where this one stopped."""
         services, has_bytes = self._services, bool(parse_layout(request.layout).columns)
-        if has_bytes and services.catalog.stream(request.stream).is_replicated and len(unit.nodes) == 1:
+        if (
+            has_bytes
+            and services.catalog.stream(request.stream, request.stream_id).is_replicated
+            and len(unit.nodes) == 1
+        ):
             await services.replication.replicate([unit], patience_s)
-        if services.catalog.stream(request.stream).durable:
+        if (stream := services.catalog.stream(request.stream, request.stream_id)).durable:
             try:
-                await services.durable.prepare_write(request.stream, [unit] * has_bytes, patience_s)
+                await services.durable.prepare_write(stream.name, stream.id, [unit] * has_bytes, patience_s)
             except StorageError as error:
                 raise StorageError(f"{error}; the put was not applied") from error
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from streamq.engine.catalog.effects import Read
-from streamq.engine.catalog.inputs import Fence, Spoil
+from streamq.engine.catalog.inputs import Fence, Reopen, Spoil
 from streamq.engine.cluster.grants import address
 from streamq.engine.commits import Commits
 from streamq.engine.node.outbox import LocalRead
@@ -68,7 +68,7 @@ class Session(NodeSession):
             self.outbox.deliver_later(read.plan.id, find, self._roster.reads.take(read.units))
 
     def persist(self, id: int, stream: str) -> None:
-        self.answer_later(id, partial(self._services.durable.attach, stream))
+        self.answer_later(id, partial(self._services.durable.attach, stream, self._catalog.stream(stream).id))
 
     def refuse(self, error: StreamqError) -> None:
         self.send(p.Failure.of(0, error))
@@ -158,22 +158,24 @@ class Session(NodeSession):
         return self.answer_later(request.id, partial(self._roster.is_alive, request.node))
 
     def _checkpoint(self, request: p.Checkpoint) -> object:
-        return self.answer_later(request.id, partial(self._services.checkpoints.write, _path(request.path)))
+        work = partial(self._services.checkpoints.write, _path(request.path), request, self.peer)
+        return self.answer_later(request.id, work)
 
     def _restore(self, request: p.Restore) -> object:
-        work = partial(self._services.checkpoints.restore, _path(request.path), request.wipe_loose)
+        work = partial(self._services.checkpoints.restore, _path(request.path), request, self.peer)
         return self.answer_later(request.id, work)
 
     def _resume(self, request: p.Resume) -> object:
         """Once the catalog has heard this, it applies no more commits of the writer's old connection."""
         self._services.dispatcher.submit(Fence(request.writer, request.id))
+        self._services.dispatcher.submit(Reopen(request.streams), self.peer)
         if (hang_up := self._services.writers.pop(request.writer, self._hang_up)) is not self._hang_up:
             hang_up()
 
         async def account() -> tuple[list[int], list[str], dict[str, str]]:
             error, streams = await self._services.durable.journal.synced(), self._catalog.streams
             unsynced = {name: str(error) for name, stream in streams.items() if error and stream.durable}
-            survivors = [name for name, s in streams.items() if s.durable or request.catalog == self._catalog.id]
+            survivors = [name for name, id in request.streams.items() if name in streams and streams[name].id == id]
             return self._catalog.receipts.of.get(request.writer, []), survivors, unsynced
 
         return self.answer_later(request.id, account)

@@ -43,8 +43,8 @@ class Tables:
 
     async def open(self, table: str) -> Stream:
         if (stream := self._streams.get(check_name(table, "partition id"))) is None:
-            await self._channel.call(p.Attach(0, table, None, True, self._durable, self._loose))
-            stream = self._streams[table] = await self.client.stream(table)
+            request = p.Attach(0, table, None, True, self._durable, self._loose)
+            stream = self._streams[table] = await self.client._open(request)
             stream._coalescer.describing = self._loose == "kinds"
         return stream
 

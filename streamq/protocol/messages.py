@@ -39,7 +39,11 @@ class Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
-class Call(Message):
+class _FromHandle(Message, kw_only=True):
+    stream_id: str = ""  # if set, the stream that it names must be this one, and not a later one of that name
+
+
+class Call(_FromHandle):
     """A request that is answered. The channel fills in `id`; 0 asks for no answer."""
 
     id: Count
@@ -49,12 +53,25 @@ class Call(Message):
 
 
 class Attach(Call):
+    """Answered with the stream's id, and whether it is durable."""
+
     stream: Name
     tasks: Keys | None = None
     keep: bool | None = None
     durable: bool | None = None
     loose: Loose | None = None
     replicas: Annotated[int, msgspec.Meta(ge=1, le=2)] | None = None
+    create: bool = True
+
+
+class ListStreams(Call):
+    """Answered with their names."""
+
+
+class DeleteStream(Call):
+    """Answered with whether there was one."""
+
+    stream: Name
 
 
 class Reserve(Call):
@@ -270,19 +287,24 @@ class Suspect(Call):
 
 class Checkpoint(Call):
     path: bytes
+    streams: Keys | None = None
 
 
 class Restore(Call):
+    """Answered with the names of the checkpoint's streams that were left alone, as other jobs'."""
+
     path: bytes
+    streams: Keys | None = None
     wipe_loose: bool = False  # also empty the loose streams that the checkpoint lacks
 
 
 class Resume(Call):
-    """After a broken connection. Answered with the writer's commits that were applied, the surviving streams, and
+    """After a broken connection. Answered with the writer's commits that were applied, its surviving streams, and
     those whose journal cannot be written, each with the reason."""
 
     writer: str
     catalog: str  # that it last spoke to
+    streams: dict[Name, str] = {}  # that it has open, with their ids
 
 
 class Unreachable(Call):
@@ -618,6 +640,13 @@ class Recall(Message):
     """Give back unused slab space."""
 
 
+class StreamDeleted(Message):
+    """To each client that has it open."""
+
+    stream: str
+    stream_id: str
+
+
 class Stalled(Message):
     """This client's puts are waiting for room, which it should log."""
 
@@ -629,12 +658,13 @@ Request = (
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
     | Describe | ListLoose | Alarm | Dismiss | ListAbandoned
+    | ListStreams | DeleteStream
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip
 Notice = (
     Welcome | Reply | Failure | Plan | Lost | Undeliverable | End | Revoke | Recall | CopyOut | Vacated | SendRanges
-    | Stalled
+    | Stalled | StreamDeleted
 )  # fmt: skip
 
 _LENGTH = struct.Struct("<I")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import streamq
-from streamq.engine.catalog.records import AnyRecord, Needed, Unseen
+from streamq.engine.catalog.records import AnyRecord, Needed, Removed, Unseen
 from streamq.engine.durable.inspection import inspect_directory
 from streamq.engine.durable.journal_file import read_records
 from tests.durability.fixtures.make import REPLAY, VALUES, ranks, replica
@@ -20,7 +20,7 @@ V1 = Path(__file__).parent / "fixtures" / "v1"
 def test_the_fixture_has_every_record():
     assert {type(record) for kind in ("data", "ranks") for record in read_records(V1 / kind)} == set(
         typing.get_args(AnyRecord)
-    ) - {Needed, Unseen}
+    ) - {Needed, Removed, Unseen}
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "data"])

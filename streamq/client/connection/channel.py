@@ -8,10 +8,11 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_error, reconnect
-from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError
+from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.calls import OnAnswer, Pending
 
@@ -22,6 +23,16 @@ class NotApplied(EngineUnavailable):
     """The engine restarted without this commit, and the space that it was written in is gone."""
 
 
+@dataclass(eq=False, slots=True)
+class Opened:
+    """A stream that this client has opened."""
+
+    name: str
+    id: str
+    durable: bool
+    gone: Callable[[str], StreamqError] | None = None  # makes the error, once it has been deleted or wiped
+
+
 class Channel:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -29,26 +40,35 @@ class Channel:
         self.on_recall: Callable[[], None] = lambda: None
         self.failure: StreamqError | None = None
         self.connected = True
-        self.streams: dict[str, bool] = {}  # that this client has opened, and whether a restart has wiped each since
+        self.streams: dict[str, Opened] = {}  # but for those that were deleted
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)
 
-    def check(self, stream: str | None = None) -> None:
-        if self.link.forked or self.failure is not None or (stream is not None and self.streams[stream]):
+    def check(self, stream: Opened | None = None) -> None:
+        if self.link.forked or self.failure is not None or (stream is not None and stream.gone):
             self.check_open(stream)
         if asyncio.get_running_loop() is not self.loop:
             raise UsageError("this client belongs to another event loop: connect on this one, or use streamq.sync")
 
-    def check_open(self, stream: str | None = None) -> None:
+    def check_open(self, stream: Opened | None = None) -> None:
         if self.link.forked:
             raise forked_error()
         if self.failure is not None:
             raise type(self.failure)(str(self.failure))
-        if stream is not None and self.streams[stream]:
-            raise _wiped(stream)
+        if stream is not None and stream.gone:
+            raise stream.gone(stream.name)
+
+    async def attach(self, request: p.Attach) -> Opened:
+        """A stream that a restart wiped comes back to life, empty. One that was deleted does not."""
+        id, durable = await self.call(request)
+        if (known := self.streams.get(request.stream)) is not None and known.id != id and not known.gone:
+            self._deleted(known.name, known.id)
+        opened = self.streams.setdefault(request.stream, Opened(request.stream, id, durable))
+        opened.id, opened.durable, opened.gone = id, durable, None
+        return opened
 
     def request(self, *calls: tuple[p.Message, OnAnswer | None]) -> None:
         """Send messages in one write. Each `OnAnswer` is called once, later, with a value or an error."""
@@ -71,7 +91,7 @@ class Channel:
             self._timer = self.loop.call_later(TICK_S, self._tick)
 
     async def call(self, message: p.Call) -> Any:
-        self.check(None if type(message) is p.Attach else getattr(message, "stream", None))
+        self.check()
         future: asyncio.Future[Any] = self.loop.create_future()
 
         def answer(value: Any, error: StreamqError | None) -> None:
@@ -121,11 +141,17 @@ class Channel:
                 self._pending.answered(notice)
             elif isinstance(notice, p.Plan):
                 self._pending.resolve(notice.id, notice)
+            elif isinstance(notice, p.StreamDeleted):
+                self._deleted(notice.stream, notice.stream_id)
             elif isinstance(notice, p.Recall):
                 self.on_recall()
             elif isinstance(notice, p.Stalled):
                 # In a turn of its own, so that a handler which raises loses none of these answers.
                 self.loop.call_soon(_log.warning, "streamq: puts are waiting, as %s", notice.why)
+
+    def _deleted(self, name: str, id: str) -> None:
+        if name in self.streams and self.streams[name].id == id:
+            self.streams.pop(name).gone = stream_deleted
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending.waiting else None
@@ -167,7 +193,7 @@ class Channel:
             return
         self.link = link
         self.loop.add_reader(link.socket, self._read)
-        resume = p.Resume(0, self._writer, self._catalog)
+        resume = p.Resume(0, self._writer, self._catalog, {name: opened.id for name, opened in self.streams.items()})
         self.request((resume, self._resumed))
         link.send(resume)
 
@@ -176,19 +202,24 @@ class Channel:
         if error is not None:
             return
         applied, survivors, unsynced = value
-        self.streams = {name: wiped or name not in survivors for name, wiped in self.streams.items()}
+        for name in self.streams.keys() - survivors:
+            opened = self.streams[name]
+            if opened.gone or (self._catalog != self.link.welcome.catalog and not opened.durable):
+                opened.gone = _wiped
+            else:
+                self._deleted(name, opened.id)
         self.connected, self._catalog = True, self.link.welcome.catalog
         for id, (call, _) in list(self._pending.waiting.items()):
-            stream = None if type(call) is p.Attach else getattr(call, "stream", None)
-            if stream is not None and self.streams[stream]:
-                outcome: StreamqError | None = _wiped(stream)
+            stream = getattr(call, "stream", "")
+            if getattr(call, "stream_id", "") and stream not in survivors:
+                outcome: StreamqError | None = (_wiped if stream in self.streams else stream_deleted)(stream)
             elif type(call) is p.Commit and id in applied and call.stream in unsynced:
                 outcome = StorageError(unsynced[call.stream])
             elif type(call) is p.Commit:
                 outcome = None if id in applied else NotApplied("the engine restarted, and this write was not applied")
             elif isinstance(call, p.Bye | p.Unreachable):
                 outcome = None
-            elif isinstance(call, p.Checkpoint | p.Restore | p.Resume):
+            elif isinstance(call, p.Checkpoint | p.Restore | p.DeleteStream | p.Resume):
                 outcome = EngineUnavailable("the engine restarted before this call had finished: call it again")
             else:
                 self.link.send(call)

@@ -12,7 +12,7 @@ import torch
 
 from streamq.client import arguments as check
 from streamq.client.batch.padding_options import LayoutOptions, take_layouts
-from streamq.client.connection.channel import Channel
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.cursor import Cursor
 from streamq.client.consume.prefetcher import Prefetcher
 from streamq.client.consume.state import ConsumerState
@@ -64,7 +64,7 @@ class ConsumeOptions(LayoutOptions, total=False):
 
 
 def open_cursor(
-    channel: Channel,
+    channel: StreamChannel,
     reader: Reader,
     stream: str,
     fields: Iterable[str],
@@ -97,7 +97,8 @@ def open_cursor(
         raise UsageError(f"bad option for consume() on stream {stream!r}: {error}") from None
 
     def start(before: ConsumerState | None) -> ConsumerState:
-        channel.check_open(stream)
+        channel.check_open()
+        request.stream_id = request.stream_id or channel.opened.id
         claim = into._claim() if into else Claim([], card) if card else None
         state = ConsumerState(claim, before)
         Prefetcher(state, partial(reader.land, copy=copy, layouts=layouts)).start(channel.link.endpoint, request, claim)

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from streamq.client.batch.contents import Contents
-from streamq.client.connection.channel import Channel
 from streamq.client.connection.link import Hold
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import in_thread
 from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
@@ -27,7 +27,9 @@ def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
     return None if into is None else UserSlot(into)
 
 
-async def read(channel: Channel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool) -> Contents | None:
+async def read(
+    channel: StreamChannel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool
+) -> Contents | None:
     """None if the engine answers with no plan."""
     card, recovery = slot and slot.card, Recovery()
     while True:

@@ -13,8 +13,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from streamq.client.arguments import check_names
-from streamq.client.connection.channel import Channel, NotApplied
+from streamq.client.connection.channel import NotApplied
 from streamq.client.connection.link import Hold
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, outlast
 from streamq.client.write.capture import Captured
 from streamq.client.write.packer import Packer
@@ -89,7 +90,7 @@ def _field_names(names: tuple[str, ...]) -> list[str]:
 
 class Coalescer:
     def __init__(
-        self, stream: str, channel: Channel, slab: Slab, packer: Packer, codec: ValueCodec, pool: HostPool
+        self, stream: str, channel: StreamChannel, slab: Slab, packer: Packer, codec: ValueCodec, pool: HostPool
     ) -> None:
         self.describing = False  # a write then gives its unit's `Description` and its first row there, or None
         self._stream = stream
@@ -168,7 +169,7 @@ class Coalescer:
         if not writes:
             return
         try:
-            self._channel.check_open(self._stream)
+            self._channel.check_open()
             draft = self._draft(writes)
             if draft.nbytes > self._unit_bytes_max and len(writes) > 1:
                 parts = -(-draft.nbytes // self._unit_bytes_max)
@@ -208,6 +209,7 @@ class Coalescer:
     def _reserve(self, writes: list[Write], draft: Draft) -> None:
         keys = [key for write in writes for key in write.keys]
         ticket = _Ticket(writes, p.Reserve(0, self._stream, draft.nbytes, keys, writes[0].create, len(writes) > 1))
+        ticket.request.stream_id = self._channel.opened.id
         self._channel.request((ticket.request, partial(self._reserved, ticket, draft)))
         self._reserving += 1
         for write in writes:
@@ -255,6 +257,7 @@ class Coalescer:
             edits=edits if any(edits) else None,
             shared=writes[0].shared,
             describe=self.describing,
+            stream_id=self._channel.opened.id,
         )
         if any(write.permit for write in writes):
             commit.permits = [write.permit for write in writes for _ in write.keys]

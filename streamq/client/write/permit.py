@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from streamq.client.connection.channel import Channel
+from streamq.client.connection.stream_channel import StreamChannel
 
 
 class Permit:
-    def __init__(self, channel: Channel, stream: str) -> None:
+    def __init__(self, channel: StreamChannel, stream: str) -> None:
         self.channel = channel
         self.stream = stream
         self.id: int | None = None  # from when it is granted, until its block ends cleanly
@@ -34,7 +34,7 @@ class Permit:
 _innermost: ContextVar[Permit | None] = ContextVar("streamq_permit", default=None)
 
 
-def current_permit(channel: Channel, stream: str) -> int | None:
+def current_permit(channel: StreamChannel, stream: str) -> int | None:
     permit = _innermost.get()
     while permit is not None and (permit._void or permit.channel is not channel or permit.stream != stream):
         permit = permit._outer

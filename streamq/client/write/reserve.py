@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from streamq.client.connection.channel import Channel
 from streamq.client.connection.link import Hold
+from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.errors import CapacityError, EngineUnavailable, SchemaError, name_some
 from streamq.protocol import messages as p
@@ -73,7 +73,7 @@ async def _in_private(
 
 @contextlib.asynccontextmanager
 async def reservation(
-    channel: Channel, coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
+    channel: StreamChannel, coalescer: Coalescer, write: Write, timeout: float | None, squeeze: bool
 ) -> AsyncIterator[dict[str, torch.Tensor]]:
     if not channel.link.attached:
         async with _in_private(coalescer, write, timeout, squeeze) as private:
@@ -104,7 +104,7 @@ async def reservation(
     if (memory := outlived()) is None:  # type: ignore[assignment]
         if channel.link is not link or not channel.connected:
             raise EngineUnavailable(f"the engine stopped while {name_some(write.keys)} was being written: put it again")
-        channel.check(commit.stream)
+        channel.check()
         p.frame(commit)  # if it is too large, the space must still go back
         grant.farewell = None
         await coalescer.commit(commit, timeout)

@@ -24,7 +24,7 @@ from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.unit import Unit
-from streamq.errors import UNIT_LOST, EngineUnavailable, ProtocolError, StreamqError, UsageError
+from streamq.errors import UNIT_LOST, EngineUnavailable, ProtocolError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 
@@ -55,6 +55,8 @@ class Catalog:
         self._load_selector = load_selector
         self._effects: list[Effect] = []
         self._seats: dict[int, _Seat] = {}  # by peer
+        self._unseated: dict[int, str] = {}  # consumers whose stream was deleted, with its name
+        self._entered = 0
         self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
         self._waited: set[str] = set()  # the streams that may have waits
 
@@ -66,6 +68,8 @@ class Catalog:
         self.clock.now, effects = now, self._effects
         id = request.id if isinstance(request, p.Call) else 0
         try:
+            if isinstance(request, p.Call) and request.stream_id and type(request) is not p.Consume:
+                self.stream(getattr(request, "stream", ""), request.stream_id)
             value = _HANDLERS[type(request)](self, peer, request)
         except ProtocolError:
             raise
@@ -98,13 +102,17 @@ class Catalog:
 
     # Questions.
 
-    def stream(self, name: str) -> Stream:
-        if name not in self.streams:
+    def stream(self, name: str, id: str = "") -> Stream:
+        """With an `id`, no later stream of that name will do."""
+        stream = self.streams.get(name)
+        if id and (stream is None or stream.id != id):
+            raise stream_deleted(name)
+        if stream is None:
             raise UsageError(f"there is no stream {name!r}: open it with `stream({name!r})` first")
-        return self.streams[name]
+        return stream
 
     def is_consumer(self, peer: int) -> bool:
-        return peer in self._seats
+        return peer in self._seats or peer in self._unseated
 
     def explain(self, peer: int) -> str:
         """Why a consumer has no batch."""
@@ -112,7 +120,7 @@ class Catalog:
         return task.explain(consumer)
 
     def known(self, request: p.Reserve) -> int:
-        stream = self.stream(request.stream)
+        stream = self.stream(request.stream, request.stream_id)
         stream.check_keys(request.keys, request.create)
         return sum(map(stream.table.samples.__contains__, request.keys))
 
@@ -154,29 +162,66 @@ class Catalog:
 
     def _seat(self, peer: int) -> _Seat:
         if peer not in self._seats:
+            if peer in self._unseated:
+                raise stream_deleted(self._unseated[peer])
             raise ProtocolError("this connection has no consumer")
         return self._seats[peer]
 
     # Writing and reading.
 
     def _attach(self, peer: int, request: p.Attach) -> object:
+        if not request.create and request.stream not in self.streams:
+            raise UsageError(
+                f"there is no stream {request.stream!r}, and create=False: streams() lists those there are"
+            )
         stream = self.streams.get(request.stream) or Stream(request.stream, self._effects, self.clock)
         stream.configure(request)
         if request.stream not in self.streams:
             self._enter(stream)
-        stream.openers.setdefault(peer, stream.table.version)
-        self._used[peer].add(request.stream)
+        self._open(peer, stream)
         if not stream.durable:
-            return None
+            return stream.id, False
         self._effects.append(Persist(peer, request.id, request.stream))
         return _LATER
+
+    def _reopen(self, peer: int, request: inputs.Reopen) -> None:
+        for name, id in request.streams.items():
+            if (stream := self.streams.get(name)) is not None and stream.id == id:
+                self._open(peer, stream)
+
+    def _open(self, peer: int, stream: Stream) -> None:
+        stream.openers.setdefault(peer, stream.table.version)
+        self._used[peer].add(stream.name)
+
+    def _list_streams(self, _: int, request: p.ListStreams) -> list[str]:
+        return sorted(self.streams)
+
+    def _delete_stream(self, _: int, request: p.DeleteStream) -> _Stored | bool:
+        if (stream := self.streams.get(request.stream)) is None:
+            return False
+        self._remove(stream)
+        return _Stored(stream, True)
+
+    def _remove(self, stream: Stream) -> None:
+        name, error = stream.name, stream_deleted(stream.name)
+        stream.table.log(r.Removed(name))  # ahead of the units, whose files must outlast the journal's need of them
+        self._effects += [Notify(peer, p.StreamDeleted(name, stream.id)) for peer in stream.openers]
+        stream.waits.fail(error)
+        for consumer in [consumer for task in stream.tasks.values() for consumer in task.consumers]:
+            del self._seats[consumer.peer]
+            self._unseated[consumer.peer] = name
+            self._effects.append(Notify(consumer.peer, p.Failure.of(0, error)))
+        self._free(stream)
+        for names in self._waited, *self._used.values():
+            names.discard(name)
+        del self.streams[name]
 
     def _write(self, peer: int, request: inputs.Write) -> _Stored:
         commit = request.commit
         try:
             if self.receipts.is_late(commit):
                 raise EngineUnavailable("the put was not applied: its writer has connected again")
-            stream = self.stream(commit.stream)
+            stream = self.stream(commit.stream, commit.stream_id)
             self._used[peer].add(commit.stream)
             stream.commit(commit, request.unit, peer)
         except StreamqError:
@@ -226,6 +271,7 @@ class Catalog:
     def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
         for name in self._used.pop(peer, ()):
             self.streams[name].leave(peer, request.clean)
+        self._unseated.pop(peer, None)
         if (seat := self._seats.pop(peer, None)) is None:
             return None
         seat.task.leave(seat.consumer, request.clean)
@@ -234,12 +280,12 @@ class Catalog:
     # Consuming.
 
     def _consume(self, peer: int, request: p.Consume) -> str | None:
-        if peer in self._seats or len(set(request.options.fields)) < len(request.options.fields):
+        if self.is_consumer(peer) or len(set(request.options.fields)) < len(request.options.fields):
             raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
         known, resumed = self.streams.get(request.stream), request.resumed
         if resumed is not None and resumed.catalog != self.id and not (known and known.durable):
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
-        stream, options = self.stream(request.stream), checked(request.options)
+        stream, options = self.stream(request.stream, request.stream_id), checked(request.options)
         if options.task not in stream.tasks:  # try it on a task of no stream first, so that a refusal declares none
             stream.trial(options.task).join(peer, options, load_selector=self._load_selector)
         task = stream.task(options.task)
@@ -296,7 +342,8 @@ class Catalog:
             self._effects.append(Log(r.Moved(old, request.place)))
 
     def _persisted(self, _: int, request: inputs.Persisted) -> None:
-        if (stream := self.stream(request.stream)).table.journalled:  # a restore has replaced it meanwhile
+        stream = self.stream(request.stream, request.stream_id)
+        if stream.table.journalled:  # a restore has replaced it meanwhile
             return
         if request.ok:
             self._start_journal(stream)
@@ -316,6 +363,7 @@ class Catalog:
             for sample in stream.table.samples.values():  # nor does an attempt, though its writer may
                 for chunks in sample.chunked.values() if sample.chunked else ():
                     chunks.author = None
+            stream.id = ""
             self._replace(stream)
             if stream.name in request.durable:
                 stream.durable = True
@@ -325,17 +373,22 @@ class Catalog:
 
     def _replace(self, stream: Stream) -> None:
         if (old := self.streams.get(stream.name)) is not None:
-            for unit in old.table.units:
-                unit.live = 0
-                self._effects.append(Free(unit))
+            self._free(old)
             stream.succeed(old)
         stream.table.authors.some_gone = True
         self.installs += 1
         self._enter(stream)
 
+    def _free(self, stream: Stream) -> None:
+        for unit in stream.table.units:
+            unit.live = 0
+            self._effects.append(Free(unit))
+
     def _enter(self, stream: Stream) -> None:
+        self._entered += 1
         table, self.streams[stream.name] = stream.table, stream
-        table.effects, table.clock, table.tag_log.epoch = self._effects, self.clock, f"{self.id}-{self.installs}"
+        table.effects, table.clock, table.tag_log.epoch = self._effects, self.clock, f"{self.id}-{self._entered}"
+        stream.id = stream.id or table.tag_log.epoch
 
     def _start_journal(self, stream: Stream) -> None:
         with contextlib.closing(Snapshot(stream)) as snapshot:
@@ -366,6 +419,9 @@ class Catalog:
 
 _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     p.Attach: Catalog._attach,
+    inputs.Reopen: Catalog._reopen,
+    p.ListStreams: Catalog._list_streams,
+    p.DeleteStream: Catalog._delete_stream,
     inputs.Write: Catalog._write,
     **dict.fromkeys([p.Delete, p.Dismiss, p.Finish, p.Advance], Catalog._change),
     p.Get: Catalog._get,

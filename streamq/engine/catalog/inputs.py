@@ -35,6 +35,12 @@ class Fence(Struct):
     id: int
 
 
+class Reopen(Struct):
+    """A client has connected again. It still has these streams open, if their ids are the same."""
+
+    streams: dict[str, str]
+
+
 class Relocate(Struct):
     unit: Unit
     nodes: tuple[int, ...]
@@ -52,6 +58,7 @@ class Persisted(Struct):
 
     stream: str
     ok: bool
+    stream_id: str = ""
 
 
 class Recover(Struct):
@@ -80,4 +87,4 @@ class Shed(Struct):
     """A full node is deadlocked: drop some samples that are unlikely ever to be used."""
 
 
-Input = p.Message | Spoil | Fence | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed
+Input = p.Message | Spoil | Fence | Reopen | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed

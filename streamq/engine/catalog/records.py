@@ -63,6 +63,8 @@ class StreamImage(Record):
     drop_count: Tally
     loose: Loose | None = None
     replicas: int | None = None
+    id: str = ""
+    own: bool = False  # in a checkpoint: the client that took it had this stream open, or named it
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -256,6 +258,12 @@ class Finished(Record):
     failure: str | None
 
 
+class Removed(Record):
+    """The whole stream was deleted."""
+
+    stream: str
+
+
 class Moved(Record):
     old: Place
     new: Place
@@ -263,5 +271,5 @@ class Moved(Record):
 
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
-    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen | Needed
+    | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen | Needed | Removed
 )  # fmt: skip

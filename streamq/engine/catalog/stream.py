@@ -41,6 +41,7 @@ _REASONS_MAX = 256
 class Stream:
     def __init__(self, name: str, effects: list[Effect], clock: Clock) -> None:
         self.name = name
+        self.id = ""  # which the catalog gives it. It outlasts restarts and restores, but not a deletion
         self.table = Table(name, effects, clock)
         self.waits = Waits(self)
         self.tasks: dict[str, Task] = {}
@@ -261,6 +262,7 @@ class Stream:
     def succeed(self, old: Stream) -> None:
         """Take over the clients of the stream that a restore replaces."""
         self.waits, self.openers, self.table.authors = old.waits, old.openers, old.table.authors
+        self.id = old.id
         self.waits.move_to(self)
 
     def finish(self, failure: str | None) -> None:

@@ -71,6 +71,10 @@ class Waits:
             if ticket[0] == peer:
                 self.withdraw(*ticket)
 
+    def fail(self, error: StreamqError) -> None:
+        for wait in list(self._all.values()):
+            self._answer(wait, p.Failure.of(wait.request.id, error))
+
     def move_to(self, stream: StreamState) -> None:
         """A restore has replaced the stream."""
         self._stream, self._seen = stream, None

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 import anyio
 
-from streamq.engine.catalog import inputs
+from streamq.engine.catalog import inputs, ownership
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.journal.snapshot import Snapshot
@@ -23,8 +23,8 @@ from streamq.engine.durable.exports import export_units
 from streamq.engine.durable.imports import Import
 from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
-from streamq.errors import StorageError, UsageError
-from streamq.protocol.messages import Attach
+from streamq.errors import StorageError, UsageError, name_some
+from streamq.protocol.messages import Attach, Checkpoint, Restore
 from streamq.sizes import GiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill
@@ -51,30 +51,34 @@ class Checkpoints:
         self._lock = asyncio.Lock()
         node.tiers.also_busy.append(self._lock.locked)
 
-    async def write(self, path: str) -> None:
+    async def write(self, path: str, request: Checkpoint, peer: int) -> None:
+        self._to_save(request)  # a wrong name is refused before anything is made
         async with self._using(path, "write a checkpoint to", shared=False):
             try:
-                await self._replace(path)
+                await self._replace(path, request, peer)
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if not full or not await off_loop(checkpoint_files.remove_leftovers, path):
                     raise
-                await self._replace(path)
+                await self._replace(path, request, peer)
 
-    async def restore(self, path: str, wipe_loose: bool = False) -> None:
-        """Replace the streams that it has, all or none. Their bytes are copied in, so it may go afterwards."""
+    async def restore(self, path: str, request: Restore, peer: int) -> list[str]:
+        """Replace streams, all or none, and return those left to other jobs. The bytes are copied in."""
         async with self._using(path, "restore", shared=True):
             records, ids = journal_file.read_records(path), self._node.inventory.new_ids
             replay = await off_loop(Replay, records, path, time.monotonic(), ids)
             for name, old in self._catalog.streams.items():
-                if wipe_loose and old.table.schema.loose and name not in replay.streams:
+                if request.wipe_loose and old.table.schema.loose and name not in replay.streams:
                     replay.new_stream(name).configure(Attach(0, name, keep=old.keep, loose=old.table.schema.loose))
-            streams = list(replay.streams.values())
+            names = self._to_restore(request, peer, replay)
+            streams = [replay.streams[name] for name in names]
             durable = self._durable_among(streams)
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
                 for stream in streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
                 incoming.check_intact()
+                if taken_up := sorted(set(names).difference(self._to_restore(request, peer, replay))):
+                    raise UsageError(f"another job began to use stream {name_some(taken_up)}: restore with streams=")
                 if durable != self._durable_among(streams):
                     raise UsageError(f"a stream was made durable while {path!r} was being restored: restore it again")
             self._submit(inputs.Install(streams, [stream.name for stream in durable]))
@@ -82,6 +86,23 @@ class Checkpoints:
             self._node.tiers.spill.admit_recovered()
             if durable and (error := await self._durable.journal.synced()):
                 raise error
+            return [] if request.streams else sorted(replay.streams.keys() - names)
+
+    def _to_save(self, request: Checkpoint) -> list[Stream]:
+        streams = self._catalog.streams
+        if absent := [name for name in request.streams or () if name not in streams]:
+            raise UsageError(f"there is no stream {name_some(absent)} to checkpoint: streams() lists those there are")
+        return [streams[name] for name in dict.fromkeys(request.streams or streams)]
+
+    def _to_restore(self, request: Restore, peer: int, replay: Replay) -> list[str]:
+        saved, streams = list(replay.streams), self._catalog.streams
+        if request.wipe_loose:
+            return saved
+        if request.streams is None:
+            return ownership.restorable(saved, replay.own | ownership.opened_by(peer, streams), streams)
+        if absent := [name for name in request.streams if name not in replay.streams]:
+            raise UsageError(f"the checkpoint has no stream {name_some(absent)}: it has {name_some(saved) or 'none'}")
+        return list(dict.fromkeys(request.streams))
 
     @contextlib.asynccontextmanager
     async def _using(self, path: str, verb: str, *, shared: bool) -> AsyncIterator[None]:
@@ -100,11 +121,11 @@ class Checkpoints:
             except OSError as error:
                 raise StorageError(f"cannot {verb} {path!r}: {error}") from error
 
-    async def _replace(self, path: str) -> None:
+    async def _replace(self, path: str, request: Checkpoint, peer: int) -> None:
         await off_loop(checkpoint_files.begin, path)
         disk, journal = Segments(path, GiB, sync=False, mode=diskio.BY_UMASK), journal_file.JournalFile(path)
         try:
-            await self._write_snapshots(disk, journal)
+            await self._write_snapshots(disk, journal, request, peer)
             await disk.sync()
             await journal.publish()
         finally:
@@ -116,12 +137,15 @@ class Checkpoints:
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next one will try again
             await off_loop(checkpoint_files.remove_segments, path, keep=set(disk.all))
 
-    async def _write_snapshots(self, disk: Segments, journal: journal_file.JournalFile) -> None:
+    async def _write_snapshots(
+        self, disk: Segments, journal: journal_file.JournalFile, request: Checkpoint, peer: int
+    ) -> None:
         with contextlib.ExitStack() as undo:
             space = self._node.inventory.arena.space
             space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
             undo.callback(setattr, space, "gentle", False)
-            snapshots = [undo.enter_context(contextlib.closing(Snapshot(s))) for s in self._catalog.streams.values()]
+            taken = (Snapshot(s, own=bool(request.streams) or peer in s.openers) for s in self._to_save(request))
+            snapshots = [undo.enter_context(contextlib.closing(snapshot)) for snapshot in taken]
             units = [unit for snapshot in snapshots for unit in snapshot.units]
             places = await export_units(units, disk, self._node, self._roster, self._replication)
             for snapshot in snapshots:

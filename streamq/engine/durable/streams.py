@@ -82,18 +82,19 @@ class DurableStreams:
         if self._data_dir.present:
             self._node.tasks.start_soon(self.journal.keep_compact)
 
-    async def attach(self, name: str) -> None:
-        """Return when the stream, with its options, would survive a crash."""
-        await self._persist(name)
-        options = _options(stream := self._catalog.stream(name))
+    async def attach(self, name: str, id: str) -> tuple[str, bool]:
+        """Answer an `Attach` when the stream, with its options, would survive a crash."""
+        await self._persist(name, id)
+        options = _options(stream := self._catalog.stream(name, id))
         if (error := await self.journal.synced()) is None:
             self._stored_options[stream] = options
         elif self._stored_options.get(stream) != options:  # else what is on disk will do, and readers may go on
             raise error
+        return id, True
 
-    async def prepare_write(self, name: str, units: list[Unit], patience_s: float) -> None:
+    async def prepare_write(self, name: str, id: str, units: list[Unit], patience_s: float) -> None:
         """Return when a commit of these units can be journalled."""
-        await self._persist(name)
+        await self._persist(name, id)
         if self.journal.error is not None:
             raise self.journal.error
         await self._replication.save(units, patience_s)
@@ -117,18 +118,18 @@ class DurableStreams:
             "error": self.journal.error and str(self.journal.error),
         }
 
-    async def _persist(self, name: str) -> None:
+    async def _persist(self, name: str, id: str) -> None:
         """Save what a newly durable stream holds, and start its journal. Its commits wait for this."""
-        if self._catalog.stream(name).table.journalled and not self._persisting.locked():
+        if self._catalog.stream(name, id).table.journalled and not self._persisting.locked():
             return
         async with self._persisting:
-            if (stream := self._catalog.stream(name)).table.journalled:
+            if (stream := self._catalog.stream(name, id)).table.journalled:
                 return
             if not stream.durable:
                 raise StorageError(f"stream {name!r} could not be made durable")
             try:
                 await self.save(stream.table.units)
             except StorageError:
-                self._submit(inputs.Persisted(name, ok=False))
+                self._submit(inputs.Persisted(name, ok=False, stream_id=id))
                 raise
-            self._submit(inputs.Persisted(name, ok=True))
+            self._submit(inputs.Persisted(name, ok=True, stream_id=id))

@@ -62,7 +62,7 @@ class Activity:
                     }
                 case ("path", name):
                     stats["paths"][name] = {**total, "reads_per_s": rate["reads"], "bytes_per_s": rate["bytes"]}
-                case ("stream", name):
+                case ("stream", name, _):
                     stats["streams"][name] = {
                         "samples_written_per_s": rate["samples"],
                         "bytes_written_per_s": rate["bytes"],
@@ -70,7 +70,7 @@ class Activity:
                         "pace_wait_share": min(rate["pace"], 1.0),
                         "tasks": {},
                     }
-                case ("task", stream, name):
+                case ("task", stream, _, name):
                     stats["streams"][stream]["tasks"][name] = {
                         "acked_per_s": rate["acked"],
                         "consumer_s": total["open"],
@@ -94,9 +94,9 @@ class Activity:
             totals["path", name] = {"reads": reads, "bytes": nbytes}
         for name, stream in self._catalog.streams.items():
             written = {"samples": stream.samples_written, "bytes": stream.bytes_written}
-            totals["stream", name] = {**written, **stream.waits.stopwatch.read(now)}
+            totals["stream", name, stream.id] = {**written, **stream.waits.stopwatch.read(now)}
             for task in stream.tasks.values():
-                totals["task", name, task.name] = {"acked": task.ledger.acked, **task.stopwatch.read(now)}
+                totals["task", name, stream.id, task.name] = {"acked": task.ledger.acked, **task.stopwatch.read(now)}
         return totals
 
 

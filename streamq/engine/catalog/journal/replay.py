@@ -30,6 +30,7 @@ class Replay:
     ) -> None:
         """The units are given `ids`, which are not stored."""
         self.streams: dict[str, Stream] = {}
+        self.own: set[str] = set()  # as in `StreamImage`
         self._ids = ids or count(1)
         self._effects: list[Effect] = []  # which nobody carries out
         self.receipts: dict[str, list[int]] = {}
@@ -57,6 +58,8 @@ class Replay:
         match record:
             case r.StreamImage():
                 self._stream_image(record)
+            case r.Removed():
+                del self.streams[record.stream]
             case r.Receipts():
                 self.receipts.update(record.commits)
             case r.Moved():
@@ -110,7 +113,9 @@ class Replay:
 
     def _stream_image(self, image: r.StreamImage) -> None:
         stream = self.new_stream(image.stream)
-        table, self._image = stream.table, []
+        table, self._image, stream.id = stream.table, [], image.id
+        if image.own:
+            self.own.add(image.stream)
         self.apply(r.Configured(image.stream, [task.name for task in image.tasks], image.declared, image.keep))
         stream.durable, stream.replicas, table.schema.loose = image.durable, image.replicas, image.loose
         stream.units_written, stream.samples_written, stream.bytes_written = image.written

@@ -15,7 +15,7 @@ _CHUNK = 1024
 
 
 class Snapshot:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, *, own: bool = False) -> None:
         table = self._table = stream.table
         self.units = list(table.units)
         self._samples = list(table.samples.values())
@@ -37,6 +37,8 @@ class Snapshot:
             table.drops.count,
             table.schema.loose,
             stream.replicas,
+            id=stream.id,
+            own=own,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
