@@ -1,42 +1,73 @@
-"""What version 1 wrote can still be read, whole."""
+"""What each version wrote can still be read, whole."""
 
+import asyncio
 import shutil
 import typing
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 
 import streamq
 from streamq.engine.catalog.records import AnyRecord, Needed, Removed, Unseen
 from streamq.engine.durable.inspection import inspect_directory
-from streamq.engine.durable.journal_file import read_records
-from tests.durability.fixtures.make import REPLAY, VALUES, ranks, replica
+from streamq.engine.durable.journal_file import VERSION, read_records
+from tests.durability.fixtures.make import GROUPS, REPLAY, VALUES, ranks, replica
 from tests.support import assert_same, task_stats
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_the_fixture_has_every_record():
-    assert {type(record) for kind in ("data", "ranks") for record in read_records(V1 / kind)} == set(
-        typing.get_args(AnyRecord)
-    ) - {Needed, Removed, Unseen}
+def records_of(version):
+    return [record for path in (FIXTURES / f"v{version}").iterdir() for record in read_records(path)]
 
 
+@pytest.mark.parametrize(("version", "later"), [(1, {Needed, Removed, Unseen}), (VERSION, set())])
+def test_the_fixture_has_every_record(version, later):
+    assert set(map(type, records_of(version))) == set(typing.get_args(AnyRecord)) - later
+
+
+def fields_given(value):
+    """The fields, at any depth, that are neither empty nor at their defaults."""
+    if isinstance(value, msgspec.Struct):
+        for field in msgspec.structs.fields(value):
+            if (inner := getattr(value, field.name)) and inner != field.default:
+                yield f"{type(value).__name__}.{field.name}"
+                yield from fields_given(inner)
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from fields_given(inner)
+
+
+def test_version_2_has_the_fields_that_it_added():
+    added = "TaskImage.reasons TaskImage.unseen TaskImage.grouping ChunksImage.author SampleImage.newest Put.writer"
+    added += " Put.permits Edit.restart Dealt.grouping Rejected.reason Drop.detail TaskImage.fields"
+    added += " StreamImage.id StreamImage.own ChunksImage.restarted"
+    assert set(added.split()) <= set(fields_given(records_of(2)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", ["checkpoint", "data"])
-async def test_version_1_opens_whole(start, tmp_path, kind):
-    directory = shutil.copytree(V1 / kind, tmp_path / kind)
-    assert inspect_directory(str(directory))["intact"]
+async def test_it_opens_whole(start, tmp_path, kind, version):
+    directory = shutil.copytree(FIXTURES / f"v{version}" / kind, tmp_path / kind)
+    report = inspect_directory(str(directory))
+    assert report["intact"] and report["format_version"] == version
     sq = await start(data_dir=directory if kind == "data" else tmp_path / "new")
     if kind == "checkpoint":
         await sq.restore(directory)
     await check_values(await sq.stream("values", keep=True))
     await check_groups(sq, await sq.stream("groups"))
     await check_replay(await sq.stream("replay"))
+    if version >= 2:
+        assert "removed" not in (await sq.stats())["streams"]
+        await check_attempts(sq, await sq.stream("attempts"))
+        await check_filtered(await sq.stream("filtered"))
 
 
-async def test_version_1_has_where_ranks_stood(start, tmp_path):
-    sq = await start(data_dir=shutil.copytree(V1 / "ranks", tmp_path / "ranks"))
+@pytest.mark.parametrize("version", [1, 2])
+async def test_it_has_where_ranks_stood(start, tmp_path, version):
+    sq = await start(data_dir=shutil.copytree(FIXTURES / f"v{version}" / "ranks", tmp_path / "ranks"))
     first, second = ranks(await sq.stream("apart"))
     async with first, second:
         for batches, keys in (first, ["a-0", "a-1"]), (second, ["b-0", "b-1"]):
@@ -87,3 +118,27 @@ async def check_replay(stream):
         with pytest.raises(streamq.SampleLost, match="'tried'"):
             await anext(batches)
         assert [batch async for batch in batches] == []
+
+
+async def check_attempts(sq, stream):
+    assert (await sq.stats())["streams"]["attempts"]["version"] == 2
+    with pytest.raises(streamq.SchemaError, match="restart=True"):
+        await stream.append("episode", {"x": torch.tensor([7])})
+    assert (await stream.get(["episode"]))["x"][0].tolist() == [1, 2]
+    await stream.advance(1, rewind=True)
+    drops = (await stream.list_drops()).drops
+    assert [(drop.reason, list(drop.keys)) for drop in drops] == [("rewound", ["future"]), ("rewound", ["episode"])]
+
+
+async def check_filtered(stream):
+    await stream.put("c-1", {"x": torch.tensor(5)}, tags={"g": "c"})
+    await stream.finish()
+    async with stream.consume(["x"], task="late", batch_size=2, **GROUPS) as batches:
+        assert [batch.keys async for batch in batches] == [["b-0", "b-1"]]
+    first, second = replica(stream)
+    async with first, second:
+        for batches in first, second:
+            assert (await anext(batches)).keys == ["a-0", "a-1", "b-0", "b-1"]
+        assert await asyncio.gather(anext(first, None), anext(second, None)) == [None, None]
+    drops = (await stream.list_drops()).drops
+    assert {drop.task for drop in drops if drop.reason == "too easy" and "a-0" in drop.keys} == {"default", "late"}
