@@ -3,6 +3,7 @@
 The four hosts are a catalog, two stores, and one with no node. Each node has 6 MiB of memory, `node_timeout=2`, and a
 small tmpfs each for `spill_dir` and `data_dir`. Four producers write payloads, two scorers add a field, and three
 trainers read both: as views, into slots, and over TCP alone. An auditor stalls for 3 s in every 7, so that nodes spill.
+`soak.job` runs beside them, and adds its own faults and violations.
 
 A round is one to three overlapping faults of 0.1 to 9 s each, and every sample must be accounted for before the next
 round. A store, a producer and two consumers are never killed, nor is the catalog in the second half of a long run, so

@@ -22,10 +22,10 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Fixes the faults, their order and their lengths.")
 @click.option("--minutes", type=_POSITIVE, default=1.0, help="How long to produce.")
 @click.option("--rate", type=click.IntRange(min=100), default=6500, help="Samples a second, over all producers.")
-@click.option("--faults-per-minute", type=click.FloatRange(min=0), default=8.0, help="As far as recovery allows.")
+@click.option("--faults-per-minute", type=click.FloatRange(min=0), default=12.0, help="As far as recovery allows.")
 @click.option("--patience", type=_POSITIVE, default=90.0, help="Seconds with no progress that count as a hang.")
 @click.option("--only", type=click.Choice(KINDS), multiple=True, help="Use only these faults; repeatable.")
-@click.option("--plant", type=click.Choice(["loss", "byte"]), multiple=True, help="A defect for the checker to catch.")
+@click.option("--plant", type=click.Choice(["loss", "byte", "splice"]), multiple=True, help="A defect to be caught.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="For summary.json and the logs.")
 def main(out: Path | None, **options: Any) -> None:
     """Run a cluster under faults, and account for every sample. It needs root, and exits with 1 on a violation."""
@@ -50,6 +50,10 @@ def _describe(summary: dict[str, Any]) -> Iterator[str]:
     yield f"{summary['samples']:,} samples ({sizes}) in {summary['seconds']:g} s"
     for name, totals in summary["streams"].items():
         yield f"  {name}: {listed(totals)}"
+    job = summary["job"]
+    yield f"The job: {listed(job['counts'])}"
+    yield f"  its samples, without those that a restore took back: {listed(job['samples'])}"
+    yield f"  its drops: {listed(job['drops'])}"
     yield f"{sum(summary['faults'].values())} faults: {listed(summary['faults'])}"
     yield f"Errors that workers went on from: {listed(summary['errors'])}"
     yield f"Slowest recovery: {summary['slowest_recovery_s']:g} s"

@@ -1,23 +1,19 @@
 """Accounts for every sample, in six bytes each, from what producers and consumers say. It uses none of streamq."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from soak import events as e
-from soak.plan import DURABLE_GRACE_S, NODES, STREAMS, TASKS, Ids, scores
+from soak.job.checker import JobChecker
+from soak.plan import DURABLE_GRACE_S, NODES, STREAMS, TASKS, Ids, Violation, scores
 
 _BEGUN, _OWED, _REFUSED, _SCORED = 1, 2, 4, 8
 _DELIVERED = {task: 16 << 3 * index for index, task in enumerate(TASKS)}
 _ACKED = {task: bit << 1 for task, bit in _DELIVERED.items()}
 _LOST = {task: bit << 2 for task, bit in _DELIVERED.items()}
 _ANY_DELIVERED, _ANY_LOST = sum(_DELIVERED.values()), sum(_LOST.values())
-
-
-class Violation(NamedTuple):
-    kind: str
-    detail: str
 
 
 class Account:
@@ -60,6 +56,7 @@ class Checker:
     def __init__(self) -> None:
         self.accounts = {stream: Account() for stream in STREAMS}
         self.violations: list[Violation] = []
+        self.job = JobChecker(self.violations)
         self.errors: Counter[str] = Counter()
         self.progressed: set[tuple[str, str]] = set()  # each worker and stream, since this was last cleared
         self.observed: e.Observed | None = None
@@ -91,8 +88,11 @@ class Checker:
                 self.errors[event.error] += 1
             case e.Observed():
                 self._observed(event)
+            case _:
+                self.job.apply(event)
 
     def catalog_died(self) -> None:
+        self.job.catalog_died()
         for stream, account in self.accounts.items():
             account.in_doubt.update(account.unanswered)
             if not STREAMS[stream].get("durable"):
@@ -170,6 +170,8 @@ class Checker:
             outlasted = not options.get("durable") or event.asked_at - self.whole_at > DURABLE_GRACE_S - 1
             if outlasted and self._nodes_lost_since_audit >= options.get("replicas", 1):
                 account.at_risk_below = account.count
+                if options.get("durable"):  # as the job's stream is
+                    self.job.may_lose()
         if _is_whole(cluster):
             self.whole_at = event.asked_at
 

@@ -61,7 +61,66 @@ class Observed(_Event):
     stats: dict[str, Any]
 
 
-Event = Putting | Put | Scored | Delivered | Acked | Lost | Raised | Observed
+class Prompting(_Event):
+    """Sent before the put that begins one of the job's groups, and again once it has returned."""
+
+    first: int
+    applied: bool
+
+
+class Happened(_Event):
+    """Something that the report counts."""
+
+    what: str
+
+
+class Found(_Event):
+    """What `list_abandoned` gave."""
+
+    ids: list[int]
+
+
+class Dropped(_Event):
+    reason: str
+    ids: list[int]
+
+
+class Row(msgspec.Struct, array_like=True):
+    id: int
+    uid: int
+    tokens: bytes
+    prompt: int  # a checksum, as is the next
+    logprobs: int
+    reward: int
+    versions: list[Any]  # of its chunks
+
+
+class Stepped(_Event):
+    rank: int
+    step: int
+    version: int  # that the rank had advanced to
+    rows: list[Row]
+
+
+class Acking(_Event):
+    """Sent before a rank's acknowledgement, and again once it has returned."""
+
+    rank: int
+    step: int
+    done: bool
+
+
+class Saving(_Event):
+    """Sent before a checkpoint."""
+
+
+class Saved(_Event):
+    path: str
+    version: int
+
+
+JobEvent = Prompting | Happened | Found | Dropped | Stepped | Acking | Saving | Saved
+Event = Putting | Put | Scored | Delivered | Acked | Lost | Raised | Observed | JobEvent
 _DECODER = msgspec.msgpack.Decoder(Event)
 _BYTES_MAX = 1 << 17
 LOST_IDS_MAX = 8192  # in one event

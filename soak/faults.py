@@ -3,22 +3,25 @@
 import itertools
 import random
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from soak.disks import Disk
+from soak.job.plan import RANKS_MAX
 from soak.plan import DURABLE_GRACE_S, NODE_TIMEOUT_S
 from soak.processes import Process
 from soak.rig import BULK_PORT, Rig
 
 _ROLES = "producer", "consumer", "store", "catalog"
-KINDS = (
+_CLUSTER_KINDS = (
     *(f"{verb}-{role}" for verb in ("kill", "freeze") for role in _ROLES),
     *("cut-host", "cut-link", "cut-payload", "fill-spill", "fill-data"),
 )
-# After this share of the run the catalog is only frozen, so that a leak in it has time to show.
-_CATALOG_MORTAL_SHARE = 0.5
+_JOB_KINDS = ("kill-job", *(f"{verb}-{role}" for verb in ("kill", "freeze") for role in ("rollout", "reward", "rank")))
+KINDS = (*_CLUSTER_KINDS, *_JOB_KINDS)
+# After this share of the run neither the catalog nor the whole job is killed, so that a leak has time to show.
+_MORTAL_SHARE = 0.5
 
 
 class Fault(NamedTuple):
@@ -32,17 +35,17 @@ class Fault(NamedTuple):
 
 
 def rounds(rig: Rig) -> Iterator[list[Fault]]:
-    """One to three faults that overlap. Kinds are dealt from a shuffled deck, so a short run has most of them."""
+    """One to three faults that overlap, and one of the job's. Each round is made only once the last is over."""
     settings, chance = rig.settings, random.Random(rig.settings.seed)
-    kinds = settings.only or KINDS
-    deck = itertools.chain.from_iterable(chance.sample(kinds, len(kinds)) for _ in itertools.count())
-    mortal_for = max(len(KINDS), _CATALOG_MORTAL_SHARE * settings.minutes * settings.faults_per_minute)
+    deck = _deck(_CLUSTER_KINDS, settings.only, chance)
+    job_deck = _deck([*_JOB_KINDS, "kill-job", "kill-job"], settings.only, chance)
+    mortal_for = max(len(KINDS), _MORTAL_SHARE * settings.minutes * settings.faults_per_minute)
     dealt = 0
     while True:
         faults: dict[str, Fault] = {}
-        for kind in itertools.islice(deck, chance.randint(1, 3)):
-            spare = kind == "kill-catalog" and dealt >= mortal_for and not settings.only
-            fault = _aim("kill-store" if spare else kind, rig, chance)
+        instead = {"kill-catalog": "kill-store", "kill-job": "kill-rank"} if dealt >= mortal_for else {}
+        for kind in [*itertools.islice(deck, chance.randint(1, 3)), *itertools.islice(job_deck, 1)]:
+            fault = _aim(kind if settings.only else instead.get(kind, kind), rig, chance)
             longest_s = 1.5 * DURABLE_GRACE_S if chance.random() < 0.15 else 2 * NODE_TIMEOUT_S
             timed = fault._replace(after_s=chance.uniform(0, NODE_TIMEOUT_S), lasts_s=chance.uniform(0.1, longest_s))
             faults.setdefault(fault.target.partition(" ")[0], timed)  # one's heal must not undo another
@@ -50,8 +53,19 @@ def rounds(rig: Rig) -> Iterator[list[Fault]]:
         yield list(faults.values())
 
 
+def _deck(kinds: Sequence[str], only: Sequence[str], chance: random.Random) -> Iterator[str]:
+    """It is shuffled each time that it runs out, so a short run has most kinds."""
+    kinds = [kind for kind in kinds if kind in (only or kinds)]
+    while kinds:
+        yield from chance.sample(kinds, len(kinds))
+
+
 def _aim(kind: str, rig: Rig, chance: random.Random) -> Fault:
     verb, _, what = kind.partition("-")
+    if what == "job":
+        ranks, restores = chance.randint(1, RANKS_MAX), chance.random() < 0.7
+        target = f"job (to be {'restored' if restores else 'rewound'}, with world_size={ranks})"
+        return Fault(kind, target, rig.kill_job, partial(rig.resume_job, ranks, restores))
     if verb == "kill":
         victim = chance.choice([process for process in rig.having(what) if not process.spared])
         return Fault(kind, victim.name, partial(_kill, rig, victim), partial(rig.start, victim))

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from soak.checker import Violation
+from soak.plan import Violation
 
 
 class Usage(NamedTuple):

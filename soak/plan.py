@@ -4,7 +4,7 @@ import mmap
 import os
 import tempfile
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,19 @@ Ids = NDArray[np.int64]
 STREAMS: dict[str, dict[str, Any]] = {"plain": {}, "replicated": {"replicas": 2}, "durable": {"durable": True}}
 # A producer writes "payload". Whoever consumes as "score" writes "score", so "train" reads two processes' writes.
 TASKS = {"score": ["payload"], "train": ["payload", "score"], "audit": ["payload"]}
+JOB = "job"  # the stream of `soak.job`
 NODES = 3
 NODE_TIMEOUT_S = 2.0
 DURABLE_GRACE_S = 3 * NODE_TIMEOUT_S
+
+
+def options_of(stream: str) -> dict[str, Any]:
+    return {"tasks": ["reward", "train"], "durable": True} if stream == JOB else {"tasks": TASKS, **STREAMS[stream]}
+
+
+class Violation(NamedTuple):
+    kind: str
+    detail: str
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import secrets
+import shutil
 import signal
 import sys
 import time
@@ -15,6 +16,9 @@ from typing import Any
 from soak.checker import Checker
 from soak.disks import Disk, mounted, unshare_mounts
 from soak.events import Line
+from soak.job.board import Board
+from soak.job.rollouts import Rollouts
+from soak.job.stages import Driver, Rank, Rewards
 from soak.plan import NODE_TIMEOUT_S, NODES, STREAMS, Counters, Settings
 from soak.processes import Process
 from soak.workers import PRODUCERS, Worker
@@ -23,6 +27,8 @@ from tests.support.hosts import Host, network
 PORT, BULK_PORT = 7700, 7701
 _MEMORY, _SPILL_LIMIT = "6MiB", "32MiB"
 _DISK_BYTES = {"spill": 64 << 20, "data": 256 << 20}
+JOB_ROLES = "rollout", "reward", "rank", "driver"
+_RANK_HOSTS = 2, 3, 0
 _LEASED = {"ack": "manual", "lease_timeout": 2 * NODE_TIMEOUT_S}
 # The task, the host, whether it is spared, and how it consumes. "audit" has only one, to build backlogs.
 _CONSUMERS: list[tuple[str, int, bool, dict[str, Any]]] = [
@@ -36,14 +42,16 @@ _CONSUMERS: list[tuple[str, int, bool, dict[str, Any]]] = [
 
 
 class Rig:
-    def __init__(self, settings: Settings, hosts: list[Host], disks: dict[str, Disk], logs: Path) -> None:
+    def __init__(self, settings: Settings, hosts: list[Host], disks: dict[str, Disk], directory: Path) -> None:
         self.settings, self.hosts, self.disks = settings, hosts, disks
         self.line, self.checker = Line(), Checker()
         self.processes: list[Process] = []
+        self.logs: list[Path] = []
         self.started_at = time.monotonic()
-        self._logs = logs
+        self._directory = directory
         self._address = f"tcp://{hosts[0].ip}:{PORT}"
         self._counters = {stream: Counters() for stream in STREAMS}
+        self._job_numbers = Counters()
         self._seeds = random.Random(settings.seed)
 
     def having(self, *roles: str) -> list[Process]:
@@ -71,6 +79,32 @@ class Rig:
         for task, index, spared, options in _CONSUMERS:
             host = self.hosts[index]
             self._add_worker(f"{task}-{host.name}", "consumer", host, partial(self._consume, task, options), spared)
+        shutil.rmtree(self._directory / "checkpoints", ignore_errors=True)
+        self._start_job(Board(self.checker.job.world_size, 0), None)
+
+    def kill_job(self) -> None:
+        for process in self.having(*JOB_ROLES):
+            process.kill()
+            self.processes.remove(process)
+
+    def resume_job(self, world_size: int, restores: bool) -> None:
+        """With the last checkpoint's model. If there is none, the stream can only be rewound."""
+        self.hear()
+        saved = self.checker.job.saved
+        path = saved.path if saved and restores else None
+        self.checker.job.resume(world_size, restores=path is not None)
+        self._start_job(Board(world_size, saved.version if saved else 0), path)
+
+    def _start_job(self, board: Board, checkpoint: str | None) -> None:
+        def add(role: str, index: int, host: int, make: Callable[[Worker], Any], spared: bool = False) -> None:
+            self._add_worker(f"job-{role}-{index}", role, self.hosts[host], lambda worker: make(worker).run(), spared)
+
+        add("driver", 0, 0, partial(Driver, board=board, checkpoint=checkpoint))
+        for index, host in enumerate((1, 3)):
+            add("rollout", index, host, partial(Rollouts, board=board, numbers=self._job_numbers), spared=index == 1)
+            add("reward", index, host, partial(Rewards, board=board), spared=index == 0)
+        for rank, host in enumerate(_RANK_HOSTS[: board.world_size]):
+            add("rank", rank, host, partial(Rank, board=board, rank=rank, checkpoints=self._directory / "checkpoints"))
 
     def finish_streams(self) -> None:
         self._add_worker("finisher", "finisher", self.hosts[0], Worker.finish)
@@ -105,7 +139,9 @@ class Rig:
         self._add(name, role, host, main, spared)
 
     def _add(self, name: str, role: str, host: Host, main: Callable[[], None], spared: bool) -> None:
-        (log := self._logs / f"{name}.log").write_bytes(b"")
+        if (log := self._directory / f"{name}.log") not in self.logs:
+            log.write_bytes(b"")
+            self.logs.append(log)
         self.processes.append(Process(name, role, host, log, main, spared))
         self.start(self.processes[-1])
 

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from soak.checker import Violation
 from soak.faults import Fault, rounds
 from soak.growth import Growth
-from soak.plan import STREAMS
-from soak.rig import Rig
+from soak.plan import JOB, STREAMS, Violation
+from soak.rig import JOB_ROLES, Rig
 
 _TICK_S = 0.05
 _READING_EVERY_S = 1.0
@@ -46,7 +45,7 @@ class Run:
     def _torment(self) -> None:
         started, settings = self._rig.started_at, self._settings
         end = started + 60 * settings.minutes
-        self._require(self._idlers)
+        self._require(lambda: self._idlers(0))
         for faults in rounds(self._rig) if settings.faults_per_minute else ():
             self._idle_until(min(end, started + 60 * self._faults.total() / settings.faults_per_minute))
             if time.monotonic() >= end:
@@ -79,26 +78,37 @@ class Run:
         healed_at, checker = time.monotonic(), self._checker
         self._require(lambda: self._unhealed(healed_at))
         checker.progressed.clear()
-        self._require(self._idlers)
+        begun = checker.job.count
+        self._require(lambda: self._idlers(begun))
         mark = checker.mark()
-        self._wait(lambda: sum(map(len, checker.owed(self._settled, mark).values())))
+        self._wait(lambda: sum(map(len, [*checker.owed(self._settled, mark).values(), checker.job.owed(begun)])))
         self._slowest_recovery_s = max(self._slowest_recovery_s, time.monotonic() - healed_at)
         self._audit(self._settled, mark)
+        checker.job.audit(begun)
         self._settled = mark
-        self._note(f"recovered, with {sum(mark.values()):,} samples and {self._faults.total()} faults so far")
+        so_far = f"{sum(mark.values()):,} samples, {checker.job.counts['steps']:,} steps"
+        self._note(f"recovered, with {so_far} and {self._faults.total()} faults so far")
 
     def _drain(self) -> None:
-        rig = self._rig
-        self._may_end.add("producer")
-        for producer in rig.having("producer"):
-            producer.signal(signal.SIGTERM)
-        self._require(lambda: [f"{each.name} does not stop" for each in rig.having("producer") if each.pid])
-        self._may_end.add("consumer")
-        rig.finish_streams()
-        self._require(lambda: [f"{each.name} does not reach the end" for each in rig.having("consumer") if each.pid])
+        self._stop("producer", "rollout")
+        self._may_end |= {"consumer", "reward", "rank"}
+        self._checker.job.finishing()
+        self._rig.finish_streams()
+        self._await_end("does not reach the end", "consumer", "reward", "rank")
+        self._stop("driver")
         self._audit(self._start, self._checker.mark())
+        self._checker.job.conclude(self._stats()["streams"][JOB]["tasks"]["train"])
         if left := self._wait(self._leftovers):
             self._checker.violations.append(Violation("leak", "; ".join(left)))
+
+    def _stop(self, *roles: str) -> None:
+        self._may_end.update(roles)
+        for process in self._rig.having(*roles):
+            process.signal(signal.SIGTERM)
+        self._await_end("does not stop", *roles)
+
+    def _await_end(self, complaint: str, *roles: str) -> None:
+        self._require(lambda: [f"{each.name} {complaint}" for each in self._rig.having(*roles) if each.pid])
 
     def _audit(self, since: dict[str, int], until: dict[str, int]) -> None:
         now = time.monotonic()
@@ -110,30 +120,32 @@ class Run:
     def _unhealed(self, since: float) -> list[str]:
         return [] if self._checker.whole_at > since else ["the cluster lacks a node or a copy"]
 
-    def _idlers(self) -> list[str]:
+    def _idlers(self, job_samples: int) -> list[str]:
         workers = {(worker.name, stream) for worker in self._rig.having("producer", "consumer") for stream in STREAMS}
-        return [
-            f"{name} does nothing on stream {stream}" for name, stream in sorted(workers - self._checker.progressed)
-        ]
+        idle = sorted(workers - self._checker.progressed)
+        return [f"{name} does nothing on stream {stream}" for name, stream in idle] + self._checker.job.idlers(
+            job_samples
+        )
 
     def _leftovers(self) -> list[str]:
         stats = self._stats()
         left = {f"samples in stream {name}": stream["samples"] for name, stream in stats["streams"].items()}
+        left["samples that pace counts"] = stats["streams"][JOB]["samples_being_made"]
+        left |= {f"samples held by {name}": task["held"] for name, task in stats["streams"][JOB]["tasks"].items()}
         for name, node in stats["cluster"]["nodes"].items():
             left[f"bytes in the memory of {name}"] = node["memory"]["used_bytes"]
             left[f"bytes spilled on {name}"] = node["spill"]["used_bytes"]
         return [f"{count} {what}" for what, count in left.items() if count]
 
     def _tracebacks(self) -> list[Violation]:
-        logs = [process.log for process in self._rig.processes]
-        return [Violation("traceback", f"in {log}") for log in logs if b"Traceback (most" in log.read_bytes()]
+        return [Violation("traceback", f"in {log}") for log in self._rig.logs if b"Traceback (most" in log.read_bytes()]
 
     # Waiting.
 
     def _require(self, complaints: Callable[[], list[str]]) -> None:
         if unmet := self._wait(complaints):
             self._checker.violations.append(Violation("hang", f"for {self._settings.patience:g} s, {'; '.join(unmet)}"))
-            for worker in self._rig.having("producer", "consumer"):
+            for worker in self._rig.having("producer", "consumer", *JOB_ROLES):
                 worker.signal(signal.SIGUSR1)  # its threads' stacks go to its log
             self._idle_until(time.monotonic() + 1)
             raise _Violated
@@ -190,6 +202,7 @@ class Run:
             "bytes": checker.nbytes,
             "spilled_bytes": sum(self._spilled.values()),
             "streams": streams,
+            "job": checker.job.totals(),
             "redelivered": checker.redelivered,
             "faults": dict(sorted(self._faults.items())),
             "lost_nodes": checker.lost_nodes,

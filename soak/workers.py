@@ -14,12 +14,13 @@ import torch
 
 import streamq
 from soak import events as e
-from soak.plan import NODE_TIMEOUT_S, STREAMS, TASKS, Counters, Settings, scores
+from soak.plan import JOB, NODE_TIMEOUT_S, STREAMS, TASKS, Counters, Settings, options_of, scores
 
 _log = logging.getLogger(__name__)
 PRODUCERS = 4
+PASSING = streamq.StorageError, streamq.CapacityError, streamq.PathError  # errors that end with their fault
 _ENGINE_TIMEOUT_S = 4 * NODE_TIMEOUT_S
-_RETRY_S = 0.1
+RETRY_S = 0.1
 _CATCH_UP = 3  # times the rate, after a fault has held the producers up
 _LARGE_EVERY_S = 3.0  # for each producer and stream
 _LARGE_BYTES = 64 << 10, 1536 << 10
@@ -42,37 +43,39 @@ class Worker:
     def produce(self) -> None:
         """Until SIGTERM."""
         stop = asyncio.Event()
-        self._run(lambda name: _Producer(self, name, stop).run, stop)
+        self.run([(name, _Producer(self, name, stop).run) for name in STREAMS], stop)
 
     def consume(self, task: str, unscored: dict[str, list[int]], **options: Any) -> None:
         """Until the streams end."""
-        self._run(lambda name: _Consumer(self, name, task, unscored[name], options).run)
+        self.run([(name, _Consumer(self, name, task, unscored[name], options).run) for name in STREAMS])
 
     def finish(self) -> None:
-        self._run(lambda _: lambda _, stream: stream.finish())
+        self.run([(name, lambda _, stream: stream.finish()) for name in [*STREAMS, JOB]])
 
     def observe(self) -> None:
         async def watch(client: streamq.Client, _: streamq.Stream) -> None:
             while True:
                 self.line.send(seen := e.Observed(self.name, "", time.monotonic(), await client.stats()))
-                for name, stream in seen.stats["streams"].items():
-                    self.counters[name].backlog[0] = stream["samples"]
+                for name in seen.stats["streams"].keys() & self.counters.keys():
+                    self.counters[name].backlog[0] = seen.stats["streams"][name]["samples"]
                 await asyncio.sleep(0.25)
 
         asyncio.run(self._persist("plain", watch))
 
     def tolerate(self, stream: str, error: streamq.StreamqError) -> None:
-        if isinstance(error, streamq.StorageError) and not STREAMS[stream].get("durable"):
+        if isinstance(error, streamq.StorageError) and not options_of(stream).get("durable"):
             raise error
         _log.info("%s: %r", stream, error)
         self.line.send(e.Raised(self.name, stream, error.code))
 
-    def _run(self, job_for: Callable[[str], "_Job"], stop: asyncio.Event | None = None) -> None:
+    def run(self, jobs: list[tuple[str, "_Job"]], stop: asyncio.Event | None = None) -> None:
+        """Each on its stream, with a client of its own."""
+
         async def main() -> None:
             if stop is not None:
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            await asyncio.gather(*[self._persist(name, job_for(name)) for name in STREAMS])
+            await asyncio.gather(*[self._persist(name, job) for name, job in jobs])
 
         torch.set_num_threads(1)
         asyncio.run(main())
@@ -84,15 +87,15 @@ class Worker:
                 async with streamq.connect(self.address, engine_timeout=_ENGINE_TIMEOUT_S) as client:
                     # One that connects while its store is away stays on TCP, whose sockets would look like growth.
                     while (client.node is not None) == self.beside_node:
-                        stream = await client.stream(name, tasks=TASKS, **STREAMS[name])
+                        stream = await client.stream(name, **options_of(name))
                         try:
                             return await job(client, stream)
                         except (streamq.EngineUnavailable, streamq.StorageError) as error:
                             self.tolerate(name, error)
-                        await asyncio.sleep(_RETRY_S)
+                        await asyncio.sleep(RETRY_S)
             except (streamq.EngineUnavailable, streamq.AuthError, streamq.StorageError) as error:
                 self.tolerate(name, error)
-            await asyncio.sleep(_RETRY_S)
+            await asyncio.sleep(RETRY_S)
 
 
 _Job = Callable[[streamq.Client, streamq.Stream], Awaitable[None]]
@@ -110,7 +113,7 @@ class _Producer:
         rate = worker.settings.rate / len(STREAMS)
         while not self._stop.is_set():
             if worker.counters[self._stream].backlog[0] > worker.settings.backlog_max:
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(RETRY_S)
                 continue
             began = time.monotonic()
             count = int(random.integers(2, 2 * worker.settings.put_size))
@@ -145,7 +148,7 @@ class _Producer:
                 async with stream.reserve(keys[0], {"payload": (sizes, torch.uint8)}, timeout=timeout) as blank:
                     blank["payload"].copy_(rows[0])
             outcome = "applied"
-        except (streamq.Timeout, streamq.StorageError, streamq.CapacityError, streamq.PathError) as error:
+        except (streamq.Timeout, *PASSING) as error:
             if isinstance(error, streamq.Timeout) or "not applied" in str(error):
                 outcome = "refused"
             worker.tolerate(self._stream, error)
@@ -188,7 +191,7 @@ class _Consumer:
                     self._worker.tolerate(self._stream, error)
                 except (streamq.PathError, streamq.LeaseExpired, streamq.StorageError) as error:
                     self._worker.tolerate(self._stream, error)
-                    await asyncio.sleep(_RETRY_S)
+                    await asyncio.sleep(RETRY_S)
 
     async def _use(self, stream: streamq.Stream, batch: streamq.Batch) -> None:
         ids, payload = list(map(int, batch.keys)), batch["payload"]
@@ -217,9 +220,9 @@ class _Consumer:
             except streamq.SampleNotFound as error:  # another scorer was given them too, and they are done with
                 left = sorted(set(left) - set(map(int, error.keys)))
                 self._worker.tolerate(self._stream, error)
-            except (streamq.StorageError, streamq.CapacityError, streamq.PathError) as error:
+            except PASSING as error:
                 self._worker.tolerate(self._stream, error)
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(RETRY_S)
         self._send(e.Scored(self._worker.name, self._stream, ids))
 
 

@@ -8,16 +8,33 @@ import pytest
 
 from soak import events as e
 from soak.checker import Checker
-from soak.plan import NODES, STREAMS, Settings
+from soak.plan import JOB, NODES, STREAMS, Settings
 from soak.run import Run
 
 
-def verdict(log, *, nodes=NODES, samples=0, memory=0, spilled=0, status=None, moves=True, text=""):
+def verdict(
+    log,
+    *,
+    nodes=NODES,
+    samples=0,
+    memory=0,
+    spilled=0,
+    status=None,
+    moves=True,
+    text="",
+    steps=True,
+    held=0,
+    paced=0,
+    acked=0,
+):
     checker = Checker()
+    if steps:
+        checker.job.idlers = lambda _: []
+    job = {"samples": 0, "samples_being_made": paced, "tasks": {"train": {"held": held, "acked": acked, "dropped": {}}}}
     node = {"pid": 1, "memory": {"used_bytes": memory}, "spill": {"used_bytes": spilled, "written_bytes": 0}}
     cluster = {"lost_nodes": 0, "awaited_units": 0, "units_short_of_replicas": 0}
     cluster["nodes"] = dict.fromkeys(range(nodes), node)
-    stats = {"engine": {"pid": 1}, "cluster": cluster, "streams": {"plain": {"samples": samples}}}
+    stats = {"engine": {"pid": 1}, "cluster": cluster, "streams": {"plain": {"samples": samples}, JOB: job}}
 
     def reap():  # it is called at every step
         checker.apply(e.Observed("observer", "", time.monotonic(), stats))
@@ -31,6 +48,7 @@ def verdict(log, *, nodes=NODES, samples=0, memory=0, spilled=0, status=None, mo
         checker=checker,
         line=e.Line(),
         processes=[worker],
+        logs=[log],
         having=lambda *roles: [worker] * (worker.role in roles),
         started_at=time.monotonic(),
         **dict.fromkeys(["start_nodes", "start_workers", "finish_streams"], lambda: None),
@@ -44,6 +62,10 @@ def verdict(log, *, nodes=NODES, samples=0, memory=0, spilled=0, status=None, mo
         ({}, []),
         ({"nodes": NODES - 1}, ["hang"]),
         ({"moves": False}, ["hang"]),
+        ({"steps": False}, ["hang"]),
+        ({"acked": 1}, ["miscount"]),
+        ({"held": 1}, ["leak"]),
+        ({"paced": 1}, ["leak"]),
         ({"status": -9}, ["crash"]),
         ({"status": 0}, ["crash"]),
         ({"samples": 1}, ["leak"]),

@@ -18,17 +18,22 @@ def soak(out, *flags):
 
 
 def test_a_minute_of_faults_breaks_no_promise(tmp_path):
-    status, summary = soak(tmp_path, "--seed=1", "--minutes=1", "--faults-per-minute=30")
+    status, summary = soak(tmp_path, "--seed=3", "--minutes=1", "--faults-per-minute=40")
     assert (status, summary["violations"]) == (0, [])
     assert summary["faults"] and summary["processes"] and summary["spilled_bytes"]
     for totals in summary["streams"].values():
         assert totals["delivered"]
         assert totals["put"] == totals["delivered"] + totals["reported_lost"] + totals["wiped_with_catalog"]
+    counts, drops = summary["job"]["counts"], summary["job"]["drops"]
+    assert {"steps", "checkpoints", "resumes_by_restore", "resumes_on_other_ranks"} <= {n for n in counts if counts[n]}
+    assert all(counts[f"{what}_episodes"] for what in ("abandoned", "resumed", "restarted")) and drops["filtered"]
 
 
-def test_a_planted_loss_and_a_planted_wrong_byte_are_caught(tmp_path):
-    status, summary = soak(tmp_path, "--minutes=0.01", "--faults-per-minute=0", "--plant=loss", "--plant=byte")
+def test_a_planted_loss_wrong_byte_and_splice_are_caught(tmp_path):
+    plants = [f"--plant={defect}" for defect in ("loss", "byte", "splice")]
+    status, summary = soak(tmp_path, "--minutes=0.01", "--faults-per-minute=0", *plants)
     found = {(violation["kind"], violation["detail"].partition(":")[0]) for violation in summary["violations"]}
-    tasks = [f"task {task} of stream plain" for task in ("score", "train", "audit")]
+    victims = ["the job", *(f"task {task} of stream plain" for task in ("score", "train", "audit"))]
+    expected = {(kind, victim) for kind in ("unreported loss", "wrong byte") for victim in victims}
     assert status == 1
-    assert found == {(kind, task) for kind in ("unreported loss", "wrong byte") for task in tasks}
+    assert found == expected | {("splice", "the job")}
