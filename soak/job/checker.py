@@ -19,6 +19,7 @@ _MAYBE_DROPPED = 64  # a catalog has died since, perhaps before syncing the drop
 _ACCOUNTED = _TRAINED | _DROPPED | _MAYBE_TRAINED | _MAYBE_DROPPED
 _LOSSES = "lost", "unreadable"
 _REASONS = "filtered", "stale", "abandoned", "rewound", "group_failed", "group_late", *_LOSSES
+_LAST_REASONS = "incomplete", "group_unfinished"  # only once the stream is finished
 
 
 @dataclass
@@ -46,7 +47,8 @@ class JobChecker:
         self._violations = violations
         self._now, self._saving, self._saved = _History(), _History(), _History()
         self._at_risk_below = 0  # these may have gone with a store
-        self._short_below: float = 0  # and these may be in a short step
+        self._short_below = 0  # and these may be in a short step
+        self._is_finishing = False
         self._begin_life()
 
     def _begin_life(self) -> None:
@@ -90,10 +92,10 @@ class JobChecker:
 
     def may_lose(self) -> None:
         self._at_risk_below = self.count
-        self._short_below = max(self._short_below, self.count)
+        self._short_below = self.count
 
     def finishing(self) -> None:
-        self._short_below = float("inf")
+        self._is_finishing, self._short_below = True, self.count
 
     def resume(self, world_size: int, restores: bool) -> None:
         """All of the job's processes are dead, and all that they said has been heard."""
@@ -101,7 +103,7 @@ class JobChecker:
             size, self._now = len(self._now.flags), copy.deepcopy(self._saved)
             self._now.flags = np.pad(self._now.flags, (0, size - len(self._now.flags)))
         else:
-            self._short_below = max(self._short_below, self.count)
+            self._short_below = self.count
         for step in self._now.steps.values():
             for rank in step.acking:
                 self._now.flags[step.shares[rank]] |= _MAYBE_TRAINED
@@ -153,7 +155,7 @@ class JobChecker:
             self._forbid("needless loss", ids[ids >= self._at_risk_below])
         elif event.reason == "filtered":
             self._forbid("needless loss", [id for id in ids.tolist() if not plan.is_filtered(id)])
-        elif event.reason not in _REASONS:
+        elif event.reason not in _REASONS and not (self._is_finishing and event.reason in _LAST_REASONS):
             self._violate("needless loss", f"{ids[:5].tolist()} were dropped as {event.reason!r}")
         flags[ids] |= _DROPPED
         self.drops[event.reason] += len(ids)

@@ -140,7 +140,7 @@ class Rollouts:
                 seen = (await stream.get([str(id)], ["tokens"]))["tokens"][0] if how == "resumed" else torch.empty(0)
                 await self._episode(stream, id, seen.numpy().tobytes(), how=how)
             except streamq.SampleNotFound:  # it has no turn yet, or was dropped
-                await self._episode(stream, id, how="restarted")
+                await self._episode(stream, id)
             except streamq.SampleLost:
                 await stream.drop([str(id)], reason="unreadable")
             self._unfinished.remove(id)

@@ -29,6 +29,7 @@ _COMMON: dict[str, Any] = {
     "ack": "manual",
     "max_attempts": 1000,
     "finish_grace": 5,
+    "on_incomplete": "drop",  # an episode that was abandoned before its first turn is incomplete, and not unsealed
 }
 
 

@@ -101,6 +101,8 @@ CASES = {
     "dropped": (put(A + FILTERED) + drop(A, "stale") + drop(FILTERED, "filtered"), None),
     "filtered by mistake": (put(A) + drop(A, "filtered"), "needless loss"),
     "dropped for no reason": (put(A) + drop(A, "max_attempts"), "needless loss"),
+    "incomplete too soon": (put(A) + drop(A, "incomplete"), "needless loss"),
+    "incomplete at the end": ([*put(A), JobChecker.finishing, *drop(A, "incomplete")], None),
     "lost with no fault": (put(A) + drop(A, "lost"), "needless loss"),
     "lost with its store": (put(A) + STORE_LOST + drop(A, "lost"), None),
     "filtered, yet trained": (put(A[GROUP:] + FILTERED) + train(0, A[GROUP:] + FILTERED), "dropped yet trained"),
