@@ -1,6 +1,7 @@
 """A sample is never a mixture of two attempts at an episode, and one whose writer has gone can be resumed."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -200,3 +201,38 @@ async def test_abandoned_episodes_make_way_in_a_full_engine(start):
                 await (await other.stream("s")).append(key, {"x": chunk})
         _, batch = await asyncio.gather(stream.put("new", {"x": chunk}), anext(batches))
     assert batch.keys == ["new"] and (await drops(stream))[0] == ("abandoned", ["a", "b"], None)
+
+
+async def test_a_client_that_retries_by_itself_keeps_no_unsealed_field_of_its_first_attempt(stream):
+    for attempt in 1, 2:
+        await append(stream, [attempt], restart=True)
+        await stream.append("e", {"log": torch.tensor([attempt])})
+    assert (await value(stream), await value(stream, field="log")) == ([2], [2])
+
+
+async def test_what_a_task_writes_after_its_block_has_raised_is_abandoned_too(stream):
+    async with consume(stream, max_staleness=0):
+        with pytest.raises(KeyError):
+            async with stream.pace():
+                sibling = asyncio.create_task(append(stream, [1], [2]))  # as `gather` leaves one running
+                raise KeyError
+        await sibling
+        assert list(await stream.list_abandoned()) == ["e"]
+
+
+@pytest.mark.parametrize("how", ["rewind", "restore"])
+@pytest.mark.parametrize("granted", [0, 5])
+async def test_a_block_that_the_job_went_back_on_writes_no_more(sq, tmp_path, how, granted):
+    stream = await sq.stream("s")
+    await sq.checkpoint(tmp_path / "saved")
+    await stream.advance(granted)
+    async with contextlib.AsyncExitStack() as block:
+        async with consume(stream, max_staleness=0):
+            await block.enter_async_context(stream.pace())
+        if not granted:
+            await append(stream, [1], version=5)
+        await (stream.advance(0, rewind=True) if how == "rewind" else sq.restore(tmp_path / "saved"))
+        with pytest.raises(streamq.SampleNotFound, match="went back"):
+            await append(stream, [2], seal=True, version=5)
+    await append(stream, [3], seal=True, version=0)
+    assert await value(stream) == [3]

@@ -128,3 +128,20 @@ async def test_a_half_acknowledged_step_is_delivered_under_another_group_by(sq, 
     async with ranks(stream, batch_size=8, group_by="h", group_size=4) as consumers:
         assert [batch.keys for batch in await together(anext, consumers)] == [keys[::2], keys[1::2]]
     assert await task_stats(sq, stream, "dropped") == {}
+
+
+@pytest.mark.parametrize("joined", [False, True])
+async def test_ranks_that_rewind_do_not_repeat_the_newer_step_that_they_failed_in(client, stream, joined):
+    options = {"batch_size": 2, "max_staleness": 1}
+    await stream.advance(5)
+    await put(stream, "new newer", version=5)
+    async with ranks(stream, **options) as consumers:
+        for batch in await together(anext, consumers):
+            await batch.retry()
+    await put(stream, "a b", version=4)
+    if not joined:
+        await stream.advance(4, rewind=True)
+    async with ranks(stream, **options) as consumers:
+        await stream.advance(4, rewind=True)
+        assert await together(take, consumers) == [["a"], ["b"]]
+    assert await task_stats(client, stream, "dropped") == {"rewound": 2}

@@ -86,3 +86,24 @@ def test_a_slow_reward_is_waited_for_once_it_is_known_to_be_slow():
     job.train()
     job.trainer.want()
     assert (job.wait(0), job.wait(79), job.wait(1)) == (0, 0, 2)
+
+
+def test_a_token_budget_does_not_start_a_whole_dataset_before_any_length_is_known():
+    job = Job(max_tokens=1 << 20, length_field="x")
+    for id in range(1, 1001):
+        job.ask(p.Pace(id, STREAM, None, 8))
+    assert job.wait(0) == 128
+
+
+def test_the_queue_of_a_stage_that_is_busy_is_not_abandoned():
+    job = Job("judge", fields=["x", "y"], batch_size=8)
+    judge = job.join(fields=["x"], task="judge", batch_size=2, prefetch=0)
+    judge.want()
+    assert (job.queue(), job.make(8)) == (8, 0)
+    judge.take(job.plans[judge.peer].id)
+    assert [job.wait(31) for _ in range(3)] == [0, 0, 0]
+
+
+def test_a_trainer_that_waits_for_a_replica_lacks_no_sample():
+    job = Job(batch_size=2, replica_rank=0, replica_size=2)
+    assert (job.queue(), job.make(2)) == (2, 0)

@@ -28,7 +28,7 @@ def abandoned(stream: StreamState) -> dict[Sample, None]:
     for task in tasks:
         if orphans := [sample for sample in task.backlog.incomplete if sample.is_stranded]:
             stages = [stage for stage in tasks if stage.consumers and may_feed(stage, task)]
-            found.update((sample, None) for sample in orphans if not _is_in_hand(sample, stages))
+            found.update((sample, None) for sample in orphans if not is_in_hand(sample, stages))
         groups = task.backlog.ready.groups
         for group in groups.forming.values():
             if len(group.members) + group.vacant < groups.size and all(s.is_orphan for s in group.members):
@@ -42,7 +42,7 @@ def may_feed(stage: Task, task: Task) -> bool:
     return all(need & ~sample.mask for sample in islice(stage.backlog.ready, _SAMPLES_SEEN))
 
 
-def _is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
+def is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
     if sample.unsealed or sample.author is SILENT:
         return False
     return any(not sample.done & task.ledger.bit and sample not in task.backlog.incomplete for task in tasks)

@@ -8,17 +8,17 @@ So a stage that waits to fill its batch, or a worker that has gone, costs some e
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container
 from dataclasses import dataclass
 from itertools import islice
 
-from streamq.engine.catalog.abandoned import abandoned, may_feed
+from streamq.engine.catalog.abandoned import abandoned, is_in_hand, may_feed
 from streamq.engine.catalog.samples.authors import SILENT
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
 
 _QUICK_SAMPLES_MAX = 64  # unfinished ones, that are worth looking through after every change
+_UNMEASURED_SAMPLES_MAX = 1024  # that are made at once for a token budget, before any length is known
 _SILENCE_S = 30.0
 _WITNESSES = 16
 
@@ -27,7 +27,7 @@ _WITNESSES = 16
 class Allowance:
     task: Task
     ahead: int
-    limit: float
+    limit: int
     lacking: int = 0  # for the batch that its trainer waits for
 
     def allows(self, samples: int) -> bool:
@@ -72,7 +72,7 @@ def _allowance(stream: StreamState, task: Task, orphans: dict[Sample, None] | No
     ahead = authors.promised + ledger.admitted - ledger.dropped.total() - ledger.trained - backlog.stragglers()
     ahead -= backlog.held_up_by(orphans or ())
     if (batch := backlog.ready.batch_samples(task.options)) is None:  # so the first samples are all made at once
-        limit = math.inf if ahead <= authors.granted else 0
+        limit = _UNMEASURED_SAMPLES_MAX if ahead <= authors.granted else 0
     else:
         limit = task.samples_allowed(batch)
     allowance = Allowance(task, ahead, limit)
@@ -83,9 +83,10 @@ def _allowance(stream: StreamState, task: Task, orphans: dict[Sample, None] | No
 
 def _lacking(task: Task, blocked: Container[Sample], promised: int) -> int:
     """New samples that a starved consumer needs, beside the `promised` ones."""
-    ready = task.backlog.ready
-    batch = min(ready.batch_samples(consumer.options) or 1 for consumer in task.starved())
-    return max(batch - ready.count, 1) - promised - task.backlog.completable(promised, blocked)
+    ready, wanted = task.backlog.ready, [consumer.options for consumer in task.starved()]
+    batch = min(ready.batch_samples(options) or 1 for options in wanted)
+    least = int(any(options.max_tokens for options in wanted))  # as the size of its batch is only an estimate
+    return max(batch - ready.count, least) - promised - task.backlog.completable(promised, blocked)
 
 
 def _blocked(stream: StreamState, trainer: Task, orphans: dict[Sample, None]) -> set[Sample]:
@@ -100,6 +101,13 @@ def _blocked(stream: StreamState, trainer: Task, orphans: dict[Sample, None]) ->
             blocked.update(stage.backlog.ready)
             stages.remove(stage)
     return blocked
+
+
+def _unattended(stream: StreamState, trainer: Task) -> list[Sample]:
+    """What it waits for, and no stage is working on or will get to. A stage may take long over each batch."""
+    busy = [task for task in stream.tasks.values() if task.backlog.leased and not task.starved()]
+    busy = [stage for stage in busy if may_feed(stage, trainer)]
+    return [s for s in trainer.backlog.awaited() if not (s.leased or s.author is SILENT or is_in_hand(s, busy))]
 
 
 class Silence:
@@ -122,7 +130,7 @@ class Silence:
         if not starved or table.seq != self._seq:
             self._since, self._seq = table.now, table.seq
         elif table.now - self._since >= self._patience_s:
-            silent = [s for task in starved for s in task.backlog.awaited() if not (s.leased or s.author is SILENT)]
+            silent = [sample for task in starved for sample in _unattended(stream, task)]
             for sample in silent:
                 sample.author = SILENT
             self._witnesses = self._witnesses[-_WITNESSES:] + [(s, s.mask, self._since) for s in islice(silent, 4)]

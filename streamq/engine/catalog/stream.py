@@ -131,6 +131,12 @@ class Stream:
             raise SchemaError(f"duplicate key {name_some(twice)} in one write to stream {self.name!r}", twice)
         self.check_keys(keys, request.create)
         authors = table.authors.of(peer, request)
+        if request.permits and (void := [key for key, author in zip(keys, authors, strict=True) if author.void]):
+            raise SampleNotFound(
+                f"{name_some(void)} of stream {self.name!r} is from a pace block that began before the job went back, "
+                "by a rewind or a restore: leave the block, and make it again in a new one",
+                void,
+            )
         if request.edits:
             self._check_edits(request, authors)
         failed = self.apply(request, unit, authors)
@@ -243,7 +249,10 @@ class Stream:
         if request.rewind:
             held = table.samples.values()
             newer = [s for s in held if s.version is not None and max(s.version, s.newest or s.version) > version]
+            table.authors.go_back(version, {sample.author for sample in newer if sample.unsealed})
             self._dismiss(newer, "rewound")
+            for task in self.tasks.values():
+                task.rewind()
             table.freed = FreedKeys()  # the job will make those samples again
             self.openers = {other: min(seen, version) for other, seen in self.openers.items()}
         self.openers[peer] = version if request.rewind else max(version, known)
@@ -264,6 +273,8 @@ class Stream:
         self.waits, self.openers, self.table.authors = old.waits, old.openers, old.table.authors
         self.id = old.id
         self.waits.move_to(self)
+        lost = (sample for key, sample in old.table.samples.items() if key not in self.table.samples)
+        self.table.authors.go_back(self.table.version, {sample.author for sample in lost if sample.unsealed})
 
     def finish(self, failure: str | None) -> None:
         table = self.table

@@ -115,7 +115,7 @@ class Waits:
                 answer = self._follow(wait.peer, request)
             elif isinstance(request, p.Pace):
                 self._check_open("it takes no new samples")
-                table.authors.grant(wait.peer, request.id, request.samples)
+                table.authors.grant(wait.peer, request.id, request.samples, table.version)
                 answer = table.version
             elif isinstance(request, p.ListTags):
                 if not request.wait or request.since != table.tag_log.cursor:

@@ -9,6 +9,7 @@ An attempt that has been replaced, or has gone another way, is *ousted*: it must
 from __future__ import annotations
 
 from bisect import bisect_left
+from itertools import dropwhile
 
 from streamq.engine.catalog.samples.authors import Author
 from streamq.engine.catalog.samples.sample import Chunks, Sample
@@ -81,18 +82,24 @@ def _fault_of_seal(chunks: Chunks | None, author: Author) -> str | None:
 
 
 def restarted_fields(names: list[str], sample: Sample, author: Author) -> list[str]:
-    """Those named, and the other unsealed fields of the attempts that they take the place of."""
+    """Those named, and the other unsealed fields of the attempts that they take the place of.
+
+    A writer that retries by itself looks like one attempt, so of its own fields those go that it began later.
+    """
     chunked = sample.chunked or {}
     replaced = [chunked[name].author for name in names if name in chunked]
     others = {old and old.name for old in replaced if not author.continues(old)}
     stale = [name for name, chunks in chunked.items() if (chunks.author and chunks.author.name) in others]
+    since = dropwhile(lambda name: name not in names or chunked[name].sealed, chunked)
+    if any(author.continues(old) for old in replaced):
+        stale += [name for name in since if author.continues(chunked[name].author)]
     return list(dict.fromkeys([*names, *(name for name in stale if not chunked[name].sealed)]))
 
 
 def restart(edit: Edit, sample: Sample, schema: Schema, author: Author) -> None:
     """Empty the fields. The sample is then as old as the chunks that it has left."""
     chunked, appended = sample.chunked or {}, edit.append or {}
-    for name in chunked.keys() & set(edit.restart or ()):
+    for name in [name for name in dict.fromkeys(edit.restart or ()) if name in chunked]:
         old = chunked.pop(name)
         sample.mask &= ~schema.bits[name]
         if name in appended:

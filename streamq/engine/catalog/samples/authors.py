@@ -6,7 +6,7 @@ Each sample and each appended field points to its author, so an author's end is 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from streamq.protocol.messages import Commit
@@ -31,6 +31,8 @@ class Author:
     fate: Fate = Fate.WORKING
     granted: int = 0  # samples
     promised: int = 0  # those of them that it has not begun
+    version: int = 0  # that it was granted at
+    void: bool = False  # the job has gone back to before its work
 
     @property
     def name(self) -> tuple[str, int | None]:
@@ -56,6 +58,7 @@ class Authors:
     def __init__(self) -> None:
         self._clients: dict[int, Author] = {}  # by peer
         self._permits: dict[Ticket, Author] = {}
+        self._raised: dict[int, dict[int, Author]] = {}  # by peer and permit: tasks that they started may write on
         self.granted = self.promised = 0  # over all permits
         self.some_gone = False  # whether it is worth looking for abandoned samples
 
@@ -66,7 +69,7 @@ class Authors:
             client.writer = commit.writer[0]
         if commit.permits is None:
             return [client] * len(commit.keys)
-        authors = {id: self._permits.get((peer, id or 0)) or Author("", id, client, peer) for id in set(commit.permits)}
+        authors = {id: self._block(client, id) for id in set(commit.permits) if id is not None}
         for author in authors.values():
             author.writer = client.writer
         return [client if id is None else authors[id] for id in commit.permits]
@@ -78,9 +81,9 @@ class Authors:
                 author.promised -= 1
                 self.promised -= 1
 
-    def grant(self, peer: int, id: int, samples: int) -> None:
+    def grant(self, peer: int, id: int, samples: int, version: int) -> None:
         self.end(peer, id, Fate.ENDED)
-        self._permits[peer, id] = Author("", id, self._client(peer), peer, granted=samples, promised=samples)
+        self._permits[peer, id] = Author("", id, self._client(peer), peer, Fate.WORKING, samples, samples, version)
         self.granted += samples
         self.promised += samples
 
@@ -89,17 +92,29 @@ class Authors:
             self.granted -= author.granted
             self.promised -= author.promised
             author.fate, author.promised = fate, 0
-            self.some_gone |= fate is Fate.LOST
+            if fate is Fate.LOST:
+                self._raised.setdefault(peer, {})[id], self.some_gone = author, True
+
+    def go_back(self, version: int, cut_off: Container[Author | None]) -> None:
+        """Void the blocks that work for a later version, and those whose episodes are gone and would lack a start."""
+        for author in self._permits.values():
+            author.void |= author.version > version or author in cut_off
 
     def leave(self, peer: int, fate: Fate) -> None:
         if (client := self._clients.pop(peer, None)) is not None:
             client.fate, self.some_gone = fate, True
             for _, id in [ticket for ticket in self._permits if ticket[0] == peer]:
                 self.end(peer, id, Fate.LOST)
+            self._raised.pop(peer, None)
 
     def adds_up(self) -> bool:
         permits = self._permits.values()
         return (self.granted, self.promised) == (sum(a.granted for a in permits), sum(a.promised for a in permits))
+
+    def _block(self, client: Author, id: int) -> Author:
+        """One that is not known was granted before the engine restarted, or has ended with writes on their way."""
+        known = self._permits.get((client.peer, id)) or self._raised.get(client.peer, {}).get(id)
+        return known or Author("", id, client, client.peer)
 
     def _client(self, peer: int) -> Author:
         if peer not in self._clients:

@@ -91,6 +91,9 @@ class Delivery(ABC):
     def disband(self, options: ConsumeOptions) -> None:  # noqa: B027
         """Another delivery, for these options, is about to take its place."""
 
+    def rewind(self) -> None:  # noqa: B027
+        """The job has gone back to an older version, and the newer samples that are out have been doomed."""
+
     def explain(self) -> list[str]:
         return []
 

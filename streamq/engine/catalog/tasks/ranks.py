@@ -305,6 +305,17 @@ class Ranks(Delivery):
                 self._dissolve(step.id)
                 return
 
+    def rewind(self) -> None:
+        """Pinned steps are formed again too, if they have a newer sample and no seat has got anywhere with them."""
+        leases = (lease for consumer in self._consumers for lease in consumer.leases.values())
+        begun = [lease.step or 0 for lease in leases if lease.confirmed or lease.state is State.TAKEN]
+        last_begun = max([*begun, *(step.id for step in self._steps.values() if step.acked)], default=-1)
+        doomed, steps = self._ledger.doomed.keys(), [step for step in self._steps.values() if step.id > last_begun]
+        if spoiled := [step.id for step in steps if not doomed.isdisjoint(step.samples)]:
+            for id in [id for id in self._ledger.steps if id >= spoiled[0]]:
+                self._ledger.set_step(id, [])
+            self._dissolve(spoiled[0])
+
     def _may_end(self, consumer: Consumer) -> bool:
         if len(self._fields) < self._replicas:
             return False

@@ -156,6 +156,9 @@ class Task:
         self.backlog.dismiss(samples, reason)
         self._delivery.recall()
 
+    def rewind(self) -> None:
+        self._delivery.rewind()
+
     def samples_allowed(self, batch: int) -> int:
         """What `max_staleness + 1` versions take: as its consumers say, or else by the lesser of the last two."""
         assert self.options is not None
