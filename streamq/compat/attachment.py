@@ -1,16 +1,25 @@
-"""A process's hold on its job's engine."""
+"""A process's hold on its job's engine, and on the job's streams there."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from typing import Any
 
-from streamq.compat.engines import reach_engine
-from streamq.compat.settings import Settings
-from streamq.inner.bridge import Bridge
-from streamq.inner.tables import Loose, Tables
+import anyio
 
+from streamq import Stream
+from streamq.compat.engines import reach_engine
+from streamq.compat.membership import join_job
+from streamq.compat.settings import Settings
+from streamq.errors import StreamqError
+from streamq.inner.bridge import Bridge
+from streamq.inner.tables import Loose, Tables, is_deleted
+from streamq.protocol.jobs import job_of, prefix_of
+
+_log = logging.getLogger(__name__)
+_END_PATIENCE_S = 10.0
 _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
 
 
@@ -22,32 +31,48 @@ class Attachment:
         self.bridge = Bridge()
         with contextlib.ExitStack() as stack:
             stack.callback(self.bridge.close)
-            engine = reach_engine(settings, may_start)
-            self.client = self.bridge.call(engine.__aenter__())
-            stack.callback(lambda: self.bridge.call(engine.__aexit__(None, None, None)))
+            held = contextlib.AsyncExitStack()
+            stack.callback(lambda: self.bridge.call(held.aclose()))
+            self.client = self.bridge.call(held.enter_async_context(reach_engine(settings, may_start)))
+            self.job, ends_job = self.bridge.call(join_job(held, self.client, settings))
+            if ends_job:
+                held.push_async_callback(self._end_job)
+            # While this is open the engine knows that the job lives, so it must outlast what the job's tables outlast.
+            self._notes = self.bridge.call(self._open_notes(settings.durable and ends_job))
             if settings.durable:
                 self.note({"durable": True})
-            self.tables = Tables(self.client, loose, bool(self.notes().get("durable")))
+            if settings.durable and ends_job:
+                _log.warning("streamq: these partitions end with this job: to keep them for the next, set STREAMQ_JOB")
+            self.tables = Tables(self.client, self.job, loose, bool(self.notes().get("durable")))
             self.stack = stack.pop_all()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its engine or its job has ended."""
+        return self.tables.failed or is_deleted(self._notes)
 
     def notes(self) -> dict[str, Any]:
         async def read() -> dict[str, Any]:
-            return (await (await self.client.stream(_NOTES, keep=True)).list_tags()).tags.get("notes", {})
+            return (await (await self._open_notes()).list_tags()).tags.get("notes", {})
 
         return self.bridge.call(read())
 
     def note(self, notes: dict[str, Any]) -> None:
         async def write() -> None:
-            await (await self.client.stream(_NOTES, keep=True)).put("notes", {}, tags=notes)
+            await (await self._open_notes()).put("notes", {}, tags=notes)
 
         self.bridge.call(write())
-
-    def restore(self, path: str) -> None:
-        """Restore the tables, but keep this run's notes: the checkpoint's describe the run that saved it."""
-        notes = self.notes()
-        self.bridge.call(self.tables.restore(path))
-        self.note(dict.fromkeys(self.notes()) | notes)
 
     def close(self) -> None:
         if self.pid == os.getpid():
             self.stack.close()
+
+    async def _open_notes(self, durable: bool = False) -> Stream:
+        return await self.client.stream(prefix_of(self.job) + _NOTES, keep=True, durable=durable or None)
+
+    async def _end_job(self) -> None:
+        """If the engine is away, it deletes them itself, later."""
+        with anyio.move_on_after(_END_PATIENCE_S), contextlib.suppress(StreamqError):
+            for name in await self.client.streams():
+                if job_of(name) == self.job:
+                    await self.client.delete_stream(name)

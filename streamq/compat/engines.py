@@ -31,9 +31,8 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
         elif inherited:
             with contextlib.suppress(EngineUnavailable):  # its owner has closed it, or is on another node
                 client = await stack.enter_async_context(connect(inherited, allow_pickle=True, **settings.client))
-        # A worker's child process cannot ask Ray for the job's engine, and Ray does not know of an embedded one.
-        # Such a process must fail here, and not start an engine of its own.
-        cut_off = is_forked_from_ray() or (IN_WORKER in os.environ and (bool(inherited) or not on_ray()))
+        # Ray does not know of an embedded engine. A process that cannot find its job's must fail, and not start one.
+        cut_off = is_cut_off() or (IN_WORKER in os.environ and bool(inherited))
         if client is None and on_ray():
             client = await _reach_on_ray(stack, settings.engine, may_start and not cut_off)
         if client is None and cut_off:
@@ -46,10 +45,12 @@ async def reach_engine(settings: Settings, may_start: bool) -> AsyncIterator[Cli
             client = await stack.enter_async_context(start(**settings.engine, allow_pickle=True))
         if client is None:
             raise UsageError("there is no engine to attach to: call init() first")
-        if client.address != inherited:
-            os.environ[PARENTS_ENGINE] = client.address
-            stack.callback(os.environ.pop, PARENTS_ENGINE, None)
         yield client
+
+
+def is_cut_off() -> bool:
+    """Whether this is the child of a Ray job's process, and cannot itself ask Ray about the job."""
+    return is_forked_from_ray() or (IN_WORKER in os.environ and not on_ray())
 
 
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:

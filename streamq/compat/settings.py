@@ -12,8 +12,9 @@ from streamq.config.sources import check_options, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
-_OWN_OPTIONS = ("address", "durable")
+_OWN_OPTIONS = ("address", "durable", "job")
 PARENTS_ENGINE = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find the engine that it is on
+PARENTS_JOB = "_STREAMQ_TRANSFER_QUEUE_JOB"  # and the job that it is in
 IN_WORKER = "_STREAMQ_IN_RAY_WORKER"  # set in a switched Ray worker, and so in its children
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     address: str | None  # of an engine that is running already
     durable: bool
     metrics_port: int | None
+    job: str | None  # whose partitions to use, if that was asked for
 
     @property
     def client(self) -> dict[str, Any]:
@@ -35,7 +37,8 @@ class Settings(NamedTuple):
 
 def variables() -> dict[str, str]:
     """What a job's other processes need of this one's environment and file. It leaves out the token."""
-    names, configuration = (*(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), PARENTS_ENGINE), configure()
+    names = *(f"STREAMQ_{name.upper()}" for name in _OWN_OPTIONS), PARENTS_ENGINE, PARENTS_JOB
+    configuration = configure()
     passed = configuration.as_variables() | {name: os.environ[name] for name in names if name in os.environ}
     if passed.get("STREAMQ_ADDRESS") and configuration.token_file:  # an engine on Ray hands its token over itself
         passed["STREAMQ_TOKEN_FILE"] = configuration.token_file
@@ -54,14 +57,23 @@ def read_settings(conf: Mapping[str, Any] | None) -> Settings:
     offload = _section(conf, "backend", "SimpleStorage", "ssd_offload")
     if offload.get("enabled") and offload.get("path") and "spill_dir" not in configured:
         options["spill_dir"] = offload["path"]
-    address = options.pop("address", None)
+    address, job = options.pop("address", None), _job(options.pop("job", None))
     durable = _FLAGS.get(str(options.pop("durable", "data_dir" in configured)).lower())
     if durable is None:
         raise UsageError(f"backend.{BACKEND}.durable and STREAMQ_DURABLE take true or false")
     if durable and not address and "data_dir" not in configured:
         raise UsageError(f"backend.{BACKEND}.durable needs a data_dir")
     metrics = _section(conf, "metrics")
-    return Settings(options, address, durable, _port(metrics.get("port") or 0) if metrics.get("enabled") else None)
+    port = _port(metrics.get("port") or 0) if metrics.get("enabled") else None
+    return Settings(options, address, durable, port, job)
+
+
+def _job(job: Any) -> str | None:
+    if job is None:
+        return None
+    if type(job) not in (str, int) or not 0 < len(name := str(job)) <= 128 or "/" in name or not name.isprintable():
+        raise UsageError(f"backend.{BACKEND}.job and STREAMQ_JOB take 1 to 128 characters but '/', not {job!r:.80}")
+    return name
 
 
 def _section(conf: Any, *path: str) -> Mapping[str, Any]:

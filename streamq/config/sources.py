@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _PREFIX = "STREAMQ_"
 _FILE_CHARS_MAX = 1 << 20
 CLIENT_ARGUMENTS = tuple(ClientOptions.__annotations__)
-_OTHER_VARIABLES = ("config", "address", "durable", "switch")
+_OTHER_VARIABLES = ("config", "address", "durable", "job", "switch")
 _KUBERNETES = re.compile(r"(.*_)?(SERVICE_(HOST|PORT).*|PORT_\d+_.*|PORT=(tcp|udp|sctp)://.*)")  # for each Service
 
 

@@ -31,4 +31,4 @@ class Services:
     activity: Activity
     stats: Callable[[], dict[str, Any]]
     writers: dict[str, Callable[[], None]] = field(default_factory=dict)  # how to hang up on each one's connection
-    alarm: Alarm | None = None  # the latest
+    alarms: dict[str, Alarm] = field(default_factory=dict)  # each job's latest

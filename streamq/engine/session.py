@@ -34,7 +34,7 @@ class Session(NodeSession):
         self._number = node
         self._commits = Commits(services, self.peer, send)
         self._writer: str | None = None
-        self._heard_alarm = services.alarm
+        self._heard_alarms = services.alarms
         services.dispatcher.peers[self.peer] = self
 
     def dispatch(self, request: p.Request) -> object:
@@ -146,12 +146,14 @@ class Session(NodeSession):
         self._services.activity.count_read(request.paths)
 
     def _alarm(self, request: p.Alarm) -> None:
-        self._services.alarm = self._heard_alarm = request
+        """The dicts are replaced and never changed, so that sessions can share them."""
+        self._services.alarms = self._services.alarms | {request.job: request}
+        self._heard_alarms = self._heard_alarms | {request.job: request}
 
     def _list_loose(self, request: p.ListLoose) -> object:
-        heard, self._heard_alarm = self._heard_alarm, self._services.alarm
-        if self._heard_alarm is not None and self._heard_alarm is not heard:
-            raise CapacityError(self._heard_alarm.why)
+        heard, self._heard_alarms = self._heard_alarms, self._services.alarms
+        if (alarm := self._heard_alarms.get(request.job)) is not None and alarm is not heard.get(request.job):
+            raise CapacityError(alarm.why)
         return self._submit(request)
 
     def _unreachable(self, request: p.Unreachable) -> object:

@@ -9,7 +9,7 @@ from typing import Any
 
 from streamq.client.connection.ray_discovery import is_forked_from_ray, job_name
 
-__all__ = ["announce", "announced", "is_forked_from_ray", "on_ray"]
+__all__ = ["agree_on_job", "announce", "announced", "is_forked_from_ray", "on_ray"]
 _KV = "ray.experimental.internal_kv"  # Ray's own key-value store, which needs no actor
 
 
@@ -19,16 +19,29 @@ def on_ray() -> bool:
 
 def announce(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
     """Blocking. Until `stack` closes, tell the job's workers how to connect to an engine that is not on Ray."""
+    _settle(stack, "", json.dumps({name: str(value) for name, value in arguments.items() if name != "token"}))
+
+
+def agree_on_job(stack: contextlib.AsyncExitStack, proposal: str) -> str:
+    """Blocking. The name that the Ray job's first process proposed. It holds until that one's `stack` closes."""
+    return _settle(stack, ".job", proposal)
+
+
+def _settle(stack: contextlib.AsyncExitStack, suffix: str, value: str) -> str:
+    """The job's value for a key: this one, unless another process came first."""
     if (job := job_name()) is None:
-        return
+        return value
+    kv, key = sys.modules[_KV], job + suffix
 
     def take_back() -> None:
         if job_name() == job:
-            sys.modules[_KV]._internal_kv_del(job)
+            kv._internal_kv_del(key)
 
-    told = json.dumps({name: str(value) for name, value in arguments.items() if name != "token"})
-    if not sys.modules[_KV]._internal_kv_put(job, told, overwrite=False):  # it returns whether there was one already
-        stack.callback(take_back)
+    while kv._internal_kv_put(key, value, overwrite=False):  # it returns whether there was one already
+        if (first := kv._internal_kv_get(key)) is not None:
+            return str(first, "utf-8")
+    stack.callback(take_back)
+    return value
 
 
 def announced() -> Any:

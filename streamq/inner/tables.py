@@ -13,9 +13,10 @@ from streamq.client.stream import Stream
 from streamq.client.watch import TagChanges
 from streamq.config.arguments import Directory
 from streamq.config.options import absolute_path
-from streamq.errors import CapacityError
+from streamq.errors import CapacityError, UsageError, stream_deleted
 from streamq.inner.columns import rows_in
 from streamq.protocol import messages as p
+from streamq.protocol.jobs import job_of, prefix_of
 
 Loose = p.Loose
 
@@ -29,8 +30,11 @@ class Described(NamedTuple):
 
 
 class Tables:
-    def __init__(self, client: Client, loose: Loose, durable: bool) -> None:
+    """One job's."""
+
+    def __init__(self, client: Client, job: str, loose: Loose, durable: bool) -> None:
         self.client = client
+        self._job, self._prefix = job, prefix_of(job)
         self._channel = client._channel
         self._loose: Loose = loose
         self._durable = durable or None
@@ -43,15 +47,16 @@ class Tables:
 
     async def open(self, table: str) -> Stream:
         if (stream := self._streams.get(check_name(table, "partition id"))) is None:
-            request = p.Attach(0, table, None, True, self._durable, self._loose)
+            if job_of(name := check_name(self._prefix + table, "partition's stream name")) != self._job:
+                raise UsageError(f"partition id {table!r} is the name of another job's stream: choose another")
+            request = p.Attach(0, name, None, True, self._durable, self._loose)
             stream = self._streams[table] = await self.client._open(request)
             stream._coalescer.describing = self._loose == "kinds"
         return stream
 
     async def names(self) -> list[str]:
         """The tables that have been written to. It raises, once, if another process's put has found no room."""
-        names: list[str] = await self._channel.call(p.ListLoose(0))
-        return names
+        return [name.removeprefix(self._prefix) for name in await self._channel.call(p.ListLoose(0, self._job))]
 
     async def list_tags(self, table: str, since: str | None = None) -> TagChanges:
         return await (await self.open(table)).list_tags(since)
@@ -76,7 +81,8 @@ class Tables:
         except CapacityError as error:
             # veRL's rollout workers only log a failed put. Its trainer would go on without the samples, or ask for
             # new ones for ever. It polls the listing, so that is where the error can reach it and end the job.
-            await self._channel.call(p.Alarm(0, f"another process could not put into partition {table!r}: {error}"))
+            why = f"another process could not put into partition {table!r}: {error}"
+            await self._channel.call(p.Alarm(0, why, self._job))
             raise
 
     async def put(
@@ -92,8 +98,8 @@ class Tables:
         return Described(sorted(values), [row or {} for row in tags or [None] * len(keys)], [])
 
     async def describe(self, table: str, keys: list[str]) -> Described:
-        await self.open(table)
-        return _described(keys, await self._channel.call(p.Describe(0, table, check_names(keys, "key"))), 0)
+        stream = await self.open(table)
+        return _described(keys, await stream._channel.call(p.Describe(0, stream.name, check_names(keys, "key"))), 0)
 
     async def get(
         self, table: str, keys: list[str], fields: list[str] | None, if_common: bool
@@ -103,7 +109,7 @@ class Tables:
         fields = None if fields is None else check_names(fields, "field name")
         while True:
             try:
-                contents = await stream._read(p.Get(0, table, keys, fields, if_common=if_common))
+                contents = await stream._read(p.Get(0, stream.name, keys, fields, if_common=if_common))
             except MixedField as error:
                 mixed[error.name] = rows = [None] * len(keys)
                 for group in error.groups:
@@ -119,9 +125,17 @@ class Tables:
     async def delete(self, table: str, keys: list[str]) -> None:
         await (await self.open(table)).delete(keys)
 
+    async def checkpoint(self, path: Directory) -> None:
+        await self._channel.call(p.Checkpoint(0, absolute_path(path, "path"), job=self._job))
+
     async def restore(self, path: Directory) -> None:
         """Tables that the checkpoint lacks are emptied in the same step."""
-        await self._channel.call(p.Restore(0, absolute_path(path, "path"), wipe_loose=True))
+        await self._channel.call(p.Restore(0, absolute_path(path, "path"), job=self._job))
+
+
+def is_deleted(stream: Stream) -> bool:
+    """As far as its client has heard. Any thread may ask."""
+    return stream._channel.opened.gone is stream_deleted
 
 
 def _described(keys: list[str], description: Any, first: int) -> Described:

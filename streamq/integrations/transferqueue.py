@@ -42,8 +42,8 @@ class _Whereabouts:
 
 def _start(conf: Any) -> _Whereabouts:
     settings = read_settings({"backend": conf.backend})
-    _started[os.getpid()] = Attachment(settings, "dtypes", may_start=True)
-    conf.backend[BACKEND] = {"whereabouts": (whereabouts := _Whereabouts(settings))}
+    _started[os.getpid()] = attachment = Attachment(settings, "dtypes", may_start=True)
+    conf.backend[BACKEND] = {"whereabouts": (whereabouts := _Whereabouts(settings._replace(job=attachment.job)))}
     return whereabouts
 
 
@@ -73,10 +73,10 @@ class StreamQStorageManager(StorageManager):  # type: ignore[misc]
         await self._run(self._tables.delete(_TABLE, _keys(metadata)))
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
-        await self._run(self._attachment.client.checkpoint(Path(checkpoint_dir, "streamq")))
+        await self._run(self._tables.checkpoint(Path(checkpoint_dir, "streamq")))
 
     async def load_checkpoint(self, checkpoint_dir: str) -> None:
-        self._attachment.restore(os.path.join(checkpoint_dir, "streamq"))
+        await self._run(self._tables.restore(Path(checkpoint_dir, "streamq")))
 
     def close(self) -> None:
         """In the process that started the engine, this stops it."""

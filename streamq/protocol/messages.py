@@ -13,6 +13,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 import msgspec
 
 from streamq.errors import BY_CODE, CapacityError, ProtocolError, StreamqError
+from streamq.protocol.jobs import SHARED
 from streamq.sizes import MiB, format_size
 from streamq.units.place import Place
 
@@ -179,13 +180,16 @@ class Description(msgspec.Struct, array_like=True):
 
 
 class Alarm(Call):
-    """A put was refused for lack of room. The next `ListLoose` of each other client fails, and says why."""
+    """A put was refused for lack of room. The next `ListLoose` of its job's other clients fails, and says why."""
 
     why: str
+    job: Name = SHARED
 
 
 class ListLoose(Call):
-    """Answered with the names of the loose streams that have been written to."""
+    """Answered with the names of a job's loose streams that have been written to."""
+
+    job: Name = SHARED
 
 
 class Release(Message):
@@ -288,6 +292,7 @@ class Suspect(Call):
 class Checkpoint(Call):
     path: bytes
     streams: Keys | None = None
+    job: Name | None = None  # or else this job's loose streams
 
 
 class Restore(Call):
@@ -295,7 +300,7 @@ class Restore(Call):
 
     path: bytes
     streams: Keys | None = None
-    wipe_loose: bool = False  # also empty the loose streams that the checkpoint lacks
+    job: Name | None = None  # or else its loose streams, as this job's. The job's others are emptied
 
 
 class Resume(Call):

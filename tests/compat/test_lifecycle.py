@@ -66,10 +66,10 @@ def test_a_child_of_a_ray_worker_starts_no_engine_of_its_own(monkeypatch):
 
 def test_a_job_leaves_no_dead_metrics_endpoint_on_an_engine_that_outlives_it(shared_address):
     pytest.importorskip("prometheus_client")
-    init({"enabled": True, "port": 0}, address=shared_address)
+    init({"enabled": True, "port": 0}, address=shared_address, job="metrics")
     assert tq.get_metrics_endpoint()
     tq.close()
-    init(address=shared_address)
+    init(address=shared_address, job="metrics")
     assert tq.get_metrics_endpoint() is None
 
 
@@ -78,6 +78,7 @@ def test_a_job_leaves_no_dead_metrics_endpoint_on_an_engine_that_outlives_it(sha
     [
         ({"memroy": 1}, "no option 'memroy'"),
         ({"durable": True}, "data_dir"),
+        ({"job": "a/b"}, "STREAMQ_JOB"),
         ({"metrics": {"enabled": 1, "port": -1}}, "port"),
     ],
 )
@@ -98,11 +99,11 @@ def test_options_come_from_the_environment_and_a_get_may_exceed_memory(monkeypat
 
 
 def test_a_data_directory_makes_partitions_durable(tmp_path):
-    init(data_dir=str(tmp_path))
+    init(data_dir=str(tmp_path), job="run")
     tq.kv_put("a", "p", {"x": torch.ones(1), "y": 1}, {"n": 1})
     assert tq.kv_put("a", "p", {"x": torch.tensor([7])}).fields == ["x", "y"]
     tq.close()
-    init(data_dir=str(tmp_path))
+    init(data_dir=str(tmp_path), job="run")
     assert tq.kv_list() == {"p": {"a": {"n": 1}}} and tq.kv_batch_get("a", "p")["x"].values().tolist() == [7]
 
 

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -42,3 +44,25 @@ def test_a_worker_that_cannot_reach_the_drivers_embedded_engine_starts_no_other(
     with pytest.raises(UsageError, match=r"after ray\.init"):
         tq.init()
     assert not is_running()
+
+
+_ANOTHER_RAY_JOB = """
+import ray
+from streamq.compat import transfer_queue as tq
+ray.init(log_to_driver=False)
+tq.init({{"backend": {{"StreamQ": {{"address": {!r}}}}}}})
+tq.kv_put("theirs", "one-engine", tag={{}})
+print(ray.get(ray.remote(lambda: tq.kv_list()).remote()))
+tq.close()
+"""
+
+
+def test_another_ray_job_on_the_same_engine_has_its_own_keys(ray, cluster, shared_address):
+    tq.init({"backend": {"StreamQ": {"address": shared_address}}})
+    try:
+        put("ours")
+        command = [sys.executable, "-c", _ANOTHER_RAY_JOB.format(shared_address)]
+        assert subprocess.check_output(command, env=cluster, text=True).strip() == "{'one-engine': {'theirs': {}}}"
+        assert tq.kv_list() == {"one-engine": {"ours": {}}}
+    finally:
+        tq.close()

@@ -18,11 +18,11 @@ _FOREIGN = "controller_state.pkl"
 def save_checkpoint(
     checkpoint_dir: str | Path, *, include_storage: bool = True, metadata: dict[str, Any] | None = None
 ) -> None:
-    """Save every partition as of one moment, while producers go on. The data is always included."""
+    """Save this job's partitions as of one moment, while producers go on. The data is always included."""
     attachment, directory = attached(), Path(checkpoint_dir)
     text = json.dumps({"storage_saved": True, "user_metadata": metadata or {}}, indent=2)
     directory.mkdir(parents=True, exist_ok=True)
-    attachment.bridge.call(attachment.client.checkpoint(directory / _ENGINE))
+    attachment.bridge.call(attachment.tables.checkpoint(directory / _ENGINE))
     with open(draft := directory / f"{_METADATA}.new", "w") as file:
         file.write(text)
         file.flush()
@@ -33,7 +33,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(checkpoint_dir: str | Path) -> None:
-    """Replace every partition with what the checkpoint has, all or none."""
+    """Replace this job's partitions with what the checkpoint has, all or none."""
     attachment, directory = attached(), Path(checkpoint_dir)
     if (directory / _FOREIGN).exists():
         raise StorageError(
@@ -42,4 +42,4 @@ def load_checkpoint(checkpoint_dir: str | Path) -> None:
         )
     if not (directory / _ENGINE).is_dir():
         raise FileNotFoundError(f"there is no checkpoint in {str(directory)!r}")
-    attachment.restore(str(directory / _ENGINE))
+    attachment.bridge.call(attachment.tables.restore(directory / _ENGINE))

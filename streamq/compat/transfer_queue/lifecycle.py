@@ -23,7 +23,7 @@ _inherited: list[Attachment] = []  # a parent's, which a forked child must neith
 def init(conf: Any = None) -> Any:
     """The job's first call starts the engine: on Ray if that is initialised, and embedded otherwise. Others attach."""
     with _lock:
-        if _current is not None and _current.tables.failed:
+        if _current is not None and _current.is_over:
             close()
         if _current is None:
             _attach(conf, may_start=True)
@@ -31,7 +31,7 @@ def init(conf: Any = None) -> Any:
 
 
 def close() -> None:
-    """Detach. In the process that started the engine, stop it too."""
+    """Detach. In the process that started the engine, stop it too; in the one that began a temporary job, end that."""
     global _current
     with _lock:
         attachment, _current = _current, None
@@ -80,7 +80,7 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
     @attachment.stack.callback
     def withdraw() -> None:
         """Remove the address from the notes, since an engine that outlives this job would give it to the next."""
-        if not attachment.tables.failed:
+        if not attachment.is_over:
             with contextlib.suppress(StreamqError):
                 attachment.note({"metrics": None})
 

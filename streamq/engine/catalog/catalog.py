@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
-from streamq.engine.catalog import abandoned, inputs, stalls
+from streamq.engine.catalog import abandoned, inputs, ownership, stalls
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.batching.selector import SelectorLoader
 from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Persist, ReplyOnceSynced, Thin
@@ -57,6 +57,7 @@ class Catalog:
         self._seats: dict[int, _Seat] = {}  # by peer
         self._unseated: dict[int, str] = {}  # consumers whose stream was deleted, with its name
         self._entered = 0
+        self._leftovers = ownership.Leftovers()
         self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
         self._waited: set[str] = set()  # the streams that may have waits
 
@@ -255,7 +256,7 @@ class Catalog:
         return {sample.key: sample.tags or {} for sample in abandoned.resumable(self.stream(request.stream))}
 
     def _list_loose(self, _: int, request: p.ListLoose) -> list[str]:
-        return [name for name, stream in self.streams.items() if stream.table.schema.loose and stream.table.seq]
+        return [stream.name for stream in ownership.tables_of(request.job, self.streams) if stream.table.seq]
 
     def _watch(self, peer: int, request: p.Watch) -> object:
         self.stream(request.stream).waits.add(peer, request)
@@ -396,6 +397,8 @@ class Catalog:
         stream.table.journalled = True
 
     def _tick(self, _: int, request: inputs.Tick) -> None:
+        for stream in self._leftovers.tick(self.streams, self.clock.now):
+            self._remove(stream)
         for stream in self.streams.values():
             stream.tick()
             if stream.table.frayed:

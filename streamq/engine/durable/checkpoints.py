@@ -8,23 +8,24 @@ import errno
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 
 import anyio
 
-from streamq.engine.catalog import inputs, ownership
+from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.durable import checkpoint_files, journal_file
+from streamq.engine.durable import checkpoint_files, journal_file, selection
 from streamq.engine.durable.exports import export_units
 from streamq.engine.durable.imports import Import
 from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
 from streamq.errors import StorageError, UsageError, name_some
-from streamq.protocol.messages import Attach, Checkpoint, Restore
+from streamq.protocol.messages import Checkpoint, Restore
 from streamq.sizes import GiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill
@@ -52,7 +53,7 @@ class Checkpoints:
         node.tiers.also_busy.append(self._lock.locked)
 
     async def write(self, path: str, request: Checkpoint, peer: int) -> None:
-        self._to_save(request)  # a wrong name is refused before anything is made
+        selection.to_save(request, self._catalog.streams)  # a wrong name is refused before anything is made
         async with self._using(path, "write a checkpoint to", shared=False):
             try:
                 await self._replace(path, request, peer)
@@ -66,18 +67,18 @@ class Checkpoints:
         """Replace streams, all or none, and return those left to other jobs. The bytes are copied in."""
         async with self._using(path, "restore", shared=True):
             records, ids = journal_file.read_records(path), self._node.inventory.new_ids
-            replay = await off_loop(Replay, records, path, time.monotonic(), ids)
-            for name, old in self._catalog.streams.items():
-                if request.wipe_loose and old.table.schema.loose and name not in replay.streams:
-                    replay.new_stream(name).configure(Attach(0, name, keep=old.keep, loose=old.table.schema.loose))
-            names = self._to_restore(request, peer, replay)
+            replay = await off_loop(Replay, selection.as_loaded(records, request.job), path, time.monotonic(), ids)
+            if request.job is not None:
+                selection.add_emptied(request.job, replay, self._catalog.streams)
+            choose = partial(selection.to_restore, request, peer, replay, self._catalog.streams)
+            names = choose()
             streams = [replay.streams[name] for name in names]
             durable = self._durable_among(streams)
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
                 for stream in streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
                 incoming.check_intact()
-                if taken_up := sorted(set(names).difference(self._to_restore(request, peer, replay))):
+                if taken_up := sorted(set(names).difference(choose())):
                     raise UsageError(f"another job began to use stream {name_some(taken_up)}: restore with streams=")
                 if durable != self._durable_among(streams):
                     raise UsageError(f"a stream was made durable while {path!r} was being restored: restore it again")
@@ -87,22 +88,6 @@ class Checkpoints:
             if durable and (error := await self._durable.journal.synced()):
                 raise error
             return [] if request.streams else sorted(replay.streams.keys() - names)
-
-    def _to_save(self, request: Checkpoint) -> list[Stream]:
-        streams = self._catalog.streams
-        if absent := [name for name in request.streams or () if name not in streams]:
-            raise UsageError(f"there is no stream {name_some(absent)} to checkpoint: streams() lists those there are")
-        return [streams[name] for name in dict.fromkeys(request.streams or streams)]
-
-    def _to_restore(self, request: Restore, peer: int, replay: Replay) -> list[str]:
-        saved, streams = list(replay.streams), self._catalog.streams
-        if request.wipe_loose:
-            return saved
-        if request.streams is None:
-            return ownership.restorable(saved, replay.own | ownership.opened_by(peer, streams), streams)
-        if absent := [name for name in request.streams if name not in replay.streams]:
-            raise UsageError(f"the checkpoint has no stream {name_some(absent)}: it has {name_some(saved) or 'none'}")
-        return list(dict.fromkeys(request.streams))
 
     @contextlib.asynccontextmanager
     async def _using(self, path: str, verb: str, *, shared: bool) -> AsyncIterator[None]:
@@ -144,12 +129,14 @@ class Checkpoints:
             space = self._node.inventory.arena.space
             space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
             undo.callback(setattr, space, "gentle", False)
-            taken = (Snapshot(s, own=bool(request.streams) or peer in s.openers) for s in self._to_save(request))
+            streams, named = selection.to_save(request, self._catalog.streams), bool(request.streams or request.job)
+            taken = (Snapshot(stream, own=named or peer in stream.openers) for stream in streams)
             snapshots = [undo.enter_context(contextlib.closing(snapshot)) for snapshot in taken]
             units = [unit for snapshot in snapshots for unit in snapshot.units]
             places = await export_units(units, disk, self._node, self._roster, self._replication)
             for snapshot in snapshots:
-                for record in snapshot.records([places.get(unit.id) for unit in snapshot.units]):
+                records = snapshot.records([places.get(unit.id) for unit in snapshot.units])
+                for record in selection.as_saved(records, request.job):
                     await journal.append([record], sync=False)
 
     def _durable_among(self, streams: Sequence[Stream]) -> list[Stream]:

@@ -19,6 +19,7 @@ from streamq import BatchStream, Client
 from streamq.compat.attachment import Attachment
 from streamq.compat.transfer_queue.lifecycle import attached, init
 from streamq.errors import LeaseExpired, SampleNotFound, StreamClosed, UsageError
+from streamq.protocol.jobs import prefix_of
 
 __all__ = ["MessageQueue", "MessageQueueClient"]
 T = TypeVar("T")
@@ -173,7 +174,7 @@ class MessageQueueClient:
         return attachment.bridge.acall(self._on_end(attachment, work, suffix))
 
     async def _on_end(self, attachment: Attachment, work: Callable[[_End], Awaitable[T]], suffix: str) -> T:
-        ends, name = _ends.setdefault(attachment, {}), self.queue_actor.name + suffix
+        ends, name = _ends.setdefault(attachment, {}), prefix_of(attachment.job) + self.queue_actor.name + suffix
         if name not in ends:
             ends[name] = _End(attachment.client, name)
         return await work(await ends[name].open())

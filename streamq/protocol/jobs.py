@@ -1,0 +1,16 @@
+"""How the streams of the drop-in's jobs are named, which keeps each job's apart on one engine."""
+
+from __future__ import annotations
+
+SHARED = "shared"  # the job whose streams have plain names
+TEMPORARY = "~"  # begins the name of a job whose streams end with it
+_ROOT = "transfer_queue/"
+
+
+def prefix_of(job: str) -> str:
+    return "" if job == SHARED else f"{_ROOT}{job}/"
+
+
+def job_of(stream: str) -> str:
+    job, slash, _ = stream.removeprefix(_ROOT).partition("/")
+    return job if slash and stream.startswith(_ROOT) else SHARED
