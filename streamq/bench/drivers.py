@@ -1,8 +1,9 @@
 """What a system implements to take part in a workload. The workloads own the clock, so its boundaries are shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,22 @@ import torch
 from streamq.bench.data import ChunkRows, Columns, Payload, Rows, Sample, check_rows
 
 
+@dataclass(eq=False)
 class Driver:
+    client: Any  # what its system's `start` gave
+
     async def open(self, stack: AsyncExitStack) -> None:
         """Any set-up that has to wait. What is pushed on `stack` is closed after the measurement."""
 
+    def rows(self, batch: Any) -> Rows:
+        return batch
 
+
+@dataclass(eq=False)
 class Store(Driver, ABC):
-    """Random access, made from `(client, like)`: columns of the shape to come. Only `put` and `get` are timed."""
+    """Random access. Only `put` and `get` are timed."""
 
+    like: Columns  # of the shape to come
     producing_s = 0.0
     """The part of the last `put` that went on producing the data, which no system is charged for."""
 
@@ -32,12 +41,13 @@ class Store(Driver, ABC):
     @abstractmethod
     async def delete(self, keys: list[str]) -> None: ...
 
-    def rows(self, batch: Any) -> Rows:
-        return batch
 
-
+@dataclass(eq=False)
 class Queue(Driver, ABC):
-    """Streaming, made from `(client, batch_size, batches_held)`. Only `put`, `take` and `free` are timed."""
+    """Streaming. Only `put`, `take` and `free` are timed."""
+
+    batch_size: int
+    batches_held: int
 
     def prepare(self, sample: Sample) -> Any:
         """The sample in the form that the system's `put` takes."""
@@ -53,28 +63,22 @@ class Queue(Driver, ABC):
     @abstractmethod
     async def free(self, batches: list[Any]) -> None: ...
 
-    def rows(self, batch: Any) -> Rows:
-        return batch
 
+class Backlog(Queue):
+    """A fresh engine and a consumer. `take` frees the batch before, and fetches nothing ahead. `fill` is not timed."""
 
-class Backlog(Driver, ABC):
-    """A fresh engine and a consumer, made from `(client, fields, batch_size)`. `fill` is not timed."""
-
+    fields: Sequence[str]
     engine_pid: int
 
     @abstractmethod
     async def fill(self, keys: list[str], columns: Rows) -> None: ...
 
-    @abstractmethod
-    async def put(self, key: str, sample: Sample) -> None: ...
 
-    @abstractmethod
-    async def next_batch(self) -> Any:
-        """Frees the previous batch and fetches the oldest samples. Nothing may be fetched ahead."""
-
-
+@dataclass(eq=False)
 class Spool(Driver, ABC):
-    """More data than memory, made from `(client, budget_bytes)`. It is all written, then all read, then cleared."""
+    """More data than memory. It is all written, then all read, then cleared."""
+
+    budget_bytes: int
 
     @abstractmethod
     async def write(self, chunk: np.ndarray) -> None:
@@ -96,32 +100,14 @@ class Spool(Driver, ABC):
         return []
 
 
-class Checkpointer(Driver, ABC):
-    """A fresh engine, made from `(client)`. All of them save to and restore from the same place."""
-
-    @abstractmethod
-    async def fill(self, keys: list[str], rows: Rows) -> None: ...
-
-    @abstractmethod
-    async def put(self, sample: Sample) -> None:
-        """Writes apart from what `fill` wrote, replacing any sample with the same `uid`."""
-
-    @abstractmethod
-    async def checkpoint(self) -> None: ...
-
-    @abstractmethod
-    async def restore(self) -> None: ...
-
-    @abstractmethod
-    async def get(self, keys: list[str]) -> Rows: ...
-
-
+@dataclass(eq=False)
 class Mover(Driver, ABC):
     """Moves batches to or from `device`; card-to-card ones come from `source`. Only `move` is timed."""
 
-    def __init__(self, client: Any, device: torch.device, source: torch.device, bytes_max: int) -> None:
-        self.client, self.device, self.source, self.bytes_max = client, device, source, bytes_max
-        self.paths: set[str] = set()  # that the system says it took
+    device: torch.device
+    source: torch.device
+    bytes_max: int
+    paths: set[str] = field(default_factory=set)  # that the system says it took
 
     @abstractmethod
     async def stage(self, payload: Payload) -> None:

@@ -53,7 +53,7 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
         yield Figure.of("crowd", label, "the idle catalog", "% of a core", [100 * idle])
 
         batches = -(-clients // data.BATCH_SIZE)
-        queue = Rollouts(everyone[0], data.BATCH_SIZE, batches, "crowd")
+        queue = Rollouts(everyone[0], data.BATCH_SIZE, batches, name="crowd")
         await queue.open(stack)
 
         async def one_round(seed: int, writers: list[streamq.Stream]) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import torch
 import streamq
 from streamq.bench import data
 from streamq.bench.data import BATCH_SIZE
-from streamq.bench.drivers import Queue
+from streamq.bench.drivers import Queue, Store
 from streamq.bench.systems import RAW_SOCKET, STREAMQ, SYSTEMS, TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED
-from streamq.bench.systems.streamq import Rollouts
-from streamq.bench.workloads.host import ROLLOUT_BATCHES
+from streamq.bench.systems.streamq import Landing, Rollouts, host_slot
 
 LABELS = {
     "streamq": STREAMQ,
@@ -40,7 +39,11 @@ def end_of(system: str, options: Options) -> "End":
     return {"streamq": Streamq, "socket": RawSocket}[system](options)
 
 
-class End(ABC):
+class End(Store):
+    """Its `get` reads onto the reader's device, and its `delete` is called by whoever put."""
+
+    meta: Any = None  # what `get` needs of the last `put`, besides the keys. Handing it to the reader is not timed.
+
     def __init__(self, options: Options) -> None:
         self.options = options
 
@@ -51,33 +54,15 @@ class End(ABC):
     @abstractmethod
     async def attach(self, stack: AsyncExitStack, contact: Any) -> None: ...
 
-    @abstractmethod
-    async def put(self, table: data.Table) -> Any:
-        """Gives what `get` needs besides the keys. Handing that to the reader is not timed."""
+    async def begin(self, table: data.Table) -> None:
+        """Get ready to put or to read this table."""
 
-    def make_room(self, nbytes: int) -> None:
-        """The reader's buffer, on its device."""
-        self.slot = torch.from_numpy(np.ones(nbytes + (1 << 20), np.uint8)).to(self.options.device)
-
-    @abstractmethod
-    async def get(self, table: data.Table, handle: Any) -> Any:
-        """Reads every field into memory that the reader owns, on its device."""
-
-    def rows(self, batch: Any) -> data.Rows:
-        return batch
-
-    @abstractmethod
-    async def delete(self, table: data.Table) -> None:
-        """By whoever put it."""
-
-    async def producer(self) -> Queue:
-        raise NotImplementedError
-
-    async def consumer(self, stack: AsyncExitStack) -> Queue:
+    async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
+        """A producer holds no batches."""
         raise NotImplementedError
 
 
-class Streamq(End):
+class Streamq(End, Landing):
     async def serve(self, stack: AsyncExitStack, ip: str) -> str:
         await self._open(stack, streamq.start(memory=_MEMORY, listen=f"tcp://{ip}:0", fabric=self.options.fabric))
         return self.client.address
@@ -91,24 +76,13 @@ class Streamq(End):
 
     async def _open(self, stack: AsyncExitStack, opening: Any) -> None:
         self.client = await stack.enter_async_context(opening)
-        self._table = await self.client.stream("table", keep=True)
+        self._stream = await self.client.stream("table", keep=True)
 
-    async def put(self, table: data.Table) -> None:
-        await self._table.put_many(table.keys, table.columns)
+    async def begin(self, table: data.Table) -> None:
+        self._slot = host_slot(table.values.nbytes).to(self.options.device)
 
-    async def get(self, table: data.Table, handle: None) -> Any:
-        return await self._table.get(table.keys, into=self.slot)
-
-    async def delete(self, table: data.Table) -> None:
-        await self._table.delete(table.keys)
-
-    async def producer(self) -> Queue:
-        queue = Rollouts(self.client, BATCH_SIZE, 0, "rollouts")
-        await queue.open_to_put()
-        return queue
-
-    async def consumer(self, stack: AsyncExitStack) -> Queue:
-        queue = Rollouts(self.client, BATCH_SIZE, ROLLOUT_BATCHES, "rollouts")
+    async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
+        queue = Rollouts(self.client, BATCH_SIZE, batches_held, name="rollouts")
         await queue.open(stack)
         return queue
 
@@ -131,30 +105,25 @@ class TransferQueue(End):
         self._use(self._module.client_of(contact))
 
     def _use(self, client: Any) -> None:
-        self._client, self._store = client, self._module.TransferQueueStore(client, {})
+        self.client, self._store = client, self._module.TransferQueueStore(client, {})
 
-    async def put(self, table: data.Table) -> Any:
-        await self._store.put(table.keys, table.columns)
-        return self._store.meta
+    async def put(self, keys: list[str], columns: data.Columns) -> None:
+        await self._store.put(keys, columns)
+        self.meta = self._store.meta
 
-    def make_room(self, nbytes: int) -> None:
-        """It allocates its own."""
-
-    async def get(self, table: data.Table, handle: Any) -> Any:
-        batch = await self._client.async_get_data(handle)
+    async def get(self, keys: list[str]) -> Any:
+        """It allocates its own buffers."""
+        batch = await self.client.async_get_data(self.meta)
         return batch if self.options.device == "cpu" else {n: c.to(self.options.device) for n, c in batch.items()}
 
     def rows(self, batch: Any) -> data.Rows:
         return self._store.rows(batch)
 
-    async def delete(self, table: data.Table) -> None:
-        await self._store.delete(table.keys)
+    async def delete(self, keys: list[str]) -> None:
+        await self._store.delete(keys)
 
-    async def producer(self) -> Queue:
-        return self._module.TransferQueueQueue(self._client, BATCH_SIZE, ROLLOUT_BATCHES)
-
-    async def consumer(self, stack: AsyncExitStack) -> Queue:
-        return await self.producer()
+    async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
+        return self._module.TransferQueueQueue(self.client, BATCH_SIZE, batches_held)
 
 
 class RawSocket(End):
@@ -175,28 +144,27 @@ class RawSocket(End):
         self._socket = stack.enter_context(socket.create_connection(contact))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    async def put(self, table: data.Table) -> None:
-        self._memory = table.values.data.cast("B")
+    async def begin(self, table: data.Table) -> None:
+        self._table, nbytes = table, table.values.nbytes
+        self._slot = host_slot(nbytes).to(self.options.device)[:nbytes]
+        self._staging = self._slot if self._slot.is_cpu else torch.ones(nbytes, dtype=torch.uint8, pin_memory=True)
 
-    async def delete(self, table: data.Table) -> None:
+    async def put(self, keys: list[str], columns: data.Columns) -> None:
+        self._memory = self._table.values.data.cast("B")
+
+    async def delete(self, keys: list[str]) -> None:
         del self._memory
 
-    def make_room(self, nbytes: int) -> None:
-        super().make_room(nbytes)
-        on_card = self.slot.device.type != "cpu"
-        self._staging = torch.ones(nbytes, dtype=torch.uint8, pin_memory=True) if on_card else self.slot[:nbytes]
-
-    async def get(self, table: data.Table, handle: None) -> Any:
+    async def get(self, keys: list[str]) -> None:
         self._socket.sendall(b"?")
         rest = self._staging.numpy().data
         while rest:
             if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
                 raise ConnectionResetError
             rest = rest[count:]
-        if self.slot.device.type != "cpu":
-            self.slot[: len(self._staging)].copy_(self._staging, non_blocking=True)
-        return table
+        if not self._slot.is_cpu:
+            self._slot.copy_(self._staging, non_blocking=True)
 
-    def rows(self, table: data.Table) -> data.Rows:
-        landed = self.slot[: len(self._staging)].cpu().numpy().view(np.float32).reshape(table.values.shape)
-        return dict(zip(table.columns, landed, strict=True))
+    def rows(self, batch: None) -> data.Rows:
+        landed = self._slot.cpu().numpy().view(np.float32).reshape(self._table.values.shape)
+        return dict(zip(self._table.columns, landed, strict=True))

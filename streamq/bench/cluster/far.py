@@ -11,12 +11,12 @@ import os
 import tempfile
 import traceback
 from multiprocessing.connection import Connection, Listener
-from time import perf_counter
 from typing import Any
 
 from streamq.bench import data
 from streamq.bench.cluster import ends, hosts
 from streamq.bench.workloads import host
+from streamq.bench.workloads.timing import timed
 
 
 class Agent:
@@ -31,18 +31,18 @@ class Agent:
 
     async def make_table(self, nbytes: int) -> None:
         self._table = data.roundtrip_table(nbytes)
+        await self._end.begin(self._table)
 
     async def put(self) -> tuple[Any, float]:
         self._table.advance()
-        start = perf_counter()
-        handle = await self._end.put(self._table)
-        return handle, perf_counter() - start
+        _, put_s = await timed(self._end.put(self._table.keys, self._table.columns))
+        return self._end.meta, put_s
 
     async def delete(self) -> None:
-        await self._end.delete(self._table)
+        await self._end.delete(self._table.keys)
 
     async def prepare(self, count: int, seed: int) -> None:
-        self._producer = await self._end.producer()
+        self._producer = await self._end.queue(self._stack, 0)
         self._prepared = host.prepared(self._producer, data.trajectories(count, seed))
 
     async def produce(self) -> None:

@@ -30,9 +30,9 @@ class Pair:
         self.paths: set[str] = set()
         self._seeds = count()
 
-    def begin_roundtrips(self, nbytes: int) -> None:
+    async def begin_roundtrips(self, nbytes: int) -> None:
         self._table, self._nbytes = data.roundtrip_table(nbytes), nbytes
-        self.near.make_room(nbytes)
+        await self.near.begin(self._table)
         self.far("make_table", nbytes)
         self.paths.clear()
 
@@ -40,16 +40,19 @@ class Pair:
         """The put and the read, each on the clock of the host that makes it."""
         table, before = self._table, machine.link_bytes()
         table.advance()
-        handle, put_s = await timed(self.near.put(table)) if self.visiting else self.far("put")
+        if self.visiting:
+            _, put_s = await timed(self.near.put(table.keys, table.columns))
+        else:
+            self.near.meta, put_s = self.far("put")
         start = perf_counter()
-        batch = await self.near.get(table, handle)
+        batch = await self.near.get(table.keys)
         accelerator.synchronize(self.device)
         read_s = perf_counter() - start
         self._check_link(before, self._nbytes)
         table.check(self.near.rows(batch))
         self.paths.update(choice.path for choice in (batch.paths if self.label == STREAMQ else ()))
         del batch
-        await self.near.delete(table) if self.visiting else self.far("delete")
+        await self.near.delete(table.keys) if self.visiting else self.far("delete")
         return put_s * 1e3, read_s * 1e3
 
     async def rollout_rate(self, queue: Queue) -> float:
@@ -92,7 +95,7 @@ async def roundtrip(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterato
 
     for case, nbytes in data.ROUNDTRIP_BYTES.items():
         for pair in pairs:
-            pair.begin_roundtrips(nbytes)
+            await pair.begin_roundtrips(nbytes)
         turns = await _in_turns({pair: partial(steps, pair) for pair in pairs}, quick, warmups=2, least=6, fill_s=2)
         for pair, own in turns.items():
             times = [step for turn in own for step in turn]
@@ -105,7 +108,7 @@ async def roundtrip(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterato
 async def rollout(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterator[Figure]:
     async with AsyncExitStack() as stack:
         rounds = {
-            pair: partial(pair.rollout_rate, await pair.near.consumer(stack))
+            pair: partial(pair.rollout_rate, await pair.near.queue(stack, host.ROLLOUT_BATCHES))
             for pair in pairs
             if pair.label != RAW_SOCKET
         }

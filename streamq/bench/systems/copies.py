@@ -1,6 +1,6 @@
 """Two single-threaded copies between warm buffers of one process: into a store, and out of it."""
 
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 
 import numpy as np
 
@@ -12,8 +12,8 @@ start = nullcontext
 
 
 class Copies(Store):
-    def __init__(self, client: None, like: Columns) -> None:
-        self._stored, self._landed = arrays_like(like), arrays_like(like)
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._stored, self._landed = arrays_like(self.like), arrays_like(self.like)
 
     async def put(self, keys: list[str], columns: Columns) -> None:
         for name, column in columns.items():

@@ -1,6 +1,7 @@
 """TransferQueue's `async_kv_*` calls, as veRL makes them. The `client` is the module that serves them."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from typing import Any
 
 import torch
@@ -20,17 +21,14 @@ def one_row(sample: Sample) -> TensorDict:
 
 
 class KVStore(Store):
-    def __init__(self, tq: Any, like: Columns) -> None:
-        self._tq = tq
-
     async def put(self, keys: list[str], columns: Columns) -> None:
-        await self._tq.async_kv_batch_put(keys, "kv_table", TensorDict(columns, batch_size=len(keys)))
+        await self.client.async_kv_batch_put(keys, "kv_table", TensorDict(columns, batch_size=len(keys)))
 
     async def get(self, keys: list[str]) -> TensorDict:
-        return await self._tq.async_kv_batch_get(keys, "kv_table")
+        return await self.client.async_kv_batch_get(keys, "kv_table")
 
     async def delete(self, keys: list[str]) -> None:
-        await self._tq.async_kv_clear(keys, "kv_table")
+        await self.client.async_kv_clear(keys, "kv_table")
 
     def rows(self, batch: TensorDict) -> Rows:
         return rows_of(batch)
@@ -39,8 +37,7 @@ class KVStore(Store):
 class KVQueue(Queue):
     """The reader is handed the keys as their puts return, so neither system pays for a listing."""
 
-    def __init__(self, tq: Any, batch_size: int, batches_held: int) -> None:
-        self._tq, self._batch_size = tq, batch_size
+    async def open(self, stack: AsyncExitStack) -> None:
         self._keys: list[str] = []
         self._batches: asyncio.Queue[list[str]] = asyncio.Queue()
 
@@ -48,18 +45,18 @@ class KVQueue(Queue):
         return one_row(sample)
 
     async def put(self, key: str, prepared: TensorDict) -> None:
-        await self._tq.async_kv_batch_put([key], "kv_rollouts", prepared, [{"status": "success", "global_steps": 1}])
+        await self.client.async_kv_batch_put([key], "kv_rollouts", prepared, [{"status": "success", "global_steps": 1}])
         self._keys.append(key)
-        if len(self._keys) == self._batch_size:
+        if len(self._keys) == self.batch_size:
             self._batches.put_nowait(self._keys)
             self._keys = []
 
     async def take(self) -> tuple[list[str], TensorDict]:
         keys = await self._batches.get()
-        return keys, await self._tq.async_kv_batch_get(keys, "kv_rollouts")
+        return keys, await self.client.async_kv_batch_get(keys, "kv_rollouts")
 
     async def free(self, batches: list[tuple[list[str], TensorDict]]) -> None:
-        await asyncio.gather(*(self._tq.async_kv_clear(keys, "kv_rollouts") for keys, _ in batches))
+        await asyncio.gather(*(self.client.async_kv_clear(keys, "kv_rollouts") for keys, _ in batches))
 
     def rows(self, batch: tuple[list[str], TensorDict]) -> Rows:
         return rows_of(batch[1])

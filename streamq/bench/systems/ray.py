@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import cycle
 from typing import Any
 
@@ -35,8 +35,8 @@ async def start(**options: Any) -> AsyncIterator[None]:
 class RayStore(Store):
     """One object holds the whole batch."""
 
-    def __init__(self, client: None, like: Columns) -> None:
-        self._landed = arrays_like(like)
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._landed = arrays_like(self.like)
 
     async def put(self, keys: list[str], columns: Columns) -> None:
         self._reference = ray.put({name: column.numpy() for name, column in columns.items()})
@@ -53,10 +53,9 @@ class RayStore(Store):
 class RayQueue(Queue):
     """One object per trajectory."""
 
-    def __init__(self, client: None, batch_size: int, batches_held: int) -> None:
-        self._batch_size = batch_size
+    async def open(self, stack: AsyncExitStack) -> None:
         self._references: asyncio.Queue[ray.ObjectRef] = asyncio.Queue()
-        self._slots = cycle(np.ones((batches_held, batch_size * TRAJECTORY_BYTES_MAX), np.uint8))
+        self._slots = cycle(np.ones((self.batches_held, self.batch_size * TRAJECTORY_BYTES_MAX), np.uint8))
 
     def prepare(self, sample: Sample) -> Sample:
         return sample | {name: sample[name].numpy() for name in TENSOR_FIELDS}
@@ -65,7 +64,7 @@ class RayQueue(Queue):
         self._references.put_nowait(ray.put(prepared))
 
     async def take(self) -> dict[str, Any]:
-        samples = ray.get([await self._references.get() for _ in range(self._batch_size)])
+        samples = ray.get([await self._references.get() for _ in range(self.batch_size)])
         batch: dict[str, Any] = {name: [sample[name] for sample in samples] for name in VALUE_FIELDS}
         space = next(self._slots)
         for name in TENSOR_FIELDS:

@@ -37,43 +37,32 @@ class ColumnsToDevice(FieldsToDevice):
 
 
 class PinnedToDevice(Mover):
+    _BATCHES = 1
+
     async def open(self, stack: AsyncExitStack) -> None:
-        self._from, self._to = self._buffers()
+        self._whole = [self._buffers() for _ in range(self._BATCHES)]
 
     async def stage(self, payload: Payload) -> None:
-        self._source, self._target = self._from[: payload.nbytes], self._to[: payload.nbytes]
-        if self._source.is_cpu:
-            self._source.numpy()[:] = payload.flat.numpy()
-        else:
-            self._source.copy_(payload.flat)
+        self._pairs = [(source[: payload.nbytes], target[: payload.nbytes]) for source, target in self._whole]
+        for source, _ in self._pairs:
+            if source.is_cpu:
+                source.numpy()[:] = payload.flat.numpy()
+            else:
+                source.copy_(payload.flat)
 
-    async def move(self) -> torch.Tensor:
-        return self._target.copy_(self._source, non_blocking=True)
+    async def move(self) -> list[torch.Tensor]:
+        return [target.copy_(source, non_blocking=True) for source, target in self._pairs]
 
     async def check(self, payload: Payload, moved: Any) -> None:
-        check_rows({"bytes": [payload.flat]}, {"bytes": [moved]})
+        check_rows({"bytes": [payload.flat] * self._BATCHES}, {"bytes": moved})
 
     def _buffers(self) -> tuple[torch.Tensor, torch.Tensor]:
         pinned = torch.empty(self.bytes_max, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
         return pinned, self.empty(self.device)
 
 
-class PinnedStream(Mover):
-    async def open(self, stack: AsyncExitStack) -> None:
-        self._copies = [PinnedToDevice(None, self.device, self.source, self.bytes_max) for _ in range(STREAM_BATCHES)]
-        for copy in self._copies:
-            await copy.open(stack)
-
-    async def stage(self, payload: Payload) -> None:
-        for copy in self._copies:
-            await copy.stage(payload)
-
-    async def move(self) -> list[torch.Tensor]:
-        return [await copy.move() for copy in self._copies]
-
-    async def check(self, payload: Payload, moved: Any) -> None:
-        for copy, target in zip(self._copies, moved, strict=True):
-            await copy.check(payload, target)
+class PinnedStream(PinnedToDevice):
+    _BATCHES = STREAM_BATCHES
 
 
 class PinnedToHost(PinnedToDevice):

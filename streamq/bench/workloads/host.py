@@ -98,7 +98,7 @@ def backlog(open_backlog: Open, settings: Settings) -> Measured:
 async def backlog_at(depths: list[int], kind: type["Line"], open_backlog: Open, settings: Settings) -> Measured:
     """One put and one batch of 256 behind a backlog. Each depth has its own engine; they take turns, to share noise."""
     async with AsyncExitStack() as stack:
-        lines = [kind(await stack.enter_async_context(open_backlog(kind.FIELDS, BATCH_SIZE))) for _ in depths]
+        lines = [kind(await stack.enter_async_context(open_backlog(BATCH_SIZE, 1, kind.FIELDS))) for _ in depths]
         bytes_each = [await line.grow(depth) for line, depth in zip(lines, depths, strict=True)]
 
         async def steps_of(line: Line) -> list[tuple[float, float]]:
@@ -145,7 +145,7 @@ class Line:
         self._written += samples
 
     async def _next_batch_s(self) -> float:
-        batch, elapsed_s = await timed(self._engine.next_batch())
+        batch, elapsed_s = await timed(self._engine.take())
         self._check(batch, *self._numbered(self._read, BATCH_SIZE))
         self._read += BATCH_SIZE
         return elapsed_s

@@ -8,7 +8,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from streamq.bench import data, disk
-from streamq.bench.drivers import Checkpointer, Spool
+from streamq.bench.drivers import Spool
 from streamq.bench.results import Settings
 from streamq.bench.systems.disk import PlainFile
 from streamq.bench.workloads.timing import Measured, Open, memory_bytes, repeat, timed
@@ -16,6 +16,7 @@ from streamq.bench.workloads.timing import Measured, Open, memory_bytes, repeat,
 BUDGET_BYTES = 256 << 20
 PRODUCERS = 2
 CONSUMER_PACE = 0.5  # of the disk's rate
+_CHECKPOINT = disk.DIRECTORY / "checkpoint"
 
 METHODS = {
     "spill": "Samples of 1 MiB are all written, 16 to a call, and then all read, 16 to a batch. streamq, with 256 MiB "
@@ -117,27 +118,32 @@ async def checkpoint(open_engine: Open, settings: Settings) -> Measured:
     nbytes = sum(sample[name].nbytes for sample in samples for name in data.TENSOR_FIELDS)
     copies = [[f"{copy}-{sample['uid']}" for sample in samples] for copy in range(-(-(1 << 30) // nbytes))]
     async with open_engine() as engine:
+        waiting = await engine.client.stream("waiting", tasks=["train"])
         for keys in copies:
-            await engine.fill(keys, data.by_field(samples))
-        once = partial(_checkpoint_round, engine, samples[:64])
+            await waiting.put_many(keys, data.by_field(samples))
+        once = partial(_checkpoint_round, engine.client, samples[:64])
         during, without, times = zip(*await repeat(once, settings.quick, warmups=0, least=3, fill_s=0), strict=True)
     async with open_engine() as engine:
-        await engine.restore()
+        await engine.client.restore(_CHECKPOINT)
+        waiting = await engine.client.stream("waiting")
         for keys in copies:
-            data.check_batches(samples, [await engine.get(keys)])
+            data.check_batches(samples, [await waiting.get(keys)])
     yield "longest put", "ms", [max(during)]
     yield "longest put with no checkpoint", "ms", [max(without)]
     yield "checkpoint", "MB/s", [nbytes * len(copies) / elapsed_s / 1e6 for elapsed_s in times]
 
 
-async def _checkpoint_round(engine: Checkpointer, samples: list[data.Sample]) -> tuple[float, float, float]:
+async def _checkpoint_round(sq: Any, samples: list[data.Sample]) -> tuple[float, float, float]:
+    arriving = await sq.stream("arriving", keep=True)
+
     async def longest_put_ms(until: asyncio.Future[Any]) -> float:
         longest_s, turns = 0.0, cycle(samples)
         while not until.done():
-            longest_s = max(longest_s, (await timed(engine.put(next(turns))))[1])
+            sample = next(turns)
+            longest_s = max(longest_s, (await timed(arriving.put(sample["uid"], sample)))[1])
         return longest_s * 1e3
 
-    saving = asyncio.ensure_future(timed(engine.checkpoint()))
+    saving = asyncio.ensure_future(timed(sq.checkpoint(_CHECKPOINT)))
     during = await longest_put_ms(saving)
     _, elapsed_s = await saving
     return during, await longest_put_ms(asyncio.ensure_future(asyncio.sleep(elapsed_s))), elapsed_s

@@ -1,7 +1,8 @@
 """streamq on its shared-memory path, with the engine in a process of its own."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -26,12 +27,9 @@ def host_slot(size: int) -> torch.Tensor:
 class Landing(Store):
     """Two copies: into shared memory, and into the reader's buffer."""
 
-    def __init__(self, client: Any, like: Columns) -> None:
-        self._client = client
-        self._slot = host_slot(sum(column.nbytes for column in like.values()))
-
     async def open(self, stack: AsyncExitStack) -> None:
-        self._stream = await self._client.stream("table", keep=True)
+        self._slot = host_slot(sum(column.nbytes for column in self.like.values()))
+        self._stream = await self.client.stream("table", keep=True)
 
     async def put(self, keys: list[str], columns: Columns) -> None:
         await self._stream.put_many(keys, columns)
@@ -62,22 +60,24 @@ class InPlace(Viewing):
             self.producing_s = perf_counter() - started
 
 
+@dataclass(eq=False)
 class Rollouts(Queue):
-    def __init__(self, client: Any, batch_size: int, batches_held: int, name: str | None = None) -> None:
-        self._client, self._batch_size, self._name = client, batch_size, name or next(stream_names)
-        self._slots = [host_slot(batch_size * TRAJECTORY_BYTES_MAX) for _ in range(batches_held)]
+    """One that may hold no batch only puts."""
 
-    async def open_to_put(self) -> None:
-        self._stream = await self._client.stream(self._name, tasks=["train"])
+    fields: Sequence[str] = tuple(TRAJECTORY_FIELDS)
+    name: str = field(default_factory=stream_names.__next__)
+    _SAMPLE_BYTES, _ACK = TRAJECTORY_BYTES_MAX, "manual"
 
     async def open(self, stack: AsyncExitStack) -> None:
-        await self.open_to_put()
-        buffers = self._client.register_buffers(self._slots)
-        self._batches = await stack.enter_async_context(
-            self._stream.consume(
-                TRAJECTORY_FIELDS, task="train", batch_size=self._batch_size, into=buffers, ack="manual"
-            )
-        )
+        self._stream = await self.client.stream(self.name, tasks=["train"])
+        if self.batches_held:
+            self._batches = await self._consume(stack, self.batch_size)
+
+    async def _consume(self, stack: AsyncExitStack, share: int, **options: Any) -> Any:
+        """A consumer with slots for its `share` of each batch."""
+        slots = self.client.register_buffers([host_slot(share * self._SAMPLE_BYTES) for _ in range(self.batches_held)])
+        options |= {"task": "train", "batch_size": self.batch_size, "ack": self._ACK}
+        return await stack.enter_async_context(self._stream.consume(self.fields, into=slots, **options))
 
     async def put(self, key: str, prepared: Sample) -> None:
         await self._stream.put(key, prepared)
@@ -90,29 +90,18 @@ class Rollouts(Queue):
             await batch.ack()
 
 
-class Waiting(Backlog):
-    """The consumer has a single slot, which leaves no room to fetch ahead."""
+class Waiting(Rollouts, Backlog):
+    """It is given a single slot, which leaves no room to fetch ahead."""
 
-    def __init__(self, client: Any, fields: Sequence[str], batch_size: int) -> None:
-        self._fields, self._batch_size = list(fields), batch_size
+    _SAMPLE_BYTES, _ACK = 128, "auto"
 
     async def open(self, stack: AsyncExitStack) -> None:
-        client = await stack.enter_async_context(start())
-        self.engine_pid = (await client.stats())["engine"]["pid"]
-        self._stream = await client.stream("backlog", tasks=["train"])
-        buffers = client.register_buffers([host_slot(self._batch_size * 64)])
-        self._batches: AsyncIterator[Any] = await stack.enter_async_context(
-            self._stream.consume(self._fields, task="train", batch_size=self._batch_size, into=buffers)
-        )
+        self.client = await stack.enter_async_context(start())
+        self.engine_pid = (await self.client.stats())["engine"]["pid"]
+        await super().open(stack)
 
     async def fill(self, keys: list[str], columns: Rows) -> None:
         await self._stream.put_many(keys, columns)
-
-    async def put(self, key: str, sample: Sample) -> None:
-        await self._stream.put(key, sample)
-
-    async def next_batch(self) -> Any:
-        return await anext(self._batches)
 
 
 _STORES = {STREAMQ: Landing, f"{STREAMQ}, `copy=False`": Viewing, IN_PLACE: InPlace}

@@ -2,11 +2,13 @@
 
 import asyncio
 import multiprocessing
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cache, cached_property
 from multiprocessing.connection import Connection
 from typing import Any
+
+import torch
 
 import streamq
 from streamq.bench import accelerator
@@ -40,20 +42,13 @@ class Session:
 def _produce(address: str, orders: Connection) -> None:
     """Puts from its card until the pipe closes."""
     on_card = cache(lambda device, recipe: moved_to(accelerator.select(device), Payload(*recipe).rows))
-
-    async def serve() -> None:
-        order = orders.recv()
-        async with streamq.connect(address, hbm=None if order[0] == "cpu" else "8GiB") as client:
-            while order:
-                device, name, keys, recipe = order
-                await (await client.stream(name)).put_many(keys, on_card(device, recipe))
-                orders.send(None)
-                try:
-                    order = await asyncio.to_thread(orders.recv)
-                except EOFError:
-                    return
-
-    asyncio.run(serve())
+    order = orders.recv()
+    with streamq.sync.connect(address, hbm=None if order[0] == "cpu" else "8GiB") as client, suppress(EOFError):
+        while True:
+            device, name, keys, recipe = order
+            client.stream(name).put_many(keys, on_card(device, recipe))
+            orders.send(None)
+            order = orders.recv()
 
 
 @asynccontextmanager
@@ -66,6 +61,8 @@ class Getting(Mover):
     async def open(self, stack: AsyncExitStack) -> None:
         self._stream = await self.client.client.stream(next(stream_names), tasks=["train"])
         self._slot, self._round = self.empty(self.device, spare_bytes=1 << 20), 0
+        self._stack = stack
+        self._batches: Any = None
 
     async def stage(self, payload: Payload) -> None:
         self._round += 1
@@ -83,8 +80,11 @@ class Getting(Mover):
     async def _put(self, payload: Payload) -> None:
         await self._stream.put_many(self._keys, payload.rows)
 
+    async def _consume(self, slots: Iterable[torch.Tensor], **options: Any) -> None:
+        options |= {"task": "train", "batch_size": len(self._keys), "into": self.client.client.register_buffers(slots)}
+        self._batches = await self._stack.enter_async_context(self._stream.consume(self._fields, **options))
+
     def _indexed(self, batch: Any) -> Rows:
-        self._batch = batch
         self.paths.update(path for path, *_ in batch.paths)
         return {name: batch[name] for name in self._fields}
 
@@ -92,15 +92,9 @@ class Getting(Mover):
 class Consuming(Getting):
     """A single slot leaves no room to fetch ahead, so the time is that of an acknowledgement and a whole delivery."""
 
-    async def open(self, stack: AsyncExitStack) -> None:
-        await super().open(stack)
-        self._stack, self._batches = stack, None
-
     async def move(self) -> Rows:
         if self._batches is None:  # in the warm-up
-            buffers = self.client.client.register_buffers([self._slot])
-            consumer = self._stream.consume(self._fields, task="train", batch_size=len(self._keys), into=buffers)
-            self._batches = await self._stack.enter_async_context(consumer)
+            await self._consume([self._slot])
         return self._indexed(await anext(self._batches))
 
     async def check(self, payload: Payload, moved: Rows) -> None:
@@ -110,26 +104,21 @@ class Consuming(Getting):
 class Streaming(Getting):
     """Every slot is held until the clock starts, so nothing lands ahead of it."""
 
-    async def open(self, stack: AsyncExitStack) -> None:
-        await super().open(stack)
-        self._stack, self._batches, self._held = stack, None, list[Any]()
-
     async def stage(self, payload: Payload) -> None:
         for _ in range(STREAM_BATCHES):
             await super().stage(payload)
 
     async def move(self) -> list[Rows]:
         if self._batches is None:  # in the warm-up
-            slots = self.client.client.register_buffers(self._slot.clone() for _ in range(STREAM_BATCHES))
-            options = {"task": "train", "batch_size": len(self._keys), "ack": "manual", "prefetch": STREAM_BATCHES}
-            self._batches = await self._stack.enter_async_context(
-                self._stream.consume(self._fields, into=slots, **options)
+            await self._consume(
+                (self._slot.clone() for _ in range(STREAM_BATCHES)), ack="manual", prefetch=STREAM_BATCHES
             )
+            self._held: list[Any] = []
         await asyncio.gather(*(batch.ack() for batch in self._held))
         self._held, moved = [], []
         for _ in range(STREAM_BATCHES):
-            moved.append(self._indexed(await anext(self._batches)))
-            self._held.append(self._batch)
+            self._held.append(batch := await anext(self._batches))
+            moved.append(self._indexed(batch))
         return moved
 
     async def check(self, payload: Payload, moved: Any) -> None:

@@ -45,56 +45,44 @@ def client_of(contact: Any) -> tq.TransferQueueClient:
 class TransferQueueStore(Store):
     """The reader is handed the writer's metadata, which saves it a look-up."""
 
-    def __init__(self, client: tq.TransferQueueClient, like: Columns) -> None:
-        self._client = client
-
     async def put(self, keys: list[str], columns: Columns) -> None:
-        self.meta = await self._client.async_put(TensorDict(columns, batch_size=len(keys)), partition_id="table")
+        self.meta = await self.client.async_put(TensorDict(columns, batch_size=len(keys)), partition_id="table")
 
     async def get(self, keys: list[str]) -> TensorDict:
-        return await self._client.async_get_data(self.meta)
+        return await self.client.async_get_data(self.meta)
 
     async def delete(self, keys: list[str]) -> None:
-        await self._client.async_clear_partition("table")
+        await self.client.async_clear_partition("table")
 
     def rows(self, batch: TensorDict) -> Rows:
         return kv.rows_of(batch)
 
 
 class TransferQueueQueue(Queue):
-    def __init__(self, client: tq.TransferQueueClient, batch_size: int, batches_held: int) -> None:
-        self._client, self._batch_size = client, batch_size
-
     def prepare(self, sample: Sample) -> TensorDict:
         return kv.one_row(sample)
 
     async def put(self, key: str, prepared: TensorDict) -> None:
-        await self._client.async_put(prepared, partition_id="rollouts")
+        await self.client.async_put(prepared, partition_id="rollouts")
 
     async def take(self) -> tuple[tq.BatchMeta, TensorDict]:
         while True:
-            meta = await self._client.async_get_meta(TRAJECTORY_FIELDS, self._batch_size, "rollouts", task_name="train")
+            meta = await self.client.async_get_meta(TRAJECTORY_FIELDS, self.batch_size, "rollouts", task_name="train")
             if meta.size:
-                return meta, await self._client.async_get_data(meta)
+                return meta, await self.client.async_get_data(meta)
             await asyncio.sleep(POLL_INTERVAL_S)
 
     async def free(self, batches: list[tuple[tq.BatchMeta, TensorDict]]) -> None:
-        await asyncio.gather(*(self._client.async_clear_samples(meta) for meta, _ in batches))
+        await asyncio.gather(*(self.client.async_clear_samples(meta) for meta, _ in batches))
 
     def rows(self, batch: tuple[tq.BatchMeta, TensorDict]) -> Rows:
         return kv.rows_of(batch[1])
 
 
 def drivers(label: str) -> dict[str, dict[str, Any]]:
-    store, queue = {label: TransferQueueStore}, {label: TransferQueueQueue}
-    return {
-        "roundtrip": store,
-        "rollout": queue,
-        "bulk": store,
-        "durable": queue,
-        "backend": store,
-        **kv.drivers(label, tq),
-    }
+    stores = {workload: {label: TransferQueueStore} for workload in ("roundtrip", "bulk", "backend")}
+    queues = {workload: {label: TransferQueueQueue} for workload in ("rollout", "durable")}
+    return stores | queues | kv.drivers(label, tq)
 
 
 DRIVERS = drivers(TRANSFER_QUEUE)

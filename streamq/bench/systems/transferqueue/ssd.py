@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 import numpy as np
 import psutil
@@ -28,13 +28,12 @@ def start() -> AbstractAsyncContextManager[tq.TransferQueueClient]:
 class Offload(Spool):
     """The reader is handed the writer's metadata, which saves it a look-up."""
 
-    def __init__(self, client: tq.TransferQueueClient, budget_bytes: int) -> None:
-        self._client = client
+    async def open(self, stack: AsyncExitStack) -> None:
         self._written: list[tq.BatchMeta] = []
 
     async def write(self, chunk: np.ndarray) -> None:
         columns = TensorDict({"words": torch.from_numpy(chunk)}, batch_size=len(chunk))
-        self._written.append(await self._client.async_put(columns, partition_id="spool"))
+        self._written.append(await self.client.async_put(columns, partition_id="spool"))
 
     async def on_disk_bytes(self) -> int:
         return len(self._written) * Chunk.BYTES
@@ -43,11 +42,11 @@ class Offload(Spool):
         unread, reading = deque(self._written), deque[asyncio.Future[TensorDict]]()
         while unread or reading:
             while unread and len(reading) <= READS_AHEAD:
-                reading.append(asyncio.ensure_future(self._client.async_get_data(unread.popleft())))
+                reading.append(asyncio.ensure_future(self.client.async_get_data(unread.popleft())))
             yield (await reading.popleft())["words"].unbind()
 
     async def clear(self) -> None:
-        await self._client.async_clear_partition("spool")
+        await self.client.async_clear_partition("spool")
         self._written.clear()
 
     def pids(self) -> list[int]:
