@@ -78,9 +78,6 @@ class Device:
         """Hold back later work on `stream` until `event`, which must be this card's. The host does not wait."""
         self._or_current(stream).wait_event(event)
 
-    def is_done(self, event: Event) -> bool:
-        return bool(event.query())
-
     def wait(self, event: Event) -> None:
         """Block this thread, without the GIL, until `event`."""
         event.synchronize()

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -91,19 +92,16 @@ class BulkConnection:
             raise AuthError("it has another token")
 
 
+@dataclass(eq=False, repr=False)
 class OpenGrant:
     """One grant, open at its holder. The units stay in place until it is closed."""
 
-    def __init__(
-        self, bulk: BulkPool, network: p.Network, holder: p.Holder, connection: BulkConnection, opened: f.Opened
-    ) -> None:
-        self.network = network
-        self.holder = holder
-        self.opened = opened
-        self.bulk = bulk
-        self.timeout_s = connection.timeout_s
-        self._connection = connection
-        self._open = True
+    bulk: BulkPool
+    network: p.Network
+    holder: p.Holder
+    _connection: BulkConnection
+    opened: f.Opened
+    _open: bool = True
 
     def pull(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
         """Fill each view from an offset of an excerpt's unit."""

@@ -103,6 +103,13 @@ def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Tur
     return [b <= got and checksum(memory[a:b]) == place.checksum for place, (a, b) in zip(places, spans, strict=True)]
 
 
+def read_unit(path: str, place: Place) -> memoryview | None:
+    """One unit, in a buffer of its own. None if it is not intact."""
+    start, nbytes = cover([place])
+    buffer = aligned_buffer(nbytes)
+    return buffer[place.offset - start :][: place.nbytes] if read_units(path, [place], buffer)[0] else None
+
+
 def salvage_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
     """As `read_units`, but a unit that cannot be read is not intact, and a bad block costs no other."""
     try:

@@ -63,7 +63,7 @@ def test_bytes_go_up_and_come_down(device):
     device.copy(down.tensor, block, stream)
     event = device.record(stream)
     device.wait(event)
-    assert device.is_done(event)
+    assert event.query()
     assert torch.equal(down.tensor, pattern(100_001))
     up.close()
     down.close()

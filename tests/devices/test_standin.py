@@ -65,8 +65,8 @@ def test_a_dma_reads_its_source_late_and_events_finish_out_of_step(card, runtime
         card.copy(slot, source, stream)
         events.append(card.record(stream))
     source.zero_()
-    assert [card.is_done(events[1]) for _ in range(3)] == [False, False, True]
-    assert not card.is_done(events[0])
+    assert [events[1].query() for _ in range(3)] == [False, False, True]
+    assert not events[0].query()
     assert not slots[1].cpu().any()
     assert (runtime.counts["h2d"], runtime.counts["h2d_bytes"], runtime.counts["d2h"]) == (2, 128, 1)
 

@@ -145,7 +145,7 @@ async def test_a_batch_lands_while_the_users_kernels_are_still_running(card, kep
         training = device.record()
         await fill(kept, "cpu", ["k"], nbytes)
         batch = await anext(batches)
-        assert not device.is_done(training)
+        assert not training.query()
         assert intact({"k": batch["x"][0]})
 
 

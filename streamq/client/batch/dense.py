@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -9,29 +10,20 @@ import torch
 from streamq.client.batch.ragged import Rows
 
 
+@dataclass(eq=False)
 class Padded(Rows):
     """`values` is `(B, L, ...)`. `mask` is `(B, L)`, and True where a row has a value. `lengths` is `(B,)` int64.
 
     With `seq_dim`, `L` stands at that dimension of the rows. `column[i]` is a view of a row without its padding.
     """
 
-    def __init__(
-        self,
-        values: torch.Tensor,
-        mask: torch.Tensor,
-        lengths: torch.Tensor,
-        sizes: list[int],
-        absent: set[int],
-        dim: int,
-        left: bool,
-    ) -> None:
-        self.values = values
-        self.mask = mask
-        self.lengths = lengths
-        self._sizes = sizes  # `lengths`, on the host
-        self._absent = absent
-        self._dim = dim
-        self._left = left
+    values: torch.Tensor
+    mask: torch.Tensor
+    lengths: torch.Tensor
+    _sizes: list[int]  # `lengths`, on the host
+    _absent: set[int]
+    _dim: int
+    _left: bool
 
     def __len__(self) -> int:
         return len(self._sizes)

@@ -51,8 +51,9 @@ def take_layouts(fields: Sequence[str], options: dict[str, Any]) -> dict[str, La
     named = isinstance(given.get("layout"), Mapping)
     layouts = {name: Layout(named, **some) for name, some in chosen.items() if some.get("layout", "ragged") != "ragged"}
     for option, value in given.items():
+        default = Layout._field_defaults[option]
         idle = value.keys() - layouts.keys() if isinstance(value, Mapping) else () if layouts else fields
-        if option != "layout" and (idle := [name for name in idle if chosen[name][option] != _default(option)]):
+        if option != "layout" and (idle := [name for name in idle if chosen[name][option] != default]):
             raise UsageError(f"{option}= does nothing to {name_some(idle)} without layout='padded' or 'packed'")
     for name, layout in layouts.items():
         if layout.pad_to is not None and layout.pad_to % layout.pad_multiple:
@@ -60,10 +61,6 @@ def take_layouts(fields: Sequence[str], options: dict[str, Any]) -> dict[str, La
         if layout.layout == "packed" and layout.pad_side == "left":
             raise UsageError(f"field {name!r}: a packed column is padded after its last row, so not with 'left'")
     return layouts
-
-
-def _default(option: str) -> object:
-    return Layout._field_defaults[option]
 
 
 def _checked(option: str, value: Any) -> Any:

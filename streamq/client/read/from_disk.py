@@ -49,13 +49,10 @@ def read_spilled(plan: p.Plan, pool: HostPool) -> tuple[p.Plan, dict[int, memory
 
 
 def _read(location: p.OnDisk) -> memoryview:
-    place = location.place
-    start, nbytes = diskio.cover([place])
-    buffer = diskio.aligned_buffer(nbytes)
     try:
-        (intact,) = diskio.read_units(os.fsdecode(location.path), [place], buffer)
+        unit = diskio.read_unit(os.fsdecode(location.path), location.place)
     except OSError as error:
         raise Unreadable(location, error.strerror) from None
-    if not intact:
+    if unit is None:
         raise Unreadable(location, "its checksum is wrong")
-    return buffer[place.offset - start :][: place.nbytes]
+    return unit

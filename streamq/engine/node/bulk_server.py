@@ -214,33 +214,29 @@ class _Caller:
     async def _read_aside(self, copy: Copy, memories: dict[Copy, memoryview]) -> None:
         place, inventory = copy.disk, self._tiers.inventory
         assert place is not None
-        start, nbytes = diskio.cover([place])
-        buffer = diskio.aligned_buffer(nbytes)
         try:
-            (intact,) = await off_loop(diskio.read_units, inventory.segment_of(place).path, [place], buffer)
+            unit = await off_loop(diskio.read_unit, inventory.segment_of(place).path, place)
         except OSError as error:
             raise StorageError(f"a unit cannot be read from disk: {error}") from None
-        if intact:
-            memories[copy] = buffer[place.offset - start :][: place.nbytes]
-        else:
+        if unit is None:
             inventory.damaged(copy, place)
+        else:
+            memories[copy] = unit
 
     async def _patiently(self, work: Awaitable[object]) -> None:
         """Tell the reader meanwhile that this node is alive."""
-        timer: asyncio.TimerHandle | None = None
+        timer: asyncio.TimerHandle
 
         def beat() -> None:
             nonlocal timer
             with contextlib.suppress(OSError):
-                if timer is not None:
-                    self._socket.send(p.frame(f.Busy()), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                self._socket.send(p.frame(f.Busy()), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             timer = self._loop.call_later(self._timeout_s / 4, beat)
 
-        beat()
+        timer = self._loop.call_later(self._timeout_s / 4, beat)
         try:
             await work
         finally:
-            assert timer is not None
             timer.cancel()
 
     async def _pull(self, request: f.Pull) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -59,7 +59,7 @@ class Fetcher:
         """Keep a copy of each of these whole units."""
         copies: list[Copy] = []
         try:
-            async with self._visit(holder) as visit:
+            with await self._visit(holder) as visit:
                 for unit, head in zip(units, visit.opened.heads, strict=True):
                     offset = await self._acquire(head.nbytes, patience_s)
                     copies.append(Copy(unit.id, unit.rows, head.nbytes, offset, head.kept))
@@ -75,7 +75,7 @@ class Fetcher:
 
     async def read_aside(self, holder: p.Holder) -> tuple[memoryview, list[tuple[int, int, list[int] | None]]]:
         """Whole units, in a buffer that a disk can take; and for each its offset, its length and its rows."""
-        async with self._visit(holder) as visit:
+        with await self._visit(holder) as visit:
             extents, end = [], 0
             for head in visit.opened.heads:
                 extents.append((end, head.nbytes, head.kept))
@@ -119,7 +119,7 @@ class Fetcher:
     async def _fill(self, holder: p.Holder, wanted: dict[int, _Mirror]) -> None:
         copies: list[Copy] = []
         try:
-            async with self._visit(holder) as visit:
+            with await self._visit(holder) as visit:
                 ranges = []
                 for index in wanted:
                     view = ExcerptView(visit.opened, index)
@@ -151,13 +151,8 @@ class Fetcher:
                 missing.append((view.span(column)[0], memory[start:end]))
         return missing
 
-    @contextlib.asynccontextmanager
-    async def _visit(self, holder: p.Holder) -> AsyncIterator[OpenGrant]:
-        visit = await self._in_thread(lambda: self._wires.open(self._network, holder))
-        try:
-            yield visit
-        finally:
-            visit.close()
+    async def _visit(self, holder: p.Holder) -> contextlib.closing[OpenGrant]:
+        return contextlib.closing(await self._in_thread(lambda: self._wires.open(self._network, holder)))
 
     async def _pull(self, visit: OpenGrant, ranges: list[tuple[int, int, memoryview]]) -> None:
         await self._in_thread(lambda: visit.pull(ranges))
