@@ -27,6 +27,7 @@ COMMANDS = [
     block("README.md", "scripts/demo"),
     block("README.zh-CN.md", "scripts/demo"),
     block("examples.md", "[examples]"),
+    block("examples.md", "examples/agentic_grpo.py"),
     block("devices.md", "examples/weights_p2p.py"),
     block("verl.md", "scripts/verl-demo"),
     block("verl.md", "examples/verl_async_rollout.py"),
