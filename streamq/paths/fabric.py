@@ -15,7 +15,7 @@ from streamq.net import fabric
 from streamq.net.bulk import OpenGrant
 from streamq.net.fabric import Entry, Spec, Transport
 from streamq.net.frames import Lent
-from streamq.paths.driver import Copy, Declined, Remote, Target
+from streamq.paths.driver import Copy, Declined, Offer, Remote, Route, Target
 from streamq.paths.h2d import stage
 from streamq.paths.lanes import Lanes
 from streamq.paths.receivers import Receiver, Receivers
@@ -23,6 +23,8 @@ from streamq.paths.tcp import TcpPath
 from streamq.sizes import format_size
 from streamq.tiers.pages import address_of
 from streamq.units.format import ALIGN
+
+_BYTES_PER_S = 10e9
 
 
 class Piece(NamedTuple):
@@ -35,16 +37,18 @@ class Piece(NamedTuple):
     nbytes: int
 
 
-class FabricPath(TcpPath):
-    """What is not on the fabric goes by TCP."""
-
-    _BYTES_PER_S = 10e9
-
+class FabricPath:
     def __init__(self, lanes: Lanes, spec: Spec) -> None:
-        super().__init__(lanes)
         fabric.check(spec)
         self._spec = spec
+        self._lanes = lanes
+        self._tcp = TcpPath(lanes)
         self._receivers = Receivers()
+
+    def offer(self, route: Route) -> Offer:
+        if route.distance != "network":
+            return Offer(None, "it moves bytes between hosts")
+        return Offer(route.nbytes / _BYTES_PER_S, "the units are on another node")
 
     def move(self, copies: Sequence[Copy], target: Target) -> str:
         if self._spec.kind == "ascend" and target.tensor is None:
@@ -63,7 +67,7 @@ class FabricPath(TcpPath):
         grants = list(dict.fromkeys(source.remote.grant for source, *_ in lent if source.remote is not None))
         how = self._land(lent, pieces, target, grants[0])
         if rest:  # second, since the first step may write between its copies
-            super().move(rest, target._replace(exclusive=False))
+            self._tcp.move(rest, target._replace(exclusive=False))
         # A holder that lost this reader may have reused the memory, and the fabric would not notice. So ask each one.
         grants[0].bulk.each([partial(grant.close, confirm=True) for grant in grants])
         arenas = {grant.opened.lent.arena.peer for grant in grants if grant.opened.lent}

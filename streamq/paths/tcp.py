@@ -14,6 +14,7 @@ from streamq.paths.lanes import Lanes
 from streamq.paths.shm import gather
 from streamq.sizes import KiB, MiB
 
+_BYTES_PER_S = 2e9
 _STREAMS = min(4, len(os.sched_getaffinity(0)))
 _STRIPE_BYTES_MIN = 2 * MiB
 _STRIPE_BYTES_PER_HEAD = 256 * KiB  # a further connection is sent all the heads again, so it must carry enough
@@ -22,15 +23,13 @@ Range = tuple[int, int, memoryview]
 
 
 class TcpPath:
-    _BYTES_PER_S = 2e9
-
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
 
     def offer(self, route: Route) -> Offer:
         if route.distance != "network":
             return Offer(None, "it moves bytes between hosts")
-        return Offer(route.nbytes / self._BYTES_PER_S, "the units are on another node")
+        return Offer(route.nbytes / _BYTES_PER_S, "the units are on another node")
 
     def move(self, copies: Sequence[Copy], target: Target) -> str | None:
         if target.tensor is None:
