@@ -98,6 +98,7 @@ class BatchStream:
         self._cursor = cursor
 
     def __iter__(self) -> BatchStream:
+        self._cursor.in_loop = True
         return self
 
     def __next__(self) -> Batch:

@@ -28,6 +28,7 @@ from streamq import sync
 from streamq.config.arguments import ConnectOptions
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.inner.consuming import ConsumeOptions, check_name, check_names, finalizing, mark_used, run_ahead
+from streamq.integrations.torch_lookahead import Lookahead
 
 __all__ = ["StreamDataset", "StreamLoader"]
 
@@ -47,16 +48,23 @@ class _Pass:
         self._take = take
         self._manual = manual
         self._held: deque[_Ack] = deque()
+        self._taken = 0
+        self._lookahead = Lookahead()
+        self._owner = os.getpid()
         self._ended = False
 
     def next(self) -> Any:
+        if self._ended:
+            raise StopIteration
         if not self._manual:
-            with contextlib.suppress(LeaseExpired):  # as in `consume`: the batch is simply delivered again
-                self.ack(None)
-        if not self._ended and (taken := self._take()) is not None:
+            self._ack_all_but(self._lookahead.unused(self._taken))
+        if (taken := self._take()) is not None:
             self._held.append(taken[1])
+            self._taken += 1
             return taken[0]
         self._ended = True
+        if not self._manual and self._held and not self._lookahead.when_done(self._wrapper_ended):
+            self._ack_all_but(0)
         self.ack(0)
         raise StopIteration
 
@@ -68,8 +76,8 @@ class _Pass:
         if self._ended and not self._held:
             self.close()
 
-    def dropped(self, owner: int) -> None:
-        if not self._ended and os.getpid() == owner:
+    def dropped(self) -> None:
+        if not self._ended and os.getpid() == self._owner:
             with finalizing():
                 self.abandon()
 
@@ -78,6 +86,20 @@ class _Pass:
         self._held.clear()
         self.close()
 
+    def _ack_all_but(self, count: int) -> None:
+        while len(self._held) > count:
+            with contextlib.suppress(LeaseExpired):  # as in `consume`: the batch is simply delivered again
+                self._held.popleft()()
+
+    def _wrapper_ended(self, used: bool) -> None:
+        if os.getpid() == self._owner:
+            with finalizing():
+                try:
+                    if used:
+                        self._ack_all_but(0)
+                finally:
+                    self.abandon()
+
 
 class _Iterator:
     """An error from the stream leaves it usable. Dropping it before the end gives back what is unacknowledged."""
@@ -85,7 +107,7 @@ class _Iterator:
     def __init__(self, current: _Pass) -> None:
         self._pass = current
         # Not `__del__`: in a cycle, the pipes' own finalizers could run first, and their descriptors be closed twice.
-        weakref.finalize(self, current.dropped, os.getpid()).atexit = False
+        weakref.finalize(self, current.dropped).atexit = False
 
     def __iter__(self) -> _Iterator:
         return self
@@ -119,7 +141,8 @@ def _columns(batch: sync.Batch) -> dict[str, Any]:
 class StreamDataset(_Source, IterableDataset[Any]):
     """Yields `transform(batch)`, by default a dict of the columns. Each iteration connects, and consumes to the end.
 
-    Asking for the next batch acknowledges the one before. With `ack="manual"`, only `ack()` does.
+    Asking for the next batch acknowledges the one before, or an earlier one if a wrapper is reading ahead.
+    With `ack="manual"`, only `ack()` does.
     `connect` holds options for `streamq.connect`, and the other options are those of `consume`.
     """
 

@@ -329,7 +329,7 @@ class Ping(Call):
 class Bye(Call):
     """End the connection's leases, grants and waits. Its unreleased plans stay pinned until the socket closes."""
 
-    clean: bool = False  # the client or the consumer's loop ended without an error, and gives back no batch it took
+    clean: bool = False  # the client or the consumer's loop ended without an error, and gives back no batch it used
 
 
 # Client to engine: one consumer, on a connection of its own.

@@ -3,6 +3,7 @@
 import os
 import signal
 import uuid
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -160,3 +161,131 @@ def test_loaders_that_would_acknowledge_early_are_refused(rig):
         rig.source(1, device="cuda:0")
     with pytest.raises(streamq.UsageError, match="batch_size"):
         next(iter(rig.source(1, batch_size=0)))
+
+
+def one_ahead(source):
+    items = iter(source)
+    current = next(items)
+    for following in items:
+        yield current
+        current = following
+    yield current
+
+
+def one_behind(source):
+    held = None
+    for item in source:
+        if held is not None:
+            yield held
+        held = item
+    yield held
+
+
+def passed_on(source, quiet=True):
+    """In the shape of tqdm's."""
+    if quiet:
+        for item in source:
+            yield item
+        return
+    for item in source:
+        yield item
+
+
+def by_next(source):
+    items = iter(source)
+    while (item := next(items, None)) is not None:
+        yield item
+
+
+class Preloading:
+    def __init__(self, source):
+        self.items = iter(source)
+        self.coming = next(self.items)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        current, self.coming = self.coming, next(self.items, None)
+        if current is None:
+            raise StopIteration
+        return current
+
+
+def accelerated(source, **options):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**options))
+    return accelerator.prepare(DataLoader(source, batch_size=None))
+
+
+WRAPPERS = {
+    "one ahead": one_ahead,
+    "in one loop": one_behind,
+    "none ahead": passed_on,
+    "under a progress bar": lambda source: passed_on(one_ahead(passed_on(source))),
+    "by next": lambda source: by_next(one_ahead(source)),
+    "accelerate": accelerated,
+    "accelerate, not dispatching": lambda source: accelerated(source, dispatch_batches=False),
+}
+
+
+def as_tensor(batch):
+    return torch.tensor(numbers(batch))
+
+
+def train(rig, loader, seen, crash_in):
+    for step, item in enumerate(loader(), 1):
+        assert rig.count("acked") == len(seen)
+        if step == crash_in:
+            raise ZeroDivisionError
+        seen += item.tolist()
+
+
+@pytest.mark.parametrize("crash_in", [1, 2, 9, None])
+@pytest.mark.parametrize(("wrapper", "workers"), [*((name, 0) for name in WRAPPERS), ("one ahead", 1)])
+def test_under_a_wrapper_exactly_the_batches_that_were_trained_are_acknowledged(rig, wrapper, workers, crash_in):
+    rig.put(range(18))
+    rig.stream.finish()
+    source, seen = rig.source(workers, transform=as_tensor), []
+    with pytest.raises(ZeroDivisionError) if crash_in else nullcontext():
+        train(rig, lambda: WRAPPERS[wrapper](source), seen, crash_in)
+    assert (rig.count("acked"), rig.count("consumers")) == (len(seen), 0)
+    assert sorted(seen + [n for item in rig.source(0) for n in numbers(item)]) == list(range(18))
+
+
+@pytest.mark.parametrize("crash_in", [1, 2])
+@pytest.mark.parametrize("wrap", [Preloading, lambda source: one_ahead(one_ahead(source))], ids=["class", "two ahead"])
+def test_other_wrappers_lose_no_batch_in_a_crash(rig, wrap, crash_in):
+    rig.put(range(6))
+    rig.stream.finish()
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        train(rig, lambda: wrap(rig.source(0, transform=as_tensor)), seen, crash_in)
+    seen += [n for item in wrap(rig.source(0)) for n in numbers(item)]
+    assert sorted(seen) == list(range(6)) and rig.count("acked") == 6
+
+
+def dispatched(pipe, address, name, rank, rendezvous, crash_in):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    dataset, seen = StreamDataset(name, ["x"], address=address, batch_size=2, timeout=30, transform=as_tensor), []
+    for step, item in enumerate(accelerated(dataset), 1):
+        if step == crash_in:
+            pipe.send(seen)
+            pipe.recv()
+        seen += item.tolist()
+    return seen
+
+
+@pytest.mark.parametrize("crash_in", [2, None])
+def test_accelerate_takes_a_batch_for_each_process_and_none_is_lost(rig, spawn, tmp_path, crash_in):
+    pytest.importorskip("accelerate")
+    rig.put(range(14))
+    rig.stream.finish()
+    ranks = [spawn(dispatched, rig.sq.address, rig.stream.name, rank, tmp_path / "ranks", crash_in) for rank in (0, 1)]
+    seen = [n for rank in ranks for n in rank.recv_sync(90)]
+    for rank in ranks:
+        rank.kill()
+    assert len(seen) == (4 if crash_in else 14)
+    assert sorted(seen + [n for item in rig.source(0) for n in numbers(item)]) == list(range(14))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import accumulate
@@ -23,12 +24,16 @@ if TYPE_CHECKING:
 
     from tensordict import TensorDict
 
+_log = logging.getLogger(__name__)
+
 
 class Lease(Protocol):
     """What a batch needs of the lease that a consumer has on it."""
 
     slot: Any
     stage: Any  # "held" until it is settled
+    seen: bool
+    declined: bool
 
     def settle(self, outcome: Literal["ack", "retry"]) -> Future[Any]: ...
 
@@ -56,8 +61,6 @@ class BatchBase:
     """What the asynchronous and the blocking batch have in common."""
 
     def __init__(self, contents: Contents, lease: Lease | None = None, keep_alive: object = None) -> None:
-        self.keys: list[str] = contents.plan.keys
-        self.versions: list[int | None] = contents.plan.versions
         self.step: int | None = contents.plan.step
         self.fields: list[str] = list(contents.columns)
         self.paths: tuple[Choice, ...] = contents.paths
@@ -67,7 +70,18 @@ class BatchBase:
         self._built: dict[str, Any] = {}
 
     @cached_property
+    def keys(self) -> list[str]:
+        self._look()
+        return self._contents.plan.keys
+
+    @cached_property
+    def versions(self) -> list[int | None]:
+        self._look()
+        return self._contents.plan.versions
+
+    @cached_property
     def tags(self) -> list[dict[str, Any]]:
+        self._look()
         return [tags or {} for tags in self._contents.plan.tags]
 
     @cached_property
@@ -81,7 +95,9 @@ class BatchBase:
         return groups
 
     def __len__(self) -> int:
-        return len(self.keys)
+        if not (count := len(self._contents.plan.keys)):
+            self._look()  # there is no more to see in a rank's empty share
+        return count
 
     def __contains__(self, name: object) -> bool:
         return name in self._contents.columns
@@ -163,7 +179,18 @@ class BatchBase:
                 columns[name] = NonTensorStack(*rows) if rows else NonTensorData(data=None, batch_size=[0])
         return TensorDict(columns, batch_size=[len(self)])
 
+    def _look(self) -> None:
+        """Leaving the loop acknowledges only a batch whose samples were looked at."""
+        if (lease := self._lease) is not None and not lease.seen:
+            lease.seen = True
+            if lease.declined:
+                _log.warning(
+                    "this batch will be delivered again, since its loop was left before it was looked at: "
+                    "to use a batch after the loop, call ack() in it"
+                )
+
     def _check(self, name: str) -> None:
+        self._look()
         if name not in self._contents.columns:
             raise _NoSuchField(f"this batch has the fields {self.fields}, not {name!r}")
         if self._lease is not None and self._lease.slot is not None and self._lease.stage != "held":

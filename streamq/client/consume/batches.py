@@ -25,12 +25,16 @@ async def drive(steps: Steps[T]) -> T:
 
 
 class BatchStream:
-    """Batches, from `consume`. Leaving `async with` cleanly acknowledges the one in hand; an error gives it back."""
+    """Batches, from `consume`. Leaving `async with` cleanly acknowledges the one in hand; an error gives it back.
+
+    It also goes back if an `async for` loop is left before the batch was looked at.
+    """
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
 
     def __aiter__(self) -> BatchStream:
+        self._cursor.in_loop = True
         return self
 
     async def __anext__(self) -> Batch:

@@ -39,6 +39,7 @@ class Cursor:
     ) -> None:
         self.manual = manual
         self.runs_ahead = False  # of the trainer, as a loader's worker does: taking a batch is then not using it
+        self.in_loop = False  # a `for` loop takes a batch before its body can say whether it wants one
         self._request = request
         self._start = start
         self._timeout = timeout
@@ -102,9 +103,14 @@ class Cursor:
     def close(self, acknowledge: bool, failed: bool = False) -> Steps[None]:
         self._closed = True
         if (state := self._state) is not None and not state.forked:
-            if acknowledge:
-                self._acknowledge(state)
-            state.close(clean=not (failed or state.held))
+            held = list(state.held.values())
+            if acknowledge and self.in_loop and not self.manual and held and not held[0].seen:
+                held[0].decline()  # a `break` at the top of the loop
+                state.close(clean=True)
+            else:
+                if acknowledge:
+                    self._acknowledge(state)
+                state.close(clean=not (failed or state.held))
             yield state.closed, None
 
     def abandon(self, why: StreamqError | None = None) -> None:

@@ -67,6 +67,8 @@ class Lease:
         self.error: Exception | None = None
         self.alarm: int | None = None  # the number of the loss that `error` tells of
         self.stage: Stage = "landed"
+        self.seen = False  # the user has looked at its samples
+        self.declined = False
         self._settled: tuple[Event, Future[Any]] | None = None
 
     def advance(self, event: Event) -> None:
@@ -86,6 +88,11 @@ class Lease:
         if self.stage != "held":
             raise LeaseExpired("this batch was already acknowledged or given back: reject its groups before that")
         return self.owner.call(p.Reject(0, self.id, keys))
+
+    def decline(self) -> None:
+        """It was never looked at, so giving it back costs no attempt."""
+        self.declined = True
+        self.mark_used(False)
 
     def mark_used(self, used: bool) -> None:
         """Say whether giving this batch back costs an attempt."""

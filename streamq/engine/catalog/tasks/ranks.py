@@ -7,7 +7,8 @@ share again. A loss is placed before some step, and every seat raises it there.
 
 After the engine restarts, seats that had got further than others are *doubted*, and get nothing. If any rank outlived
 the engine, or the others finish a step without those that had left cleanly, the job goes on and they keep their lead.
-If all come back as new consumers, all repeat the open steps.
+If all come back as new consumers, all repeat the open steps. The same holds once all seats have left, if one of them
+gave back a step without using it.
 """
 
 from __future__ import annotations
@@ -92,6 +93,7 @@ class Ranks(Delivery):
         self._formed = 0  # steps and losses, those that were dissolved included
         self._hungry: dict[Consumer, None] = {}  # they have credit, and have had every step so far
         self._crashed: set[Seat] = set()
+        self._declined: set[Seat] = set()  # they gave back a step that they had taken and not used, and took none since
         self._final = False  # a seat has been told that there are no more steps
         self._steps: dict[int, Step] = {}
         for id, shares in list(ledger.steps.items()):
@@ -199,7 +201,7 @@ class Ranks(Delivery):
         """Once every seat has crashed, the job has restarted: all repeat the open steps, even those that were ahead."""
         del self._seats[seat := _seat_of(consumer.options)]
         self._hungry.pop(consumer, None)
-        if clean:
+        if clean and seat not in self._declined:
             self._standings.note("left", [seat])
         else:
             self._crashed.add(seat)
@@ -212,6 +214,8 @@ class Ranks(Delivery):
             self._standings.note("returned", self._standings.departed)
         if not self._seats:
             self._dissolve(self._ledger.next_step)
+            if self._declined and self._is_everyone(self._crashed | self._standings.departed):
+                self._doubted = self._standings.ahead  # the job stopped part-way through a step, which all may repeat
         self.dispatch()
 
     def disband(self, options: ConsumeOptions) -> None:
@@ -265,6 +269,7 @@ class Ranks(Delivery):
     def take(self, consumer: Consumer, lease: Lease) -> None:
         if lease.untaken:
             self.confirm(consumer, lease)
+        self._declined.discard(_seat_of(consumer.options))
         super().take(consumer, lease)
 
     def ack(self, consumer: Consumer, lease: Lease) -> None:
@@ -295,6 +300,8 @@ class Ranks(Delivery):
                 step.tries[seat[0], index] < step.tries[seat] for index in range(self._replicas) if index != seat[1]
             ):
                 self._backlog.charge(step.shares[seat[0]], consumer.options.max_attempts)
+        elif lease.state is State.TAKEN and lease.loss is None:
+            self._declined.add(_seat_of(consumer.options))
         for later in consumer.leases.values():
             if later.untaken and _turn(later.step, later.loss) > _turn(lease.step, lease.loss):
                 self.void(consumer, later)
