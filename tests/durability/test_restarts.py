@@ -266,3 +266,15 @@ async def test_a_stream_can_be_opened_and_read_after_a_restart_on_a_full_disk(no
             for _ in range(2):  # a new option cannot be made to last, however often it is asked for
                 with pytest.raises(streamq.StorageError, match="journal"):
                     await sq.stream("s", keep=True)
+
+
+async def test_a_pace_block_that_outlived_the_engine_abandons_its_episode_when_it_raises(server, sq):
+    stream = await sq.stream("s", durable=True)
+    async with stream.consume(["x"], max_staleness=0):
+        with pytest.raises(KeyError):
+            async with stream.pace():
+                await server.restart()
+                await stream.append("e", {"x": torch.tensor([1])})
+                assert await stream.list_abandoned() == {}
+                raise KeyError
+        assert await stream.list_abandoned() == {"e": {}}

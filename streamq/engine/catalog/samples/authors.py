@@ -6,6 +6,7 @@ Each sample and each appended field points to its author, so an author's end is 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class Author:
     promised: int = 0  # those of them that it has not begun
     version: int = 0  # that it was granted at
     void: bool = False  # the job has gone back to before its work
+    first_permit: float = math.inf  # of a client: any with a lower number was granted on an earlier connection
 
     @property
     def name(self) -> tuple[str, int | None]:
@@ -83,7 +85,9 @@ class Authors:
 
     def grant(self, peer: int, id: int, samples: int, version: int) -> None:
         self.end(peer, id, Fate.ENDED)
-        self._permits[peer, id] = Author("", id, self._client(peer), peer, Fate.WORKING, samples, samples, version)
+        client = self._client(peer)
+        client.first_permit = min(client.first_permit, id)
+        self._permits[peer, id] = Author("", id, client, peer, Fate.WORKING, samples, samples, version)
         self.granted += samples
         self.promised += samples
 
@@ -112,9 +116,13 @@ class Authors:
         return (self.granted, self.promised) == (sum(a.granted for a in permits), sum(a.promised for a in permits))
 
     def _block(self, client: Author, id: int) -> Author:
-        """One that is not known was granted before the engine restarted, or has ended with writes on their way."""
-        known = self._permits.get((client.peer, id)) or self._raised.get(client.peer, {}).get(id)
-        return known or Author("", id, client, client.peer)
+        """One that is not known was granted before its client reconnected, or has ended with writes on their way."""
+        if known := self._permits.get((client.peer, id)) or self._raised.get(client.peer, {}).get(id):
+            return known
+        author = Author("", id, client, client.peer)
+        if id < client.first_permit:  # its end is yet to come, and must abandon its samples if it raises
+            self._permits[client.peer, id] = author
+        return author
 
     def _client(self, peer: int) -> Author:
         if peer not in self._clients:
