@@ -236,3 +236,19 @@ async def test_a_block_that_the_job_went_back_on_writes_no_more(sq, tmp_path, ho
             await append(stream, [2], seal=True, version=5)
     await append(stream, [3], seal=True, version=0)
     assert await value(stream) == [3]
+
+
+@pytest.mark.parametrize("first", ["read its own episode", "gave up quietly"])
+async def test_a_retry_in_a_new_block_is_another_attempt(stream, first):
+    async with consume(stream, max_staleness=1):
+        with contextlib.suppress(KeyError):
+            async with stream.pace():
+                await append(stream, [1])
+                if first == "read its own episode":
+                    await value(stream)
+                    raise KeyError
+        async with stream.pace():
+            with pytest.raises(streamq.SchemaError, match="restart=True"):
+                await append(stream, [2])
+            await append(stream, await value(stream), seal=True)
+    assert await value(stream) == [1, 1]

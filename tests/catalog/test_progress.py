@@ -4,6 +4,7 @@ from itertools import count
 
 import pytest
 
+from streamq.engine.catalog import pacing
 from streamq.protocol import messages as p
 from tests.catalog.driver import STREAM
 from tests.catalog.model import Model
@@ -107,3 +108,13 @@ def test_the_queue_of_a_stage_that_is_busy_is_not_abandoned():
 def test_a_trainer_that_waits_for_a_replica_lacks_no_sample():
     job = Job(batch_size=2, replica_rank=0, replica_size=2)
     assert (job.queue(), job.make(2)) == (2, 0)
+
+
+def test_a_long_backlog_is_not_scanned_at_every_tick_or_for_each_producer_that_times_out(monkeypatch):
+    job, scans = Job(fields=["x", "y"], batch_size=10_000), []
+    job.write([str(key) for key in range(10_000)], ["x"], [1] * 10_000)
+    monkeypatch.setattr(pacing, "abandoned", lambda stream: scans.append(stream) or {})
+    for id in range(1, 101):
+        job.ask(p.Pace(id, STREAM, 0.1, 1))
+    assert [job.wait(0.04) for _ in range(4)] == [0, 0, 100, 100]
+    assert len(scans) == 2

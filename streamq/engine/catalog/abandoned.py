@@ -17,7 +17,7 @@ from streamq.engine.catalog.tasks.task import StreamState, Task
 REASON = "abandoned"
 _SAMPLES_SEEN = 256
 _SWEEP_EVERY_S = 0.25
-_SWEEP_S_PER_SAMPLE = 2e-5  # so that sweeping takes a small share of the loop's time, however long the backlog
+SCAN_S_PER_SAMPLE = 2e-5  # between scans, so that they take a small share of the loop's time, however long the backlog
 
 
 def abandoned(stream: StreamState) -> dict[Sample, None]:
@@ -93,7 +93,7 @@ class Sweeper:
         if not table.authors.some_gone or (table.now < self._due and not has_just_ended):
             return
         waited_for = sum(task.backlog.unfinished for task in tasks)
-        self._due = table.now + max(_SWEEP_EVERY_S, waited_for * _SWEEP_S_PER_SAMPLE)
+        self._due = table.now + max(_SWEEP_EVERY_S, waited_for * SCAN_S_PER_SAMPLE)
         found = list(abandoned(stream))
         for task in tasks:
             backlog = task.backlog

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from typing import cast
 
@@ -34,6 +36,7 @@ class Waits:
         self._feeds: dict[_Wait, None] = {}
         self._paced: deque[_Wait] = deque()
         self._silence = pacing.Silence()
+        self._thorough_at = 0.0  # when the backlog is next looked through
         self.stopwatch = Stopwatch("pace")  # runs while any producer is held back
         self._followed: dict[Ticket, Sample] = {}
         self._begun: dict[Ticket, Chunks] = {}  # what each follower has had a part of
@@ -94,9 +97,12 @@ class Waits:
     def tick(self) -> None:
         now = self._stream.table.now
         self._silence.tick(self._stream, bool(self._paced))
-        self._pace(thorough=True)
+        if now >= self._thorough_at:
+            self._pace(thorough=True)
+            self._thorough_at = now + pacing.pause_s(self._stream)
+        why_paced = cache(partial(pacing.explain, self._stream))  # thousands of producers may time out together
         for wait in [wait for wait in self._all.values() if wait.deadline is not None and wait.deadline <= now]:
-            self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request))))
+            self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request, why_paced))))
 
     def validate(self) -> None:
         filed = Counter(chain(self._feeds, self._paced, *self._by_key.values()))
@@ -192,14 +198,14 @@ class Waits:
             raise SampleNotFound(f"{where} was freed, deleted or never put, so field {name!r} will not grow", [key])
         return None
 
-    def _explain(self, request: p.Watch) -> str:
+    def _explain(self, request: p.Watch, why_paced: Callable[[int], str]) -> str:
         stream = self._stream
         within = f"within {request.timeout:g} s"
         if isinstance(request, p.Follow):
             absent = "" if request.key in stream.table.samples else ": the key has not been put"
             return f"field {request.field!r} of {request.key!r} did not grow past {request.offset} {within}{absent}"
         if isinstance(request, p.Pace):
-            why = pacing.explain(stream, request.samples)
+            why = why_paced(request.samples)
             return f"stream {stream.table.name!r} had no room for {request.samples} more samples {within}: {why}"
         what = "no key or tag changed" if isinstance(request, p.ListTags) else "nothing was dropped"
         return f"{what} in stream {stream.table.name!r} {within}"

@@ -46,11 +46,14 @@ class Author:
         fate = self.fate if self.client is None or self.fate is Fate.LOST else self.client.fate
         return fate is Fate.LOST or (unsealed and fate is Fate.ENDED)
 
+    def is_open_block_of(self, peer: int) -> bool:
+        return self.permit is not None and self.peer == peer and self.fate is Fate.WORKING
+
     def continues(self, earlier: Author | None) -> bool:
-        """Whether this is the same attempt. A block's helper threads write as its client."""
+        """Whether this is the same attempt. A block's helper threads write as its client. Two blocks are two."""
         if earlier is None or earlier.writer != self.writer:
             return False
-        return earlier.name[1] in (None, self.permit) or (self.permit is None and earlier.fate is Fate.WORKING)
+        return earlier.permit in (None, self.permit) or (self.permit is None and earlier.fate is not Fate.LOST)
 
 
 SILENT = Author("", fate=Fate.LOST)  # takes over samples that everything waits for, and that nobody writes to

@@ -68,8 +68,10 @@ class Sample(msgspec.Struct, gc=False, eq=False):
         return self.is_orphan or (bool(self.refused) and not self.unsealed)
 
     def note_reader(self, peer: int, names: Iterable[str]) -> None:
+        """An attempt that reads its own chunks shows nothing about what its client's next attempt means to do."""
         for chunks in filter(None, map((self.chunked or {}).get, names)):
-            if not chunks.sealed:
+            is_own = chunks.author is not None and chunks.author.is_open_block_of(peer) and not chunks.ousted
+            if not (chunks.sealed or is_own):
                 chunks.readers |= {peer}
 
     def whole_rows(self) -> Iterator[tuple[Unit, int]]:
