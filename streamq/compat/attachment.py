@@ -15,8 +15,8 @@ from streamq.compat.membership import join_job
 from streamq.compat.settings import Settings
 from streamq.errors import StreamqError
 from streamq.inner.bridge import Bridge
+from streamq.inner.jobs import job_of, prefix_of
 from streamq.inner.tables import Loose, Tables, is_deleted
-from streamq.protocol.jobs import job_of, prefix_of
 
 _log = logging.getLogger(__name__)
 _END_PATIENCE_S = 10.0

@@ -13,8 +13,8 @@ from streamq import Client
 from streamq.compat.engines import is_cut_off
 from streamq.compat.settings import PARENTS_ENGINE, PARENTS_JOB, Settings
 from streamq.errors import UsageError
+from streamq.inner.jobs import SHARED, TEMPORARY
 from streamq.inner.ray_job import agree_on_job, announced, on_ray
-from streamq.protocol.jobs import SHARED, TEMPORARY
 
 
 class Membership(NamedTuple):

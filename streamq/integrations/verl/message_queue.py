@@ -19,7 +19,7 @@ from streamq import BatchStream, Client
 from streamq.compat.attachment import Attachment
 from streamq.compat.transfer_queue.lifecycle import attached, init
 from streamq.errors import LeaseExpired, SampleNotFound, StreamClosed, UsageError
-from streamq.protocol.jobs import prefix_of
+from streamq.inner.jobs import prefix_of
 
 __all__ = ["MessageQueue", "MessageQueueClient"]
 T = TypeVar("T")
