@@ -49,6 +49,19 @@ async def test_a_second_attempt_is_refused_until_it_restarts(second, offsets):
     assert await value(second) == [1, 1, 7, 7, 8, 8]
 
 
+@pytest.mark.parametrize("event", ["rewind", "restore"])
+async def test_a_writer_that_outlives_its_first_chunks_makes_no_episode_of_the_rest(sq, tmp_path, event):
+    stream = await sq.stream("s", tasks=["default"])
+    await sq.checkpoint(tmp_path / "saved")
+    await append(stream, [1, 1], version=1)
+    await (stream.advance(0, rewind=True) if event == "rewind" else sq.restore(tmp_path / "saved"))
+    with pytest.raises(streamq.SampleNotFound, match="restart=True"):
+        await append(stream, [5, 5], seal=True)
+    await append(stream, [2], restart=True)
+    await stream.append("e", {"x": torch.tensor([3]), "log": ["more"]})
+    assert await value(stream) == [2, 3]
+
+
 async def test_chunks_behind_one_that_differs_are_refused_too(second):
     calls = [append(second, chunk, offsets=[at]) for at, chunk in [(0, [1, 1]), (2, [7, 7]), (4, [8, 8])]]
     outcomes = await asyncio.gather(*calls, second.seal("e"), return_exceptions=True)

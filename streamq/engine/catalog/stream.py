@@ -12,7 +12,7 @@ from typing import Any
 from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
-from streamq.engine.catalog.samples.appends import check_edit, restarted_fields
+from streamq.engine.catalog.samples.appends import check_beheaded, check_edit, restarted_fields
 from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
@@ -147,6 +147,8 @@ class Stream:
     def _check_edits(self, request: Commit, authors: Sequence[Author]) -> None:
         for key, edit, author in zip(request.keys, request.edits or (), authors, strict=True):
             if edit is not None:
+                if author.continues(self.table.authors.beheaded.get(key)):
+                    check_beheaded(edit, key, self.table.samples.get(key), self.name)
                 check_edit(edit, key, sample := self.table.samples.get(key), self.table.schema, author)
                 if edit.restart and sample is not None:
                     self._check_restart(edit.restart, sample)
@@ -215,6 +217,8 @@ class Stream:
         for sample in samples:
             if not sample.gone:
                 table.remove(sample)
+        for key in keys if table.authors.beheaded else ():  # whoever deletes a key means it to start afresh
+            table.authors.beheaded.pop(key, None)
         if gone := {*(sample.key for sample in samples), *table.freed.among(keys)}:
             table.freed.forget(keys)
             table.log(Deleted(self.name, list(gone)))
@@ -273,6 +277,9 @@ class Stream:
         self.waits, self.openers, self.table.authors = old.waits, old.openers, old.table.authors
         self.id = old.id
         self.waits.move_to(self)
+        for sample in old.table.samples.values():
+            if sample.unsealed:
+                self.table.authors.behead(sample.key, sample.author)
         lost = (sample for key, sample in old.table.samples.items() if key not in self.table.samples)
         self.table.authors.go_back(self.table.version, {sample.author for sample in lost if sample.unsealed})
 

@@ -48,6 +48,17 @@ def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, auth
         raise Repeated(f"{key!r} of stream {schema.stream!r} has a chunk in that place", [key])
 
 
+def check_beheaded(edit: Edit, key: str, sample: Sample | None, stream: str) -> None:
+    """This writer's earlier chunks are gone, so a chunk that starts a field may be the middle of an episode."""
+    chunked = (sample and sample.chunked) or {}
+    if not edit.restart and any(c.offset is None and name not in chunked for name, c in (edit.append or {}).items()):
+        raise SampleNotFound(
+            f"the earlier chunks of {key!r} in stream {stream!r} were dropped, or undone by a rewind or a restore: "
+            "append(..., restart=True) starts the episode again",
+            [key],
+        )
+
+
 def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
     if chunk.form != chunks.form:
         return f"is made of {chunks.form}, so {chunk.form} cannot be appended to it"

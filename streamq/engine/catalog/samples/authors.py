@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from streamq.protocol.messages import Commit
 
+_BEHEADED_MAX = 65536
 Ticket = tuple[int, int]  # a peer, and a number of its choosing
 
 
@@ -64,6 +65,7 @@ class Authors:
         self._clients: dict[int, Author] = {}  # by peer
         self._permits: dict[Ticket, Author] = {}
         self._raised: dict[int, dict[int, Author]] = {}  # by peer and permit: tasks that they started may write on
+        self.beheaded: dict[str, Author] = {}  # keys whose unsealed chunks are gone, and who may still append to them
         self.granted = self.promised = 0  # over all permits
         self.some_gone = False  # whether it is worth looking for abandoned samples
 
@@ -106,6 +108,12 @@ class Authors:
         """Void the blocks that work for a later version, and those whose episodes are gone and would lack a start."""
         for author in self._permits.values():
             author.void |= author.version > version or author in cut_off
+
+    def behead(self, key: str, author: Author | None) -> None:
+        if author is not None and not author.has_gone(unsealed=True):
+            self.beheaded[key] = author
+            if len(self.beheaded) > _BEHEADED_MAX:
+                del self.beheaded[next(iter(self.beheaded))]
 
     def leave(self, peer: int, fate: Fate) -> None:
         if (client := self._clients.pop(peer, None)) is not None:

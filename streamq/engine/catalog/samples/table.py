@@ -119,6 +119,7 @@ class Table:
                 self._preserve(sample)
             gained = self._overwrite(sample, unit, row) if mask and not (edit and edit.append) else 0
             if edit is not None:
+                self.authors.beheaded.pop(key, None)
                 if edit.restart and sample.chunked:
                     self._restart(edit, sample, author)
                 sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema, author)
@@ -163,6 +164,8 @@ class Table:
         if self._watchers:
             self._preserve(sample)
         del self.samples[sample.key]
+        if sample.chunked is not None and sample.unsealed:
+            self.authors.behead(sample.key, sample.author)
         sample.gone = True
         if self.tag_log.active:
             self.tag_log.note(sample.key, len(self.samples), removed=True)
