@@ -9,6 +9,8 @@ import anyio
 from fuzz.judging import refusable
 from fuzz.targets import stored
 from fuzz.targets.engines import engine_here, quieten, scratch
+from streamq.engine.catalog.inputs import NO_PEER
+from streamq.protocol.messages import Restore
 
 
 def seeds() -> Iterator[bytes]:
@@ -24,7 +26,7 @@ async def _restore(path: Path) -> bool:
     async with engine_here() as engine:
         restored = False
         with refusable():
-            await engine.checkpoints.restore(str(path))
+            await engine.checkpoints.restore(str(path), Restore(0, bytes(path)), NO_PEER)
             restored = True
         await quieten(engine)
         assert restored or not (engine.catalog.streams or engine.node.inventory.used_bytes), (
