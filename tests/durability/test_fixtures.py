@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def records_of(version):
-    return [record for path in (FIXTURES / f"v{version}").iterdir() for record in read_records(path)]
+    return [record for path in FIXTURES.glob(f"v{version}/*/streamq.journal") for record in read_records(path.parent)]
 
 
 @pytest.mark.parametrize(("version", "later"), [(1, {Needed, Removed, Unseen}), (VERSION, set())])
