@@ -7,6 +7,8 @@ import pytest
 from streamq.engine.catalog import pacing
 from streamq.engine.catalog.samples import appends
 from tests.simulation.job import Hang, Job
+from tests.support import ROOT, python
+from tests.support.manual import block
 
 SEEDS = range(300)
 
@@ -35,3 +37,9 @@ def test_a_job_fails_without_the_rule_for(monkeypatch, owner, name, without, err
     with pytest.raises(error):
         for seed in SEEDS:
             Job(seed).run()
+
+
+def test_the_manuals_command_runs():
+    command = block("testing.md", "tests.simulation").code.replace("100000", "3").split()
+    done = python(*command[1:], cwd=ROOT)
+    assert done.returncode == 0 and "3 seeds from 0, 0 failed" in done.stdout
