@@ -379,6 +379,8 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.ranks, args.prompts, args.save_every) < 1:
         parser.error("--ranks, --prompts and --save-every must be at least 1")
+    if args.ranks > BATCH_SIZE // GROUP_SIZE:
+        parser.error(f"a batch has {BATCH_SIZE // GROUP_SIZE} groups: use no more ranks than that, or raise BATCH_SIZE")
 
     if dist.is_torchelastic_launched():  # this is a rank
         if "MEETING" not in os.environ:

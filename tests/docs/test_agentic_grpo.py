@@ -122,7 +122,7 @@ def test_a_job_that_is_killed_and_resumed_accounts_for_every_prompt(example, tmp
     rng, directory, start, saved = random.Random(SEED), tmp_path / "run", 0, {}
     moments = ["the streams", "the model", "a step"]
     rng.shuffle(moments)
-    for ranks, moment in zip([2, *rng.sample([1, 2], 2)], moments, strict=True):
+    for ranks, moment in zip([1, 2, 1], moments, strict=True):
         step = start + SAVE_EVERY * (rng.randint(1, 2) if start else 2)
         line = f"step {step + rng.randint(-1, 0)}:" if moment == "a step" else f"saving step-{step}: {moment}"
         pipe = directory / f"step-{step}/model.tmp"
