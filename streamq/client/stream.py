@@ -188,7 +188,7 @@ class Stream:
         """Remove samples, and free their keys for reuse. Absent keys are ignored."""
         await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
 
-    async def drop(self, keys: Iterable[str], *, reason: str = "dropped") -> None:
+    async def drop(self, keys: Iterable[str], reason: str = "dropped") -> None:
         """Filter: every task drops these samples and their groups, and raises no loss. Absent keys are ignored."""
         await self._channel.call(
             p.Dismiss(0, self.name, check.check_names(keys, "key"), check.check_name(reason, "reason"))

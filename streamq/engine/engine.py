@@ -7,7 +7,6 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -51,7 +50,7 @@ class Engine:
         self.roster = roster = Roster(self._submit, grace_s)
         journal, turn = Journal(os.fsdecode(options.data_dir or b""), catalog), Turn()
         self.dispatcher = Dispatcher(catalog, roster, journal, turn)
-        turn.steps.append(partial(self.dispatcher.submit, inputs.Wake()))
+        turn.steps.append(self._wake)
         upstream = LocalCatalog(catalog, self._submit, roster, journal.caught_up)
         self.node = node = Node(options, spill_path, upstream, tasks, turn)
         node.welcome.catalog = catalog.id
@@ -119,6 +118,10 @@ class Engine:
             "activity": activity,
             "bottlenecks": bottlenecks(self.catalog, nodes, activity),
         }
+
+    def _wake(self) -> None:
+        if self.catalog.waited:
+            self.dispatcher.submit(inputs.Wake())
 
     def _submit(self, request: inputs.Input) -> None:
         self.dispatcher.submit(request)

@@ -119,7 +119,7 @@ async def test_a_worker_that_was_replaced_can_add_nothing(client, stream):
         await append(retry, [3], seal=True, version=3)
         batch = await retry.get(["e"])
         assert (batch.fields, batch["x"][0].tolist(), batch.versions) == (["x"], [2, 2, 3], [3])
-        with pytest.raises(streamq.SchemaError, match=r"sealed, .* delete\(\) the key"):
+        with pytest.raises(streamq.SchemaError, match=r"complete, .* delete\(\) the key"):
             await append(retry, [4], restart=True)
 
 
@@ -137,6 +137,39 @@ async def test_a_resume_that_a_restart_overtook_must_read_again(sq, tmp_path, re
             await append(resumer, [1], offsets=[2])
         assert await value(resumer) == [2, 2]
         await append(resumer, [2], offsets=[2])
+
+
+async def test_a_restart_leaves_nothing_of_the_block_that_it_replaces(client, stream):
+    async with streamq.connect(client.address) as other, consume(stream, max_staleness=1):
+        theirs = await other.stream(stream.name)
+        async with stream.pace():
+            await stream.put("e", {"prompt": 1})
+            await append(stream, [1])
+            await stream.append("e", {"thought": [1]}, seal=True)
+            await stream.put("e", {"tool_reward": 1})
+            await theirs.put("e", {"difficulty": 1})
+            await append(theirs, [2], restart=True)
+            await stream.get(["e"])
+            late = stream.put("e", {"obs": 1}), stream.append("e", {"new": [1]}), stream.mark_failed("e", "slow")
+            for write in append(stream, [1]), *late:
+                with pytest.raises(streamq.SchemaError, match="another attempt"):
+                    await write
+        assert sorted((await stream.get(["e"])).fields) == ["difficulty", "prompt", "x"]
+
+
+async def test_what_a_stage_gave_up_is_dropped_at_the_end_but_a_stage_that_is_down_is_waited_for(sq):
+    stream = await sq.stream("s", tasks=["reward", "train"])
+    async with consume(stream, ["x", "reward"], task="train", finish_grace=0) as steps:
+        with pytest.raises(KeyError):
+            async with streamq.connect(sq.address) as other:
+                await put(await other.stream("s"), "poison")
+                raise KeyError
+        assert await stream.list_abandoned() == {}
+        async with consume(stream, task="reward", max_attempts=1) as rewards:
+            await (await anext(rewards)).retry()
+        await stream.finish()
+        assert await anext(steps, None) is None
+    assert await task_stats(sq, stream, "dropped", "train") == {"abandoned": 1}
 
 
 async def test_an_episode_restarts_with_its_sealed_prompt(stream):

@@ -27,7 +27,7 @@ def abandoned(stream: StreamState) -> dict[Sample, None]:
     tasks, found = stream.tasks.values(), dict[Sample, None]()
     for task in tasks:
         if orphans := [sample for sample in task.backlog.incomplete if sample.is_stranded]:
-            stages = [stage for stage in tasks if stage.consumers and may_feed(stage, task)]
+            stages = [stage for stage in tasks if may_feed(stage, task)]
             found.update((sample, None) for sample in orphans if not is_in_hand(sample, stages))
         groups = task.backlog.ready.groups
         for group in groups.forming.values():
@@ -45,7 +45,7 @@ def may_feed(stage: Task, task: Task) -> bool:
 def is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
     if sample.unsealed or sample.author is SILENT:
         return False
-    return any(not sample.done & task.ledger.bit and sample not in task.backlog.incomplete for task in tasks)
+    return any(not sample.done & task.ledger.bit and task.backlog.could_take(sample) for task in tasks)
 
 
 def resumable(stream: StreamState) -> list[Sample]:
@@ -53,19 +53,14 @@ def resumable(stream: StreamState) -> list[Sample]:
 
     Until a consumer joins, as after a restore, that is judged by the fields that the tasks last waited for.
     """
-    backlogs = [task.backlog for task in stream.tasks.values()]
-    found = {s for s in abandoned(stream) if any(s in backlog.incomplete for backlog in backlogs)}
-    if all(backlog.need is None for backlog in backlogs):
-        orphans = (sample for sample in stream.table.samples.values() if sample.is_orphan)
-        found.update(s for s in orphans if s.unsealed or _is_ready_for_none(s, stream))
+    tasks = stream.tasks.values()
+    found = {s for s in abandoned(stream) if any(s in task.backlog.incomplete for task in tasks)}
+    if all(task.backlog.need is None for task in tasks):
+        for sample in (sample for sample in stream.table.samples.values() if sample.is_orphan):
+            holders = [task for task in tasks if not sample.done & task.ledger.bit]
+            if sample.unsealed or (holders and not any(task.backlog.could_take(sample) for task in holders)):
+                found.add(sample)
     return sorted(found, key=lambda sample: sample.seq)
-
-
-def _is_ready_for_none(sample: Sample, stream: StreamState) -> bool:
-    """Whether some tasks are known to wait for it, and each lacks a field."""
-    bits, ledgers = stream.table.schema.bits, (task.ledger for task in stream.tasks.values())
-    needs = [ledger.fields for ledger in ledgers if ledger.fields and not sample.done & ledger.bit]
-    return bool(needs) and not any(all(sample.mask & bits.get(name, 0) for name in need) for need in needs)
 
 
 def episodes(stream: StreamState) -> list[Sample]:
@@ -85,7 +80,7 @@ class Sweeper:
         self._was_over = False
 
     def tick(self, stream: StreamState) -> None:
-        """Drop what has gone stale, what a task has stopped waiting for, and in the end what was never sealed."""
+        """Drop what has gone stale, what a task has stopped waiting for, and in the end all the rest."""
         table, tasks = stream.table, stream.tasks.values()
         graces = (consumer.options.finish_grace for task in tasks for consumer in task.consumers)
         is_over = table.closed and table.now - table.written_at >= min(graces, default=math.inf)
@@ -99,9 +94,10 @@ class Sweeper:
             backlog = task.backlog
             backlog.abandon([s for s in found if backlog.awaits(s) and backlog.ready.is_stale([s])], REASON)
         give_up(stream, [s for s in found if any(task.backlog.gave_up_on(s) for task in tasks)])
-        if is_over and (unsealed := [sample for sample in found if sample.unsealed and not sample.gone]):
+        if is_over:  # but if nothing ever had a task's fields, one is likely misnamed, and its consumer must raise
             before = sum(task.ledger.held for task in tasks)
-            give_up(stream, unsealed)
+            is_sound = all(task.ledger.acked or task.backlog.leased or len(task.backlog.ready) for task in tasks)
+            give_up(stream, [sample for sample in found if is_sound or sample.unsealed or sample.refused])
             if sum(task.ledger.held for task in tasks) < before:
                 table.written_at = table.now  # the stages can now take their last batches, which needs time
         table.authors.some_gone = bool(found) or any(s.is_stranded for task in tasks for s in task.backlog.awaited())

@@ -59,7 +59,7 @@ class Catalog:
         self._entered = 0
         self._leftovers = ownership.Leftovers()
         self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
-        self._waited: set[str] = set()  # the streams that may have waits
+        self.waited: set[str] = set()  # the streams that may have waits
 
     def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
         """A request that has an id is answered by one of the effects, now or later.
@@ -95,7 +95,7 @@ class Catalog:
         for name, stream in self.streams.items():
             if (fault := inconsistency(stream)) is not None:
                 raise AssertionError(f"stream {name!r} has an impossible {fault}")
-            if stream.waits and name not in self._waited:
+            if stream.waits and name not in self.waited:
                 raise AssertionError(f"the waits of stream {name!r} would not be woken")
             stream.waits.validate()
         for task in self._tasks():
@@ -213,7 +213,7 @@ class Catalog:
             self._unseated[consumer.peer] = name
             self._effects.append(Notify(consumer.peer, p.Failure.of(0, error)))
         self._free(stream)
-        for names in self._waited, *self._used.values():
+        for names in self.waited, *self._used.values():
             names.discard(name)
         del self.streams[name]
 
@@ -261,7 +261,7 @@ class Catalog:
     def _watch(self, peer: int, request: p.Watch) -> object:
         self.stream(request.stream).waits.add(peer, request)
         self._used[peer].add(request.stream)
-        self._waited.add(request.stream)
+        self.waited.add(request.stream)
         return _LATER
 
     def _withdraw(self, peer: int, request: p.Withdraw) -> None:
@@ -295,7 +295,7 @@ class Catalog:
         if stream.table.closed and not task.ledger.held and resumed is None:
             return (
                 f"{task.label} has nothing to consume: the stream {stream.table.ending}, and was before this consumer "
-                "began. If an earlier job left it so, call delete_stream() first, or use another name"
+                "began. If this is a new job, call delete_stream() first, or use another name"
             )
         return None
 
@@ -406,11 +406,11 @@ class Catalog:
                 stream.table.frayed = set()
 
     def _wake(self, _: int, request: inputs.Wake) -> None:
-        for name in list(self._waited):
+        for name in list(self.waited):
             if waits := self.streams[name].waits:
                 waits.wake()
             else:
-                self._waited.remove(name)
+                self.waited.remove(name)
 
     def _shed(self, _: int, request: inputs.Shed) -> None:
         """The older half at a time: of the stragglers, or else of the abandoned episodes."""

@@ -89,6 +89,7 @@ class ChunksImage(msgspec.Struct, array_like=True):
     versions: list[int | None]
     author: tuple[str, int | None] | None = None  # writer, permit
     restarted: bool = False
+    since: str = "0"
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):
@@ -138,15 +139,14 @@ class Put(Record):
     lengths: bytes
     edits: list[Edit | None] | None
     shared: bool
-    writer: str = ""  # these two are kept only with edits
+    writer: str = ""
     permits: list[int | None] | None = None
 
     @classmethod
     def of(cls, c: Commit, place: Place | None, writer: str) -> Put:
-        put = cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared)
-        if c.edits:
-            put.writer, put.permits = writer, c.permits
-        return put
+        return cls(
+            c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared, writer, c.permits
+        )
 
     def commit(self) -> Commit:
         commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)

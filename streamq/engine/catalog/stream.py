@@ -6,13 +6,14 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
+from itertools import repeat
 from operator import and_
 from typing import Any
 
 from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
-from streamq.engine.catalog.samples.appends import check_beheaded, check_edit, restarted_fields
+from streamq.engine.catalog.samples.appends import check_beheaded, check_edit, check_not_replaced, restarted_fields
 from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
@@ -137,6 +138,11 @@ class Stream:
                 "by a rewind or a restore: leave the block, and make it again in a new one",
                 void,
             )
+        for key, author, edit in (
+            zip(keys, authors, request.edits or repeat(None), strict=False) if table.has_restarts else ()
+        ):
+            if key in table.samples and not (edit and edit.restart):
+                check_not_replaced(key, table.samples[key], author, self.name)
         if request.edits:
             self._check_edits(request, authors)
         failed = self.apply(request, unit, authors)
@@ -151,8 +157,8 @@ class Stream:
                     check_beheaded(edit, key, self.table.samples.get(key), self.name)
                 check_edit(edit, key, sample := self.table.samples.get(key), self.table.schema, author)
                 if edit.restart and sample is not None:
+                    edit.restart = restarted_fields(edit.restart, sample, self.table.schema, author)
                     self._check_restart(edit.restart, sample)
-                    edit.restart = restarted_fields(edit.restart, sample, author)
 
     def _check_restart(self, names: Iterable[str], sample: Sample) -> None:
         """A sealed field may be started again only while its episode is under way, and no task can have read it."""
@@ -160,7 +166,7 @@ class Stream:
             bit = self.table.schema.bits[name]
             if not sample.unsealed or any(task.backlog.may_have_read(sample, bit) for task in self.tasks.values()):
                 raise SchemaError(
-                    f"field {name!r} of {sample.key!r} in stream {self.name!r} is sealed, and may have been read, so "
+                    f"field {name!r} of {sample.key!r} in stream {self.name!r} is complete, and may have been read, so "
                     "it cannot be started again: delete() the key first, or use a new one",
                     [sample.key],
                 )

@@ -153,7 +153,9 @@ class Replay:
     def _chunks(self, c: r.ChunksImage) -> Chunks:
         rows = [(self._image[index], row) for index, row in c.rows]
         author = None if c.author is None else self._author(*c.author)
-        return Chunks(c.form, c.sealed, c.bounds, rows, c.versions, author, restarted=c.restarted)
+        return Chunks(
+            c.form, c.sealed, c.bounds, rows, c.versions, author, restarted=c.restarted, since=int(c.since, 16)
+        )
 
     def _author(self, writer: str, permit: int | None) -> Author:
         """It counts as lost, but its writer may come back and go on."""

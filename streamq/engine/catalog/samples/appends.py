@@ -9,7 +9,9 @@ An attempt that has been replaced, or has gone another way, is *ousted*: it must
 from __future__ import annotations
 
 from bisect import bisect_left
-from itertools import dropwhile
+from functools import reduce
+from itertools import chain
+from operator import or_
 
 from streamq.engine.catalog.samples.authors import Author
 from streamq.engine.catalog.samples.sample import Chunks, Sample
@@ -92,32 +94,46 @@ def _fault_of_seal(chunks: Chunks | None, author: Author) -> str | None:
     return f"is from another attempt, which may not be complete: {_REMEDY}" if ousted else None
 
 
-def restarted_fields(names: list[str], sample: Sample, author: Author) -> list[str]:
-    """Those named, and the other unsealed fields of the attempts that they take the place of.
+def check_not_replaced(key: str, sample: Sample, author: Author, stream: str) -> None:
+    """An attempt that a restart has replaced writes nothing more. A client may go on to other work on the sample."""
+    chunked = (sample.chunked or {}).values()
+    if any(c.restarted and _is_ousted(author, c) and (author.permit is not None or not c.sealed) for c in chunked):
+        raise SchemaError(f"{key!r} of stream {stream!r} has been restarted by another attempt: {_REMEDY}", [key])
 
-    A writer that retries by itself looks like one attempt, so of its own fields those go that it began later.
-    """
+
+def note_fields(sample: Sample, mask: int, schema: Schema, author: Author) -> None:
+    """The author is about to write these fields."""
     chunked = sample.chunked or {}
-    replaced = [chunked[name].author for name in names if name in chunked]
-    others = {old and old.name for old in replaced if not author.continues(old)}
-    stale = [name for name, chunks in chunked.items() if (chunks.author and chunks.author.name) in others]
-    since = dropwhile(lambda name: name not in names or chunked[name].sealed, chunked)
-    if any(author.continues(old) for old in replaced):
-        stale += [name for name in since if author.continues(chunked[name].author)]
-    return list(dict.fromkeys([*names, *(name for name in stale if not chunked[name].sealed)]))
+    if new := mask & ~(sample.mask | schema.mask_of(chunked)):
+        for chunks in chunked.values():
+            if not chunks.sealed and author.continues(chunks.author):
+                chunks.since |= new
+
+
+def restarted_fields(names: list[str], sample: Sample, schema: Schema, author: Author) -> list[str]:
+    """Those named, those that followed from them, and the other unsealed fields of the attempts that are replaced."""
+    chunked = sample.chunked or {}
+    replaced = [chunked[name] for name in names if name in chunked]
+    others = {old.author and old.author.name for old in replaced if not author.continues(old.author)}
+    stale = [name for name, c in chunked.items() if not c.sealed and (c.author and c.author.name) in others]
+    later = reduce(or_, (chunked[name].since for name in [*names, *stale] if name in chunked), 0)
+    return list(dict.fromkeys([*names, *stale, *schema.names(later)]))
 
 
 def restart(edit: Edit, sample: Sample, schema: Schema, author: Author) -> None:
     """Empty the fields. The sample is then as old as the chunks that it has left."""
-    chunked, appended = sample.chunked or {}, edit.append or {}
+    chunked, appended, emptied = sample.chunked or {}, edit.append or {}, schema.mask_of(edit.restart or ())
+    kept = [(unit, row) for unit, row in sample.whole_rows() if unit.shared or not unit.mask & emptied]
+    sample.parts = tuple(chain.from_iterable(kept))
     for name in [name for name in dict.fromkeys(edit.restart or ()) if name in chunked]:
         old = chunked.pop(name)
-        sample.mask &= ~schema.bits[name]
         if name in appended:
             chunked[name] = Chunks(appended[name].form, False, [0], [], [], ousted=old.ousted - {author.name})
             chunked[name].restarted = True
             if old.author is not None and old.author.name != author.name:
                 _oust(old.author, chunked[name])
+    sealed = schema.mask_of(name for name, chunks in chunked.items() if chunks.sealed)
+    sample.mask = reduce(or_, (unit.mask for unit, _ in kept), sealed)
     versions = [version for chunks in chunked.values() for version in chunks.versions if version is not None]
     sample.version, sample.newest = min(versions, default=None), max(versions, default=None)
 
@@ -160,7 +176,9 @@ def _oust(author: Author, chunks: Chunks) -> None:
 
 
 def _is_ousted(author: Author, chunks: Chunks) -> bool:
-    return author.name in chunks.ousted and author.peer not in chunks.readers
+    """Reading the field lets it in again, unless it is a block that has been replaced."""
+    has_read = author.peer in chunks.readers and not (chunks.restarted and author.permit is not None)
+    return author.name in chunks.ousted and not has_read
 
 
 def _repeats(chunk: Chunk, chunks: Chunks) -> bool:

@@ -25,6 +25,7 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
     readers: frozenset[int] = frozenset()  # the peers that have read it since
     ousted: frozenset[tuple[str, int | None]] = frozenset()  # names of authors
     restarted: bool = False  # so other attempts may have had other chunks at these offsets
+    since: int = 0  # the fields that its author has begun since it began, which may follow from it
 
     @property
     def length(self) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
-from streamq.engine.catalog.samples.appends import apply_edit, restart
+from streamq.engine.catalog.samples.appends import apply_edit, note_fields, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.sample import Sample
@@ -66,7 +66,7 @@ class Table:
         self.samples: dict[str, Sample] = {}
         self.units: dict[Unit, None] = {}  # oldest first
         self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
-        self.journalled = False
+        self.journalled = self.has_restarts = False
         self._watchers: dict[object, dict[Sample, Sample]] = {}
         self.freed = FreedKeys()
         self.authors = Authors()
@@ -117,11 +117,13 @@ class Table:
                 written.updated.append((sample, sample.mask))
             if self._watchers:
                 self._preserve(sample)
+            if sample.chunked:
+                if edit is not None and edit.restart:
+                    self._restart(edit, sample, author)
+                note_fields(sample, 0 if unit.shared else mask, self.schema, author)
             gained = self._overwrite(sample, unit, row) if mask and not (edit and edit.append) else 0
             if edit is not None:
                 self.authors.beheaded.pop(key, None)
-                if edit.restart and sample.chunked:
-                    self._restart(edit, sample, author)
                 sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema, author)
                 gained |= sealed
                 if edit.append and not kept:
@@ -214,9 +216,9 @@ class Table:
                 self.tag_log.note(key, len(self.samples))
 
     def _restart(self, edit: Edit, sample: Sample, author: Author) -> None:
-        before = sample.chunk_rows()
+        before, self.has_restarts = set(sample.rows()), True
         restart(edit, sample, self.schema, author)
-        for row in before.keys() - sample.chunk_rows().keys():
+        for row in before.difference(sample.rows()):
             self._let_go(*row)
 
     def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:

@@ -217,6 +217,12 @@ class Backlog:
     def awaits(self, sample: Sample) -> bool:
         return sample in self.incomplete or sample in self.ready.groups
 
+    def could_take(self, sample: Sample) -> bool:
+        """Whether it has the task's fields. With no consumer yet, those that it last waited for, if any."""
+        if self.need is None:
+            return all(sample.mask & self.table.schema.bits.get(name, 0) for name in self.ledger.fields)
+        return sample not in self.incomplete
+
     def may_have_read(self, sample: Sample, field: int) -> bool:
         if self.need is None:
             return bool((sample.done | sample.leased) & self._bit)
