@@ -194,6 +194,17 @@ async def test_a_restore_refuses_where_it_is_unclear_whose_a_stream_is(sq, start
         assert await fresh.streams() == ["a", "b"] and await keys(early) == ["b0"]
 
 
+async def test_another_jobs_checkpoint_is_not_restored_by_mistake(sq, tmp_path):
+    async with streamq.connect(sq.address) as other:
+        await (b := await other.stream("b")).put("b0", X)
+        await other.checkpoint(tmp_path)
+        await b.put("b1", X)
+        await sq.stream("a")
+        with pytest.raises(UsageError, match=r"'b'.*streams="):
+            await sq.restore(tmp_path)
+        assert await keys(b) == ["b0", "b1"]
+
+
 async def test_a_checkpoint_can_name_its_streams(sq, tmp_path):
     for name in "ab":
         await (await sq.stream(name)).put(name, X)

@@ -38,7 +38,7 @@ def restorable(saved: Collection[str], own: set[str], streams: Mapping[str, Stre
             taken.append(name)
         elif not is_foreign:
             unclear.append(name)
-    if unclear:
+    if unclear := unclear or ([] if taken else list(saved)):
         raise UsageError(
             f"stream {name_some(unclear)} is in the checkpoint and on the engine, and may be another job's, so nothing "
             "was restored: name the streams to replace with restore(path, streams=[...])"

@@ -31,7 +31,9 @@ def to_restore(request: Restore, peer: int, replay: Replay, streams: Mapping[str
     if request.job is not None:
         return [table.name for table in ownership.tables_of(request.job, replay.streams)]
     if request.streams is None:
-        return ownership.restorable(saved, replay.own | ownership.opened_by(peer, streams), streams)
+        own = ownership.opened_by(peer, streams)
+        is_same_job = not own or not own.isdisjoint(replay.own)  # as the client that wrote it
+        return ownership.restorable(saved, own | replay.own if is_same_job else own, streams)
     if absent := [name for name in request.streams if name not in replay.streams]:
         raise UsageError(f"the checkpoint has no stream {name_some(absent)}: it has {name_some(saved) or 'none'}")
     return list(dict.fromkeys(request.streams))
