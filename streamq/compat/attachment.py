@@ -11,11 +11,11 @@ import anyio
 
 from streamq import Stream
 from streamq.compat.engines import reach_engine
-from streamq.compat.membership import join_job
-from streamq.compat.settings import Settings
+from streamq.compat.membership import Membership, join_job, tell_children
+from streamq.compat.settings import PARENTS_ENGINE, Settings
 from streamq.errors import StreamqError
 from streamq.inner.bridge import Bridge
-from streamq.inner.jobs import job_of, prefix_of
+from streamq.inner.jobs import TEMPORARY, job_of, prefix_of
 from streamq.inner.tables import Loose, Tables, is_deleted
 
 _log = logging.getLogger(__name__)
@@ -26,17 +26,19 @@ _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every proc
 class Attachment:
     """It need not be closed. So `stack` holds plain callbacks: a generator would be finalised at exit, and hang."""
 
-    def __init__(self, settings: Settings, loose: Loose, may_start: bool) -> None:
+    def __init__(self, settings: Settings, loose: Loose, may_start: bool, resumed: Membership | None = None) -> None:
         self.pid = os.getpid()
+        self._stays_in_job = resumed is not None
         self.bridge = Bridge()
         with contextlib.ExitStack() as stack:
             stack.callback(self.bridge.close)
             held = contextlib.AsyncExitStack()
             stack.callback(lambda: self.bridge.call(held.aclose()))
             self.client = self.bridge.call(held.enter_async_context(reach_engine(settings, may_start)))
-            self.job, ends_job = self.bridge.call(join_job(held, self.client, settings))
-            if ends_job:
-                held.push_async_callback(self._end_job)
+            self.membership = self.bridge.call(join_job(self.client, settings, resumed))
+            self.job, ends_job, _ = self.membership
+            held.push_async_callback(self._leave_job)
+            tell_children(held, PARENTS_ENGINE, self.client.address)
             # While this is open the engine knows that the job lives, so it must outlast what the job's tables outlast.
             self._notes = self.bridge.call(self._open_notes(settings.durable and ends_job))
             if settings.durable:
@@ -51,6 +53,10 @@ class Attachment:
         """Whether its engine or its job has ended."""
         return self.tables.failed or is_deleted(self._notes)
 
+    @property
+    def has_outlived_job(self) -> bool:
+        return is_deleted(self._notes) and self.job.startswith(TEMPORARY)
+
     def notes(self) -> dict[str, Any]:
         async def read() -> dict[str, Any]:
             return (await (await self._open_notes()).list_tags()).tags.get("notes", {})
@@ -63,12 +69,19 @@ class Attachment:
 
         self.bridge.call(write())
 
-    def close(self) -> None:
+    def close(self, *, stay_in_job: bool = False) -> None:
         if self.pid == os.getpid():
+            self._stays_in_job = stay_in_job
             self.stack.close()
 
     async def _open_notes(self, durable: bool = False) -> Stream:
         return await self.client.stream(prefix_of(self.job) + _NOTES, keep=True, durable=durable or None)
+
+    async def _leave_job(self) -> None:
+        if not self._stays_in_job:
+            with self.membership.claim:
+                if self.membership.ends_it:
+                    await self._end_job()
 
     async def _end_job(self) -> None:
         """If the engine is away, it deletes them itself, later."""

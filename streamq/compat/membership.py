@@ -14,29 +14,37 @@ from streamq.compat.engines import is_cut_off
 from streamq.compat.settings import PARENTS_ENGINE, PARENTS_JOB, Settings
 from streamq.errors import UsageError
 from streamq.inner.jobs import SHARED, TEMPORARY
-from streamq.inner.ray_job import agree_on_job, announced, on_ray
+from streamq.inner.ray_job import Stack, agree_on_job, announced, on_ray
 
 
 class Membership(NamedTuple):
     job: str
     ends_it: bool  # this process made up the name, so the job's streams go when it closes
+    claim: contextlib.ExitStack  # until it closes, this process's children and Ray job hear the name
 
 
-async def join_job(stack: contextlib.AsyncExitStack, client: Client, settings: Settings) -> Membership:
-    """Until `stack` closes, this process's children find the same engine and join the same job."""
-    fresh = TEMPORARY + secrets.token_hex(6)
-    job = settings.job or _inherited(client, settings)
+async def join_job(client: Client, settings: Settings, resumed: Membership | None) -> Membership:
+    """`resumed` is of a job that this process began, and whose engine it lost. Ray may have started anew since."""
+    own, _, claim = resumed or Membership(TEMPORARY + secrets.token_hex(6), True, contextlib.ExitStack())
+    job = own if resumed else settings.job or _inherited(client, settings)
     if job is None and is_cut_off():
-        raise UsageError("this process cannot tell which job it is in: call init() in its parent before starting it")
-    job = job or (SHARED if await _has_engine_to_itself(client, settings) else fresh)
+        raise UsageError(
+            "this process cannot tell which job it is in: call init() in its parent before starting it, or give the "
+            "whole job one STREAMQ_JOB"
+        )
+    job = job or (SHARED if await _has_engine_to_itself(client, settings) else own)
     if on_ray():
-        agreed = await anyio.to_thread.run_sync(agree_on_job, stack, job)
+        agreed = await anyio.to_thread.run_sync(agree_on_job, claim, job)
         job = settings.job or agreed
-    for name, value in (PARENTS_ENGINE, client.address), (PARENTS_JOB, job):
-        if os.environ.get(name) != value:
-            os.environ[name] = value
-            stack.callback(os.environ.pop, name, None)
-    return Membership(job, job == fresh)
+    tell_children(claim, PARENTS_JOB, job)
+    return Membership(job, job == own, claim)
+
+
+def tell_children(stack: Stack, name: str, value: str) -> None:
+    """Set a variable until `stack` closes, unless this process inherited that value."""
+    if os.environ.get(name) != value:
+        os.environ[name] = value
+        stack.callback(os.environ.pop, name, None)
 
 
 def _inherited(client: Client, settings: Settings) -> str | None:

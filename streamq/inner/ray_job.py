@@ -9,7 +9,8 @@ from typing import Any
 
 from streamq.client.connection.ray_discovery import is_forked_from_ray, job_name
 
-__all__ = ["agree_on_job", "announce", "announced", "is_forked_from_ray", "on_ray"]
+__all__ = ["Stack", "agree_on_job", "announce", "announced", "is_forked_from_ray", "on_ray"]
+Stack = contextlib.ExitStack | contextlib.AsyncExitStack
 _KV = "ray.experimental.internal_kv"  # Ray's own key-value store, which needs no actor
 
 
@@ -17,17 +18,17 @@ def on_ray() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized()) and not is_forked_from_ray()
 
 
-def announce(stack: contextlib.AsyncExitStack, arguments: dict[str, Any]) -> None:
+def announce(stack: Stack, arguments: dict[str, Any]) -> None:
     """Blocking. Until `stack` closes, tell the job's workers how to connect to an engine that is not on Ray."""
     _settle(stack, "", json.dumps({name: str(value) for name, value in arguments.items() if name != "token"}))
 
 
-def agree_on_job(stack: contextlib.AsyncExitStack, proposal: str) -> str:
+def agree_on_job(stack: Stack, proposal: str) -> str:
     """Blocking. The name that the Ray job's first process proposed. It holds until that one's `stack` closes."""
     return _settle(stack, ".job", proposal)
 
 
-def _settle(stack: contextlib.AsyncExitStack, suffix: str, value: str) -> str:
+def _settle(stack: Stack, suffix: str, value: str) -> str:
     """The job's value for a key: this one, unless another process came first."""
     if (job := job_name()) is None:
         return value

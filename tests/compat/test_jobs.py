@@ -14,6 +14,7 @@ import streamq
 import streamq.sync
 from streamq.client.connection.link import Endpoint, reconnect
 from streamq.compat import transfer_queue as tq
+from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.engine.catalog import inputs, ownership
 from streamq.engine.catalog.catalog import Catalog
 from streamq.protocol import messages as p
@@ -172,3 +173,35 @@ def test_a_job_whose_clients_come_back_in_time_keeps_its_streams():
     catalog.handle(2, inputs.Reopen({name: catalog.streams[name].id}), now)
     catalog.handle(0, inputs.Tick(), 10 * ownership.LINGER_S)
     assert list(catalog.streams) == [name]
+
+
+def _be_impatient():
+    link = attached().client._channel.link
+    link.endpoint = link.endpoint._replace(timeout_s=0.1)
+
+
+def test_init_after_a_long_outage_goes_on_with_the_same_job(server, job):  # noqa: F811
+    a, conf = job(address=server.address, durable=True), {"backend": {"StreamQ": {"address": server.address}}}
+    a(put, "k", 1), a(_be_impatient)
+    server.kill()
+    assert a(contents) is a(tq.init, conf) is streamq.EngineUnavailable
+    server.start()
+    a(tq.init, conf)
+    assert a(put_in_children) == ""
+    assert a(contents) == {("train", "k"): 1, ("train", "forked"): 1, ("train", "fresh"): 2}
+    a(tq.close)
+    assert streams(server.address) == []
+
+
+def _job_name():
+    return attached().job
+
+
+def test_a_process_that_outlives_its_job_is_told(server, job):  # noqa: F811
+    first = job(address=server.address)
+    worker = job(address=server.address, job=first(_job_name))
+    assert worker(contents) == {}
+    first(tq.close)
+    worker(tq.kv_list)  # the engine's notice comes before this answer
+    assert worker(put, "k", 1) is worker(contents) is streamq.UsageError
+    assert streams(server.address) == []

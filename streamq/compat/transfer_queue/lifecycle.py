@@ -10,6 +10,7 @@ from typing import Any
 
 from streamq.compat import switch
 from streamq.compat.attachment import Attachment
+from streamq.compat.membership import Membership
 from streamq.compat.settings import read_settings
 from streamq.errors import StreamqError, UsageError
 from streamq.inner.ray_job import on_ray
@@ -17,14 +18,19 @@ from streamq.metrics.endpoint import serving
 
 _lock = threading.RLock()
 _current: Attachment | None = None
+_interrupted: Membership | None = None  # of the job that this process began, while it has no engine
 _inherited: list[Attachment] = []  # a parent's, which a forked child must neither use nor finalise
 
 
 def init(conf: Any = None) -> Any:
     """The job's first call starts the engine: on Ray if that is initialised, and embedded otherwise. Others attach."""
+    global _current, _interrupted
     with _lock:
-        if _current is not None and _current.is_over:
-            close()
+        if (old := _current) is not None and old.is_over:
+            # After an outage the others come back to the same job, whose durable partitions are still there.
+            goes_on = old.membership.ends_it and not old.has_outlived_job
+            _current, _interrupted = None, old.membership if goes_on else None
+            old.close(stay_in_job=goes_on)
         if _current is None:
             _attach(conf, may_start=True)
     return conf
@@ -34,6 +40,7 @@ def close() -> None:
     """Detach. In the process that started the engine, stop it too; in the one that began a temporary job, end that."""
     global _current
     with _lock:
+        _forget_interrupted()
         attachment, _current = _current, None
         if attachment is not None:
             attachment.close()
@@ -50,24 +57,35 @@ def get_metrics_endpoint() -> str | None:
 
 def attached() -> Attachment:
     if (attachment := _current) is not None:
+        if attachment.has_outlived_job:
+            raise UsageError("this process's job has ended, and its partitions with it: call init() to join the next")
         return attachment
     with _lock:
         return _current or _attach(None, may_start=False)
 
 
 def _attach(conf: Any, may_start: bool) -> Attachment:
-    global _current
+    global _current, _interrupted
     settings = read_settings(conf)
+    if settings.job is not None:
+        _forget_interrupted()
     if on_ray():
         switch.check_job()
     with contextlib.ExitStack() as stack:
-        attachment = Attachment(settings, "kinds", may_start)
-        stack.callback(attachment.close)
+        attachment = Attachment(settings, "kinds", may_start, _interrupted)
+        stack.callback(attachment.close, stay_in_job=_interrupted is not None)
         if settings.metrics_port is not None and not attachment.notes().get("metrics"):
             attachment.note({"metrics": _serve_metrics(attachment, settings.metrics_port)})
         stack.pop_all()
-    _current = attachment
+    _current, _interrupted = attachment, None
     return attachment
+
+
+def _forget_interrupted() -> None:
+    global _interrupted
+    membership, _interrupted = _interrupted, None
+    if membership is not None:
+        membership.claim.close()
 
 
 def _serve_metrics(attachment: Attachment, port: int) -> str:
@@ -88,9 +106,9 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
 
 
 def _after_fork() -> None:
-    global _lock, _current
+    global _lock, _current, _interrupted
     _inherited.extend(filter(None, [_current]))
-    _lock, _current = threading.RLock(), None
+    _lock, _current, _interrupted = threading.RLock(), None, None
 
 
 os.register_at_fork(after_in_child=_after_fork)
