@@ -280,7 +280,7 @@ async def test_a_block_that_the_job_went_back_on_writes_no_more(sq, tmp_path, ho
         await (stream.advance(0, rewind=True) if how == "rewind" else sq.restore(tmp_path / "saved"))
         with pytest.raises(streamq.SampleNotFound, match="went back"):
             await append(stream, [2], seal=True, version=5)
-    await append(stream, [3], seal=True, version=0)
+    await append(stream, [3], seal=True, version=0, restart=True)
     assert await value(stream) == [3]
 
 

@@ -77,16 +77,15 @@ def give_up(stream: StreamState, samples: list[Sample]) -> None:
 class Sweeper:
     def __init__(self) -> None:
         self._due = -math.inf
-        self._was_over = False
 
     def tick(self, stream: StreamState) -> None:
         """Drop what has gone stale, what a task has stopped waiting for, and in the end all the rest."""
         table, tasks = stream.table, stream.tasks.values()
+        if not table.authors.some_gone or table.now < self._due:
+            return
         graces = (consumer.options.finish_grace for task in tasks for consumer in task.consumers)
         is_over = table.closed and table.now - table.written_at >= min(graces, default=math.inf)
-        has_just_ended, self._was_over = is_over and not self._was_over, is_over
-        if not table.authors.some_gone or (table.now < self._due and not has_just_ended):
-            return
+        table.swept_at = table.now
         waited_for = sum(task.backlog.unfinished for task in tasks)
         self._due = table.now + max(_SWEEP_EVERY_S, waited_for * SCAN_S_PER_SAMPLE)
         found = list(abandoned(stream))

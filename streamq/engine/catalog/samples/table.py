@@ -74,6 +74,7 @@ class Table:
         self.closed = False
         self.failure: str | None = None
         self.written_at = 0.0
+        self.swept_at = 0.0  # for abandoned samples
         self.seq = 0
         self.version = 0  # the trainer's
         self.newest_version: int | None = None  # that was put

@@ -157,6 +157,8 @@ class Delivery(ABC):
         grace, backlog, now = consumer.options.finish_grace, self._backlog, self._table.now
         if now - max(self._table.written_at, backlog.warned_at) < grace:
             return False
+        if self._table.authors.some_gone and self._table.swept_at - self._table.written_at < grace:
+            return False  # those that are abandoned are about to be dropped
         if consumer.options.on_incomplete == "drop":
             backlog.drop(list(backlog.incomplete), "incomplete")
             return self._serve(consumer)
