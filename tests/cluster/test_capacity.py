@@ -37,6 +37,16 @@ async def test_a_full_node_overflows_and_puts_wait_only_when_all_are_full(cluste
         await cluster.until_empty()
 
 
+async def test_a_restore_makes_its_replicas_before_it_returns_also_on_small_nodes(cluster, tmp_path):
+    await cluster.start(memory="2MiB", spill_dir=True)
+    (writer,) = await cluster.streams(cluster.hosts[1], keep=True, replicas=2)
+    await fill(writer, 64, 64 * KiB)
+    sq = await cluster.connect(cluster.hosts[0])
+    await sq.checkpoint(tmp_path / "saved")
+    await sq.restore(tmp_path / "saved")
+    assert await cluster.counter("units_short_of_replicas") == 0
+
+
 async def test_replicas_flow_through_nodes_that_are_full(cluster):
     await cluster.start(memory="4MiB")
     *writers, reader = await cluster.streams(*cluster.hosts, tasks=["default"], replicas=2)

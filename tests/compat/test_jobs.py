@@ -175,6 +175,16 @@ def test_a_job_whose_clients_come_back_in_time_keeps_its_streams():
     assert list(catalog.streams) == [name]
 
 
+def test_a_deserted_jobs_durable_streams_are_kept_for_an_hour():
+    catalog, name = Catalog("c", None), "transfer_queue/~1/train"
+    catalog.handle(1, p.Attach(1, name, durable=True), 0)
+    catalog.handle(1, p.Bye(0), 0)
+    for now in 0, 3590, 3600:
+        assert list(catalog.streams) == [name]
+        catalog.handle(0, inputs.Tick(), now)
+    assert not catalog.streams
+
+
 def _be_impatient():
     link = attached().client._channel.link
     link.endpoint = link.endpoint._replace(timeout_s=0.1)

@@ -10,7 +10,7 @@ from tests.simulation.job import Hang, Job
 from tests.support import ROOT, python
 from tests.support.manual import block
 
-SEEDS = range(300)
+SEEDS = [*range(300), 17349]  # the last found a fault
 
 
 def test_steps_keep_coming_and_are_right():

@@ -38,8 +38,9 @@ def abandoned(stream: StreamState) -> dict[Sample, None]:
 
 def may_feed(stage: Task, task: Task) -> bool:
     """Whether `task` may wait for what `stage` writes. It does not, if a sample is complete before `stage` has it."""
-    need = task.backlog.need or 0
-    return all(need & ~sample.mask for sample in islice(stage.backlog.ready, _SAMPLES_SEEN))
+    need, waiting = task.backlog.need or 0, islice(stage.backlog.ready, _SAMPLES_SEEN)
+    # One that is delivered again, after a failure or a restore, may have been completed by this very stage.
+    return all(need & ~s.mask or s.is_orphan or s in stage.ledger.attempts for s in waiting)
 
 
 def is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:

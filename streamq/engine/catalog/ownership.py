@@ -10,6 +10,7 @@ from streamq.errors import UsageError, name_some
 from streamq.protocol.jobs import SHARED, TEMPORARY, job_of
 
 LINGER_S = 120.0  # far longer than a client waits for its engine to come back
+_DURABLE_LINGERS = 30  # a job that asked for durability may outlive a long outage
 _LOOK_EVERY_S = 5.0
 
 
@@ -63,4 +64,5 @@ class Leftovers:
                 jobs.setdefault(job, []).append(stream)
         deserted = (job for job, some in jobs.items() if not any(stream.openers for stream in some))
         self._deserted = {job: self._deserted.get(job, now) for job in deserted}
-        return [stream for job, since in self._deserted.items() if now - since >= LINGER_S for stream in jobs[job]]
+        waited = ((stream, now - since) for job, since in self._deserted.items() for stream in jobs[job])
+        return [stream for stream, s in waited if s >= LINGER_S * (_DURABLE_LINGERS if stream.durable else 1)]

@@ -42,6 +42,10 @@ class StoreProxy:
     def room_bytes(self) -> int:
         return self.report.room_bytes
 
+    @property
+    def budget_bytes(self) -> int:
+        return int(self.report.stats["memory"]["budget_bytes"])
+
     def stats(self) -> dict[str, Any]:
         return self.report.stats
 

@@ -27,7 +27,7 @@ _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
 
 
-def unit_groups(units: Iterable[Unit]) -> Iterator[list[Unit]]:
+def unit_groups(units: Iterable[Unit], bytes_max: int = _GROUP_BYTES_MAX) -> Iterator[list[Unit]]:
     """Those that are on the same nodes, a few megabytes at a time."""
     alike: dict[tuple[int, ...], list[Unit]] = {}
     for unit in units:
@@ -35,7 +35,7 @@ def unit_groups(units: Iterable[Unit]) -> Iterator[list[Unit]]:
     for some in alike.values():
         group, nbytes = list[Unit](), 0
         for unit in some:
-            if group and (nbytes + unit.nbytes > _GROUP_BYTES_MAX or len(group) >= _GROUP_UNITS_MAX):
+            if group and (nbytes + unit.nbytes > bytes_max or len(group) >= _GROUP_UNITS_MAX):
                 yield group
                 group, nbytes = [], 0
             group.append(unit)
@@ -118,13 +118,14 @@ class Replication:
                 was_whole = self._all_replicated
                 self._roster.changed = self._all_replicated = False
                 for stream in list(self._catalog.streams.values()):
-                    await self._repair(stream)
+                    await self.repair(stream)
                 if (short := self.short_of_replicas) and was_whole:
                     _log.warning("%d units of streams with replicas=2 are on one node only", short)
                 self._all_replicated = not short
                 self._roster.changed |= bool(short) and len(self._members) > 1  # such as those that were on the move
 
-    async def _repair(self, stream: Stream) -> None:
+    async def repair(self, stream: Stream) -> None:
+        """Make the second copies that it lacks, as far as there is room."""
         for group in unit_groups(_single_copies(stream)):
             group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self._moving]
             with self._busy(group):
@@ -155,11 +156,13 @@ class Replication:
         """The units are held, and come from one node."""
         if (member := self._members.get(target)) is None:
             raise EngineUnavailable("a node was lost")
-        await member.node.fetch(self.grant(units), [m.UnitHead(u.id, u.rows, u.nbytes) for u in units], patience_s)
-        if target not in self._members:
-            raise EngineUnavailable(f"node {member.name!r} was lost")
-        for unit in units:
-            self._roster.add_copy(unit, member)
+        # A fetch cannot spill until it is whole, so each must fit in the target's memory beside what is there.
+        for group in unit_groups(units, min(_GROUP_BYTES_MAX, member.node.budget_bytes // 4)):
+            await member.node.fetch(self.grant(group), [m.UnitHead(u.id, u.rows, u.nbytes) for u in group], patience_s)
+            if target not in self._members:
+                raise EngineUnavailable(f"node {member.name!r} was lost")
+            for unit in group:
+                self._roster.add_copy(unit, member)
 
     async def _save_at(self, units: list[Unit], number: int) -> None:
         """Make a node's copy the durable one, in place of any other."""

@@ -34,6 +34,9 @@ class NodeControl(Protocol):
     @property
     def room_bytes(self) -> int: ...
 
+    @property
+    def budget_bytes(self) -> int: ...
+
     def stats(self) -> dict[str, Any]: ...
 
     def forget(self, ids: Iterable[int]) -> None: ...
@@ -102,7 +105,9 @@ class Roster:
         if fault is None and self.lost_units == lost_before:
             _log.info("node %r has stopped", member.name)
             return
-        _log.warning("node %r is lost with %d units: %s", member.name, self.lost_units - lost_before, why)
+        _log.warning(
+            "node %r is lost, with the only copy of %d units: %s", member.name, self.lost_units - lost_before, why
+        )
         self._lost = [*self._lost[1 - _LOSSES_LISTED :], f"{member.name}: {why}"]
         self.lost_nodes += 1
 

@@ -77,6 +77,7 @@ class Checkpoints:
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
                 for stream in streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
+                    await self._replication.repair(stream)
                 incoming.check_intact()
                 if taken_up := sorted(set(names).difference(choose())):
                     raise UsageError(f"another job began to use stream {name_some(taken_up)}: restore with streams=")

@@ -84,6 +84,10 @@ class Node:
     def room_bytes(self) -> int:
         return self.tiers.room_bytes
 
+    @property
+    def budget_bytes(self) -> int:
+        return self.inventory.budget_bytes
+
     def adopt(self, adopted: Iterable[m.Adoption]) -> None:
         """Of what its data directory has, these units are needed. The rest is waste."""
         for unit in adopted:
