@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from streamq.engine.catalog import abandoned, inputs, ownership, stalls
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.batching.selector import SelectorLoader
@@ -37,7 +39,7 @@ class _Seat(NamedTuple):
     consumer: Consumer
 
 
-class _Stored(NamedTuple):
+class _Stored(Struct, gc=False):
     """A handler's result, when the answer says that a change to this stream has been made for good."""
 
     stream: Stream
@@ -67,10 +69,12 @@ class Catalog:
         Raises `ProtocolError` if the peer has broken the protocol, and cannot go on.
         """
         self.clock.now, effects = now, self._effects
-        id = request.id if isinstance(request, p.Call) else 0
+        id = 0
         try:
-            if isinstance(request, p.Call) and request.stream_id and type(request) is not p.Consume:
-                self.stream(getattr(request, "stream", ""), request.stream_id)
+            if isinstance(request, p.Call):
+                id = request.id
+                if request.stream_id and type(request) is not p.Consume:
+                    self.stream(getattr(request, "stream", ""), request.stream_id)
             value = _HANDLERS[type(request)](self, peer, request)
         except ProtocolError:
             raise

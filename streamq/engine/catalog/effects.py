@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from msgspec import Struct
 
 from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import Message, Plan, Reply
 
 
-class Read(NamedTuple):
+class Read(Struct, frozen=True, gc=False):
     """A plan that names its units by their indexes in `units`, and does not yet say where they are."""
 
     plan: Plan
@@ -18,28 +17,24 @@ class Read(NamedTuple):
     mirrored: tuple[str, ...] = ()  # if its node has several readers of these samples: all the fields that they read
 
 
-@dataclass(slots=True)
-class Deliver:
+class Deliver(Struct, gc=False):
     peer: int
     read: Read
 
 
-@dataclass(slots=True)
-class Notify:
+class Notify(Struct, gc=False):
     peer: int
     message: Message
 
 
-@dataclass(slots=True)
-class ReplyOnceSynced:
+class ReplyOnceSynced(Struct, gc=False):
     """The reply promises that a change will survive a crash, so it waits for the journal."""
 
     peer: int
     reply: Reply
 
 
-@dataclass(slots=True)
-class Persist:
+class Persist(Struct, gc=False):
     """Save all that a durable stream holds, if that has not been done, and then answer request `id`."""
 
     peer: int
@@ -47,22 +42,19 @@ class Persist:
     stream: str
 
 
-@dataclass(slots=True)
-class Free:
+class Free(Struct, gc=False):
     """No sample refers to the unit any more."""
 
     unit: Unit
 
 
-@dataclass(slots=True)
-class Thin:
+class Thin(Struct, gc=False):
     """These have lost rows, which their copies need not keep."""
 
     units: set[Unit]
 
 
-@dataclass(slots=True)
-class Log:
+class Log(Struct, gc=False):
     """A durable stream has changed."""
 
     record: Record

@@ -344,11 +344,9 @@ class Stream:
 
 def _check_shape(commit: Commit) -> None:
     keys, layout = len(commit.keys), commit.layout
-    if any(
-        column is not None and len(column) != keys
-        for column in (commit.tags, commit.versions, commit.edits, commit.permits)
-    ):
-        raise ProtocolError("malformed commit: it needs one tag set, version, edit and permit per key")
+    for column in commit.tags, commit.versions, commit.edits, commit.permits:
+        if column is not None and len(column) != keys:
+            raise ProtocolError("malformed commit: it needs one tag set, version, edit and permit per key")
     if len(commit.lengths) != 8 * len(measured_fields(layout)) * commit.rows:
         raise ProtocolError("malformed commit: it needs one length per row of each ragged column")
     for edit in commit.edits or ():

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
@@ -51,7 +52,7 @@ class Clock:
     now: float = 0.0
 
 
-class Written(NamedTuple):
+class Written(Struct, gc=False):
     created: list[Sample]
     updated: list[tuple[Sample, int]]  # each with the fields that it had
     failed: list[Sample]

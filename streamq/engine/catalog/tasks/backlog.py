@@ -142,8 +142,10 @@ class Backlog:
         return self.ready.is_stale(samples) or bool(doomed and not doomed.keys().isdisjoint(samples))
 
     def _drop_doomed(self, samples: Sequence[Sample]) -> None:
-        doomed, by_reason = self.ledger.doomed, dict[str, list[Sample]]()
-        for sample in samples if doomed else ():
+        if not (doomed := self.ledger.doomed):
+            return
+        by_reason: dict[str, list[Sample]] = {}
+        for sample in samples:
             if sample in doomed:
                 by_reason.setdefault(doomed[sample], []).append(sample)
         for reason, some in by_reason.items():

@@ -27,14 +27,14 @@ class WaitingList:
 
     def __init__(self) -> None:
         self._lanes: dict[Hashable, OrderedDict[Consumer, int]] = {}
-        self._lane_of: dict[Consumer, Hashable] = {}
+        self.listed: dict[Consumer, Hashable] = {}  # each with its demand
         self._tickets = count()
 
     def mark(self, consumer: Consumer, listed: bool) -> None:
-        if listed and consumer not in self._lane_of:
-            demand = self._lane_of[consumer] = _demand(consumer)
+        if listed and consumer not in self.listed:
+            demand = self.listed[consumer] = _demand(consumer)
             self._lanes.setdefault(demand, OrderedDict())[consumer] = next(self._tickets)
-        elif not listed and (demand := self._lane_of.pop(consumer, None)) is not None:
+        elif not listed and (demand := self.listed.pop(consumer, None)) is not None:
             del self._lanes[demand][consumer]
             if not self._lanes[demand]:
                 del self._lanes[demand]
@@ -44,7 +44,7 @@ class WaitingList:
         wanting: dict[Hashable, Consumer] = {}
         while heads := [next(iter(lane.items())) for demand, lane in self._lanes.items() if demand not in wanting]:
             consumer, _ = min(heads, key=lambda head: head[1])
-            demand = self._lane_of[consumer]
+            demand = self.listed[consumer]
             if not satisfy(consumer):
                 wanting[demand] = consumer
             review(consumer)
@@ -86,9 +86,9 @@ class Competition(Delivery):
     def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
         for consumer in self._consumers if changed is None else changed:
             self._review(consumer)
-        if (starved := self._starved.serve(self._serve, self._review)) is not None:
+        if self._starved.listed and (starved := self._starved.serve(self._serve, self._review)) is not None:
             self._reclaim(starved)
-        else:
+        elif self._prefetching.listed:
             self._prefetching.serve(self._prefetch, self._review)
 
     def leased(self, taken: bool = False) -> Iterator[Sample]:

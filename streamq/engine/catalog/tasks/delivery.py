@@ -9,8 +9,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamq.engine.catalog.effects import Deliver, Notify, Read
@@ -24,7 +24,7 @@ from streamq.errors import ProducerFailed, SampleLost, StreamqError, Timeout, Us
 from streamq.protocol.messages import ConsumeOptions, End, Failure, Lost, Message, Resumed, Revoke
 
 
-class Offer(NamedTuple):
+class Offer(Struct, gc=False):
     samples: list[Sample]
     step: int | None = None
     loss: Loss | None = None
@@ -195,11 +195,13 @@ class Delivery(ABC):
             error = SampleLost(f"{self._ledger.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
             self._notify(consumer, Lost(lease.id, Failure.of(0, error), loss.id))
         else:
-            plan, units, _ = plan_read(lease.id, offer.samples, options.fields, table.schema)
-            beside = self._beside(consumer)
-            plan = replace(plan, step=offer.step, group_by=options.group_by, readers=max(len(beside), 1))
-            mirrored = {name for other in beside for name in other.options.fields} if len(beside) > 1 else ()
-            table.effects.append(Deliver(consumer.peer, Read(plan, units, tuple(mirrored))))
+            read = plan_read(lease.id, offer.samples, options.fields, table.schema)
+            if offer.step is not None or options.group_by is not None:
+                beside = self._beside(consumer)
+                plan = replace(read.plan, step=offer.step, group_by=options.group_by, readers=max(len(beside), 1))
+                mirrored = {name for other in beside for name in other.options.fields} if len(beside) > 1 else ()
+                read = Read(plan, read.units, tuple(mirrored))
+            table.effects.append(Deliver(consumer.peer, read))
         if consumer in self._waiting:
             consumer.start_clock(lease, table.now)
             self._stopwatch.mark(consumer, "transfer", table.now)

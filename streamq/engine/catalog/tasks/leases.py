@@ -63,7 +63,7 @@ class Consumer:
 
     @property
     def untaken(self) -> int:
-        return len([lease for lease in self.leases.values() if lease.state in _UNTAKEN])
+        return len([lease for lease in self.leases.values() if lease.state in _UNTAKEN]) if self.leases else 0
 
     @property
     def has_slot(self) -> bool:

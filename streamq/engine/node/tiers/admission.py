@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from streamq.engine.node.tiers.copies import Inventory
 from streamq.engine.node.tiers.patience import Patience
@@ -24,7 +25,7 @@ _DEADLOCK_GRACE_S = 1.0
 _ENGINE = 0  # in place of a peer
 
 
-class Grant(NamedTuple):
+class Grant(Struct, gc=False):
     nbytes: int
     slab: bool
 
