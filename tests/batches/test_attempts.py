@@ -119,7 +119,7 @@ async def test_a_worker_that_was_replaced_can_add_nothing(client, stream):
         await append(retry, [3], seal=True, version=3)
         batch = await retry.get(["e"])
         assert (batch.fields, batch["x"][0].tolist(), batch.versions) == (["x"], [2, 2, 3], [3])
-        with pytest.raises(streamq.SchemaError, match=r"complete, .* delete\(\) the key"):
+        with pytest.raises(streamq.SchemaError, match=r"sealed, .* delete\(\) the key"):
             await append(retry, [4], restart=True)
 
 

@@ -98,7 +98,7 @@ async def test_an_empty_batch_has_empty_columns(stream, way, value):
 
 
 class Lease:
-    slot = None
+    slot, seen = None, True
 
     def __init__(self):
         self.rejected = []

@@ -101,6 +101,8 @@ async def test_chunks_shared_fields_and_layouts_cross(shared, scale):
     await streams[1].put_shared(keys, {"prompt": prompt, "uid": "p7"})
     for key in keys:
         for version, chunk in enumerate(whole[key].tensor_split(4)):
+            if version:  # each is another client, so it reads what it goes on from
+                await streams[version].get([key])
             await streams[version].append(key, {"x": chunk, "text": f"{version}"}, version=version, seal=version == 3)
     for (index, stream), layout in itertools.product(enumerate(streams), ("ragged", "padded", "packed")):
         fields, task = ["prompt", "uid", "x", "text"], f"{index}{layout}"

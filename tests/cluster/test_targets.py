@@ -12,7 +12,14 @@ from tests.support import eventually
 async def test_a_burst_of_replicas_is_spread_before_any_store_reports_again():
     roster, sent = Roster(lambda _: None, 0.0), {name: [] for name in "abc"}
     for name, messages in sent.items():
-        join = m.Join(name, m.BulkAddress(name, 1, bytes(32)), m.Report(1000, 0, {}), None, None, name)
+        join = m.Join(
+            name,
+            m.BulkAddress(name, 1, bytes(32)),
+            m.Report(1000, 0, {"memory": {"budget_bytes": 1000}}),
+            None,
+            None,
+            name,
+        )
         roster.join(StoreProxy(messages.append, join, lambda: None), name, False, join.bulk)
     replication = Replication(None, roster)
     copying = [asyncio.ensure_future(replication.replicate([roster.admit(0, id, 1, 200)], 1.0)) for id in range(8)]

@@ -144,9 +144,10 @@ def test_a_dtype_is_fixed_while_another_key_holds_it(tq, part):
 def test_a_native_reader_is_told_of_rows_that_differ_in_kind(tq, part, shared_address):
     keys = put_rows(tq, part, "x", [torch.ones(2), "text"])
     with streamq.sync.connect(shared_address) as sq:
-        assert sq.stream(part).get(keys[1:])["x"] == ["text"]
+        [stream] = [sq.stream(name) for name in sq.streams() if name.endswith(f"/{part}")]
+        assert stream.get(keys[1:])["x"] == ["text"]
         with pytest.raises(streamq.SchemaError, match="differ in kind"):
-            sq.stream(part).get(keys)
+            stream.get(keys)
 
 
 def test_results_are_private_and_writable(tq, part):

@@ -58,7 +58,7 @@ def resumable(stream: StreamState) -> list[Sample]:
     found = {s for s in abandoned(stream) if any(s in task.backlog.incomplete for task in tasks)}
     if all(task.backlog.need is None for task in tasks):
         for sample in (sample for sample in stream.table.samples.values() if sample.is_orphan):
-            holders = [task for task in tasks if not sample.done & task.ledger.bit]
+            holders = [task for task in tasks if task.ledger.fields and not sample.done & task.ledger.bit]
             if sample.unsealed or (holders and not any(task.backlog.could_take(sample) for task in holders)):
                 found.add(sample)
     return sorted(found, key=lambda sample: sample.seq)

@@ -166,7 +166,7 @@ class Stream:
             bit = self.table.schema.bits[name]
             if not sample.unsealed or any(task.backlog.may_have_read(sample, bit) for task in self.tasks.values()):
                 raise SchemaError(
-                    f"field {name!r} of {sample.key!r} in stream {self.name!r} is complete, and may have been read, so "
+                    f"field {name!r} of {sample.key!r} in stream {self.name!r} is sealed, and may have been read, so "
                     "it cannot be started again: delete() the key first, or use a new one",
                     [sample.key],
                 )
