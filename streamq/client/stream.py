@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict, cast
 
@@ -27,6 +27,7 @@ from streamq.client.write.capture import Captured, capture
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.client.write.permit import Permit
 from streamq.client.write.reserve import Spec, as_blanks, reservation
+from streamq.client.write.streaks import Streaks
 from streamq.client.write.submit import Submitter
 from streamq.devices import cards_in_use
 from streamq.errors import SchemaError
@@ -58,6 +59,7 @@ class Stream:
         self.name = name = opened.name
         self._context = context
         self._channel = StreamChannel(context.channel, opened)
+        self._streaks = Streaks(context.channel.link.welcome.budget_bytes, self._merge)
         self._coalescer = Coalescer(
             name, self._channel, context.slab, context.packer, context.codec, context.reader.pool
         )
@@ -289,7 +291,15 @@ class Stream:
     ) -> None:
         write = self._single(key, fields, **options)
         write.edit, write.compare = edit, partial(self._is_repeat, write.keys[0], edit.append or {}, values or {})
-        await self._coalescer.write(write, check.check_timeout(timeout))
+        timeout = check.check_timeout(timeout)
+        self._streaks.note(write.keys[0], edit, values or {})
+        await self._coalescer.write(write, timeout)
+
+    def _merge(self, key: str, fields: dict[str, Any], edit: p.Edit, refused: Callable[[], None]) -> None:
+        write = self._single(key, fields, create=False)
+        write.edit = edit
+        write.future.add_done_callback(lambda future: future.exception() and refused())
+        self._coalescer.add(write)
 
     async def _is_repeat(self, key: str, chunks: dict[str, p.Chunk], values: dict[str, Any]) -> bool:
         stored = Batch(cast(Contents, await self._read(p.Get(0, self.name, [key], list(chunks), if_common=True))))

@@ -87,15 +87,18 @@ async def follow(
     try:
         while contents := await _patiently(read, request):
             plan, values = contents.plan, contents.build(request.field)
-            for row, (tags, version) in enumerate(zip(plan.tags, plan.versions, strict=True)):
+            for row, (tags, only_version) in enumerate(zip(plan.tags, plan.versions, strict=True)):
                 assert tags is not None
-                value, start = values[row], max(tags["offset"], request.offset)
-                if start > tags["offset"]:
-                    value = value[start - tags["offset"] :]
-                yield Appended(value, start, version)
+                first, stored, followed = tags["offset"], values[row], request.offset
+                if "runs" not in tags:  # the row is one chunk, or a value that was put whole
+                    start = max(first, followed)
+                    yield Appended(stored[start - first :] if start > first else stored, start, only_version)
+                for offset, length, version in p.chunks_in(tags.get("runs", ()), tags.get("versions", ()), first):
+                    if (start := max(offset, followed)) < offset + length:
+                        yield Appended(stored[start - first : offset + length - first], start, version)
                 if tags["last"]:
                     return
-                request = msgspec.structs.replace(request, offset=start + len(value))
+                request = msgspec.structs.replace(request, offset=first + len(stored))
     finally:
         channel.withdraw(request.follower)
 

@@ -7,7 +7,7 @@ apart. Frames follow: a 4-byte length, then one MessagePack struct. A request wi
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -111,6 +111,14 @@ class Chunk(msgspec.Struct, array_like=True):
     offset: Count | None  # None is the end, wherever that is
     length: Count
     form: Name
+    streak: tuple[int, Count] | None = None  # a number that its writer has drawn, and how many chunks had it before
+
+
+class Merge(msgspec.Struct, array_like=True):
+    """The row has the last `length` items of a field again: all the chunks of a streak, joined."""
+
+    length: Positive
+    streak: tuple[int, Count]
 
 
 class Edit(msgspec.Struct, array_like=True):
@@ -124,6 +132,7 @@ class Edit(msgspec.Struct, array_like=True):
     same: bool | None = (
         None  # whether the chunks that repeat earlier ones have their values, once the writer has looked
     )
+    merge: dict[Name, Merge] | None = None
 
 
 class Commit(Call):
@@ -584,13 +593,20 @@ class Piece(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Chunked(msgspec.Struct, array_like=True):
-    """The batch's row `at` has its `column` in chunks: one piece of count 1 each, in order, with that `at`."""
+    """The batch's row `at` has its `column` in parts: one piece of count 1 each, in order, with that `at`."""
 
     at: int
     column: str
     sealed: bool
-    lengths: list[int]  # along the first dimension
-    versions: list[int | None]
+    runs: list[int]  # for each run of chunks with one length and one version: where it ends, and that length
+    versions: list[int | None]  # of each run
+
+
+def chunks_in(runs: Sequence[int], versions: Sequence[int | None], start: int = 0) -> Iterator[tuple[int, int, Any]]:
+    """The offset, length and version of each chunk, where the first run begins at `start`."""
+    for end, length, version in zip(runs[::2], runs[1::2], versions, strict=True):
+        yield from ((offset, length, version) for offset in (range(start, end, length) if length else [start]))
+        start = end
 
 
 class Plan(Message, frozen=True):  # type: ignore[misc]  # msgspec allows what dataclasses do not

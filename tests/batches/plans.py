@@ -1,6 +1,7 @@
 """Batches from plans that are made by hand, over units that a real engine holds."""
 
 import uuid
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -24,7 +25,8 @@ async def land(stream, values, rows, *, shared=False, unsealed=(), into=None, co
     for at, row in enumerate(rows):
         if isinstance(row, list):
             lengths = [0 if values[i] is None else len(values[i]) for i in row]
-            chunks.append(p.Chunked(at, "x", at not in unsealed, lengths, row))
+            runs = [number for run in zip(accumulate(lengths), lengths, strict=True) for number in run]
+            chunks.append(p.Chunked(at, "x", at not in unsealed, runs, row))
         pieces += [p.Piece(cells[i][0], 0, cells[i][1], at, 1) for i in (row if isinstance(row, list) else [row])]
     plan = replace(
         plan,

@@ -6,7 +6,6 @@ import asyncio
 import logging
 from concurrent.futures import Future
 from functools import cached_property
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +17,7 @@ from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Values
 from streamq.errors import LeaseExpired, SampleNotFound, UsageError, name_some
 from streamq.paths.router import Choice
+from streamq.protocol.messages import chunks_in
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -129,7 +129,7 @@ class BatchBase:
         """Each row's chunks, in order. A value that was put whole is one chunk, with the sample's version."""
         self._check(name)
         chunked = {
-            entry.at: list(map(Chunk, accumulate(entry.lengths, initial=0), entry.lengths, entry.versions))
+            entry.at: list(map(Chunk._make, chunks_in(entry.runs, entry.versions)))
             for entry in self._contents.plan.chunks
             if entry.column == name
         }

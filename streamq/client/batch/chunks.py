@@ -75,13 +75,13 @@ class _FoldedValues(Values):
         cells = super().decode(codec, folding.cuts[-1])
         for start, end in pairwise(folding.cuts):
             try:
-                distinct.append(_join([cell for cell in cells[start:end] if cell is not None]))
+                distinct.append(join([cell for cell in cells[start:end] if cell is not None]))
             except (TypeError, ValueError) as error:
                 raise folding.unjoinable(len(distinct), error) from None
         return [distinct[value] for value in folding.index]
 
 
-def _join(chunks: list[Any]) -> Any:
+def join(chunks: list[Any]) -> Any:
     if len(chunks) < 2:
         return chunks[0] if chunks else None
     kind = type(chunks[0])

@@ -86,10 +86,12 @@ class ChunksImage(msgspec.Struct, array_like=True):
     sealed: bool
     bounds: list[int]
     rows: list[tuple[int, int]]  # unit index, row
-    versions: list[int | None]
+    versions: list[int | None]  # of each run; or with no `runs`, of each row
     author: tuple[str, int | None] | None = None  # writer, permit
     restarted: bool = False
     since: str = "0"
+    runs: list[Tally] = []
+    ousted: list[tuple[str, int | None]] = []
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):

@@ -13,7 +13,14 @@ from typing import Any
 from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
-from streamq.engine.catalog.samples.appends import check_beheaded, check_edit, check_not_replaced, restarted_fields
+from streamq.engine.catalog.samples.appends import (
+    check_beheaded,
+    check_edit,
+    check_merge,
+    check_not_replaced,
+    oust_if_other,
+    restarted_fields,
+)
 from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
@@ -152,7 +159,10 @@ class Stream:
 
     def _check_edits(self, request: Commit, authors: Sequence[Author]) -> None:
         for key, edit, author in zip(request.keys, request.edits or (), authors, strict=True):
-            if edit is not None:
+            if edit is not None and edit.merge:
+                check_merge(edit, key, self.table.samples.get(key))
+            elif edit is not None:
+                oust_if_other(edit, self.table.samples.get(key), author)
                 if author.continues(self.table.authors.beheaded.get(key)):
                     check_beheaded(edit, key, self.table.samples.get(key), self.name)
                 check_edit(edit, key, sample := self.table.samples.get(key), self.table.schema, author)
@@ -181,9 +191,10 @@ class Stream:
         if table.journalled:
             table.log(Put.of(request, unit.place, authors[0].writer))
         written = table.write(unit, request, authors)
-        self.units_written += 1
-        self.samples_written += len(request.keys)
-        self.bytes_written += unit.nbytes
+        if not (request.edits and all(edit and edit.merge for edit in request.edits)):
+            self.units_written += 1
+            self.samples_written += len(request.keys)
+            self.bytes_written += unit.nbytes
         for task in self.tasks.values():
             task.backlog.written(written)
         return written.failed
@@ -352,5 +363,6 @@ def _check_shape(commit: Commit) -> None:
     for edit in commit.edits or ():
         if edit and edit.restart and set(edit.restart) != set(edit.append or ()):
             raise ProtocolError("malformed commit: a restart needs a first chunk for each of its fields")
-        if edit and edit.append and (commit.shared or edit.append.keys() != parse_layout(layout).values.keys()):
+        names = edit and (edit.merge or edit.append)
+        if names and (commit.shared or names.keys() != parse_layout(layout).values.keys()):
             raise ProtocolError("malformed commit: an append needs a chunk for each field of its own row")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 from operator import le, lt
 
 from streamq.engine.catalog.samples.appends import LENGTH_MAX
-from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 
@@ -40,10 +41,20 @@ def inconsistency(stream: Stream) -> str | None:
 
 
 def _has_chunks(sample: Sample) -> bool:
-    return not sample.chunked or all(
-        len(chunks.bounds) - 1 == len(chunks.rows) == len(chunks.versions)
+    return not sample.chunked or all(map(_adds_up, sample.chunked.values()))
+
+
+def _adds_up(chunks: Chunks) -> bool:
+    ends, lengths = [0, *chunks.runs[::2]], chunks.runs[1::2]
+    return (
+        len(chunks.bounds) - 1 == len(chunks.rows)
+        and len(chunks.runs) == 2 * len(chunks.versions)
         and all(map(le, [0, *chunks.bounds], [*chunks.bounds, LENGTH_MAX]))
-        for chunks in sample.chunked.values()
+        and ends[-1] == chunks.length
+        and all(
+            end - start >= length > 0 == (end - start) % length if length else start == end
+            for (start, end), length in zip(pairwise(ends), lengths, strict=True)
+        )
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from typing import Any
 
 from streamq.engine.catalog import records as r
@@ -42,7 +42,7 @@ class Replay:
         for record in chain(records, [r.Whole()]):  # one more record, to load the last image's tasks
             try:
                 self.apply(record)
-            except (StreamqError, LookupError, ValueError) as error:
+            except (StreamqError, LookupError, ValueError, OverflowError) as error:
                 raise StorageError(
                     f"{source!r} has a {type(record).__name__} record that cannot apply: {error!r}"
                 ) from None
@@ -146,6 +146,7 @@ class Replay:
             if image.chunked:
                 sample.chunked = {name: self._chunks(chunks) for name, chunks in image.chunked.items()}
                 sample.mask |= table.schema.mask_of(name for name, chunks in image.chunked.items() if chunks.sealed)
+                table.has_restarts |= any(chunks.restarted for chunks in image.chunked.values())
             for unit, _ in sample.rows():
                 unit.live += 1
             table.samples[sample.key] = sample
@@ -153,9 +154,10 @@ class Replay:
     def _chunks(self, c: r.ChunksImage) -> Chunks:
         rows = [(self._image[index], row) for index, row in c.rows]
         author = None if c.author is None else self._author(*c.author)
-        return Chunks(
-            c.form, c.sealed, c.bounds, rows, c.versions, author, restarted=c.restarted, since=int(c.since, 16)
-        )
+        chunks = Chunks(c.form, c.sealed, c.bounds, rows, c.versions, author, ousted=frozenset(c.ousted))
+        chunks.restarted, chunks.since = c.restarted, int(c.since, 16)
+        chunks.runs.extend(c.runs or chain.from_iterable((end, end - start) for start, end in pairwise(c.bounds)))
+        return chunks
 
     def _author(self, writer: str, permit: int | None) -> Author:
         """It counts as lost, but its writer may come back and go on."""

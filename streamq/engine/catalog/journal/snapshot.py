@@ -73,4 +73,6 @@ def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
 
 def _chunks_image(c: Chunks, index: dict[Unit, int]) -> r.ChunksImage:
     rows, author = [(index[unit], row) for unit, row in c.rows], None if c.author is None else c.author.name
-    return r.ChunksImage(c.form, c.sealed, c.bounds[:], rows, c.versions[:], author, c.restarted, f"{c.since:x}")
+    image = r.ChunksImage(c.form, c.sealed, c.bounds[:], rows, c.versions[:], author, c.restarted, f"{c.since:x}")
+    image.runs, image.ousted = list(c.runs), sorted(c.ousted, key=repr)
+    return image

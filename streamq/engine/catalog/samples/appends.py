@@ -8,7 +8,7 @@ An attempt that has been replaced, or has gone another way, is *ousted*: it must
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_right
 from functools import reduce
 from itertools import chain
 from operator import or_
@@ -40,7 +40,7 @@ def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, auth
         elif chunks is None or edit.restart:
             fault = _fault_of_chunk(chunk, Chunks(chunk.form, False, [0], [], []), author)
         elif chunk.form == chunks.form and _repeats(chunk, chunks):
-            fault = _fault_of_repeat(chunk, chunks, author, edit, name in (edit.seal or ()))
+            fault = _fault_of_repeat(chunk, chunks, edit, name in (edit.seal or ()))
             repeated |= bool(chunk.length)
         else:
             fault = _fault_of_chunk(chunk, chunks, author)
@@ -80,9 +80,16 @@ def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
     return None
 
 
-def _fault_of_repeat(chunk: Chunk, chunks: Chunks, author: Author, edit: Edit, seals: bool) -> str | None:
+def oust_if_other(edit: Edit, sample: Sample | None, author: Author) -> None:
+    """Its writer has found other values in the place of a chunk, so this attempt has gone another way."""
+    for name, chunk in (edit.append or {}).items() if edit.same is False and not edit.restart else ():
+        chunks = ((sample and sample.chunked) or {}).get(name)
+        if chunks is not None and chunk.form == chunks.form and _repeats(chunk, chunks):
+            _oust(author, chunks)
+
+
+def _fault_of_repeat(chunk: Chunk, chunks: Chunks, edit: Edit, seals: bool) -> str | None:
     if edit.same is False:
-        _oust(author, chunks)
         return f"has other values at offset={chunk.offset}, from another attempt: {_REMEDY}"
     if seals and not chunks.sealed and chunk.offset is not None and chunk.offset + chunk.length < chunks.length:
         return f"goes on beyond this last chunk, to length {chunks.length}, from another attempt: {_REMEDY}"
@@ -148,9 +155,8 @@ def apply_edit(
         if (chunks := sample.chunked.get(name)) is None:
             chunks = sample.chunked[name] = Chunks(chunk.form, False, [0], [], [])
         if not _repeats(chunk, chunks):
-            chunks.bounds.append(chunks.length + chunk.length)
-            chunks.rows.append((unit, row))
-            chunks.versions.append(version)
+            chunks.streak = _streak_after(chunk, chunks)
+            chunks.add((unit, row), chunk.length, version)
             kept = True
         elif not chunk.length:
             continue
@@ -184,7 +190,29 @@ def _is_ousted(author: Author, chunks: Chunks) -> bool:
 def _repeats(chunk: Chunk, chunks: Chunks) -> bool:
     if not chunk.length:  # only a field's first chunk is kept for its shape alone
         return bool(chunks.rows) and (chunk.offset or 0) <= chunks.length
-    if chunk.offset is None:
-        return False
-    end = bisect_left(chunks.bounds, chunk.offset + chunk.length)
-    return chunks.bounds[end - 1 : end + 1] == [chunk.offset, chunk.offset + chunk.length]
+    return chunk.offset is not None and chunks.has_chunk(chunk.offset, chunk.length)
+
+
+def _streak_after(chunk: Chunk, chunks: Chunks) -> tuple[int, int, int] | None:
+    if chunk.streak is None or not chunk.length:
+        return None
+    stamp, before = chunk.streak
+    if not before:
+        return stamp, 1, chunks.length
+    return (stamp, before + 1, chunks.streak[2]) if chunks.streak and chunks.streak[:2] == chunk.streak else None
+
+
+def check_merge(edit: Edit, key: str, sample: Sample | None) -> None:
+    """Only a writer whose chunks are the last of the field, with none missing and none between, knows their values."""
+    for name, merge in (edit.merge or {}).items():
+        chunks = ((sample and sample.chunked) or {}).get(name)
+        if chunks is None or chunks.streak != (*merge.streak, chunks.length - merge.length):
+            raise SchemaError(f"field {name!r} of {key!r} does not end with the chunks that were to be merged", [key])
+
+
+def apply_merge(edit: Edit, sample: Sample, unit: Unit, row: int) -> None:
+    for name, merge in (edit.merge or {}).items():
+        chunks = (sample.chunked or {})[name]
+        first = bisect_right(chunks.bounds, chunks.length - merge.length) - 1
+        chunks.rows[first:] = [(unit, row)]
+        del chunks.bounds[first + 1 : -1]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise, starmap
+from itertools import starmap
 
 from msgspec.structs import replace
 
 from streamq.engine.catalog.effects import Read
-from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
-from streamq.protocol.messages import Chunked, Piece, Plan
+from streamq.protocol.messages import Chunked, Piece, Plan, Tags
 
 _CHUNKS_PER_PLAN_MAX = 4096
 
@@ -33,8 +33,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
                     missing ^= bit
                     fieldset = fieldsets.setdefault(bit, len(fieldsets))
                     pieces += [[units.setdefault(u, len(units)), fieldset, row, at, 1] for u, row in chunks.rows]
-                    lengths = [end - start for start, end in pairwise(chunks.bounds)]
-                    chunked.append(Chunked(at, name, chunks.sealed, lengths, list(chunks.versions)))
+                    chunked.append(Chunked(at, name, chunks.sealed, list(chunks.runs), list(chunks.versions)))
         while missing:
             unit, row = parts[index], parts[index + 1]
             index += 2
@@ -67,7 +66,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
 
 
 def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) -> Read:
-    """A field's chunks from the `first` on, each as a row whose tags say where it starts, and if it is the last."""
+    """A field's rows from the `first` on. Each one's tags say where it starts, and if it is the last."""
     chunks = (sample.chunked or {}).get(name)
     if chunks is None:
         read = plan_read(id, [sample], [name], schema)
@@ -78,11 +77,22 @@ def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) 
     plan = Plan(
         id,
         [sample.key] * len(indexes),
-        [{"offset": chunks.bounds[i], "last": chunks.sealed and i == len(chunks.rows) - 1} for i in indexes],
-        [chunks.versions[index] for index in indexes],
+        [_tags_of_row(chunks, index) for index in indexes],
+        [chunks.versions[chunks.run_at(chunks.bounds[index])] for index in indexes],
         [schema.columns[name]],
         [[0]],
         [Piece(units.setdefault(unit, len(units)), 0, row, at, 1) for at, (unit, row) in enumerate(rows)],
         [],
     )
     return Read(plan, list(units))
+
+
+def _tags_of_row(chunks: Chunks, index: int) -> Tags:
+    """A row of merged chunks also has their `runs` and `versions`."""
+    start, end = chunks.bounds[index : index + 2]
+    tags: Tags = {"offset": start, "last": chunks.sealed and index == len(chunks.rows) - 1}
+    if not chunks.has_chunk(start, end - start):
+        first, last = chunks.run_at(start), chunks.run_at(end - 1)
+        tags["runs"] = [*chunks.runs[2 * first : 2 * last], end, chunks.runs[2 * last + 1]]
+        tags["versions"] = chunks.versions[first : last + 1]
+    return tags

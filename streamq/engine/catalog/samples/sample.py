@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -18,21 +20,41 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
 
     form: str  # what every chunk must be
     sealed: bool
-    bounds: list[int]  # where each chunk starts, and then where the last one ends
-    rows: list[tuple[Unit, int]]
-    versions: list[int | None]
+    bounds: list[int]  # where each row starts, and then where the last one ends
+    rows: list[tuple[Unit, int]]  # each has one chunk, or several that were merged
+    versions: list[int | None]  # of each of `runs`
     author: Author | None = None  # of the last chunk
     readers: frozenset[int] = frozenset()  # the peers that have read it since
     ousted: frozenset[tuple[str, int | None]] = frozenset()  # names of authors
     restarted: bool = False  # so other attempts may have had other chunks at these offsets
     since: int = 0  # the fields that its author has begun since it began, which may follow from it
+    runs: array[int] = msgspec.field(default_factory=lambda: array("q"))  # as in `Chunked`
+    streak: tuple[int, int, int] | None = None  # that it ends with: the writer's number, its chunks, and its start
 
     @property
     def length(self) -> int:
         return self.bounds[-1]
 
     def copy(self) -> Chunks:
-        return msgspec.structs.replace(self, bounds=self.bounds[:], rows=self.rows[:], versions=self.versions[:])
+        lists = {name: getattr(self, name)[:] for name in ("bounds", "rows", "versions", "runs")}
+        return msgspec.structs.replace(self, **lists)
+
+    def add(self, row: tuple[Unit, int], length: int, version: int | None) -> None:
+        self.bounds.append(end := self.length + length)
+        self.rows.append(row)
+        if self.runs and (self.runs[-1], self.versions[-1]) == (length, version):
+            self.runs[-2] = end
+        else:
+            self.runs.extend((end, length))
+            self.versions.append(version)
+
+    def run_at(self, offset: int) -> int:
+        """The index of the run that has this item."""
+        return bisect_right(range(len(self.versions)), offset, key=lambda run: self.runs[2 * run])
+
+    def has_chunk(self, offset: int, length: int) -> bool:
+        at = 2 * self.run_at(offset)
+        return at < len(self.runs) and self.runs[at + 1] == length and not (self.runs[at] - offset) % length
 
 
 class Sample(msgspec.Struct, gc=False, eq=False):

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
-from streamq.engine.catalog.samples.appends import apply_edit, note_fields, restart
+from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.sample import Sample
@@ -111,6 +111,9 @@ class Table:
             if sample is None and edit is None:
                 samples[key] = sample = Sample(key, now, seq, mask, (unit, row) if mask else (), tags, version, author)
                 written.created.append(sample)
+                continue
+            if edit is not None and edit.merge:
+                self._merge(edit, samples[key], unit, row)
                 continue
             if sample is None:
                 samples[key] = sample = Sample(key, now, seq, 0, (), author=author)
@@ -222,6 +225,14 @@ class Table:
         restart(edit, sample, self.schema, author)
         for row in before.difference(sample.rows()):
             self._let_go(*row)
+
+    def _merge(self, edit: Edit, sample: Sample, unit: Unit, row: int) -> None:
+        if self._watchers:
+            self._preserve(sample)
+        before = sample.chunk_rows()
+        apply_merge(edit, sample, unit, row)
+        for replaced in before.keys() - sample.chunk_rows().keys():
+            self._let_go(*replaced)
 
     def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:
         """Make a row the sample's newest, and let go of those that it hides. Returns its fields."""
