@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
@@ -21,7 +23,9 @@ from streamq.client.connection.portal import Portal
 from streamq.client.connection.waiting import cannot_block, closing_patience, may_block
 from streamq.client.consume.cursor import Cursor, Steps
 from streamq.client.consume.options import ConsumeOptions
+from streamq.client.opening import flush_at_exit
 from streamq.client.read.get import slot_for
+from streamq.client.read.scan import SCAN_BATCH_SIZE, scan
 from streamq.client.read.slots import Buffers
 from streamq.client.watch import Appended, paced
 from streamq.client.write.permit import Permit
@@ -184,6 +188,9 @@ class Stream:
     ) -> Batch:
         return Batch(self._portal.call(self._twin._get(keys, fields, slot_for(into, copy), copy)))
 
+    def scan(self, fields: Iterable[str] | None = None, *, batch_size: int = SCAN_BATCH_SIZE) -> Iterator[Batch]:
+        return self._portal.iterate(scan(self._twin._channel, self._twin._read, fields, batch_size, Batch))
+
     @contextlib.contextmanager
     def pace(self, samples: int = 1, *, timeout: float | None = None) -> Iterator[int]:
         permit = Permit(self._twin._channel, self.name)
@@ -213,10 +220,24 @@ class Stream:
 class Client:
     """See `streamq.Client`."""
 
-    def __init__(self, client: _client.Client, portal: Portal) -> None:
+    def __init__(self, client: _client.Client, portal: Portal, stack: contextlib.ExitStack) -> None:
         self.address = client.address
         self._twin = client
         self._portal = portal
+        self._stack = stack
+        self._pid = os.getpid()
+        _unclosed.add(self)
+
+    def __enter__(self) -> Client:
+        _unclosed.discard(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _unclosed.discard(self)
+        self._stack.__exit__(*error)
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
 
     @property
     def node(self) -> str | None:
@@ -231,10 +252,11 @@ class Client:
         durable: bool | None = None,
         replicas: int | None = None,
         create: bool = True,
+        keep_last: int | None = None,
+        schema: Mapping[str, torch.dtype] | None = None,
     ) -> Stream:
-        stream = self._portal.call(
-            self._twin.stream(name, tasks=tasks, keep=keep, durable=durable, replicas=replicas, create=create)
-        )
+        options: dict[str, Any] = {"replicas": replicas, "create": create, "keep_last": keep_last, "schema": schema}
+        stream = self._portal.call(self._twin.stream(name, tasks=tasks, keep=keep, durable=durable, **options))
         return Stream(stream, self._portal)
 
     def register_buffers(self, tensors: Iterable[torch.Tensor]) -> Buffers:
@@ -247,17 +269,26 @@ class Client:
     restore = _called(_client.Client.restore)
 
 
-@contextlib.contextmanager
-def blocking(manager: AbstractAsyncContextManager[_client.Client]) -> Iterator[Client]:
-    with contextlib.closing(Portal()) as portal, portal.enter(manager) as client:
-        yield Client(client, portal)
+_unclosed: set[Client] = set()  # that are in no `with`. Their streams go on working if the client itself is dropped
 
 
-def start(**options: Unpack[StartOptions]) -> AbstractContextManager[Client]:
+@atexit.register
+def _flush_unclosed() -> None:
+    for client in [client for client in list(_unclosed) if client._pid == os.getpid()]:
+        client._portal.call(flush_at_exit(client._twin))
+
+
+def blocking(manager: AbstractAsyncContextManager[_client.Client]) -> Client:
+    with contextlib.ExitStack() as stack:
+        portal = stack.enter_context(contextlib.closing(Portal()))
+        return Client(stack.enter_context(portal.enter(manager)), portal, stack.pop_all())
+
+
+def start(**options: Unpack[StartOptions]) -> Client:
     """See `streamq.start`."""
     return blocking(_client.start(**options))
 
 
-def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> AbstractContextManager[Client]:
+def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> Client:
     """See `streamq.connect`."""
     return blocking(_client.connect(address, **options))

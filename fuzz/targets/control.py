@@ -76,6 +76,12 @@ def seeds() -> Iterator[bytes]:
         p.Get(3, "s", keys, None, "cuda"), p.SendRanges("pool", "link", [(0, 1)]), p.Release(3), 1, p.Evacuate(4),
         p.CopiedOut(1, None), False, stats,
     ])  # fmt: skip
+    scripts.append([
+        p.Attach(1, "s", ["t"], keep_last=2), p.Scan(2, "s", 9, True, 2, None, "leaving"), *filled[1:],
+        p.Dismiss(3, "s", keys, "why"), p.Scan(4, "s", 9, True, 2, 64, "oldest", None, True),
+        p.Get(5, "s", keys[:1], None, scan=9), p.Release(5), p.Withdraw(4), p.Scan(6, "s", 8, True, 1, None, "newest"),
+        p.Withdraw(9), stats,
+    ])  # fmt: skip
     scripts.append([p.Attach(1, "s", durable=True), *filled[1:], p.Checkpoint(3, b""), p.Restore(4, b""), stats])
     return map(msgspec.msgpack.encode, scripts)
 

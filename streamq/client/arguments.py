@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from numbers import Real
 from operator import index
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -24,7 +26,10 @@ _TAG_CHARS_MAX = 64 * KiB
 def check_name(name: object, what: str) -> str:
     if isinstance(name, str) and 0 < len(name) <= NAME_CHARS_MAX and is_utf8(name):
         return name if type(name) is str else str.__str__(name)
-    raise SchemaError(f"a {what} must be a string of 1 to {NAME_CHARS_MAX} Unicode characters, not {name!r:.80}")
+    remedy = "" if isinstance(name, str | bytes | None) else f": give str({what.split()[-1]})"
+    raise SchemaError(
+        f"a {what} must be a string of 1 to {NAME_CHARS_MAX} Unicode characters, not {name!r:.80}{remedy}"
+    )
 
 
 def _all_plain(names: list[Any]) -> bool:
@@ -95,6 +100,10 @@ def check_tags(tags: object) -> Tags | None:
 def _tag_value(name: str, value: Any, depth: int) -> object:
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, str | UUID) and type(value) is not str:
+        value = str.__str__(value) if isinstance(value, str) else str(value)
     kind = type(value)
     if value is None or kind is float or kind is bool or (kind is int and -(1 << 63) <= value < 1 << 64):
         return value
@@ -123,7 +132,20 @@ def per_row(values: Any, rows: int, what: str) -> Sequence[Any]:
 def as_fields(fields: Any) -> dict[str, Any]:
     if not hasattr(fields, "keys"):
         raise SchemaError(f"fields must be a mapping of names to values, not a {type(fields).__qualname__}")
-    return {name: fields[name] for name in fields.keys()}  # noqa: SIM118 - a TensorDict iterates over its rows
+    return {name: _as_value(fields[name]) for name in fields.keys()}  # noqa: SIM118 - a TensorDict iterates over rows
+
+
+def _as_value(value: Any) -> Any:
+    """A row of one of tensordict's containers, as `as_columns` makes it."""
+    if not (hasattr(value, "batch_size") and hasattr(value, "to_dict")):
+        return value
+    if not _is_non_tensor(value):
+        return value.to_dict()
+    return value.tolist() if len(value.batch_size) else value.data
+
+
+def _is_non_tensor(container: Any) -> bool:
+    return any(kind.__name__.startswith("NonTensor") for kind in type(container).__mro__)
 
 
 def as_columns(columns: Any, rows: int) -> dict[str, Any]:
@@ -142,10 +164,12 @@ def _as_column(name: str, column: Any, rows: int) -> Any:
         return list(column.detach().unbind())
     if isinstance(column, torch.Tensor) and column.ndim:
         return column
+    if isinstance(column, list | tuple) and column and hasattr(column[0], "batch_size"):
+        return list(map(_as_value, column))
     if isinstance(column, list | tuple | Rows) or (isinstance(column, np.ndarray) and column.ndim):
         return list(column)
     if hasattr(column, "batch_size") and hasattr(column, "to_dict"):  # tensordict's containers
-        if not any(kind.__name__.startswith("NonTensor") for kind in type(column).__mro__):
+        if not _is_non_tensor(column):
             return [row.to_dict() for row in column.unbind(0)]
         return column.tolist() if len(column.batch_size) else [column.data] * rows
     raise SchemaError(f"column {name!r} must be a list, or a tensor whose first dimension is the samples")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from typing_extensions import Unpack
 
 from streamq.address import is_tcp
-from streamq.client.arguments import check_name, check_names, check_timeout
+from streamq.client.arguments import check_integer, check_name, check_names, check_timeout
 from streamq.client.connection.channel import Channel
 from streamq.client.connection.embedded import embedded_engine
 from streamq.client.connection.link import Endpoint, Link
@@ -23,6 +23,8 @@ from streamq.client.connection.ray_discovery import reach
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, in_thread
 from streamq.client.consume.batches import drive
 from streamq.client.context import Context
+from streamq.client.conversions import check_schema
+from streamq.client.opening import Opening
 from streamq.client.read.slots import Buffers
 from streamq.client.stream import Stream
 from streamq.config.arguments import ConnectOptions, Directory, StartOptions
@@ -46,6 +48,21 @@ class Client:
         self._context = context
         self._channel = context.channel
         self._streams: dict[str, Stream] = {}
+        self._leave: Callable[[], Awaitable[None]] | None = None
+
+    async def __aenter__(self) -> Client:
+        return self
+
+    async def __aexit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:  # as in any block that raises, nothing is flushed
+            self._streams.clear()
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Flush and disconnect, as the end of a block does. An engine that `start` made for this client stops."""
+        leave, self._leave = self._leave, None
+        if leave is not None:
+            await leave()
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
@@ -67,6 +84,8 @@ class Client:
         durable: bool | None = None,
         replicas: int | None = None,
         create: bool = True,
+        keep_last: int | None = None,
+        schema: Mapping[str, torch.dtype] | None = None,
     ) -> Stream:
         """Create a stream, or attach to it. An option left out fixes nothing; one that contradicts is an error."""
         name = check_name(name, "stream name")
@@ -75,7 +94,11 @@ class Client:
         flags = [None if flag is None else bool(flag) for flag in (keep, durable)]
         if replicas is not None and (type(replicas) is not int or replicas not in (1, 2)):
             raise UsageError(f"replicas={replicas!r} must be 1 or 2")
-        return await self._open(p.Attach(0, name, tasks, flags[0], flags[1], replicas=replicas, create=bool(create)))
+        request = p.Attach(0, name, tasks, flags[0], flags[1], replicas=replicas, create=bool(create))
+        if keep_last is not None:
+            request.keep_last = check_integer(keep_last, 0, "keep_last= must be a number of samples", UsageError)
+        request.schema = check_schema(schema)
+        return await self._open(request)
 
     async def streams(self) -> list[str]:
         """The names of the engine's streams, sorted."""
@@ -151,11 +174,10 @@ def _chosen(streams: Iterable[str] | None) -> list[str] | None:
     return streams
 
 
-def connect(
-    address: str | None = None, **options: Unpack[ConnectOptions]
-) -> contextlib.AbstractAsyncContextManager[Client]:
+def connect(address: str | None = None, **options: Unpack[ConnectOptions]) -> Opening[Client]:
     """A client of a running engine. The address defaults to `STREAMQ_ADDRESS`, the Ray job's, or `streamq serve`'s.
 
+    Use it in `async with`; or await it, and call `aclose` later.
     With an `hbm` budget, the device tensors that this client puts stay on their card while there is room.
     A TCP address needs the `token`, or `STREAMQ_TOKEN`, and leads to the store on this host if there is one.
     An `ipc://` address admits the engine's own user and no other, so it does not look at `token`.
@@ -163,16 +185,20 @@ def connect(
     Of the TOML file that `config` or `STREAMQ_CONFIG` names, it uses the token and the fabric.
     """
     check_options(options, ["address", *ConnectOptions.__annotations__], "connect()")
-    return _connected(_configured(options)[1], address, None)
+    return Opening(_connected(_configured(options)[1], address, None))
 
 
-@contextlib.asynccontextmanager
-async def start(**options: Unpack[StartOptions]) -> AsyncIterator[Client]:
-    """Start an engine that lives as long as this block, and give a client of it. Others connect to its `address`.
+def start(**options: Unpack[StartOptions]) -> Opening[Client]:
+    """Start an engine, and give a client of it, whose block or `aclose` ends both. Others connect to its `address`.
 
     With `join`, it is a store of the engine at that TCP address, and holds what clients on this host put.
     An option that is left out comes from its `STREAMQ_*` variable, or else from the TOML file that `config` names.
     """
+    return Opening(_started(options))
+
+
+@contextlib.asynccontextmanager
+async def _started(options: Mapping[str, Any]) -> AsyncIterator[Client]:
     check_options(options, [*OPTIONS, *CLIENT_ARGUMENTS, "config"], "start()")
     configuration, settings = _configured(options)
     async with embedded_engine(configuration.engine()) as started, _connected(settings, *started) as client:

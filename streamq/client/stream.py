@@ -20,7 +20,9 @@ from streamq.client.consume.batches import BatchStream
 from streamq.client.consume.cursor import Cursor
 from streamq.client.consume.options import ConsumeOptions, open_cursor
 from streamq.client.context import Context
+from streamq.client.conversions import converted
 from streamq.client.read.get import read, slot_for
+from streamq.client.read.scan import SCAN_BATCH_SIZE, scan
 from streamq.client.read.slots import Slot
 from streamq.client.write.appends import chunks_of, reason_text, repeats_truly
 from streamq.client.write.capture import Captured, capture
@@ -186,6 +188,12 @@ class Stream:
         """Read samples outside any task, in the order asked. Without `fields`, those that all of them have."""
         return Batch(await self._get(keys, fields, slot_for(into, copy), copy))
 
+    def scan(
+        self, fields: Iterable[str] | None = None, *, batch_size: int = SCAN_BATCH_SIZE
+    ) -> AsyncGenerator[Batch, None]:
+        """What the stream holds now, the oldest first, with no effect on any task. A field that is lacking is None."""
+        return scan(self._channel, self._read, fields, batch_size, Batch)
+
     async def delete(self, keys: Iterable[str]) -> None:
         """Remove samples, and free their keys for reuse. Absent keys are ignored."""
         await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
@@ -251,15 +259,18 @@ class Stream:
     def _fields(self, fields: Any, snapshot: bool = False) -> Captured:
         if type(fields) is Captured:
             return fields
-        return capture(
-            fields if type(fields) is dict else check.as_fields(fields), self._context.codec, snapshot=snapshot
-        )
+        fields = self._typed(fields if type(fields) is dict else check.as_fields(fields))
+        return capture(fields, self._context.codec, snapshot=snapshot)
+
+    def _typed(self, values: dict[str, Any], columns: bool = False) -> dict[str, Any]:
+        dtypes = self._channel.opened.dtypes
+        return converted(values, dtypes, columns=columns) if dtypes else values
 
     def _columns(self, columns: Any, rows: int) -> dict[str, Any]:
         if type(columns) is Captured:
             return columns
-        converted = check.as_columns(columns, rows)
-        return capture(converted, self._context.codec, columns=True) if cards_in_use() else converted
+        columns = self._typed(check.as_columns(columns, rows), columns=True)
+        return capture(columns, self._context.codec, columns=True) if cards_in_use() else cast(dict[str, Any], columns)
 
     def _one_row(self, fields: Any) -> dict[str, Any]:
         return self._columns({name: [value] for name, value in check.as_fields(fields).items()}, 1)
@@ -276,7 +287,7 @@ class Stream:
         self, fields: Any, offset: Any, seal: bool, restart: bool
     ) -> tuple[Captured, p.Edit, dict[str, Any]]:
         """The values are captured with their lengths, so that the two agree."""
-        chunks = chunks_of(fields := check.as_fields(fields), offset)
+        chunks = chunks_of(fields := self._typed(check.as_fields(fields)), offset)
         edit = p.Edit(chunks, list(chunks) if seal else None, restart=list(chunks) if restart else None)
         return self._fields(fields), edit, fields
 
@@ -310,10 +321,11 @@ class Stream:
         self._channel.check()
         if not (type(key) is str and 0 < len(key) <= p.NAME_CHARS_MAX and key.isascii()):
             key = check.check_name(key, "key")
+        as_it_is = type(fields) is dict and not (cards_in_use() or self._channel.opened.dtypes)
         return Write(
             self._channel.loop.create_future(),
             (key,),
-            fields if type(fields) is dict and not cards_in_use() else self._fields(fields),
+            fields if as_it_is else self._fields(fields),
             (None if tags is None else check.check_tags(tags),),
             (None if version is None else check.check_version(version),),
             bool(create),
@@ -340,6 +352,7 @@ class Stream:
     ) -> AsyncIterator[dict[str, torch.Tensor]]:
         if not keys:
             raise SchemaError("a reservation needs at least one key")
+        columns = self._typed(columns, columns=True)
         if cards_in_use() and capture(columns, self._context.codec, columns=True).fences:
             raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
         check.check_names([*blanks, *columns], "field name", unique=True)

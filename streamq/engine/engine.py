@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import secrets
@@ -53,6 +54,7 @@ class Engine:
         turn.steps.append(self._wake)
         upstream = LocalCatalog(catalog, self._submit, roster, journal.caught_up)
         self.node = node = Node(options, spill_path, upstream, tasks, turn)
+        turn.steps.append(self._give_way)  # after the node's step, so only writes that found no room are waiting
         node.welcome.catalog = catalog.id
         roster.join(node, p.ONLY_NODE, node.tiers.data_dir.present)
         replication = Replication(catalog, roster)
@@ -122,6 +124,10 @@ class Engine:
     def _wake(self) -> None:
         if self.catalog.waited:
             self.dispatcher.submit(inputs.Wake())
+
+    def _give_way(self) -> None:
+        if self.node.tiers.admission.waiting and self.services.upstream.give_way():
+            asyncio.get_running_loop().call_soon(self.node.turn.changed)
 
     def _submit(self, request: inputs.Input) -> None:
         self.dispatcher.submit(request)

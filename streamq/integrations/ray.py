@@ -15,6 +15,7 @@ import anyio
 import streamq
 from streamq.config.arguments import ClientOptions, ConnectOptions
 from streamq.errors import UsageError
+from streamq.inner.opening import Opening
 
 try:
     from streamq.inner.ray_cluster.launch import Cluster, is_running, join_job, launch
@@ -24,9 +25,13 @@ except ModuleNotFoundError as error:
 __all__ = ["Cluster", "is_running", "launch", "start", "start_sync"]
 
 
-@contextlib.asynccontextmanager
-async def start(**options: Any) -> AsyncIterator[streamq.Client]:
+def start(**options: Any) -> Opening[streamq.Client]:
     """As `streamq.start`, on every node. It takes the options of `launch` and of `streamq.connect`."""
+    return Opening(_started(options))
+
+
+@contextlib.asynccontextmanager
+async def _started(options: dict[str, Any]) -> AsyncIterator[streamq.Client]:
     connecting = {name: value for name, value in options.items() if name in ConnectOptions.__annotations__}
     options = {name: value for name, value in options.items() if name not in ClientOptions.__annotations__}
     join_job()
@@ -44,7 +49,7 @@ async def start(**options: Any) -> AsyncIterator[streamq.Client]:
                 await anyio.to_thread.run_sync(cluster.stop)
 
 
-def start_sync(**options: Any) -> contextlib.AbstractContextManager[streamq.sync.Client]:
+def start_sync(**options: Any) -> streamq.sync.Client:
     """As `streamq.sync.start`, on every node."""
     join_job()
     return streamq.sync.blocking(start(**options))

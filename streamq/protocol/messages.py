@@ -63,6 +63,8 @@ class Attach(Call):
     loose: Loose | None = None
     replicas: Annotated[int, msgspec.Meta(ge=1, le=2)] | None = None
     create: bool = True
+    keep_last: Count | None = None
+    schema: dict[Name, Name] | None = None  # dtypes, by field
 
 
 class ListStreams(Call):
@@ -173,6 +175,41 @@ class Get(Call):
     fields: list[Name] | None
     vendor: str | None = None  # whose cards' HBM the reader can copy from
     if_common: bool = False  # leave out the fields that some sample lacks
+    scan: int = 0  # whose page the keys are on
+
+
+class Scan(Call):
+    """Answered with the next `Page`, which is lent until `Withdraw(id)`. `Withdraw(scan)` ends the scan."""
+
+    stream: Name
+    scan: Positive
+    begin: bool
+    samples: Positive
+    nbytes: Positive | None = None  # roughly, as they are stored
+    order: Literal["oldest", "newest", "leaving"] = "oldest"  # "leaving" has no end, until it begins as "oldest"
+    keys: Annotated[list[Name], msgspec.Meta(max_length=1024)] | None = None
+    standings: bool = False
+
+
+class Found(msgspec.Struct, array_like=True, gc=False):
+    key: str
+    fields: int  # an index into the page's `fieldsets`
+    tags: Tags | None
+    dropped: bool  # by some task
+    failure: str | None
+    standings: dict[str, str] | None  # by task, in words
+
+
+class Page(msgspec.Struct, array_like=True):
+    found: list[Found]
+    fieldsets: list[list[str]]
+    columns: Sequence[tuple[str, int, str]]  # the stream's: name, kind, dtype
+    ahead: int  # samples that the scan has yet to look at
+    held: int  # by the stream
+    missed: int  # that gave way to writers, since the last page
+    fresh: bool  # the engine did not know of this scan
+    closed: bool
+    consumed: bool  # the stream has an open consumer
 
 
 class Describe(Call):
@@ -310,6 +347,7 @@ class Restore(Call):
     path: bytes
     streams: Keys | None = None
     job: Name | None = None  # or else its loose streams, as this job's. The job's others are emptied
+    in_place: bool = False  # read the bytes from its files, for an engine that is there only to show them
 
 
 class Resume(Call):
@@ -668,6 +706,13 @@ class StreamDeleted(Message):
     stream_id: str
 
 
+class Declared(Message):
+    """A stream's `schema`, to each client that has it open."""
+
+    stream_id: str
+    dtypes: dict[str, str]
+
+
 class Stalled(Message):
     """This client's puts are waiting for room, which it should log."""
 
@@ -679,13 +724,13 @@ Request = (
     | Ping | Bye | Consume | Want | Take | Settle | WhyWaiting
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
     | Describe | ListLoose | Alarm | Dismiss | ListAbandoned
-    | ListStreams | DeleteStream
+    | ListStreams | DeleteStream | Scan
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip
 Notice = (
     Welcome | Reply | Failure | Plan | Lost | Undeliverable | End | Revoke | Recall | CopyOut | Vacated | SendRanges
-    | Stalled | StreamDeleted
+    | Stalled | StreamDeleted | Declared
 )  # fmt: skip
 
 _LENGTH = struct.Struct("<I")

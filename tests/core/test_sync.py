@@ -23,7 +23,7 @@ def test_it_has_every_method_of_the_asynchronous_api(name):
     def methods(module):
         return {method for method, _ in inspect.getmembers(getattr(module, name)) if not method.startswith("_")}
 
-    assert methods(sync) == methods(streamq)
+    assert methods(sync) == {method.replace("aclose", "close") for method in methods(streamq)}
 
 
 def test_many_threads_share_one_client(sq):

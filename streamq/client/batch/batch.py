@@ -6,13 +6,16 @@ import asyncio
 import logging
 from concurrent.futures import Future
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.dense import Packed, Padded
+from streamq.client.batch.gather import Gathered
 from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Values
 from streamq.errors import LeaseExpired, SampleNotFound, UsageError, name_some
@@ -20,7 +23,7 @@ from streamq.paths.router import Choice
 from streamq.protocol.messages import chunks_in
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
     from tensordict import TensorDict
 
@@ -60,7 +63,7 @@ class Shared(NamedTuple):
 class BatchBase:
     """What the asynchronous and the blocking batch have in common."""
 
-    def __init__(self, contents: Contents, lease: Lease | None = None, keep_alive: object = None) -> None:
+    def __init__(self, contents: Contents | Gathered, lease: Lease | None = None, keep_alive: object = None) -> None:
         self.step: int | None = contents.plan.step
         self.fields: list[str] = list(contents.columns)
         self.paths: tuple[Choice, ...] = contents.paths
@@ -105,25 +108,27 @@ class BatchBase:
     def __repr__(self) -> str:
         return f"Batch({len(self)} samples, fields={self.fields})"
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: Any) -> Any:
         """A tensor of shape `(B,)` for 0-d tensors, a `Ragged` for other tensors, and a list for anything else.
 
         A `Padded` or a `Packed` takes the place of the `Ragged` where `consume` was given that `layout`.
+        A slice, indexes or a mask, in place of a field's name, gives those rows as a batch.
         """
+        if not (isinstance(name, str) or (isinstance(name, tuple) and name and isinstance(name[0], str))):
+            return self._part(_rows_named(name, len(self)))
         self._check(name)
-        if name not in self._built:
-            self._built[name] = self._contents.build(name)
-        return self._built[name]
+        return self._column(name)
+
+    def split(self, size: int) -> list[Self]:
+        """Mini-batches of `size` rows, the last maybe shorter, whose tensors are views of this batch's."""
+        if not (isinstance(size, Integral) and size > 0):
+            raise UsageError(f"split() takes a number of rows above 0, not {size!r:.80}")
+        return [self._part(range(len(self))[first : first + size]) for first in range(0, len(self), size)]
 
     def valid(self, name: str) -> torch.Tensor:
         """A bool tensor, on the CPU, that marks the rows whose value is not None."""
         self._check(name)
-        column = self._contents.columns[name]
-        if isinstance(column, Values):
-            marks = [value is not None for value in self[name]]
-        else:
-            marks = [column.shapes.get(row, ()) is not None for row in range(len(self))]
-        return torch.tensor(marks, dtype=torch.bool, device="cpu")
+        return torch.tensor(self._valid(name), dtype=torch.bool, device="cpu")
 
     def chunks(self, name: str) -> list[list[Chunk]]:
         """Each row's chunks, in order. A value that was put whole is one chunk, with the sample's version."""
@@ -179,6 +184,21 @@ class BatchBase:
                 columns[name] = NonTensorStack(*rows) if rows else NonTensorData(data=None, batch_size=[0])
         return TensorDict(columns, batch_size=[len(self)])
 
+    def _column(self, name: Any) -> Any:
+        if name not in self._built:
+            self._built[name] = self._contents.build(name)
+        return self._built[name]
+
+    def _valid(self, name: Any) -> list[bool]:
+        if isinstance(self._contents, Gathered):
+            return self._contents.valid(name)
+        if isinstance(column := self._contents.columns[name], Values):
+            return [value is not None for value in self._column(name)]
+        return [column.shapes.get(row, ()) is not None for row in range(len(self._contents.plan.keys))]
+
+    def _part(self, rows: Iterable[int]) -> Self:
+        return type(self)(Gathered([(self, row) for row in rows], self.fields, {}, self), self._lease)
+
     def _look(self) -> None:
         """Leaving the loop acknowledges only a batch whose samples were looked at."""
         if (lease := self._lease) is not None and not lease.seen:
@@ -208,6 +228,8 @@ class BatchBase:
         return self._lease.reject(keys) if keys else None
 
     def _settle(self, outcome: Literal["ack", "retry"]) -> Future[Any] | None:
+        if self._lease is not None and isinstance(self._contents, Gathered):
+            raise UsageError(f"these are some rows of a batch: call {outcome}() on the whole of it")
         if self._lease is None and outcome == "retry":
             raise UsageError("a batch from get() belongs to no task, so it cannot be retried")
         try:
@@ -218,6 +240,18 @@ class BatchBase:
 
 class _NoSuchField(SampleNotFound, KeyError):
     __str__ = SampleNotFound.__str__
+
+
+def _rows_named(index: Any, count: int) -> Iterable[int]:
+    if isinstance(index, slice):
+        return range(count)[index]
+    if isinstance(index, Integral):
+        raise UsageError(f"give rows as a list: batch[[{index}]] is a batch of one, and batch[name][{index}] a value")
+    rows = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
+        raise UsageError(f"a batch takes a field's name, a slice, indexes or a mask, not {index!r:.80}")
+    picked: list[int] = np.arange(count)[rows].tolist() if rows.size else []
+    return picked
 
 
 def _hashable(tag: Any) -> Any:

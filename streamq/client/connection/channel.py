@@ -8,7 +8,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_error, reconnect
@@ -31,6 +31,7 @@ class Opened:
     id: str
     durable: bool
     gone: Callable[[str], StreamqError] | None = None  # makes the error, once it has been deleted or wiped
+    dtypes: dict[str, str] = field(default_factory=dict)  # its `schema`
 
 
 class Channel:
@@ -41,6 +42,7 @@ class Channel:
         self.failure: StreamqError | None = None
         self.connected = True
         self.streams: dict[str, Opened] = {}  # but for those that were deleted
+        self._dtypes: dict[str, dict[str, str]] = {}  # by stream id. They may come before `attach` has its answer
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
@@ -68,6 +70,7 @@ class Channel:
             self._deleted(known.name, known.id)
         opened = self.streams.setdefault(request.stream, Opened(request.stream, id, durable))
         opened.id, opened.durable, opened.gone = id, durable, None
+        opened.dtypes = self._dtypes.setdefault(id, {})
         return opened
 
     def request(self, *calls: tuple[p.Message, OnAnswer | None]) -> None:
@@ -143,6 +146,8 @@ class Channel:
                 self._pending.resolve(notice.id, notice)
             elif isinstance(notice, p.StreamDeleted):
                 self._deleted(notice.stream, notice.stream_id)
+            elif isinstance(notice, p.Declared):
+                self._dtypes.setdefault(notice.stream_id, {}).update(notice.dtypes)
             elif isinstance(notice, p.Recall):
                 self.on_recall()
             elif isinstance(notice, p.Stalled):
@@ -150,6 +155,7 @@ class Channel:
                 self.loop.call_soon(_log.warning, "streamq: puts are waiting, as %s", notice.why)
 
     def _deleted(self, name: str, id: str) -> None:
+        self._dtypes.pop(id, None)
         if name in self.streams and self.streams[name].id == id:
             self.streams.pop(name).gone = stream_deleted
 

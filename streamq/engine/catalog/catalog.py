@@ -62,6 +62,7 @@ class Catalog:
         self._leftovers = ownership.Leftovers()
         self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
         self.waited: set[str] = set()  # the streams that may have waits
+        self.retaining: set[str] = set()  # those that may hold samples which have left
 
     def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
         """A request that has an id is answered by one of the effects, now or later.
@@ -133,6 +134,8 @@ class Catalog:
         return stalls.holders(self.streams.values())
 
     def deadlock(self, completions_blocked: bool) -> str | None:
+        if any(self.streams[name].table.recent for name in self.retaining):  # those will be recorded, or give way
+            return None
         return stalls.deadlock(self.streams.values(), completions_blocked)
 
     def sheddable(self) -> int:
@@ -183,6 +186,9 @@ class Catalog:
         stream.configure(request)
         if request.stream not in self.streams:
             self._enter(stream)
+        self._retain(stream)
+        if request.schema:
+            self._declare(stream, stream.openers)
         self._open(peer, stream)
         if not stream.durable:
             return stream.id, False
@@ -197,6 +203,17 @@ class Catalog:
     def _open(self, peer: int, stream: Stream) -> None:
         stream.openers.setdefault(peer, stream.table.version)
         self._used[peer].add(stream.name)
+        self._declare(stream, [peer])
+
+    def _declare(self, stream: Stream, peers: Iterable[int]) -> None:
+        if dtypes := stream.table.schema.dtypes:
+            self._effects += [Notify(peer, p.Declared(stream.id, dtypes)) for peer in peers]
+
+    def _retain(self, stream: Stream) -> None:
+        """Only from now on, since what a replay would keep may have been deleted from the disk."""
+        if stream.keep_last:
+            stream.table.recent.limit = stream.keep_last
+            self.retaining.add(stream.name)
 
     def _list_streams(self, _: int, request: p.ListStreams) -> list[str]:
         return sorted(self.streams)
@@ -217,7 +234,7 @@ class Catalog:
             self._unseated[consumer.peer] = name
             self._effects.append(Notify(consumer.peer, p.Failure.of(0, error)))
         self._free(stream)
-        for names in self.waited, *self._used.values():
+        for names in self.waited, self.retaining, *self._used.values():
             names.discard(name)
         del self.streams[name]
 
@@ -253,6 +270,13 @@ class Catalog:
         self._effects.append(Deliver(peer, self.stream(request.stream).get(request, peer)))
         return _LATER
 
+    def _scan(self, peer: int, request: p.Scan) -> p.Page:
+        stream = self.stream(request.stream)
+        self._used[peer].add(stream.name)
+        if request.order == "leaving":
+            self.retaining.add(stream.name)
+        return stream.scans.next_page(peer, request)
+
     def _describe(self, _: int, request: p.Describe) -> p.Description:
         return self.stream(request.stream).describe(request.keys)
 
@@ -271,6 +295,7 @@ class Catalog:
     def _withdraw(self, peer: int, request: p.Withdraw) -> None:
         for name in self._used.get(peer, ()):
             self.streams[name].waits.withdraw(peer, request.ticket)
+            self.streams[name].scans.withdraw(peer, request.ticket)
             self.streams[name].table.authors.end(peer, request.ticket, Fate.LOST if request.failed else Fate.ENDED)
 
     def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
@@ -383,6 +408,8 @@ class Catalog:
         stream.table.authors.some_gone = True
         self.installs += 1
         self._enter(stream)
+        self._retain(stream)
+        self._declare(stream, stream.openers)
 
     def _free(self, stream: Stream) -> None:
         for unit in stream.table.units:
@@ -416,6 +443,13 @@ class Catalog:
             else:
                 self.waited.remove(name)
 
+    def _give_way(self, _: int, request: inputs.GiveWay) -> None:
+        for name in sorted(self.retaining):
+            while self.streams[name].table.recent.give_way(self.clock.now):
+                request.gave = True
+                if not request.everything:
+                    break
+
     def _shed(self, _: int, request: inputs.Shed) -> None:
         """The older half at a time: of the stragglers, or else of the abandoned episodes."""
         if not any(task.backlog.shed_stragglers() for task in self._tasks()):
@@ -432,6 +466,7 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     inputs.Write: Catalog._write,
     **dict.fromkeys([p.Delete, p.Dismiss, p.Finish, p.Advance], Catalog._change),
     p.Get: Catalog._get,
+    p.Scan: Catalog._scan,
     p.Describe: Catalog._describe,
     p.ListAbandoned: Catalog._list_abandoned,
     p.ListLoose: Catalog._list_loose,
@@ -455,4 +490,5 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     inputs.Tick: Catalog._tick,
     inputs.Wake: Catalog._wake,
     inputs.Shed: Catalog._shed,
+    inputs.GiveWay: Catalog._give_way,
 }

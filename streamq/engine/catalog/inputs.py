@@ -87,4 +87,13 @@ class Shed(Struct):
     """A full node is deadlocked: drop some samples that are unlikely ever to be used."""
 
 
-Input = p.Message | Spoil | Fence | Reopen | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed
+class GiveWay(Struct):
+    """Room is short: let go of some samples that are there only to be looked at. It sets `gave`."""
+
+    everything: bool = False
+    gave: bool = False
+
+
+Input = (
+    p.Message | Spoil | Fence | Reopen | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed | GiveWay
+)

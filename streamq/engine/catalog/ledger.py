@@ -103,7 +103,7 @@ class Ledger:
                 counts.pop(sample, None)
         if table.journalled:
             table.log(r.Done(table.name, self.task, _keys(samples), dropped, group))
-        table.mark_done(samples, self.bit)
+        table.mark_done(samples, self.bit, dropped == "deleted")
 
     def describe(self, samples: Sequence[Sample], reason: str, group: Any = None) -> list[Drop]:
         """Samples that were marked failed are listed apart, by what their writers said."""

@@ -65,6 +65,8 @@ class StreamImage(Record):
     replicas: int | None = None
     id: str = ""
     own: bool = False  # in a checkpoint: the client that took it had this stream open, or named it
+    keep_last: int | None = None
+    dtypes: dict[str, str] = {}
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -129,6 +131,8 @@ class Configured(Record):
     keep: bool | None
     loose: Loose | None = None
     replicas: int | None = None
+    keep_last: int | None = None
+    dtypes: dict[str, str] = {}  # of `schema=`
 
 
 class Put(Record):

@@ -26,6 +26,7 @@ from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import measured_fields
 from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, FreedKeys, Table
+from streamq.engine.catalog.scans import Scans
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.unit import Unit
@@ -52,9 +53,11 @@ class Stream:
         self.id = ""  # which the catalog gives it. It outlasts restarts and restores, but not a deletion
         self.table = Table(name, effects, clock)
         self.waits = Waits(self)
+        self.scans = Scans(self)
         self.tasks: dict[str, Task] = {}
         self.declared: list[str] | None = None
         self.keep: bool | None = None
+        self.keep_last: int | None = None
         self.durable: bool | None = None
         self.replicas: int | None = None
         self.units_written = self.samples_written = self.bytes_written = 0
@@ -72,6 +75,7 @@ class Stream:
         for option, old, new in (
             ("tasks", self.declared, tasks),
             ("keep", self.keep, request.keep),
+            ("keep_last", self.keep_last, request.keep_last),
             ("durable", self.durable, request.durable),
             ("loose", self.table.schema.loose, request.loose),
             ("replicas", self.replicas, request.replicas),
@@ -80,6 +84,10 @@ class Stream:
                 raise SchemaError(f"stream {self.name!r} already has {option}={old}, so it cannot have {option}={new}")
         if len(self.tasks.keys() | set(tasks or ())) > _TASKS_MAX:
             raise CapacityError(f"stream {self.name!r} would have more than {_TASKS_MAX} tasks, the limit")
+        if request.schema:
+            self.table.schema.check_dtypes(request.schema)
+            self.table.schema.dtypes = self.table.schema.dtypes | request.schema
+        self.keep_last = self.keep_last if request.keep_last is None else request.keep_last
         self.keep = self.keep if request.keep is None else request.keep
         self.durable = self.durable if request.durable is None else request.durable
         self.replicas = request.replicas or self.replicas
@@ -202,7 +210,7 @@ class Stream:
     def get(self, request: Get, peer: int) -> Read:
         """Fields that are still growing are read as far as they have got."""
         keys, fields = request.keys, request.fields
-        schema, samples = self.table.schema, self.table.lookup(keys)
+        schema, samples = self.table.schema, self.scans.lookup(peer, request.scan, keys)
         masks = [s.mask if s.chunked is None else s.mask | schema.mask_of(s.chunked) for s in samples]
         common = reduce(and_, set(masks), -1)
         if fields is None:
@@ -216,7 +224,7 @@ class Stream:
                 whose = f"key {name_some(lacking)} of stream" if lacking else "stream"
                 raise SampleNotFound(f"{whose} {self.name!r} has no field {name!r}", lacking)
         for sample in samples:
-            if sample.chunked is not None:
+            if sample.chunked is not None and not request.scan:
                 sample.note_reader(peer, fields)
         return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema)
 
@@ -234,6 +242,7 @@ class Stream:
         for sample in samples:
             if not sample.gone:
                 table.remove(sample)
+        table.recent.forget(keys)
         for key in keys if table.authors.beheaded else ():  # whoever deletes a key means it to start afresh
             table.authors.beheaded.pop(key, None)
         if gone := {*(sample.key for sample in samples), *table.freed.among(keys)}:
@@ -287,6 +296,7 @@ class Stream:
     def leave(self, peer: int, clean: bool) -> None:
         self.openers.pop(peer, None)
         self.waits.leave(peer)
+        self.scans.leave(peer)
         self.table.authors.leave(peer, Fate.ENDED if clean else Fate.LOST)
 
     def succeed(self, old: Stream) -> None:
@@ -331,6 +341,7 @@ class Stream:
             "replicas": self.replicas or 1,
             "version": table.version,
             "samples": len(table.samples),
+            "samples_kept": len(table.recent.last),
             "samples_being_made": table.authors.granted,
             "samples_written": self.samples_written,
             "bytes_written": self.bytes_written,
@@ -341,7 +352,9 @@ class Stream:
         }
 
     def _options(self) -> Configured:
-        return Configured(self.name, list(self.tasks), self.declared, self.keep, self.table.schema.loose, self.replicas)
+        schema = self.table.schema
+        options = self.declared, self.keep, schema.loose, self.replicas, self.keep_last, schema.dtypes
+        return Configured(self.name, list(self.tasks), *options)
 
     def _is_held_beside(self, keys: Sequence[str], bit: int) -> bool:
         overwritten = set(keys)
@@ -350,6 +363,7 @@ class Stream:
     def add_task(self, name: str) -> Task:
         if name not in self.tasks:
             self.tasks[name] = Task(name, self.table, 1 << len(self.tasks))
+            self.table.recent.all_tasks = (1 << len(self.tasks)) - 1
         return self.tasks[name]
 
 

@@ -60,7 +60,7 @@ class Stores:
 
     async def counsel(self, member: Member, full: m.Full) -> m.Counsel:
         """A store's writes wait for room. Move some of its units, and tell it what only the catalog knows."""
-        moved = await self.replication.relieve(member.number, full.victims)
+        moved = self.upstream.give_way() or await self.replication.relieve(member.number, full.victims)
         upstream, known = self.upstream, list[int | p.Failure]()
         for request in full.waiting:
             try:

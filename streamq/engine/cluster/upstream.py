@@ -42,6 +42,13 @@ class LocalCatalog:
                 return None
         return stuck
 
+    def give_way(self) -> bool:
+        """Free some samples that are there only to be looked at. Returns whether there were any."""
+        if not self._catalog.retaining:
+            return False
+        self._submit(request := inputs.GiveWay())
+        return request.gave
+
     def progress(self) -> object:
         return self._catalog.progress()
 

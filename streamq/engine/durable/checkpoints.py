@@ -74,8 +74,11 @@ class Checkpoints:
             names = choose()
             streams = [replay.streams[name] for name in names]
             durable = self._durable_among(streams)
+            if sum(unit.nbytes for stream in streams for unit in stream.table.units) > self._node.room_bytes:
+                self._submit(inputs.GiveWay(everything=True))
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
-                for stream in streams:
+                incoming.in_place = request.in_place and not durable
+                for stream in () if incoming.in_place else streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
                     await self._replication.repair(stream)
                 incoming.check_intact()

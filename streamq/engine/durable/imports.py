@@ -45,6 +45,7 @@ class Import:
         self._replication = replication
         self._files = Segments("", 0, sync=False)  # with no directory, they are never compacted or removed
         self._loaded: deque[Copy] = deque()
+        self.in_place = False  # the node goes on reading those files
 
     def __enter__(self) -> Import:
         """The segments get fresh names, since the same checkpoint may have been restored before."""
@@ -61,8 +62,9 @@ class Import:
     def __exit__(self, error: object, *_: object) -> None:
         for unit in self._places if error else ():
             self._roster.free(unit)
-        self._inventory.disks.remove(self._files)
-        self._inventory.disk_only_bytes.pop(self._files, None)
+        if error or not self.in_place:
+            self._inventory.disks.remove(self._files)
+            self._inventory.disk_only_bytes.pop(self._files, None)
 
     def check_intact(self) -> None:
         if not all(unit.nodes for unit in self._places):

@@ -89,9 +89,8 @@ class Replay:
             case r.Configured():
                 for name in record.tasks:
                     stream.add_task(name)
-                stream.configure(
-                    Attach(0, stream.name, record.declared, record.keep, None, record.loose, record.replicas)
-                )
+                options = record.declared, record.keep, None, record.loose, record.replicas
+                stream.configure(Attach(0, stream.name, *options, keep_last=record.keep_last, schema=record.dtypes))
             case r.Advanced():
                 stream.table.version = record.version
                 for task, trained in zip(stream.tasks.values(), record.trained, strict=True):
@@ -121,6 +120,7 @@ class Replay:
         stream.units_written, stream.samples_written, stream.bytes_written = image.written
         table.closed, table.failure, table.seq, table.written_at = image.closed, image.failure, image.seq, self._now
         table.schema.extend(image.columns)
+        stream.keep_last, table.schema.dtypes = image.keep_last, image.dtypes
         table.version, table.newest_version = image.version, image.newest_version
         table.drops = DropLog(image.drops, image.drop_count)
         self._unloaded = [(stream.tasks[task.name].ledger, task) for task in image.tasks]

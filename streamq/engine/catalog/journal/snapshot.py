@@ -39,6 +39,8 @@ class Snapshot:
             stream.replicas,
             id=stream.id,
             own=own,
+            keep_last=stream.keep_last,
+            dtypes=table.schema.dtypes,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 
 from streamq.errors import CapacityError, SchemaError
@@ -23,7 +23,18 @@ class Schema:
         self.bits: dict[str, int] = {}
         self.columns: dict[str, Column] = {}
         self.loose: Loose | None = None
+        self.dtypes: dict[str, str] = {}  # that `schema=` has declared
         self._masks: dict[bytes, int] = {}
+
+    def check_dtypes(self, dtypes: Mapping[str, str]) -> None:
+        """Raise if they contradict what was declared, or what has been written."""
+        for name, dtype in dtypes.items():
+            written = self.columns.get(name, Column(name, Kind.NONE))
+            if self.dtypes.get(name, dtype) != dtype or (written.kind != Kind.NONE and written.dtype != dtype):
+                has = f"is declared as {self.dtypes[name]}" if name in self.dtypes else f"holds {written.describe()}"
+                raise SchemaError(f"field {name!r} of stream {self.stream!r} {has}, so schema= cannot make it {dtype}")
+        if len(self.dtypes.keys() | dtypes.keys()) > FIELDS_MAX:
+            raise CapacityError(f"stream {self.stream!r} would have more than {FIELDS_MAX} fields, the limit")
 
     def mask_of(self, names: Iterable[str]) -> int:
         """Names that nobody has written yet get their bits here."""
@@ -55,6 +66,11 @@ class Schema:
     def extend(self, columns: list[Column], is_held: Callable[[int], bool] = bool) -> int:
         typed = [column for column in columns if column.kind != Kind.NONE]
         for column in typed:
+            if self.dtypes.get(column.name, column.dtype) != column.dtype:
+                raise SchemaError(
+                    f"field {column.name!r} of stream {self.stream!r} is {self.dtypes[column.name]} in its schema, so "
+                    f"it cannot take {column.describe()}"
+                )
             known = self.columns.get(column.name, column)
             if known.kind == Kind.NONE or known == column:
                 continue

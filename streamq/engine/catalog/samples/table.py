@@ -14,6 +14,7 @@ from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
+from streamq.engine.catalog.samples.recent import Recent
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
@@ -84,6 +85,7 @@ class Table:
         self.followed: dict[str, None] = {}  # keys that a reader is waiting on
         self.stirred: set[str] = set()  # those of them that have changed
         self.lent: Counter[Sample] = Counter()  # which keep their rows, even once they are removed
+        self.recent = Recent(self.lend, self.unlend)
 
     @property
     def now(self) -> float:
@@ -157,15 +159,19 @@ class Table:
             absent = [key for key in keys if key not in self.samples]
             raise SampleNotFound(f"stream {self.name!r} has no key {name_some(absent)}", absent) from None
 
-    def mark_done(self, samples: Iterable[Sample], task_bit: int) -> None:
-        free_when, freed = self.free_when, self.freed.recent
+    def mark_done(self, samples: Iterable[Sample], task_bit: int, deleted: bool = False) -> None:
+        free_when, freed, recent = self.free_when, self.freed.recent, self.recent
         for sample in samples:
             if self._watchers:
                 self._preserve(sample)
             sample.done |= task_bit
             if sample.done == free_when:
+                if recent.limit and not deleted:
+                    recent.keep(sample)
                 self.remove(sample)
                 freed.add(sample.key)
+            elif recent.taps and sample.done == recent.all_tasks:
+                recent.record(sample, leaving=False)
 
     def remove(self, sample: Sample) -> None:
         if self._watchers:
@@ -174,6 +180,8 @@ class Table:
         if sample.chunked is not None and sample.unsealed:
             self.authors.behead(sample.key, sample.author)
         sample.gone = True
+        if self.recent.taps:
+            self.recent.record(sample, leaving=True)
         if self.tag_log.active:
             self.tag_log.note(sample.key, len(self.samples), removed=True)
         if sample.key in self.followed:
