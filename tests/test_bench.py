@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from streamq.bench import charts, data, report, runner, systems
+from streamq.bench import charts, data, heavy, report, runner, systems
 from streamq.bench.data import ROUNDTRIP_BYTES
 from streamq.bench.results import Figure, Settings
 from tests import support
@@ -26,6 +26,34 @@ def test_a_run_shows_progress_writes_figures_and_draws_them(tmp_path):
         "48 KB samples",
     ]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["roundtrip-throughput.png", "run.json"]
+
+
+def test_systems_take_turns_at_a_sample_workload_and_streamq_tells_its_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner.signal, "signal", lambda *_: None)
+    run = runner.run(["streamq", "copies"], ["lone"], Settings(True, str(tmp_path), None, None))
+    assert not run.failures
+    cases = [(systems.STREAMQ, "speed"), (systems.STREAMQ, "memory held"), (systems.COPIES, "speed")]
+    assert [(figure.system, figure.case) for figure in run.figures] == cases
+    assert 10 < run.figures[1].value < 150
+    assert [path.name for path in charts.draw(run, tmp_path)] == ["samples.png"]
+
+
+def test_images_are_equal_only_within_a_group_of_one_round():
+    def images(workload, seed):
+        return [sample["multi_modal_inputs"] for sample in heavy.Recipe(workload, 1, seed).samples()]
+
+    def first_pixels(inputs):
+        return [float(each["pixel_values"][0, 0]) for each in inputs]
+
+    shared = images("vision", 0)
+    assert len({each["pixel_values"].data_ptr() for each in shared}) == 32
+    assert len(set(first_pixels(shared[:8]))) == 1
+    assert len(set(first_pixels(shared) + first_pixels(images("vision", 1)))) == 8
+    assert len(set(first_pixels(images("vision_distinct", 0)))) == 32
+    data.check_rows({"image": shared[:1]}, {"image": shared[1:2]})
+    shared[1]["pixel_values"][-1, -1] += 1
+    with pytest.raises(data.WrongResult):
+        data.check_rows({"image": shared[:1]}, {"image": shared[1:2]})
 
 
 def test_an_absent_peer_is_left_out_with_the_reason():

@@ -20,14 +20,14 @@ def main(arguments: list[str]) -> int:
         epilog="`streamq bench cluster` times two hosts, and `streamq bench control` the control socket.",
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=[*FAMILIES, *WORKLOADS], default=["host", "device"])
+    add("--workloads", nargs="+", choices=[*FAMILIES, *WORKLOADS], default=["host", "samples", "device"])
     add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     add("--quick", action="store_true", help="fewer repeats and less data")
     add("--directory", type=Path, default=Path(tempfile.gettempdir()), help="on the disk to measure; needs 5 GiB")
     add("--device", type=accelerator.present, help="such as npu:0 or cuda:0; by default the first that is present")
     add("--source-device", type=accelerator.present, help="the producer's card in p2p; by default --device")
     add("--json", type=Path, metavar="FILE", help="also write the figures, hardware and versions here")
-    add("--charts", type=Path, metavar="DIR", default=Path(), help="where to draw the round trips; by default, here")
+    add("--charts", type=Path, metavar="DIR", default=Path(), help="where to draw the charts; by default, here")
     args = parser.parse_args(arguments)
     folders = {"--json": args.json and args.json.parent, "--directory": args.directory, "--charts": args.charts}
     for flag, folder in folders.items():
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     settings = Settings(args.quick, str(args.directory.resolve()), device, args.source_device or device)
     run = runner.run(args.systems, workloads, settings)
     report.publish(run, args.json)
-    if any(figure.workload == "roundtrip" for figure in run.figures):
+    if any(figure.workload in ("roundtrip", *FAMILIES["samples"]) for figure in run.figures):
         _draw(run, args.charts)
     return 1 if run.failures or not run.figures else 0
 

@@ -127,6 +127,16 @@ def moved_to(device: torch.device | str, rows: Rows) -> Rows:
     }
 
 
+def shifted(rows: Rows, step: int) -> Rows:
+    """Other values in the same shapes."""
+    return {
+        name: [torch.from_numpy(row.numpy() + step) for row in column]
+        if isinstance(column[0], torch.Tensor)
+        else column
+        for name, column in rows.items()
+    }
+
+
 def by_field(samples: list[Sample]) -> Rows:
     return {name: [sample[name] for sample in samples] for name in samples[0]}
 
@@ -191,6 +201,8 @@ def _check_column(name: str, written: Any, got: Any) -> None:
 
 
 def _same(written: Any, got: Any) -> bool:
+    if isinstance(written, dict):
+        return isinstance(got, dict) and got.keys() == written.keys() and all(_same(written[k], got[k]) for k in got)
     if not isinstance(written, torch.Tensor | np.ndarray):
         return bool(written == got)
     written, got = np.asarray(written), np.asarray(got.cpu() if isinstance(got, torch.Tensor) else got)

@@ -64,6 +64,32 @@ class Queue(Driver, ABC):
     async def free(self, batches: list[Any]) -> None: ...
 
 
+@dataclass(eq=False)
+class Buffer(Driver, ABC):
+    """Samples that are all put, and then all read. Only `put` and `read` are timed."""
+
+    room_bytes: int  # that a round's samples fit in
+
+    def prepare(self, sample: Sample) -> Any:
+        """The sample in the form that the system's `put` takes."""
+        return sample
+
+    def begin(self) -> None:
+        """Called before the puts of each round."""
+
+    @abstractmethod
+    async def put(self, key: str, prepared: Any) -> Any:
+        """Gives a receipt: what a reader needs to find the sample. Handing it over is not timed."""
+
+    @abstractmethod
+    async def read(self, wanted: list[list[Any]], fields: list[str]) -> list[Any]:
+        """Reads each batch of receipts into memory that the reader owns, builds every column, and frees the samples."""
+
+    async def held_bytes(self) -> int | None:
+        """The memory that its stored samples take, if the system can tell."""
+        return None
+
+
 class Backlog(Queue):
     """A fresh engine and a consumer. `take` frees the batch before, and fetches nothing ahead. `fill` is not timed."""
 
@@ -121,6 +147,19 @@ class Mover(Driver, ABC):
 
     def empty(self, device: torch.device, spare_bytes: int = 0) -> torch.Tensor:
         return torch.empty(self.bytes_max + spare_bytes, dtype=torch.uint8, device=device)
+
+
+class Space:
+    """Warm memory that arrays are copied into, one after the other."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.memory, self.used = np.ones(nbytes, np.uint8), 0
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        copied = np.ndarray(array.shape, array.dtype, self.memory, self.used)
+        np.copyto(copied, array)
+        self.used += array.nbytes + -array.nbytes % 64
+        return copied
 
 
 def arrays_like(columns: Columns) -> dict[str, np.ndarray]:

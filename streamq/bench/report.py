@@ -14,6 +14,7 @@ from streamq.bench.systems import (
     BASELINES,
     COPIES,
     DISK,
+    DROP_IN,
     IN_PLACE,
     OTHER_PEERS,
     PER_FIELD,
@@ -21,9 +22,11 @@ from streamq.bench.systems import (
     RAW_SOCKET,
     STREAMQ,
 )
+from streamq.bench.workloads.samples import MEMORY, SPEED
 
 _WRITERS = ["far", "near"]
 _SIZES = ["32 KB", "100 KB", "250 KB", "1 MB", "10 MB", "40 MB"]
+_SAMPLE_GOALS = {"vision": 6, "vision_distinct": 5, "experts": 8, "lists": 6, "far_vision": 10}
 SPEEDUP_OVER_TRANSFER_QUEUE = {
     ("rollout", "48 KB samples"): 60,
     **{("roundtrip", size): 12 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
@@ -36,7 +39,10 @@ SPEEDUP_OVER_TRANSFER_QUEUE = {
     **{(f"{at}_roundtrip", size): 4 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
     **{(f"{at}_roundtrip", size): 3 for at in _WRITERS for size in ["10 MB", "40 MB"]},
     **{(f"{at}_rollout", "48 KB samples"): 20 for at in _WRITERS},
+    **{(name, SPEED): goal for name, goal in _SAMPLE_GOALS.items()},
+    ("lone", SPEED): 50,
 }
+DROP_IN_SPEEDUP = _SAMPLE_GOALS | {"lone": 25}
 # The least speed-up over another row of the same case.
 SPEEDUP_OVER_BASELINE = {
     **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
@@ -51,6 +57,8 @@ CEILINGS = {
     ("prefetch", "waiting"): 5,
     ("checkpoint", "longest put"): 50,
     ("grouped_rollout", "token spread"): 2,
+    ("vision", MEMORY): 20,
+    ("experts", MEMORY): 55,
 }
 # Bounds on one of streamq's cases over another: (workload, case, other case, least, most).
 RATIOS: list[tuple[str, str, str, float | None, Any]] = [
@@ -89,6 +97,10 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
     if goal and (ratios := [speedup(ours, case[peer]) for peer in BASELINES if peer in case]):
         ratio = min(ratios)
         yield Target(f"{name}: speed-up over TransferQueue's default storage", f"at least {goal}", ratio, ratio >= goal)
+    if DROP_IN in case and (ratios := [speedup(case[DROP_IN], case[peer]) for peer in BASELINES if peer in case]):
+        ratio, goal = min(ratios), DROP_IN_SPEEDUP.get(ours.workload)
+        if goal:
+            yield Target(f"{name}: the drop-in's speed-up over the same", f"at least {goal}", ratio, ratio >= goal)
     if others := [(speedup(ours, case[peer]), peer) for peer in OTHER_PEERS if peer in case]:
         ratio, peer = min(others)
         yield Target(f"{name}: speed-up over the fastest other peer ({peer})", "over 1", ratio, ratio > 1)
@@ -130,7 +142,7 @@ def markdown(run: Run) -> str:
     sections = [
         f"{run.hardware['cpu']}, {run.hardware['cores']} cores, {run.hardware['memory_bytes'] / 2**30:.0f} GiB; "
         f"{versions}. {'Quick' if run.settings.quick else 'Full'} run of {run.elapsed_s:.0f} s. "
-        "Medians; in brackets, how many times better streamq is."
+        "Medians, [10th to 90th percentile], and (how many times better streamq is)."
     ]
     for workload in dict.fromkeys(figure.workload for figure in run.figures):
         figures = [figure for figure in run.figures if figure.workload == workload]
@@ -157,6 +169,7 @@ def _workload_table(figures: list[Figure]) -> str:
     ours = by_system.get(STREAMQ, {})
     if len({figure.unit for figure in figures}) > 1:
         rows = [[f.system, f.case, _cell(f, ours.get(f.case)), f.unit] for f in figures]
+        rows.sort(key=lambda row: cases.index(row[1]))
         return _table([workload, "Case", "Measured", "Unit"], rows)
     rows = [[system, *(_cell(own.get(case), ours.get(case)) for case in cases)] for system, own in by_system.items()]
     return _table([f"{workload}, {figures[0].unit}", *cases], rows)
@@ -166,7 +179,8 @@ def _cell(figure: Figure | None, ours: Figure | None) -> str:
     if figure is None:
         return ""
     ratio = f" ({_number(speedup(ours, figure))}x)" if ours and not figure.system.startswith(STREAMQ) else ""
-    return _number(figure.value) + ratio
+    spread = f" [{_number(figure.p10)} to {_number(figure.p90)}]" if figure.repeats > 1 else ""
+    return _number(figure.value) + spread + ratio
 
 
 def _number(value: float) -> str:

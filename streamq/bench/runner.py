@@ -1,13 +1,15 @@
-"""Runs each system in a sandboxed subprocess, one after the other, and gathers the figures."""
+"""Runs each system in a sandboxed subprocess, lets them take turns at each workload, and gathers the figures."""
 
 import contextlib
 import importlib.util
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import datetime, timezone
 from functools import partial
@@ -22,9 +24,9 @@ from streamq.bench.results import Figure, Run, Settings
 from streamq.bench.systems import SYSTEMS, System
 from streamq.bench.workloads import FAMILIES, METHODS
 
-SYSTEM_TIMEOUT_S = 600
+TURN_TIMEOUT_S = 600
+_EXIT_TIMEOUT_S = 20
 _ROOT = Path(__file__).resolve().parents[2]
-_PROGRESS_EVERY_S = 1.0
 
 
 def run(systems: list[str], workloads: list[str], settings: Settings) -> Run:
@@ -41,16 +43,24 @@ def run(systems: list[str], workloads: list[str], settings: Settings) -> Run:
     start, console = time.monotonic(), terminal.console(stderr=True)
     # With no thread to refresh it, the bar takes no time from the system that is being measured.
     progress = Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    order = [workload for workload in dict.fromkeys(workloads) if any(workload in own for own in plan.values())]
 
     def say(number: int, what: str) -> None:
-        console.print(f"[{number}/{len(plan)}, {time.monotonic() - start:3.0f} s] {what}")
+        console.print(f"[{number}/{len(order)}, {time.monotonic() - start:3.0f} s] {what}")
 
-    with progress:
-        bar = progress.add_task("", total=len(plan))
-        for number, (name, chosen) in enumerate(plan.items(), 1):
-            progress.update(bar, description=name, completed=number - 1, refresh=True)
-            say(number, f"starting {name}: {', '.join(chosen)}")
-            _run_system(prefix if SYSTEMS[name].needs_sandbox else [], name, chosen, result, partial(say, number))
+    with progress, contextlib.ExitStack() as stack:
+        bar, workers = progress.add_task("", total=len(order)), {}
+        for name in plan:
+            workers[name] = Worker(name, prefix if SYSTEMS[name].needs_sandbox else [], settings)
+            stack.callback(workers[name].close)
+        for number, workload in enumerate(order, 1):
+            progress.update(bar, description=workload, completed=number - 1, refresh=True)
+            taking = [workers[name] for name, own in plan.items() if workload in own and name not in result.failures]
+            say(number, f"{workload}: {', '.join(worker.name for worker in taking)}")
+            _take_turns(taking, workload, result, partial(say, number))
+            for worker in taking:
+                if set(plan[worker.name]).isdisjoint(order[number:]):
+                    worker.finish()
     result.elapsed_s = round(time.monotonic() - start, 1)
     return result
 
@@ -83,39 +93,88 @@ def _plan(systems: list[str], workloads: list[str]) -> dict[str, list[str]]:
     return {name: own for name, own in chosen.items() if own}
 
 
-def _run_system(prefix: list[str], name: str, workloads: list[str], result: Run, say: Callable[[str], None]) -> None:
-    temporary = partial(tempfile.TemporaryDirectory, prefix="sqb")
-    with temporary() as scratch, temporary(dir=result.settings.directory) as on_disk:
-        Path(scratch, disk.DIRECTORY).symlink_to(on_disk)
-        figures, log, earlier = Path(scratch, "figures"), Path(scratch, "log"), len(result.figures)
-        figures.touch()
-
-        def gather() -> None:
-            for line in figures.read_bytes().split(b"\n")[len(result.figures) - earlier : -1]:
-                result.figures.append(new := msgspec.json.decode(line, type=Figure))
-                say(f"{new.system}: {new.workload}, {new.case}: {new.value:,.2f} {new.unit}")
-
-        settings = msgspec.json.encode(result.settings).decode()
-        command = [*prefix, sys.executable, "-m", "streamq.bench.worker", str(figures), name, settings, *workloads]
-        if problem := _execute(command, {**environment(), **SYSTEMS[name].environment}, log, gather):
-            result.failures[name] = f"{problem}\n{log.read_text(errors='replace')[-3000:]}"
-        gather()
+class Failed(Exception):
+    pass
 
 
-def _execute(command: list[str], variables: dict[str, str], log: Path, meanwhile: Callable[[], None]) -> str | None:
-    """Runs `command` in the log's directory and says what went wrong, if anything did."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, cwd=log.parent, env=variables, stdout=output, stderr=output, start_new_session=True
+class Worker:
+    """A system's process. It starts at its first turn, in a scratch directory."""
+
+    def __init__(self, name: str, prefix: list[str], settings: Settings) -> None:
+        self.name, self._prefix, self._settings = name, prefix, settings
+        self._stack = contextlib.ExitStack()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def turn(self, workload: str) -> tuple[list[Figure], bool]:
+        """The new figures, and whether the workload is done."""
+        process = self._process = self._process or self._start()
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._channel.send(workload)
+            # A system's daemons may inherit the channel, so its end does not tell of the worker's.
+            for _ in range(TURN_TIMEOUT_S):
+                if self._channel.poll(1):
+                    return self._channel.recv()
+                if process.poll() is not None:
+                    break
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_TIMEOUT_S)
+        why = f"no result within {TURN_TIMEOUT_S} s" if process.poll() is None else f"exit status {process.returncode}"
+        raise Failed(f"{why}\n{self._log.read_text(errors='replace')[-3000:]}")
+
+    def finish(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ConnectionError, subprocess.TimeoutExpired):
+                self._channel.send(None)
+                self._process.wait(_EXIT_TIMEOUT_S)
+        self.close()
+
+    def close(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+        self._stack.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        scratch, on_disk = (
+            Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="sqb", dir=parent)))
+            for parent in (None, self._settings.directory)
         )
-    try:
-        for _ in range(int(SYSTEM_TIMEOUT_S / _PROGRESS_EVERY_S)):
-            time.sleep(_PROGRESS_EVERY_S)
-            if process.poll() is not None:
-                return f"exit status {process.returncode}" if process.returncode else None
-            meanwhile()
-        return f"no result within {SYSTEM_TIMEOUT_S} s"
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        (scratch / disk.DIRECTORY).symlink_to(on_disk)
+        self._log, (self._channel, theirs) = scratch / "log", multiprocessing.Pipe()
+        self._stack.enter_context(self._channel)
+        arguments = [str(theirs.fileno()), self.name, msgspec.json.encode(self._settings).decode()]
+        with theirs, self._log.open("wb") as output:
+            return subprocess.Popen(
+                [*self._prefix, sys.executable, "-m", "streamq.bench.worker", *arguments],
+                cwd=scratch,
+                env={**environment(), **SYSTEMS[self.name].environment},
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+
+def _take_turns(workers: list[Worker], workload: str, result: Run, say: Callable[[str], None]) -> None:
+    waiting = deque(workers)
+    while waiting:
+        worker = waiting.popleft()
+        if not worker.is_running:
+            say(f"starting {worker.name}")
+        try:
+            figures, done = worker.turn(workload)
+        except Failed as failure:
+            result.failures[worker.name] = str(failure)
+            worker.close()
+            continue
+        result.figures += figures
+        for new in figures:
+            say(f"{new.system}: {new.workload}, {new.case}: {new.value:,.2f} {new.unit}")
+        if not done:
+            waiting.append(worker)

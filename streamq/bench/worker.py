@@ -1,4 +1,8 @@
-"""The client process of one system. The runner starts it with: FIGURES_FILE SYSTEM SETTINGS WORKLOAD..."""
+"""The client process of one system. The runner starts it with: CHANNEL_FD SYSTEM SETTINGS.
+
+The runner names a workload, and each of the system's drivers takes one turn at it. The answer has the new figures, and
+whether the workload is done. Between turns the process is idle, while other systems take theirs.
+"""
 
 import asyncio
 import importlib
@@ -6,7 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
+from multiprocessing.connection import Connection
 
 import msgspec
 
@@ -15,6 +19,7 @@ from streamq.bench.drivers import Driver
 from streamq.bench.results import Figure, Settings
 from streamq.bench.systems import SYSTEMS, module_of
 from streamq.bench.workloads import WORKLOADS
+from streamq.bench.workloads.timing import baton, pass_turn
 
 
 @asynccontextmanager
@@ -25,18 +30,29 @@ async def opened(kind: Callable[..., Driver], *arguments: object) -> AsyncIterat
         yield driver
 
 
-async def measure(figures: Path, name: str, settings: Settings, workloads: list[str]) -> None:
+async def serve(runner: Connection, name: str, settings: Settings) -> None:
     if SYSTEMS[name].needs_sandbox:
         sandbox.require_loopback_only()
     module = importlib.import_module(module_of(name))
-    async with module.start() as client:
-        for workload in workloads:
-            for label, driver in module.DRIVERS[workload].items():
-                async for measured in WORKLOADS[workload](partial(opened, driver, client), settings):
-                    with figures.open("ab") as file:
-                        file.write(msgspec.json.encode(Figure.of(workload, label, *measured)) + b"\n")
+    figures: list[Figure] = []
+
+    async def play(workload: str, label: str, driver: Callable[..., Driver]) -> None:
+        async with baton:
+            async for measured in WORKLOADS[workload](partial(opened, driver, client), settings):
+                figures.append(Figure.of(workload, label, *measured))
+
+    async with module.start() as client, baton:
+        players: list[asyncio.Task[None]] = []
+        while workload := await asyncio.to_thread(runner.recv):
+            if not players:
+                players = [asyncio.create_task(play(workload, *each)) for each in module.DRIVERS[workload].items()]
+                await asyncio.sleep(0)  # so that they all wait for the baton
+            await pass_turn()
+            players = [player for player in players if not player.done() or player.result()]  # raises what it raised
+            runner.send((figures, not players))
+            figures.clear()
 
 
 if __name__ == "__main__":
-    path, system, encoded, *chosen = sys.argv[1:]
-    asyncio.run(measure(Path(path), system, msgspec.json.decode(encoded, type=Settings), chosen))
+    descriptor, system, encoded = sys.argv[1:]
+    asyncio.run(serve(Connection(int(descriptor)), system, msgspec.json.decode(encoded, type=Settings)))

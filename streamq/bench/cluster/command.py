@@ -17,7 +17,7 @@ from streamq.bench.cluster.crowd import crowd
 from streamq.bench.results import Run, Settings
 from streamq.bench.systems import SYSTEMS
 
-_WORKLOADS = ["roundtrip", "rollout", "crowd"]
+_WORKLOADS = [*transfers.WORKLOADS, "crowd"]
 _METHODS = {
     "far_roundtrip": "The writer is on the far host, beside the servers, so only the read crosses the link.",
     "near_roundtrip": "The writer is the reader, on the near host, so the put and the read both cross the link.",
@@ -73,14 +73,14 @@ def _in_sandbox(prefix: list[str], arguments: list[str]) -> int:
 
 async def _measure(args: argparse.Namespace, address: str, run: Run) -> None:
     accelerator.select(args.device)
-    chosen = [getattr(transfers, name) for name in args.workloads if name != "crowd"]
+    chosen = [name for name in args.workloads if name != "crowd"]
     for writer in args.writer if chosen else []:
         options = ends.Options(args.device, args.fabric if args.path == "fabric" else None, writer == "far")
         async with AsyncExitStack() as stack:
             pairs = await transfers.open_pairs(stack, address, args.systems, options, writer == "near")
             for workload in chosen:
-                print(f"{workload.__name__}, written on the {writer} host", file=sys.stderr)
-                run.figures += [figure async for figure in workload(pairs, writer, args.quick)]
+                print(f"{workload}, written on the {writer} host", file=sys.stderr)
+                run.figures += [figure async for figure in transfers.WORKLOADS[workload](pairs, writer, args.quick)]
     for stores in args.stores if "crowd" in args.workloads else []:
         print(f"crowd, {stores} stores", file=sys.stderr)
         run.figures += [figure async for figure in crowd(address, args.clients, stores, args.quick)]

@@ -13,12 +13,14 @@ import torch
 import streamq
 from streamq.bench import data
 from streamq.bench.data import BATCH_SIZE
-from streamq.bench.drivers import Queue, Store
-from streamq.bench.systems import RAW_SOCKET, STREAMQ, SYSTEMS, TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED
-from streamq.bench.systems.streamq import Landing, Rollouts, host_slot
+from streamq.bench.drivers import Buffer, Queue, Store
+from streamq.bench.systems import DROP_IN, RAW_SOCKET, STREAMQ, SYSTEMS, TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED
+from streamq.bench.systems.copies import CopiedSamples
+from streamq.bench.systems.streamq import Landing, Rollouts, Samples, host_slot
 
 LABELS = {
     "streamq": STREAMQ,
+    "drop_in": DROP_IN,
     "transferqueue": TRANSFER_QUEUE,
     "transferqueue_sharded": TRANSFER_QUEUE_SHARDED,
     "socket": RAW_SOCKET,
@@ -36,7 +38,7 @@ def end_of(system: str, options: Options) -> "End":
     if system.startswith("transferqueue"):
         os.environ.update(SYSTEMS[system].environment)
         return TransferQueue(options, 2 if system.endswith("sharded") else 1)
-    return {"streamq": Streamq, "socket": RawSocket}[system](options)
+    return {"streamq": Streamq, "drop_in": DropIn, "socket": RawSocket}[system](options)
 
 
 class End(Store):
@@ -60,6 +62,10 @@ class End(Store):
     async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
         """A producer holds no batches."""
         raise NotImplementedError
+
+    @abstractmethod
+    def buffer(self, room_bytes: int) -> Buffer:
+        """Not yet open."""
 
 
 class Streamq(End, Landing):
@@ -85,6 +91,23 @@ class Streamq(End, Landing):
         queue = Rollouts(self.client, BATCH_SIZE, batches_held, name="rollouts")
         await queue.open(stack)
         return queue
+
+    def buffer(self, room_bytes: int) -> Buffer:
+        return Samples(self.client, room_bytes)
+
+
+class DropIn(Streamq):
+    """Only for the sample workloads. On each host it attaches to the node there, as it does on Ray."""
+
+    async def _open(self, stack: AsyncExitStack, opening: Any) -> None:
+        from streamq.bench.systems import drop_in
+
+        self._module, self.client = drop_in, await stack.enter_async_context(opening)
+        drop_in.tq.init({"backend": {"StreamQ": {"address": self.client.address, "job": "bench"}}})
+        stack.callback(drop_in.tq.close)
+
+    def buffer(self, room_bytes: int) -> Buffer:
+        return self._module.DropInBuffer(self._module.tq, room_bytes)
 
 
 class TransferQueue(End):
@@ -125,9 +148,12 @@ class TransferQueue(End):
     async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
         return self._module.TransferQueueQueue(self.client, BATCH_SIZE, batches_held)
 
+    def buffer(self, room_bytes: int) -> Buffer:
+        return self._module.TransferQueueBuffer(self.client, room_bytes)
+
 
 class RawSocket(End):
-    """One blocking connection: a byte asks, and the table comes from where it lies, straight into a warm buffer."""
+    """One blocking connection: the reader asks, and the bytes come from where they lie, straight into a warm buffer."""
 
     async def serve(self, stack: AsyncExitStack, ip: str) -> tuple[str, int]:
         listener = stack.enter_context(socket.create_server((ip, 0)))
@@ -137,8 +163,8 @@ class RawSocket(End):
     def _send(self, listener: socket.socket) -> None:
         with listener.accept()[0] as sock:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while sock.recv(1):
-                sock.sendall(self._memory)
+            while asked := sock.recv(8, socket.MSG_WAITALL):
+                sock.sendall(self.memory[: int.from_bytes(asked, "big")])
 
     async def attach(self, stack: AsyncExitStack, contact: tuple[str, int]) -> None:
         self._socket = stack.enter_context(socket.create_connection(contact))
@@ -150,21 +176,37 @@ class RawSocket(End):
         self._staging = self._slot if self._slot.is_cpu else torch.ones(nbytes, dtype=torch.uint8, pin_memory=True)
 
     async def put(self, keys: list[str], columns: data.Columns) -> None:
-        self._memory = self._table.values.data.cast("B")
+        self.memory = self._table.values.data.cast("B")
 
     async def delete(self, keys: list[str]) -> None:
-        del self._memory
+        del self.memory
 
     async def get(self, keys: list[str]) -> None:
-        self._socket.sendall(b"?")
-        rest = self._staging.numpy().data
+        self.receive(self._staging.numpy().data)
+        if not self._slot.is_cpu:
+            self._slot.copy_(self._staging, non_blocking=True)
+
+    def receive(self, rest: memoryview) -> None:
+        self._socket.sendall(len(rest).to_bytes(8, "big"))
         while rest:
             if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
                 raise ConnectionResetError
             rest = rest[count:]
-        if not self._slot.is_cpu:
-            self._slot.copy_(self._staging, non_blocking=True)
+
+    def buffer(self, room_bytes: int) -> Buffer:
+        return SentSamples(self, room_bytes)
 
     def rows(self, batch: None) -> data.Rows:
         landed = self._slot.cpu().numpy().view(np.float32).reshape(self._table.values.shape)
         return dict(zip(self._table.columns, landed, strict=True))
+
+
+class SentSamples(CopiedSamples):
+    """A plain copy into the far host's memory, and from there through the raw socket."""
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        await super().open(stack)
+        self.client.memory = self.stored.memory.data
+
+    def move(self, nbytes: int) -> None:
+        self.client.receive(self.landed[:nbytes].data)

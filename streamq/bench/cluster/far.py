@@ -15,7 +15,8 @@ from typing import Any
 
 from streamq.bench import data
 from streamq.bench.cluster import ends, hosts
-from streamq.bench.workloads import host
+from streamq.bench.heavy import Recipe
+from streamq.bench.workloads import host, samples
 from streamq.bench.workloads.timing import timed
 
 
@@ -47,6 +48,13 @@ class Agent:
 
     async def produce(self) -> None:
         await host.produce(self._producer, self._prepared)
+
+    async def open_buffer(self, room_bytes: int) -> None:
+        self._buffer = self._end.buffer(room_bytes)
+        await self._buffer.open(self._stack)
+
+    async def put_samples(self, recipe: Recipe, weigh: bool) -> tuple[list[Any], float, float | None]:
+        return await samples.put(self._buffer, recipe, recipe.samples(), weigh)
 
 
 async def _obey(line: Connection, ip: str) -> None:

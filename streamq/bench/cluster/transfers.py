@@ -1,24 +1,31 @@
-"""The round trip and the rollout, between the hosts. Systems take turns, and their bytes are counted on the link."""
+"""The workloads between the hosts. Systems take turns, and their bytes are counted on the link."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import count
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from streamq.bench import accelerator, data, machine
+from streamq.bench import accelerator, data, heavy, machine
 from streamq.bench.cluster import ends, hosts
-from streamq.bench.drivers import Queue
+from streamq.bench.drivers import Buffer, Queue
 from streamq.bench.results import Figure
-from streamq.bench.systems import RAW_SOCKET, STREAMQ
-from streamq.bench.workloads import host
+from streamq.bench.systems import DROP_IN, RAW_SOCKET, STREAMQ
+from streamq.bench.workloads import host, samples
 from streamq.bench.workloads.timing import repeat, timed
 
 _STEPS_PER_TURN = 4  # the first only wakes the system
+_MOST_SHRINKING = 16  # equal values and wide integers cross the link in fewer bytes than were put
+
+
+class Round(NamedTuple):
+    rate: float
+    held_percent: float | None
+    received_percent: float
 
 
 class Pair:
@@ -58,21 +65,33 @@ class Pair:
     async def rollout_rate(self, queue: Queue) -> float:
         """From the word to start until the last batch has landed, and then the time to free them all."""
         seed, total = next(self._seeds), data.BATCH_SIZE * host.ROLLOUT_BATCHES
-        samples, before = data.trajectories(total, seed), machine.link_bytes()
+        written, before = data.trajectories(total, seed), machine.link_bytes()
         if self.visiting:
-            batches, moving_s = await host.move_rollouts(queue, samples)
+            batches, moving_s = await host.move_rollouts(queue, written)
         else:
             self.far("prepare", total, seed)
             moving = asyncio.gather(host.take_rollouts(queue), asyncio.to_thread(self.far, "produce"))
             (batches, _), moving_s = await timed(moving)
-        self._check_link(before, sum(sample[name].nbytes for sample in samples for name in data.TENSOR_FIELDS))
-        data.check_batches(samples, [queue.rows(batch) for batch in batches])
+        self._check_link(before, heavy.bytes_of(written) // _MOST_SHRINKING)
+        data.check_batches(written, [queue.rows(batch) for batch in batches])
         _, freeing_s = await timed(queue.free(batches))
         return total / (moving_s + freeing_s)
 
+    async def samples_round(self, buffer: Buffer, rounds: Iterator[heavy.Recipe], weigh: bool = False) -> Round:
+        """The puts and the reads, each on the clock of the host that makes them."""
+        written, before = (recipe := next(rounds)).samples(), machine.link_bytes()
+        if self.visiting:
+            receipts, put_s, held = await samples.put(buffer, recipe, written, weigh)
+        else:
+            receipts, put_s, held = self.far("put_samples", recipe, weigh)
+        read_s = await samples.read(buffer, recipe, written, receipts)
+        nbytes = heavy.bytes_of(written)
+        self._check_link(before, nbytes // _MOST_SHRINKING)
+        return Round(len(written) / (put_s + read_s), held, 100 * (machine.link_bytes()[0] - before[0]) / nbytes)
+
     def _check_link(self, before: tuple[int, int], nbytes: int) -> None:
         received, sent = (now - then for now, then in zip(machine.link_bytes(), before, strict=True))
-        by_passes_kernel = self.label == STREAMQ and self.near.options.fabric not in (None, "tcp")
+        by_passes_kernel = self.label in (STREAMQ, DROP_IN) and self.near.options.fabric not in (None, "tcp")
         if not by_passes_kernel and (received < nbytes or (self.visiting and sent < nbytes)):
             raise data.WrongResult(f"{self.label}: of {nbytes} bytes, {received} came over the link and {sent} went")
 
@@ -93,6 +112,7 @@ async def roundtrip(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterato
     async def steps(pair: Pair) -> list[tuple[float, float]]:
         return [await pair.roundtrip_ms() for _ in range(_STEPS_PER_TURN)][1:]
 
+    pairs = [pair for pair in pairs if pair.label != DROP_IN]
     for case, nbytes in data.ROUNDTRIP_BYTES.items():
         for pair in pairs:
             await pair.begin_roundtrips(nbytes)
@@ -110,10 +130,31 @@ async def rollout(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterator[
         rounds = {
             pair: partial(pair.rollout_rate, await pair.near.queue(stack, host.ROLLOUT_BATCHES))
             for pair in pairs
-            if pair.label != RAW_SOCKET
+            if pair.label not in (RAW_SOCKET, DROP_IN)
         }
         for pair, rates in (await _in_turns(rounds, quick, warmups=1, least=3, fill_s=5)).items():
             yield Figure.of(f"{prefix}_rollout", pair.label, "48 KB samples", "samples/s", rates)
+
+
+async def sample_workload(name: str, pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterator[Figure]:
+    room_bytes, rounds = samples.room_bytes(next(samples.recipes(name, quick))), {}
+    async with AsyncExitStack() as stack:
+        for pair in pairs:
+            pair.far("open_buffer", room_bytes)
+            await (buffer := pair.near.buffer(room_bytes)).open(stack)
+            rounds[pair] = partial(pair.samples_round, buffer, samples.recipes(name, quick))
+        warmups = {pair: await once(weigh=True) for pair, once in rounds.items()}
+        for pair, own in (await _in_turns(rounds, quick, warmups=0, least=4, fill_s=0)).items():
+            figure = partial(Figure.of, f"{prefix}_{name}", pair.label)
+            yield figure(samples.SPEED, "samples/s", [each.rate for each in own])
+            yield figure("read over the link", "% of bytes put", [each.received_percent for each in own])
+            if (held := warmups[pair].held_percent) is not None:
+                yield figure(samples.MEMORY, "% of bytes put", [held])
+
+
+WORKLOADS = {"roundtrip": roundtrip, "rollout": rollout} | {
+    name: partial(sample_workload, name) for name in heavy.SHAPES
+}
 
 
 async def _in_turns(

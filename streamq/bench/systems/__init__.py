@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streamq.bench import machine
+from streamq.bench.heavy import SHAPES
 
 STREAMQ = "streamq"
 IN_PLACE = "streamq, written in place, `copy=False`"
+DROP_IN = "streamq's drop-in"
 TRANSFER_QUEUE = "TransferQueue, 1 storage unit"
 TRANSFER_QUEUE_SHARDED = "TransferQueue, 2 storage units"
+TRANSFER_QUEUE_KV = "TransferQueue, `kv_*` calls"
 TRANSFER_QUEUE_YUANRONG = "TransferQueue on openYuanrong"
 TRANSFER_QUEUE_SSD = "TransferQueue, SSD offload"
 YUANRONG = "openYuanrong KV client"
@@ -25,7 +28,7 @@ PER_COLUMN = "per-column copies"
 PINNED_COPY = "one pinned copy"
 DEVICE_COPY = "one device copy"
 RAW_SOCKET = "raw socket"
-BASELINES = [TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED]
+BASELINES = [TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED, TRANSFER_QUEUE_KV]
 OTHER_PEERS = [TRANSFER_QUEUE_YUANRONG, YUANRONG, RAY]
 
 
@@ -59,23 +62,25 @@ _TQ = ("transfer_queue", "ray")
 _KV = ["kv_roundtrip", "kv_rollout"]
 
 SYSTEMS = {
-    "streamq": System(["roundtrip", "rollout", "bulk", "backlog"]),
+    "streamq": System(["roundtrip", "rollout", "bulk", "backlog", *SHAPES]),
     "streamq_tiers": System(["spill", "prefetch", "durable", "checkpoint"]),
     "disk": System(["spill"]),
     "streamq_device": System(["h2d", "h2d_stream", "d2h", "p2p"]),
     "torch_copies": System(["h2d", "h2d_stream", "d2h", "p2p"]),
     "streamq_grouped": System(["grouped_rollout", "grouped_backlog"]),
-    "copies": System(["roundtrip", "bulk"]),
-    "transferqueue": System(["roundtrip", "rollout", "bulk", "durable", *_KV, "backend"], _TRANSFER_QUEUE, _TQ),
+    "copies": System(["roundtrip", "bulk", *SHAPES]),
+    "transferqueue": System(
+        ["roundtrip", "rollout", "bulk", "durable", *_KV, "backend", *SHAPES], _TRANSFER_QUEUE, _TQ
+    ),
     "transferqueue_ssd": System(["spill"], _ONE_THREAD, _TQ),
-    "transferqueue_sharded": System(["roundtrip", "bulk", "kv_roundtrip", "backend"], _ONE_THREAD, _TQ),
+    "transferqueue_sharded": System(["roundtrip", "bulk", "kv_roundtrip", "backend", *SHAPES], _ONE_THREAD, _TQ),
     "transferqueue_yuanrong": System(
-        ["roundtrip", "rollout", "bulk", "backend"], _TRANSFER_QUEUE | _YUANRONG, (*_TQ, "yr")
+        ["roundtrip", "rollout", "bulk", "backend", *SHAPES], _TRANSFER_QUEUE | _YUANRONG, (*_TQ, "yr")
     ),
     "transferqueue_streamq": System(["backend"], _TRANSFER_QUEUE, _TQ),
-    "drop_in": System(_KV, _RAY, ("ray", "tensordict")),
+    "drop_in": System([*_KV, *SHAPES], _RAY, ("ray", "tensordict")),
     "yuanrong": System(["roundtrip", "bulk"], _YUANRONG, ("yr",)),
-    "ray": System(["roundtrip", "rollout", "bulk"], _RAY_STORE, ("ray",)),
+    "ray": System(["roundtrip", "rollout", "bulk", *SHAPES], _RAY_STORE, ("ray",)),
 }
 
 

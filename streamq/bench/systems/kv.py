@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from tensordict import NonTensorStack, TensorDict
 
-from streamq.bench.data import TENSOR_FIELDS, VALUE_FIELDS, Columns, Rows, Sample
-from streamq.bench.drivers import Queue, Store
+from streamq.bench.data import Columns, Rows, Sample
+from streamq.bench.drivers import Buffer, Queue, Store
 
 
 def rows_of(batch: TensorDict) -> Rows:
@@ -16,8 +16,8 @@ def rows_of(batch: TensorDict) -> Rows:
 
 
 def one_row(sample: Sample) -> TensorDict:
-    tensors = {name: sample[name].unsqueeze(0) for name in TENSOR_FIELDS}
-    return TensorDict(tensors | {name: NonTensorStack(sample[name]) for name in VALUE_FIELDS}, batch_size=1)
+    row = {name: v.unsqueeze(0) if isinstance(v, torch.Tensor) else NonTensorStack(v) for name, v in sample.items()}
+    return TensorDict(row, batch_size=1)
 
 
 class KVStore(Store):
@@ -60,6 +60,25 @@ class KVQueue(Queue):
 
     def rows(self, batch: tuple[list[str], TensorDict]) -> Rows:
         return rows_of(batch[1])
+
+
+class KVBuffer(Buffer):
+    def prepare(self, sample: Sample) -> TensorDict:
+        return one_row(sample)
+
+    async def put(self, key: str, prepared: TensorDict) -> str:
+        await self.client.async_kv_batch_put([key], "kv_samples", prepared, [{"status": "success", "global_steps": 1}])
+        return key
+
+    async def read(self, wanted: list[list[str]], fields: list[str]) -> list[TensorDict]:
+        batches = []
+        for keys in wanted:
+            batches.append(await self.client.async_kv_batch_get(keys, "kv_samples"))
+            await self.client.async_kv_clear(keys, "kv_samples")
+        return batches
+
+    def rows(self, batch: TensorDict) -> Rows:
+        return rows_of(batch)
 
 
 def drivers(label: str, tq: Any) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import cycle
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import ray
 
-from streamq.bench.data import TENSOR_FIELDS, TRAJECTORY_BYTES_MAX, VALUE_FIELDS, Columns, Rows, Sample
-from streamq.bench.drivers import Queue, Store, arrays_like
+from streamq.bench.data import TENSOR_FIELDS, TRAJECTORY_BYTES_MAX, VALUE_FIELDS, Columns, Rows, Sample, by_field
+from streamq.bench.drivers import Buffer, Queue, Space, Store, arrays_like
+from streamq.bench.heavy import SHAPES
 from streamq.bench.systems import RAY
 
 
@@ -82,4 +83,30 @@ class RayQueue(Queue):
         return batch | {name: np.split(batch[name][0], batch[name][1][:-1]) for name in TENSOR_FIELDS}
 
 
-DRIVERS = {"roundtrip": {RAY: RayStore}, "rollout": {RAY: RayQueue}, "bulk": {RAY: RayStore}}
+class RayBuffer(Buffer):
+    """One object per sample. Its arrays are copied out one by one, and not joined into columns."""
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._landed = Space(self.room_bytes)
+
+    def prepare(self, sample: Sample) -> Sample:
+        return _with_arrays(sample, np.asarray)
+
+    async def put(self, key: str, prepared: Sample) -> ray.ObjectRef:
+        return ray.put(prepared)
+
+    async def read(self, wanted: list[list[ray.ObjectRef]], fields: list[str]) -> list[Rows]:
+        self._landed.used, batches = 0, []
+        while wanted:
+            batches.append(by_field([_with_arrays(sample, self._landed.copy) for sample in ray.get(wanted.pop())]))
+        return batches
+
+
+def _with_arrays(value: Any, convert: Callable[[Any], np.ndarray]) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_arrays(item, convert) for name, item in value.items()}
+    return convert(value) if hasattr(value, "dtype") else value
+
+
+DRIVERS: dict[str, dict[str, Any]] = {"roundtrip": {RAY: RayStore}, "rollout": {RAY: RayQueue}, "bulk": {RAY: RayStore}}
+DRIVERS |= {name: {RAY: RayBuffer} for name in SHAPES}

@@ -1,7 +1,7 @@
 """Workloads that reach the disk."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle
 from time import perf_counter, sleep
@@ -114,33 +114,35 @@ async def _waiting_percent(spool: Spool, nbytes: int, step_s: float) -> float:
 
 async def checkpoint(open_engine: Open, settings: Settings) -> Measured:
     """The longest put during a checkpoint of 1 GiB, and in as long a time without one."""
-    samples = data.trajectories(1024, seed=0)
-    nbytes = sum(sample[name].nbytes for sample in samples for name in data.TENSOR_FIELDS)
-    copies = [[f"{copy}-{sample['uid']}" for sample in samples] for copy in range(-(-(1 << 30) // nbytes))]
+    parts, nbytes = 0, 0
     async with open_engine() as engine:
         waiting = await engine.client.stream("waiting", tasks=["train"])
-        for keys in copies:
-            await waiting.put_many(keys, data.by_field(samples))
-        once = partial(_checkpoint_round, engine.client, samples[:64])
+        while nbytes < 1 << 30:
+            columns = data.by_field(data.trajectories(1024, seed=parts))
+            await waiting.put_many(columns["uid"], columns)
+            parts, nbytes = parts + 1, nbytes + sum(row.nbytes for name in data.TENSOR_FIELDS for row in columns[name])
+        # There are more samples than keys, so none is put while the engine still has it.
+        puts = zip(cycle(map(str, range(64))), cycle(data.trajectories(128, seed=parts)))
+        once = partial(_checkpoint_round, engine.client, puts)
         during, without, times = zip(*await repeat(once, settings.quick, warmups=0, least=3, fill_s=0), strict=True)
     async with open_engine() as engine:
         await engine.client.restore(_CHECKPOINT)
         waiting = await engine.client.stream("waiting")
-        for keys in copies:
-            data.check_batches(samples, [await waiting.get(keys)])
+        for seed in range(parts):
+            samples = data.trajectories(1024, seed)
+            data.check_batches(samples, [await waiting.get([sample["uid"] for sample in samples])])
     yield "longest put", "ms", [max(during)]
     yield "longest put with no checkpoint", "ms", [max(without)]
-    yield "checkpoint", "MB/s", [nbytes * len(copies) / elapsed_s / 1e6 for elapsed_s in times]
+    yield "checkpoint", "MB/s", [nbytes / elapsed_s / 1e6 for elapsed_s in times]
 
 
-async def _checkpoint_round(sq: Any, samples: list[data.Sample]) -> tuple[float, float, float]:
+async def _checkpoint_round(sq: Any, puts: Iterator[tuple[str, data.Sample]]) -> tuple[float, float, float]:
     arriving = await sq.stream("arriving", keep=True)
 
     async def longest_put_ms(until: asyncio.Future[Any]) -> float:
-        longest_s, turns = 0.0, cycle(samples)
+        longest_s = 0.0
         while not until.done():
-            sample = next(turns)
-            longest_s = max(longest_s, (await timed(arriving.put(sample["uid"], sample)))[1])
+            longest_s = max(longest_s, (await timed(arriving.put(*next(puts))))[1])
         return longest_s * 1e3
 
     saving = asyncio.ensure_future(timed(sq.checkpoint(_CHECKPOINT)))

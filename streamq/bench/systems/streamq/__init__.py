@@ -13,7 +13,8 @@ import torch
 
 import streamq
 from streamq.bench.data import TRAJECTORY_BYTES_MAX, TRAJECTORY_FIELDS, Columns, Rows, Sample
-from streamq.bench.drivers import Backlog, Queue, Store
+from streamq.bench.drivers import Backlog, Buffer, Queue, Store
+from streamq.bench.heavy import SHAPES
 from streamq.bench.systems import IN_PLACE, STREAMQ
 
 start = partial(streamq.start, memory="2GiB")
@@ -104,5 +105,33 @@ class Waiting(Rollouts, Backlog):
         await self._stream.put_many(keys, columns)
 
 
+class Samples(Buffer):
+    """The default batches, which are private. The consumer joins after the last put, so nothing is read early."""
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._stream = await self.client.stream("samples", tasks=["train"])
+
+    async def put(self, key: str, prepared: Sample) -> None:
+        await self._stream.put(key, prepared)
+
+    async def read(self, wanted: list[list[None]], fields: list[str]) -> list[Rows]:
+        built = []
+        async with self._stream.consume(fields, task="train", batch_size=len(wanted[0]), ack="manual") as batches:
+            for _ in wanted:
+                batch = await anext(batches)
+                built.append({name: batch[name] for name in fields})
+                await batch.ack()
+        return built
+
+    async def held_bytes(self) -> int:
+        return (await self.client.stats())["memory"]["used_bytes"]
+
+
 _STORES = {STREAMQ: Landing, f"{STREAMQ}, `copy=False`": Viewing, IN_PLACE: InPlace}
-DRIVERS = {"roundtrip": _STORES, "rollout": {STREAMQ: Rollouts}, "bulk": _STORES, "backlog": {STREAMQ: Waiting}}
+DRIVERS: dict[str, dict[str, Any]] = {
+    "roundtrip": _STORES,
+    "rollout": {STREAMQ: Rollouts},
+    "bulk": _STORES,
+    "backlog": {STREAMQ: Waiting},
+}
+DRIVERS |= {name: {STREAMQ: Samples} for name in SHAPES}

@@ -12,7 +12,7 @@ import torch
 
 import streamq
 from streamq.bench import accelerator
-from streamq.bench.data import STREAM_BATCHES, Payload, Rows, check_rows, moved_to
+from streamq.bench.data import STREAM_BATCHES, Payload, Rows, check_rows, moved_to, shifted
 from streamq.bench.drivers import Mover
 from streamq.bench.systems import STREAMQ
 from streamq.bench.systems.streamq import start as start_engine
@@ -105,8 +105,14 @@ class Streaming(Getting):
     """Every slot is held until the clock starts, so nothing lands ahead of it."""
 
     async def stage(self, payload: Payload) -> None:
-        for _ in range(STREAM_BATCHES):
+        # Each batch has values of its own: equal ones would be stored once.
+        self._staged = [shifted(payload.rows, step) for step in range(STREAM_BATCHES)]
+        self._unput = iter(self._staged)
+        for _ in self._staged:
             await super().stage(payload)
+
+    async def _put(self, payload: Payload) -> None:
+        await self._stream.put_many(self._keys, next(self._unput))
 
     async def move(self) -> list[Rows]:
         if self._batches is None:  # in the warm-up
@@ -122,8 +128,8 @@ class Streaming(Getting):
         return moved
 
     async def check(self, payload: Payload, moved: Any) -> None:
-        for rows in moved:
-            check_rows(payload.rows, rows)
+        for staged, rows in zip(self._staged, moved, strict=True):
+            check_rows(staged, rows)
 
 
 class Putting(Getting):

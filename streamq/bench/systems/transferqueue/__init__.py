@@ -16,7 +16,8 @@ from tensordict import TensorDict
 
 from streamq.bench.data import TRAJECTORY_FIELDS, Columns, Rows, Sample
 from streamq.bench.drivers import Queue, Store
-from streamq.bench.systems import TRANSFER_QUEUE, kv, ray
+from streamq.bench.heavy import SHAPES
+from streamq.bench.systems import TRANSFER_QUEUE, TRANSFER_QUEUE_KV, kv, ray
 
 POLL_INTERVAL_S = 0.1  # faster polling takes time from the puts
 ONE_UNIT = {"SimpleStorage": {"num_data_storage_units": 1}}
@@ -79,10 +80,26 @@ class TransferQueueQueue(Queue):
         return kv.rows_of(batch[1])
 
 
+class TransferQueueBuffer(kv.KVBuffer):
+    """The reader is handed the writer's metadata, which saves it a look-up."""
+
+    async def put(self, key: str, prepared: TensorDict) -> tq.BatchMeta:
+        return await self.client.async_put(prepared, partition_id="samples")
+
+    async def read(self, wanted: list[list[tq.BatchMeta]], fields: list[str]) -> list[TensorDict]:
+        batches = []
+        for meta in map(tq.BatchMeta.concat, wanted):
+            batches.append(await self.client.async_get_data(meta))
+            await self.client.async_clear_samples(meta)
+        return batches
+
+
 def drivers(label: str) -> dict[str, dict[str, Any]]:
     stores = {workload: {label: TransferQueueStore} for workload in ("roundtrip", "bulk", "backend")}
     queues = {workload: {label: TransferQueueQueue} for workload in ("rollout", "durable")}
-    return stores | queues | kv.drivers(label, tq)
+    return stores | queues | {name: {label: TransferQueueBuffer} for name in SHAPES} | kv.drivers(label, tq)
 
 
 DRIVERS = drivers(TRANSFER_QUEUE)
+for _name in SHAPES:
+    DRIVERS[_name][TRANSFER_QUEUE_KV] = lambda _, *arguments: kv.KVBuffer(tq, *arguments)
