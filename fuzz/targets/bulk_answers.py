@@ -13,6 +13,7 @@ import msgspec
 
 from fuzz.judging import refusable
 from fuzz.mutating import MALFORMED, items
+from fuzz.targets.bulk_records import records_on, send_in_records
 from fuzz.targets.samples import ROWS, plan_for, read, units
 from streamq.net import bulk
 from streamq.net import frames as f
@@ -37,7 +38,7 @@ def run(data: bytes) -> bool:
     plan = msgspec.structs.replace(plan, holders=[p.Holder(1, "holder", "nowhere", 0, b"", b"")])
     ours, theirs = socket.socketpair()
     with ours, theirs, mock.patch.object(bulk, "BulkConnection", partial(_Paired, theirs)), refusable():
-        ours.sendall(b"".join(map(_framed, script[1:])) if script else data)
+        send_in_records(ours, b"".join(map(_framed, script[1:])) if script else data)
         ours.shutdown(socket.SHUT_WR)
         read(plan, memoryview(b""))
         return True
@@ -53,5 +54,5 @@ def _framed(item: bytes) -> bytes:
 class _Paired(bulk.BulkConnection):
     """A connection that is past its handshake."""
 
-    def __init__(self, sock: socket.socket, address: bulk.Address, key: bytes, timeout_s: float) -> None:
-        self.socket, self.address, self.timeout_s = sock, address, timeout_s
+    def __init__(self, sock: socket.socket, address: bulk.Address, key: bytes, timeout_s: float, _: bool) -> None:
+        self.socket, self.address, self.timeout_s, self.records = sock, address, timeout_s, records_on(sock)

@@ -14,6 +14,7 @@ import anyio
 import msgspec
 
 from fuzz.mutating import MALFORMED, items
+from fuzz.targets.bulk_records import records_on, send_in_records
 from fuzz.targets.control import commit
 from fuzz.targets.engines import Client, engine_here, scratch
 from streamq.engine.node.bulk_server import BulkServer, _Caller
@@ -55,11 +56,13 @@ async def _serve(data: bytes, directory: Path) -> bool:
             server = BulkServer(engine.node.tiers, None, listener, p.Network("", "", "", "", 0, b"", 10.0))
             server.writers[b"writer"] = next(iter(engine.node.peers))
             script = items(data)
-            ours.sendall(data if script is None else b"".join(_framed(item, server.grant_key) for item in script))
+            frames = data if script is None else b"".join(_framed(item, server.grant_key) for item in script)
+            send_in_records(ours, frames)
             ours.shutdown(socket.SHUT_WR)
             ours.setblocking(False)
             answers = asyncio.create_task(_everything(ours))
             caller = _Caller(server, theirs, "the fuzzer")
+            caller._records = records_on(theirs)
             try:
                 with theirs, server.threads, contextlib.suppress(ConnectionError):
                     await caller._converse()

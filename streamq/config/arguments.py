@@ -34,6 +34,7 @@ class LaunchOptions(SharedOptions, total=False):
     data_dir: Directory | None
     listen: str | None
     bulk_port: int | None
+    encrypt: bool | None
     node_timeout: float | None
     metrics: int | str | None
     log_level: str | None

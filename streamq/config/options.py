@@ -67,6 +67,12 @@ def _port(port: object, option: str) -> int:
     return port
 
 
+def _switch(value: object, option: str) -> bool:
+    if (on := {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())) is None:
+        raise UsageError(f"{option}={value!r} must be true or false")
+    return on
+
+
 def _level(name: object, option: str) -> int:
     if (level := _LOG_LEVELS.get(str(name).lower())) is None:
         raise UsageError(f"{option}={name!r} must be one of {', '.join(_LOG_LEVELS)}")
@@ -122,6 +128,9 @@ class EngineOptions:
     join: str | None = _option("join", _address, "ADDRESS", "Be a store of the engine at this tcp:// address.")
     name: str | None = _option("node_name", _name, "NAME", "In stats and errors.  [default: host:port]")
     bulk_port: int = _option("bulk_port", _port, "PORT", "For payload.  [default: any free one]", 0)
+    encrypt: bool = _option(
+        "encrypt", _switch, "true|false", "If false, payload between hosts has only a checksum.  [default: true]", True
+    )
     node_timeout_s: float = _option(
         "node_timeout", partial(_seconds, 0.1), "SECONDS", "Until a silent peer is lost.", 10.0
     )

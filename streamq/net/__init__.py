@@ -1,1 +1,1 @@
-"""What crosses a network: keys, the encrypted control tunnel, and bulk connections. It imports no torch."""
+"""What crosses a network: keys, the control tunnel and bulk connections. It imports no torch."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
-import os
+import logging
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,8 +18,11 @@ from streamq.address import format_tcp
 from streamq.errors import AuthError, PathError, ProtocolError, SampleLost, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES
+from streamq.net.records import Garbled, Records, pump
 from streamq.protocol import messages as p
 
+_log = logging.getLogger(__name__)
+_TRIES_MAX = 4  # in a row, on connections that each broke with nothing gained
 _IDLE_PER_HOLDER_MAX = 32  # fewer than are in use at once, and the rest would each leave a port in TIME_WAIT
 _IDLE_MAX = 256
 _THREADS_MAX = 32
@@ -46,19 +48,19 @@ class Unreachable(PathError):
 
 
 class BulkConnection:
-    def __init__(self, address: Address, key: bytes, timeout_s: float) -> None:
+    def __init__(self, address: Address, key: bytes, timeout_s: float, encrypt: bool = True) -> None:
         self.address = address
         self.socket = socket.create_connection(address, timeout_s)
         self.timeout_s = timeout_s
         try:
             f.configure(self.socket, timeout_s, timeout_s)
-            self._authenticate(key)
+            self.records = self._authenticate(key, encrypt)
         except BaseException:
             self.socket.close()
             raise
 
     def send(self, message: p.Message, *payload: memoryview) -> None:
-        self.move([memoryview(p.frame(message)), *payload], sending=True)
+        self._in_time(self.records.send(deque([memoryview(p.frame(message)), *payload])))
 
     def expect(self, kind: type[A]) -> A:
         while True:
@@ -68,28 +70,37 @@ class BulkConnection:
                 raise ProtocolError(f"malformed bulk frame: {error}") from None
             if isinstance(answer, kind):
                 return answer
+            if isinstance(answer, f.Damage):
+                raise Garbled
             if not isinstance(answer, f.Busy):
                 raise answer.error() if isinstance(answer, p.Failure) else ProtocolError("unexpected bulk frame")
 
-    def move(self, views: Iterable[memoryview], *, sending: bool) -> None:
-        if not f.pump(self.socket, deque(views), sending):
+    def fill(self, views: deque[memoryview]) -> None:
+        self._in_time(self.records.receive(views))
+
+    def _in_time(self, done: bool) -> None:
+        if not done:
             raise TimeoutError(f"nothing moved for {self.timeout_s:g} s")
 
     def _read(self, nbytes: int) -> bytearray:
         """A length is only the peer's word, so the buffer grows as the bytes come."""
-        self.move([memoryview(data := bytearray(min(nbytes, _READ_BYTES_MAX)))], sending=False)
+        self.fill(deque([memoryview(data := bytearray(min(nbytes, _READ_BYTES_MAX)))]))
         while len(data) < nbytes:
             data += self._read(min(nbytes - len(data), _READ_BYTES_MAX))
         return data
 
-    def _authenticate(self, key: bytes) -> None:
-        hello, ours = bytes(self._read(len(f.HELLO) + f.NONCE_BYTES)), os.urandom(f.NONCE_BYTES)
-        if not hello.startswith(f.HELLO):
+    def _authenticate(self, key: bytes, encrypt: bool) -> Records:
+        from streamq.net.handshake import HELLO, OFFER_BYTES, Handshake  # cryptography loads only in a cluster
+
+        def read(nbytes: int) -> bytes:
+            self._in_time(pump(self.socket, deque([memoryview(data := bytearray(nbytes))]), False))
+            return bytes(data)
+
+        if read(len(HELLO)) != HELLO:
             raise ProtocolError("it does not speak this version of streamq's bulk protocol")
-        nonces = hello[len(f.HELLO) :] + ours
-        self.move([memoryview(ours + f.proof(key, b"reader", nonces))], sending=True)
-        if not hmac.compare_digest(self._read(SEAL_BYTES), f.proof(key, b"holder", nonces)):
-            raise AuthError("it has another token")
+        handshake, theirs = Handshake(b"reader", key, encrypt), read(OFFER_BYTES)
+        self._in_time(pump(self.socket, deque([memoryview(handshake.offer + handshake.proof(theirs))]), True))
+        return handshake.finish(self.socket, theirs, read(SEAL_BYTES))
 
 
 @dataclass(eq=False, repr=False)
@@ -104,19 +115,30 @@ class OpenGrant:
     _open: bool = True
 
     def pull(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
-        """Fill each view from an offset of an excerpt's unit."""
+        """Fill each view from an offset of an excerpt's unit. What is damaged on the way is fetched again."""
+        left, tries = list(ranges), 0
         with self._guard():
-            for first in range(0, len(ranges), _RANGES_PER_PULL_MAX):
-                some = ranges[first : first + _RANGES_PER_PULL_MAX]
-                self._connection.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
-                self._connection.expect(f.Ready)
-                self._connection.move([view for _, _, view in some], sending=False)
+            while some := left[:_RANGES_PER_PULL_MAX]:
+                views = deque([view for _, _, view in some])
+                try:
+                    self._connection.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
+                    self._connection.expect(f.Ready)
+                    self._connection.fill(views)
+                    del left[: len(some)]
+                except Garbled as error:
+                    index, offset, view = left[done := len(some) - len(views)]
+                    gained = len(view) - len(views[0])
+                    left[: done + 1] = [(index, offset + gained, views[0])]
+                    tries = 1 if done or gained else tries + 1
+                    if tries == _TRIES_MAX or self.opened.lent is not None:  # a loan ends with its connection
+                        raise
+                    _warn(self.holder, error)
+                    broken, self._connection = self._connection, self._twin()._connection
+                    f.hang_up(broken.socket)
 
     def pull_beside(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
-        """`pull` on a connection of its own. This grant keeps the units in place, unless it has been cut unnoticed."""
-        with contextlib.closing(self.bulk.open(self.network, self.holder)) as other:
-            if [head.table for head in other.opened.heads] != [head.table for head in self.opened.heads]:
-                raise Unreachable.at(self.holder, self._connection.address, "its units moved in the middle of a read")
+        """`pull` on a connection of its own."""
+        with contextlib.closing(self._twin()) as other:
             other.pull(ranges)
 
     def close(self, *, confirm: bool = False) -> None:
@@ -131,6 +153,15 @@ class OpenGrant:
             self._open = False
             self.bulk.give_back(self._connection)
 
+    def _twin(self) -> OpenGrant:
+        """The grant on another connection. This one keeps the units in place, unless it has been cut unnoticed."""
+        other = self.bulk.open(self.network, self.holder)
+        ours, theirs = ([(head.table, head.nbytes, head.kept) for head in x.opened.heads] for x in (self, other))
+        if ours != theirs:
+            other.close()
+            raise Unreachable.at(self.holder, self._connection.address, "its units moved in the middle of a read")
+        return other
+
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
         if not self._open:
@@ -140,7 +171,7 @@ class OpenGrant:
         except BaseException as error:
             self._open = False
             f.hang_up(self._connection.socket)
-            if isinstance(error, OSError | StreamqError):
+            if isinstance(error, OSError | StreamqError) and not isinstance(error, Unreachable):
                 raise Unreachable.at(self.holder, self._connection.address, error) from None
             raise
 
@@ -200,13 +231,13 @@ class BulkPool:
     def _ask(
         self, network: p.Network, holder: p.Holder, request: p.Message, payload: Sequence[memoryview], kind: type[A]
     ) -> tuple[BulkConnection, A]:
-        """A connection from the pool may have been closed while it lay there, so that failure is not the last word."""
-        address = holder.host or network.catalog_host, holder.port
+        """A connection from the pool may have been closed while it lay there, and any may be damaged: try another."""
+        address, tries = (holder.host or network.catalog_host, holder.port), 0
         while True:
             with self._lock:
                 connection = pooled = self._pop(address, -1) if address in self._idle else None
             try:
-                connection = connection or BulkConnection(address, network.key, network.timeout_s)
+                connection = connection or BulkConnection(address, network.key, network.timeout_s, network.encrypt)
                 connection.send(request, *payload)
                 return connection, connection.expect(kind)
             except BaseException as error:
@@ -214,5 +245,12 @@ class BulkPool:
                     f.hang_up(connection.socket)
                 if not isinstance(error, OSError | StreamqError):
                     raise
-                if pooled is None or not isinstance(error, ConnectionError):
+                broke = isinstance(error, ConnectionError if connection else AuthError | ProtocolError)
+                if not broke or (tries := tries + (pooled is None)) == _TRIES_MAX:
                     raise Unreachable.at(holder, address, error) from None
+                if isinstance(error, Garbled):
+                    _warn(holder, error)
+
+
+def _warn(holder: p.Holder, error: Garbled) -> None:
+    _log.warning("streamq: trying node %r again, as %s", holder.name, str(error))

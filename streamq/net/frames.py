@@ -1,9 +1,6 @@
-"""What a bulk connection says. Frames are as in the control protocol; payload follows some of them, bare.
+"""What a bulk connection says, in records, after its handshake: Open, any number of Pulls, and Done; or Push.
 
-holder  greeting, nonce
-reader  nonce, proof of the key
-holder  proof of the key
-reader  Open, any number of Pulls, Done; or Push
+Frames are as in the control protocol, and payload follows some of them.
 """
 
 from __future__ import annotations
@@ -11,20 +8,14 @@ from __future__ import annotations
 import contextlib
 import socket
 import struct
-from collections import deque
-from itertools import islice
 from typing import Annotated
 
 import msgspec
 
-from streamq.net.access import seal
-from streamq.protocol.messages import GREETING, VERSION, Count, Fabric, Failure, Message, Positive
+from streamq.protocol.messages import Count, Fabric, Failure, Message, Positive
 
-HELLO = GREETING.pack(b"SQBK", VERSION)
-NONCE_BYTES = 16
 LENGTH = struct.Struct("<I")
 INLINE_BYTES_MAX = 128 * 1024  # less than this comes with the heads, which saves a round trip
-_VECTORS_MAX = 1024
 
 
 class Excerpt(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -104,19 +95,19 @@ class Ready(Message):
     pass
 
 
+class Damage(Message):
+    """A record was damaged on its way to the holder, which hangs up."""
+
+
 Request = Open | Pull | Done | Push
-Answer = Opened | Busy | Ready | Failure
+Answer = Opened | Busy | Ready | Damage | Failure
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_answer = msgspec.msgpack.Decoder(Answer).decode
 decode_grant = msgspec.msgpack.Decoder(Grant).decode
 
 
-def proof(key: bytes, side: bytes, nonces: bytes) -> bytes:
-    return seal(key, side + nonces)
-
-
 def configure(sock: socket.socket, patience_s: float, keepalive_s: float) -> None:
-    """The socket blocks in the kernel, for `patience_s` at most, so one call can move a whole batch without the GIL."""
+    """The socket blocks in the kernel, for `patience_s` at most, so one call moves a whole record without the GIL."""
     sock.setblocking(True)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(patience_s), int(patience_s % 1 * 1e6)))
@@ -133,21 +124,3 @@ def hang_up(sock: socket.socket) -> None:
     """The peer learns of it even if a forked child has a copy of the socket."""
     with sock, contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
-
-
-def pump(sock: socket.socket, views: deque[memoryview], sending: bool, flags: int = 0) -> bool:
-    """Send or fill views of bytes, taking each off when it is done. Returns False if the socket ran out of patience."""
-    with contextlib.suppress(BlockingIOError):
-        while views:
-            vectors = list(islice(views, _VECTORS_MAX))
-            if not any(vectors):  # a read of no bytes would still wait for some
-                moved = 0
-            elif sending:
-                moved = sock.sendmsg(vectors, (), flags | socket.MSG_NOSIGNAL)
-            elif not (moved := sock.recvmsg_into(vectors, 0, flags or socket.MSG_WAITALL)[0]):
-                raise ConnectionResetError("the peer closed the connection")
-            while views and moved >= len(views[0]):
-                moved -= len(views.popleft())
-            if moved:
-                views[0] = views[0][moved:]
-    return not views

@@ -1,4 +1,4 @@
-"""Another node's memory to a buffer here, from all the holders at once, with no copy on the way but the kernel's."""
+"""Another node's memory to a buffer here, from all the holders at once."""
 
 from __future__ import annotations
 

@@ -548,6 +548,7 @@ class Network(msgspec.Struct):
     writer: bytes = b""  # the secret by which a remote client pushes
     fabric: tuple[str, str] | None = None  # the kind that this node is on, and its host there
     neighbour: str | None = None  # to a remote client: the last store that joined from its IP address
+    encrypt: bool = True  # whether this node, and so its clients, ask for that on bulk connections
 
 
 class Welcome(Message):

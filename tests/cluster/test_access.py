@@ -1,9 +1,9 @@
 """Who is let in, what they may read, what shows on the wire, and what bad input does to a node."""
 
 import contextlib
-import os
 import random
 import socket
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -17,6 +17,7 @@ from streamq.net import access, tunnel
 from streamq.net import frames as f
 from streamq.net.bulk import BulkConnection
 from streamq.net.excerpts import ExcerptView
+from streamq.net.handshake import HELLO, OFFER_BYTES, Handshake
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 from tests import support
@@ -160,20 +161,20 @@ async def test_a_grant_is_no_use_without_the_token(peer, table):
     with pytest.raises(streamq.AuthError):
         peer.connection(holder, access.bulk_key(access.key_of("guess")))
     first, second = peer.socket(peer.address(holder)), peer.socket(peer.address(holder))
-    ours, theirs = os.urandom(f.NONCE_BYTES), first.recv(64)[len(f.HELLO) :]
+    handshake, theirs = Handshake(b"reader", BULK_KEY, True), first.recv(64)[len(HELLO) :]
     second.recv(64)
     for sock in (first, second):  # the second replays the first
-        sock.sendall(ours + f.proof(BULK_KEY, b"reader", theirs + ours) + p.frame(f.Open(holder.grant, holder.seal)))
+        sock.sendall(handshake.offer + handshake.proof(theirs))
         sock.shutdown(socket.SHUT_WR)
-    assert payload("other").numpy().tobytes() in rest_of(first)
+    assert handshake.finish(first, theirs, rest_of(first))
     assert rest_of(second).strip(b"\0") == b""
 
 
 async def test_a_reader_tells_nothing_to_a_holder_without_the_token(shared):
     def reflect():
         with listener.accept()[0] as sock:
-            sock.sendall(f.HELLO + bytes(f.NONCE_BYTES))
-            sock.sendall(sock.recv(f.NONCE_BYTES + access.SEAL_BYTES, socket.MSG_WAITALL)[f.NONCE_BYTES :])
+            sock.sendall(HELLO + bytes(OFFER_BYTES))
+            sock.sendall(sock.recv(OFFER_BYTES + access.SEAL_BYTES, socket.MSG_WAITALL)[OFFER_BYTES:])
             return rest_of(sock)
 
     with shared.hosts[3].entered(), socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
@@ -190,7 +191,7 @@ async def test_a_reader_gets_only_the_rows_and_fields_of_its_grant(peer, table):
     assert b"other" not in msgspec.msgpack.encode(opened)
     connection.send(f.Pull([(0, start, end - start)]))
     connection.expect(f.Ready)
-    connection.move([memoryview(row := bytearray(end - start))], sending=False)
+    connection.fill(deque([memoryview(row := bytearray(end - start))]))
     assert row == payload("k1", 256 * KiB).numpy().tobytes()
     outside = [(0, start - 1, 1), (0, end, 1), (0, start, end - start + 1), (0, 0, 64), (1, start, 1), (0, 1 << 62, 1)]
     for messages in [*([f.Pull([(0, start, 8), each])] for each in outside), [f.Done(), f.Pull([(0, start, 8)])]]:
@@ -261,7 +262,7 @@ async def test_a_malformed_frame_gets_an_error_and_harms_nobody_else(peer, table
     for name, frame in MALFORMED.items():
         assert isinstance(peer.client().ask(frame).error(), streamq.ProtocolError), name
         for connection in (peer.connection(), peer.opened(holder)[0]):
-            connection.socket.sendall(frame)
+            connection.records.send(deque([memoryview(frame)]))
             with pytest.raises(streamq.ProtocolError, match="bulk frame"):
                 connection.expect(f.Ready)
 
@@ -307,13 +308,13 @@ async def test_bytes_from_one_who_has_no_token_get_nothing(shared, peer, table):
             (sock := peer.socket((shared.hosts[0].ip, port))).sendall(data)
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_WR)
-            assert len(answer := rest_of(sock)) <= 64 and p.MAGIC not in answer
+            assert len(answer := rest_of(sock)) <= 80 and p.MAGIC not in answer
 
 
 async def test_a_bulk_connection_that_never_proves_itself_is_closed(cluster):
     await cluster.start(0, node_timeout=1)
     with contextlib.ExitStack() as resources:
-        assert rest_of(Peer(cluster, resources).socket((cluster.hosts[0].ip, BULK_PORT))).startswith(f.HELLO)
+        assert rest_of(Peer(cluster, resources).socket((cluster.hosts[0].ip, BULK_PORT))).startswith(HELLO)
 
 
 def captured(tap):
@@ -324,22 +325,25 @@ def captured(tap):
     return b"".join(packets)
 
 
-async def test_the_wire_shows_payload_but_no_secret_and_no_key_or_tag(cluster):
+@pytest.mark.parametrize("without", [(), (0,), (0, 1)], ids=["by-default", "one-node-without", "both-without"])
+async def test_the_wire_shows_no_secret_key_or_tag_and_payload_only_if_both_ends_say_so(cluster, without):
     with contextlib.ExitStack() as resources:
         taps = []
         for host in cluster.hosts[:2]:
             with host.entered():
                 taps.append(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ETH_P_ALL)))
             resources.enter_context(taps[-1]).setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 32 * MiB)
-        nodes = await cluster.start(1)
+        own, store = ("false" if index in without else None for index in range(2))
+        nodes = await cluster.start(1, catalog={"encrypt": own}, encrypt=store)
         streams = await cluster.streams(cluster.hosts[1], cluster.hosts[3], keep=True, replicas=2)
         for index, stream in enumerate(streams):
-            await stream.put(f"private-key-{index}", {"x": "public value"}, tags={"tag": "private tag"})
-            assert (await streams[1 - index].get([f"private-key-{index}"]))["x"] == ["public value"]
+            await stream.put(f"private-key-{index}", {"x": "a value"}, tags={"tag": "private tag"})
+            assert (await streams[1 - index].get([f"private-key-{index}"]))["x"] == ["a value"]
         with pytest.raises(streamq.AuthError):
             await cluster.connect(cluster.hosts[3], token=f"{TOKEN}!")
-        wire = b"".join(map(captured, taps))
-    assert b"public value" in wire and b"CURVE" in wire and b"private" not in wire
+        wire = captured(taps[0]) + (at_store := captured(taps[1]))
+    assert b"CURVE" in wire and b"private" not in wire
+    assert (b"a value" in at_store) == (len(without) == 2) and (without or b"a value" not in wire)
     shown = [wire, repr(await cluster.stats()).encode(), *(node.log.read_bytes() for node in nodes)]
     curve_keys = [access.curve_pair(KEY, side)[1] for side in (b"client", b"server")]
     for secret in (TOKEN.encode(), KEY, BULK_KEY, *curve_keys, *map(zmq.utils.z85.decode, curve_keys)):

@@ -52,6 +52,7 @@ def open_hub(
             port,
             bulk_key(options.key),
             options.node_timeout_s,
+            encrypt=options.encrypt,
         )
         bulk, own = node.network_up(listener, network, split_tcp(address)[0]), roster.members[m.CATALOG_NODE]
         own.name, own.bulk = network.node, m.BulkAddress("", port, bulk.grant_key)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import logging
-import os
 import secrets
 import socket
 import time
@@ -27,6 +25,7 @@ from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, S
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES, is_sealed
 from streamq.net.excerpts import Cutting
+from streamq.net.records import Garbled, Records, pump
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, format_size
 from streamq.tiers import diskio
@@ -38,6 +37,7 @@ _ON_THE_LOOP_BYTES_MAX = 1280 * KiB
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
 _THREADS = 16
 _SLOW_READ_S = 1.0
+_DONTWAIT = int(socket.MSG_DONTWAIT)
 
 
 class BulkServer:
@@ -45,7 +45,7 @@ class BulkServer:
         self.tiers = tiers
         self.lender = lender
         self.timeout_s = network.timeout_s
-        self.key = network.key
+        self.key, self.encrypt = network.key, network.encrypt
         self.port: int = listener.getsockname()[1]
         self.grant_key = secrets.token_bytes(32)
         self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
@@ -78,6 +78,8 @@ class BulkServer:
 
 
 class _Caller:
+    _records: Records  # once it has proved itself
+
     def __init__(self, server: BulkServer, sock: socket.socket, address: str) -> None:
         self.address = address
         self._server = server
@@ -96,12 +98,11 @@ class _Caller:
     async def serve(self) -> None:
         self._server.connections += 1
         try:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, AuthError):
                 f.configure(self._socket, _THREAD_PATIENCE_S, self._timeout_s)
                 with anyio.fail_after(self._timeout_s):
-                    trusted = await self._authenticate()
-                if trusted:
-                    await self._converse()
+                    await self._authenticate()
+                await self._converse()
         except Exception:  # noqa: BLE001 - one peer must not stop the node
             _log.exception("a bulk request failed inside the engine")
         finally:
@@ -109,14 +110,23 @@ class _Caller:
             f.hang_up(self._socket)
             self._let_go()
 
-    async def _authenticate(self) -> bool:
-        key, ours = self._server.key, os.urandom(f.NONCE_BYTES)
-        await self._move([memoryview(f.HELLO + ours)], True)
-        theirs = bytes(await self._read(f.NONCE_BYTES + SEAL_BYTES))
-        nonces = ours + theirs[: f.NONCE_BYTES]
-        trusted = hmac.compare_digest(theirs[f.NONCE_BYTES :], f.proof(key, b"reader", nonces))
-        await self._move([memoryview(f.proof(key, b"holder", nonces) if trusted else bytes(SEAL_BYTES))], True)
-        return trusted
+    async def _authenticate(self) -> None:
+        from streamq.net.handshake import HELLO, OFFER_BYTES, Handshake  # cryptography loads only in a cluster
+
+        async def move(data: bytes | bytearray, sending: bool) -> None:
+            views = deque([memoryview(data)])
+            while not pump(self._socket, views, sending, _DONTWAIT):
+                await self._ready(sending)
+
+        handshake, proof = Handshake(b"holder", self._server.key, self._server.encrypt), bytes(SEAL_BYTES)
+        await move(HELLO + handshake.offer, True)
+        await move(answer := bytearray(OFFER_BYTES + SEAL_BYTES), False)
+        try:
+            theirs = bytes(answer[:OFFER_BYTES])
+            self._records = handshake.finish(self._socket, theirs, bytes(answer[OFFER_BYTES:]))
+            proof = handshake.proof(theirs)
+        finally:
+            await move(proof, True)
 
     async def _converse(self) -> None:
         try:
@@ -132,6 +142,9 @@ class _Caller:
                     self._let_go()
                     if request.confirm:
                         await self._send(f.Ready())
+        except Garbled as error:
+            _log.warning("hanging up on %s, which will try again, as %s", self.address, error)
+            await self._send(f.Damage())
         except StreamqError as error:
             await self._send(p.Failure.of(0, error))
 
@@ -230,7 +243,7 @@ class _Caller:
         def beat() -> None:
             nonlocal timer
             with contextlib.suppress(OSError):
-                self._socket.send(p.frame(f.Busy()), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                self._records.send(deque([memoryview(p.frame(f.Busy()))]), _DONTWAIT)
             timer = self._loop.call_later(self._timeout_s / 4, beat)
 
         timer = self._loop.call_later(self._timeout_s / 4, beat)
@@ -282,10 +295,9 @@ class _Caller:
 
     async def _move(self, vectors: list[memoryview], sending: bool) -> None:
         views, large = deque(vectors), sum(map(len, vectors)) > _ON_THE_LOOP_BYTES_MAX
+        move = self._records.send if sending else self._records.receive
         while not (
-            await self._loop.run_in_executor(self._server.threads, f.pump, self._socket, views, sending)
-            if large
-            else f.pump(self._socket, views, sending, socket.MSG_DONTWAIT)
+            await self._loop.run_in_executor(self._server.threads, move, views) if large else move(views, _DONTWAIT)
         ):
             await self._ready(sending)
 

@@ -17,7 +17,7 @@ from streamq.engine.node.tiers.copies import NO_ID, Copy
 from streamq.engine.node.tiers.tiers import Tiers
 from streamq.engine.pins import Pin
 from streamq.errors import CapacityError, StreamqError, Timeout
-from streamq.net.bulk import BulkPool, OpenGrant
+from streamq.net.bulk import BulkPool, OpenGrant, Unreachable
 from streamq.net.excerpts import ExcerptView
 from streamq.net.frames import decode_grant
 from streamq.protocol import messages as p
@@ -65,7 +65,8 @@ class Fetcher:
                     copies.append(Copy(unit.id, unit.rows, head.nbytes, offset, head.kept))
                 await self._pull(visit, [(index, 0, self._inventory.memory(copy)) for index, copy in enumerate(copies)])
                 if holder.node == CATALOG_NODE:  # so that their room is free as soon as the catalog has moved them
-                    await self._in_thread(lambda: visit.close(confirm=True))
+                    with contextlib.suppress(Unreachable):  # the bytes are all here, and checked
+                        await self._in_thread(lambda: visit.close(confirm=True))
             for copy in copies:
                 if copy.id not in self._inventory.by_id:
                     self._inventory.keep(copy)

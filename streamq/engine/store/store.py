@@ -71,6 +71,7 @@ class Store:
         port, catalog_host = listener.getsockname()[1], split_tcp(options.join)[0]
         name = options.name or f"{socket.gethostname()}:{port}"
         network = p.Network(options.join, "", name, catalog_host, 0, bulk_key(options.key), options.node_timeout_s)
+        network.encrypt = options.encrypt
         bulk = m.BulkAddress("" if beside_catalog else host, port, node.network_up(listener, network, host).grant_key)
         self._outbox += m.GREETING
         self.send(m.Join(name, bulk, self._report(), segments, owner, _PROCESS))
