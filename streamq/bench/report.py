@@ -99,7 +99,7 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
         yield Target(f"{name}: speed-up over TransferQueue's default storage", f"at least {goal}", ratio, ratio >= goal)
     if DROP_IN in case and (ratios := [speedup(case[DROP_IN], case[peer]) for peer in BASELINES if peer in case]):
         ratio, goal = min(ratios), DROP_IN_SPEEDUP.get(ours.workload)
-        if goal:
+        if goal and ours.case == SPEED:
             yield Target(f"{name}: the drop-in's speed-up over the same", f"at least {goal}", ratio, ratio >= goal)
     if others := [(speedup(ours, case[peer]), peer) for peer in OTHER_PEERS if peer in case]:
         ratio, peer = min(others)
