@@ -63,6 +63,8 @@ def seeds() -> Iterator[bytes]:
         p.Follow(3, "s", 1.0, 1, "a0", "z", 0),
         commit(["a0"], "z", edits=[chunk]), commit(["a0"], edits=[p.Edit(None, ["z"], True, "why")]), p.Release(3),
         p.Get(4, "s", keys, ["x"]), p.Release(4), p.Describe(5, "s", keys), p.ListLoose(5), p.Pace(6, "s", 1.0, 2),
+        p.Claim(9, "s", 1.0, "t", "0/0", ["x"], 2, 2, True), p.Survey(10, "s", ["x"], "t"), p.Locate(11, "s", [0, 9]),
+        p.Unclaim(12, "s", None),
         p.ListTags(7, "s", 1.0, None, True), p.Withdraw(6), True, p.Finish(8, "s", "why"), stats,
     ])  # fmt: skip
     scripts.append([

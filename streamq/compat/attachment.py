@@ -10,13 +10,14 @@ from typing import Any
 import anyio
 
 from streamq import Stream
+from streamq.compat.conventions import Conventions
 from streamq.compat.engines import reach_engine
 from streamq.compat.membership import Membership, join_job, tell_children
 from streamq.compat.settings import PARENTS_ENGINE, Settings
 from streamq.errors import StreamqError
 from streamq.inner.bridge import Bridge
 from streamq.inner.jobs import TEMPORARY, job_of, prefix_of
-from streamq.inner.tables import Loose, Tables, is_deleted
+from streamq.inner.tables import Tables, is_deleted
 
 _log = logging.getLogger(__name__)
 _END_PATIENCE_S = 10.0
@@ -26,7 +27,10 @@ _NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every proc
 class Attachment:
     """It need not be closed. So `stack` holds plain callbacks: a generator would be finalised at exit, and hang."""
 
-    def __init__(self, settings: Settings, loose: Loose, may_start: bool, resumed: Membership | None = None) -> None:
+    def __init__(
+        self, settings: Settings, may_start: bool, resumed: Membership | None = None, *, describing: bool = False
+    ) -> None:
+        self.conventions = Conventions()
         self.pid = os.getpid()
         self._stays_in_job = resumed is not None
         self.bridge = Bridge()
@@ -45,7 +49,7 @@ class Attachment:
                 self.note({"durable": True})
             if settings.durable and ends_job:
                 _log.warning("streamq: these partitions end with this job: to keep them for the next, set STREAMQ_JOB")
-            self.tables = Tables(self.client, self.job, loose, bool(self.notes().get("durable")))
+            self.tables = Tables(self.client, self.job, describing, bool(self.notes().get("durable")))
             self.stack = stack.pop_all()
 
     @property
@@ -69,6 +73,16 @@ class Attachment:
 
         self.bridge.call(write())
 
+    def note_until_closed(self, notes: dict[str, Any]) -> None:
+        """An engine that outlives this job would otherwise give them to the next of its name."""
+        self.note(notes)
+
+        @self.stack.callback
+        def withdraw() -> None:
+            if not self.is_over:
+                with contextlib.suppress(StreamqError):
+                    self.note(dict.fromkeys(notes))
+
     def close(self, *, stay_in_job: bool = False) -> None:
         if self.pid == os.getpid():
             self._stays_in_job = stay_in_job
@@ -86,6 +100,7 @@ class Attachment:
     async def _end_job(self) -> None:
         """If the engine is away, it deletes them itself, later."""
         with anyio.move_on_after(_END_PATIENCE_S), contextlib.suppress(StreamqError):
+            await self.client.delete_stream(self._notes.name)  # first, so that the others hear why the rest go
             for name in await self.client.streams():
                 if job_of(name) == self.job:
                     await self.client.delete_stream(name)

@@ -12,7 +12,7 @@ from streamq.config.sources import check_options, configure
 from streamq.errors import UsageError
 
 BACKEND = "StreamQ"
-_OWN_OPTIONS = ("address", "durable", "job")
+_OWN_OPTIONS = ("address", "dense_rows", "durable", "job")
 PARENTS_ENGINE = "_STREAMQ_TRANSFER_QUEUE_ENGINE"  # how the children of a process find the engine that it is on
 PARENTS_JOB = "_STREAMQ_TRANSFER_QUEUE_JOB"  # and the job that it is in
 IN_WORKER = "_STREAMQ_IN_RAY_WORKER"  # set in a switched Ray worker, and so in its children
@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     durable: bool
     metrics_port: int | None
     job: str | None  # whose partitions to use, if that was asked for
+    dense_rows: bool | None = None
 
     @property
     def client(self) -> dict[str, Any]:
@@ -46,26 +47,30 @@ def variables() -> dict[str, str]:
 
 
 def read_settings(conf: Mapping[str, Any] | None) -> Settings:
-    """TransferQueue's own options are accepted, and only those for SSD offload and metrics have an effect."""
+    """Of TransferQueue's own options, this reads those for SSD offload and metrics."""
     if conf is not None and not isinstance(conf, Mapping):
         raise UsageError(f"the config must be a mapping or a DictConfig, not a {type(conf).__qualname__}")
-    own = _section(conf, "backend", BACKEND)
+    own = section(conf, "backend", BACKEND)
     check_options(own, [*OPTIONS, "config", *_OWN_OPTIONS], f"backend.{BACKEND}")
     options = {name: value for name in _OWN_OPTIONS if (value := os.environ.get(f"STREAMQ_{name.upper()}"))}
     options.update({name: value for name, value in own.items() if value is not None})
     configured = configure(**{name: value for name, value in options.items() if name not in _OWN_OPTIONS}).values
-    offload = _section(conf, "backend", "SimpleStorage", "ssd_offload")
+    offload = section(conf, "backend", "SimpleStorage", "ssd_offload")
     if offload.get("enabled") and offload.get("path") and "spill_dir" not in configured:
         options["spill_dir"] = offload["path"]
     address, job = options.pop("address", None), _job(options.pop("job", None))
-    durable = _FLAGS.get(str(options.pop("durable", "data_dir" in configured)).lower())
-    if durable is None:
-        raise UsageError(f"backend.{BACKEND}.durable and STREAMQ_DURABLE take true or false")
+    durable, dense = _flag("durable", options.pop("durable", "data_dir" in configured)), options.pop("dense_rows", None)
     if durable and not address and "data_dir" not in configured:
         raise UsageError(f"backend.{BACKEND}.durable needs a data_dir")
-    metrics = _section(conf, "metrics")
+    metrics = section(conf, "metrics")
     port = _port(metrics.get("port") or 0) if metrics.get("enabled") else None
-    return Settings(options, address, durable, port, job)
+    return Settings(options, address, durable, port, job, None if dense is None else _flag("dense_rows", dense))
+
+
+def _flag(name: str, value: Any) -> bool:
+    if (flag := _FLAGS.get(str(value).lower())) is None:
+        raise UsageError(f"backend.{BACKEND}.{name} and STREAMQ_{name.upper()} take true or false")
+    return flag
 
 
 def _job(job: Any) -> str | None:
@@ -76,7 +81,7 @@ def _job(job: Any) -> str | None:
     return name
 
 
-def _section(conf: Any, *path: str) -> Mapping[str, Any]:
+def section(conf: Any, *path: str) -> Mapping[str, Any]:
     for depth, name in enumerate(path, 1):
         conf = (conf or {}).get(name) or {}
         if not isinstance(conf, Mapping):

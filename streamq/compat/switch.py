@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from streamq.compat import settings
-from streamq.compat.unoffered import missing_name
+from streamq.compat.unoffered import missing_import
 from streamq.errors import UsageError
 
 DROP_IN = "streamq.compat.transfer_queue"
@@ -27,7 +27,11 @@ _REPLACEMENTS = {
     "transfer_queue": DROP_IN,
     "verl.experimental.fully_async_policy.message_queue": "streamq.integrations.verl.message_queue",
 }
-_SUBMODULES = ("client", "interface", "metadata")  # whose names the drop-in has at its top
+_SUBMODULES = (  # whose names the drop-in has at its top
+    "client", "interface", "metadata", "storage", "sampler", "sampler.base", "sampler.grpo_group_n_sampler",
+    "sampler.rank_aware_sampler", "sampler.sequential_sampler",
+)  # fmt: skip
+_UTILS = ("utils", "utils.common", "utils.logging_utils")
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
 _RAY_HOOK, _RAY_UV = "RAY_RUNTIME_ENV_HOOK", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 SUBMIT_HOOK = "RAY_JOB_SUBMIT_HOOK"
@@ -145,18 +149,21 @@ class _Replacer(MetaPathFinder, Loader):
     def __init__(self, names: Sequence[str]) -> None:
         self._targets = {name: target for name, target in _REPLACEMENTS.items() if name in names}
         self._targets.update({f"transfer_queue.{name}": DROP_IN for name in _SUBMODULES})
+        self._targets.update({f"transfer_queue.{name}": f"{DROP_IN}.{name}" for name in _UTILS})
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if fullname in self._targets:
-            return ModuleSpec(fullname, self)
+            return ModuleSpec(fullname, self, is_package=True)
+        package, _, name = fullname.rpartition(".")
+        if package == DROP_IN and name[:1].isupper() and (error := missing_import(name)):
+            raise error  # `from ... import` looks for a submodule once it has found no attribute
         if fullname.startswith("transfer_queue."):
-            error = missing_name(fullname.partition(".")[2])
-            raise error if isinstance(error, ImportError) else ModuleNotFoundError(f"No module named {fullname!r}")
+            raise missing_import(fullname.partition(".")[2]) or ModuleNotFoundError(f"No module named {fullname!r}")
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__.startswith("transfer_queue."):
-            drop_in = importlib.import_module(DROP_IN)
-            vars(module).update({name: getattr(drop_in, name) for name in drop_in.__all__})
+        target = importlib.import_module(self._targets[module.__name__])
+        if module.__name__.removeprefix("transfer_queue.") in _SUBMODULES:
+            vars(module).update({name: getattr(target, name) for name in target.__all__})
         else:
-            sys.modules[module.__name__] = importlib.import_module(self._targets[module.__name__])
+            sys.modules[module.__name__] = target

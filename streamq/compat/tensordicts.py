@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -26,7 +30,7 @@ def from_tensordict(data: TensorDictBase, rows: int, parser: Parser | None = Non
         raise UsageError(f"the fields must be a TensorDict, not a {type(data).__qualname__}")
     if data.batch_size[:1] != (rows,):
         raise UsageError(f"there are {rows} keys, but the fields have the batch size {list(data.batch_size)}")
-    given = dict(data.items()) if parser is None else _parsed(dict(data.items()), parser)
+    given = dict(data.items()) if parser is None else _parsed(dict(data.items()), rows, parser)
     columns = {name: _column(name, column, rows) for name, column in given.items()}
     if rows == 1:
         return captured({name: column[0] for name, column in columns.items()}, columns=False)
@@ -44,30 +48,45 @@ def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, 
     return from_tensordict(containers.tensordict(columns, 1), 1, parser)
 
 
-def _parsed(columns: dict[str, Any], parser: Parser) -> dict[str, Any]:
+def _parsed(columns: dict[str, Any], rows: int, parser: Parser) -> dict[str, Any]:
+    """As in a storage unit, the parser has its own copy of the data, on the CPU, and a thread with no event loop."""
     if not callable(parser):
         raise UsageError(f"data_parser must be callable, not a {type(parser).__qualname__}")
-    parsed = parser({name: containers.rows_of(c) if _is_nested(c) else c for name, c in columns.items()})
+    given = {name: _copied(_rows(name, column, rows)) for name, column in columns.items()}
+    with ThreadPoolExecutor(1, "streamq-parser") as thread:
+        parsed = thread.submit(parser, given).result()
     if not isinstance(parsed, dict) or parsed.keys() != columns.keys():
         raise UsageError(f"data_parser must return a dict of the fields that it was given: {sorted(columns)}")
     return parsed
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if type(value) is dict:
+        return {name: _copied(item) for name, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else copy.deepcopy(value)
 
 
 def _is_nested(column: Any) -> bool:
     return isinstance(column, torch.Tensor) and column.is_nested
 
 
-def _column(name: str, column: Any, rows: int) -> Any:
+def _rows(name: str, column: Any, rows: int) -> Any:
+    """A dense tensor, or a list."""
     if type(column) is NonTensorStack:
         column = containers.values_of(column)
     elif _is_nested(column):
         column = containers.rows_of(column)
-        if len(column) == rows:
-            return column
     elif type(column) is torch.Tensor and column.shape[:1] == (rows,):
         return column
-    if type(column) is not list or len(column) != rows:
-        column = as_columns({name: column}, rows)[name]
+    return column if type(column) is list and len(column) == rows else as_columns({name: column}, rows)[name]
+
+
+def _column(name: str, column: Any, rows: int) -> Any:
+    if _is_nested(column):
+        return _rows(name, column, rows)
+    column = _rows(name, column, rows)
     if rows == 1 or type(column) is not list or _is_uniform(column):
         return column
     try:
@@ -83,38 +102,58 @@ def _is_uniform(values: list[Any]) -> bool:
     return len({(v.dtype, not v.ndim) if isinstance(v, torch.Tensor) else None for v in values if v is not None}) == 1
 
 
-def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]]) -> TensorDict:
-    """Columns in the order of their names. `mixed` has the rows of those that could not be read as one."""
-    columns = {name: _built(contents, name) for name in contents.columns}
-    columns.update({name: _packed(name, rows) for name, rows in mixed.items()})
+def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]], dense: bool = False) -> TensorDict:
+    """Columns in the order of their names. `mixed` has the rows of those that could not be read as one.
+
+    With `dense`, rows of equal shape make a plain tensor, and not a jagged one.
+    """
+    columns = {name: _built(contents, name, dense) for name in contents.columns}
+    columns.update({name: _packed(name, rows, dense) for name, rows in mixed.items()})
     return containers.tensordict(dict(sorted(columns.items())), len(contents.plan.keys) if columns else 0)
 
 
-def _built(contents: Contents, name: str) -> Any:
+def _built(contents: Contents, name: str, dense: bool) -> Any:
     if has_none(contents, name):
         return containers.stack(rows_in(contents, name))
     built = contents.build(name)
     if not isinstance(built, Ragged):
-        return _packed(name, built) if isinstance(built, list) else built
+        return _packed(name, built, dense) if isinstance(built, list) else built
+    if dense and len(set(map(tuple, built.shapes))) == 1:
+        return built.values.view(len(built), *built.shapes[0])
     if (lengths := flat_lengths(built)) is not None:
         return containers.jagged(built.values, built.offsets, lengths, 0)
     shapes: Any = built.shapes
     if _ragged_dim(name, shapes) != 0:
-        return _packed(name, list(built))
+        return _packed(name, list(built), dense)
     lengths = [shape[0] for shape in shapes]
     return containers.jagged(built.values.view(sum(lengths), *shapes[0][1:]), _offsets(lengths), lengths, 0)
 
 
-def _packed(name: str, rows: list[Any]) -> Any:
-    if not all(isinstance(row, torch.Tensor) for row in rows) or len({(row.dtype, row.ndim) for row in rows}) > 1:
+def _packed(name: str, rows: list[Any], dense: bool) -> Any:
+    if not all(isinstance(row, torch.Tensor) for row in rows) or len({row.ndim for row in rows}) > 1:
         return containers.stack(rows)
     with OneThread():
-        if not rows[0].ndim:
+        if len(dtypes := {row.dtype for row in rows}) > 1:
+            rows = _widened(name, rows, dtypes)
+        if not rows[0].ndim or (dense and len({row.shape for row in rows}) == 1):
             return torch.stack(rows)
         if (dim := _ragged_dim(name, [row.shape for row in rows])) is None:
             return torch.nested.as_nested_tensor(rows, layout=torch.strided)
         lengths = [row.shape[dim] for row in rows]
         return containers.jagged(torch.cat(rows, dim), _offsets(lengths), lengths, dim)
+
+
+def _widened(name: str, rows: list[torch.Tensor], dtypes: set[torch.dtype]) -> list[torch.Tensor]:
+    """The rows in one dtype, which must hold every value exactly."""
+    with contextlib.suppress(RuntimeError):  # torch promotes only some pairs
+        common = reduce(torch.promote_types, dtypes)
+        wide = [row.to(common) for row in rows]
+        if all(old.is_floating_point() or new.to(old.dtype).equal(old) for old, new in zip(rows, wide, strict=True)):
+            return wide
+    raise SchemaError(
+        f"the rows of field {name!r} are {' and '.join(sorted(map(str, dtypes)))}, and a cast would change a value: "
+        "put them in one dtype, or get them separately"
+    )
 
 
 def _ragged_dim(name: str, shapes: Sequence[Sequence[int]]) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from streamq.client.arguments import as_columns, check_tags
+from streamq.client.arguments import as_columns, check_integer, check_names, check_tags
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.ragged import Ragged
 from streamq.client.batch.resolve import Tensors
@@ -15,7 +15,10 @@ from streamq.client.write.capture import capture
 from streamq.devices import cards_in_use
 from streamq.units.values import ValueCodec
 
-__all__ = ["CODEC", "Contents", "as_columns", "captured", "check_tags", "flat_lengths", "has_none", "rows_in"]
+__all__ = [
+    "CODEC", "Contents", "as_columns", "captured", "cards_in_use", "check_integer", "check_names", "check_tags",
+    "flat_lengths", "has_none", "rows_in",
+]  # fmt: skip
 CODEC = ValueCodec(allow_pickle=True)
 
 

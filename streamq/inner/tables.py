@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from streamq.client.arguments import check_name, check_names
+from streamq.client.arguments import check_integer, check_name, check_names
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.resolve import MixedField
 from streamq.client.client import Client
@@ -13,12 +14,14 @@ from streamq.client.stream import Stream
 from streamq.client.watch import TagChanges
 from streamq.config.arguments import Directory
 from streamq.config.options import absolute_path
-from streamq.errors import CapacityError, UsageError, stream_deleted
+from streamq.errors import CapacityError, StreamClosed, UsageError, stream_deleted
 from streamq.inner.columns import rows_in
 from streamq.protocol import messages as p
 from streamq.protocol.jobs import job_of, prefix_of
 
-Loose = p.Loose
+Census = p.Census
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Described(NamedTuple):
@@ -27,16 +30,35 @@ class Described(NamedTuple):
     fields: list[str]
     tags: list[p.Tags]
     absent: list[str]
+    indexes: list[int]
+
+
+def outlasting_drops(
+    method: Callable[Concatenate[Tables, str, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Tables, str, P], Coroutine[Any, Any, T]]:
+    """If another process drops the table meanwhile, the call goes to the new, empty table of that name."""
+
+    @functools.wraps(method)
+    async def again(tables: Tables, table: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            stream = await tables.open(table)
+            try:
+                return await method(tables, table, *args, **kwargs)
+            except StreamClosed:
+                if not is_deleted(stream):
+                    raise
+
+    return again
 
 
 class Tables:
     """One job's."""
 
-    def __init__(self, client: Client, job: str, loose: Loose, durable: bool) -> None:
+    def __init__(self, client: Client, job: str, describing: bool, durable: bool) -> None:
         self.client = client
         self._job, self._prefix = job, prefix_of(job)
         self._channel = client._channel
-        self._loose: Loose = loose
+        self._describing = describing  # whether `put` will be used
         self._durable = durable or None
         self._streams: dict[str, Stream] = {}
 
@@ -46,21 +68,36 @@ class Tables:
         return self._channel.failure is not None
 
     async def open(self, table: str) -> Stream:
-        if (stream := self._streams.get(check_name(table, "partition id"))) is None:
-            if job_of(name := check_name(self._prefix + table, "partition's stream name")) != self._job:
-                raise UsageError(f"partition id {table!r} is the name of another job's stream: choose another")
-            request = p.Attach(0, name, None, True, self._durable, self._loose)
-            stream = self._streams[table] = await self.client._open(request)
-            stream._coalescer.describing = self._loose == "kinds"
+        if (stream := self._streams.get(check_name(table, "partition id"))) is None or is_deleted(stream):
+            for name in [name for name, other in self._streams.items() if is_deleted(other)]:
+                self.client._streams.pop(self._streams.pop(name).name, None)
+            stream = await self.client._open(p.Attach(0, self._name_of(table), None, True, self._durable, "kinds"))
+            stream._coalescer.describing = self._describing
+            self._streams[table] = stream
         return stream
+
+    async def drop(self, table: str) -> None:
+        await self.client.delete_stream(self._name_of(table))
+
+    def _name_of(self, table: str) -> str:
+        name = check_name(self._prefix + check_name(table, "partition id"), "partition's stream name")
+        if job_of(name) != self._job:
+            raise UsageError(f"partition id {table!r} is the name of another job's stream: choose another")
+        return name
 
     async def names(self) -> list[str]:
         """The tables that have been written to. It raises, once, if another process's put has found no room."""
         return [name.removeprefix(self._prefix) for name in await self._channel.call(p.ListLoose(0, self._job))]
 
+    @outlasting_drops
     async def list_tags(self, table: str, since: str | None = None) -> TagChanges:
         return await (await self.open(table)).list_tags(since)
 
+    @outlasting_drops
+    async def wait_tags(self, table: str, since: str | None, timeout: float) -> TagChanges:
+        return await (await self.open(table)).wait_tags(since, timeout=timeout)
+
+    @outlasting_drops
     async def write(
         self,
         table: str,
@@ -95,12 +132,36 @@ class Tables:
         if not described.absent:
             return described
         # A reader has cleared the keys since the write, so report what was written.
-        return Described(sorted(values), [row or {} for row in tags or [None] * len(keys)], [])
+        return Described(sorted(values), [row or {} for row in tags or [None] * len(keys)], [], described.indexes)
 
     async def describe(self, table: str, keys: list[str]) -> Described:
-        stream = await self.open(table)
-        return _described(keys, await stream._channel.call(p.Describe(0, stream.name, check_names(keys, "key"))), 0)
+        return _described(keys, await self._ask(table, p.Describe, check_names(keys, "key")), 0)
 
+    async def locate(self, table: str, indexes: Sequence[int]) -> list[str | None]:
+        checked = [check_integer(index, 0, "a global index is a whole number, 0 or more") for index in indexes]
+        return list(await self._ask(table, p.Locate, checked))
+
+    async def survey(self, table: str, fields: list[str], task: str | None) -> Census | None:
+        answer = await self._ask(table, p.Survey, fields, _task(task))
+        return None if answer is None else Census(*answer)
+
+    async def claim(
+        self, table: str, task: str, ticket: str, fields: list[str], size: int, group: int, timeout: float | None
+    ) -> tuple[list[str], Described]:
+        """As `Claim`. With no `timeout`, it does not wait."""
+        terms = _task(task), check_name(ticket, "dp_rank and batch_index"), fields, size, group, timeout is not None
+        keys, description = await self._ask(table, p.Claim, timeout, *terms)
+        return keys, _described(keys, description, 0)
+
+    async def unclaim(self, table: str, task: str | None) -> None:
+        await self._ask(table, p.Unclaim, _task(task))
+
+    @outlasting_drops
+    async def _ask(self, table: str, kind: Callable[..., p.Call], *arguments: Any) -> Any:
+        stream = await self.open(table)
+        return await stream._channel.call(kind(0, stream.name, *arguments))
+
+    @outlasting_drops
     async def get(
         self, table: str, keys: list[str], fields: list[str] | None, if_common: bool
     ) -> tuple[Contents, dict[str, list[Any]]]:
@@ -122,6 +183,7 @@ class Tables:
                 assert contents is not None
                 return contents, mixed
 
+    @outlasting_drops
     async def delete(self, table: str, keys: list[str]) -> None:
         await (await self.open(table)).delete(keys)
 
@@ -138,10 +200,15 @@ def is_deleted(stream: Stream) -> bool:
     return stream._channel.opened.gone is stream_deleted
 
 
+def _task(name: str | None) -> str | None:
+    return None if name is None else check_name(name, "task name")
+
+
 def _described(keys: list[str], description: Any, first: int) -> Described:
-    fieldsets, indexes, tags = description
-    indexes, tags = indexes[first : first + len(keys)], tags[first : first + len(keys)]
-    distinct = set(indexes)
-    absent = [key for key, index in zip(keys, indexes, strict=True) if index is None] if None in distinct else []
-    one, *others = [fieldsets[index] for index in distinct if index is not None] or [[]]
-    return Described(sorted(set(one).intersection(*others) if others else one), [row or {} for row in tags], absent)
+    fieldsets, *columns = description
+    fields, tags, indexes = (column[first : first + len(keys)] for column in columns)
+    distinct = set(fields)
+    absent = [key for key, at in zip(keys, fields, strict=True) if at is None] if None in distinct else []
+    one, *others = [fieldsets[at] for at in distinct if at is not None] or [[]]
+    common = sorted(set(one).intersection(*others) if others else one)
+    return Described(common, [row or {} for row in tags], absent, indexes)

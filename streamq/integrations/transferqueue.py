@@ -42,7 +42,7 @@ class _Whereabouts:
 
 def _start(conf: Any) -> _Whereabouts:
     settings = read_settings({"backend": conf.backend})
-    _started[os.getpid()] = attachment = Attachment(settings, "dtypes", may_start=True)
+    _started[os.getpid()] = attachment = Attachment(settings, may_start=True)
     conf.backend[BACKEND] = {"whereabouts": (whereabouts := _Whereabouts(settings._replace(job=attachment.job)))}
     return whereabouts
 
@@ -50,7 +50,7 @@ def _start(conf: Any) -> _Whereabouts:
 class StreamQStorageManager(StorageManager):  # type: ignore[misc]
     def __init__(self, controller_info: Any, config: Any, zmq_context: Any = None) -> None:
         started = _started.pop(os.getpid(), None)
-        self._attachment = started or Attachment(config["whereabouts"].settings, "dtypes", may_start=False)
+        self._attachment = started or Attachment(config["whereabouts"].settings, may_start=False)
         self._tables, self._run = self._attachment.tables, self._attachment.bridge.acall
         super().__init__(controller_info, config, zmq_context=zmq_context)
 

@@ -32,7 +32,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS_MAX)]
 Keys = Annotated[list[Name], msgspec.Meta(min_length=1)]
 Tags = dict[str, Any]
-# What may differ between a field's rows in a stream that stands for a key-value table: the kind, or the dtype too.
+# Marks a key-value table, in which a field's rows may differ in kind and dtype. Both values are stored, and mean that.
 Loose = Literal["kinds", "dtypes"]
 
 
@@ -223,6 +223,36 @@ class Description(msgspec.Struct, array_like=True):
     fieldsets: list[list[str]]
     fields: list[int | None]  # for each key, an index into `fieldsets`, or None if it is absent
     tags: list[Tags | None]
+    indexes: list[int]  # the position of each sample's first write among its stream's writes, or -1
+
+
+class Locate(Call):
+    """Answered with the key of each of these indexes, or None."""
+
+    stream: Name
+    indexes: list[int]
+
+
+class Survey(Call):
+    """Answered with a `Census`, or None if the stream has never been written to."""
+
+    stream: Name
+    fields: list[Name]
+    task: Name | None
+
+
+class Census(msgspec.Struct, array_like=True):
+    indexes: list[int]  # of every sample
+    written: dict[str, list[bool]]  # for those of the fields that the stream knows
+    claimed: list[bool]
+    created: int  # samples, with those that have gone
+
+
+class Unclaim(Call):
+    """Undo a task's `Claim`s, or every task's."""
+
+    stream: Name
+    task: Name | None
 
 
 class Alarm(Call):
@@ -295,6 +325,17 @@ class Pace(Watch):
     """Answered with the version. `Withdraw(id)` ends the permit."""
 
     samples: Positive
+
+
+class Claim(Watch):
+    """Take a batch for one of the drop-in's tasks. Answered with its keys, if any, and their `Description`."""
+
+    task: Name
+    ticket: Name  # a repeat of it gets the same batch
+    fields: list[Name]
+    size: Positive
+    group: Positive
+    wait: bool
 
 
 class ListTags(Watch):
@@ -726,6 +767,7 @@ Request = (
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
     | Describe | ListLoose | Alarm | Dismiss | ListAbandoned
     | ListStreams | DeleteStream | Scan
+    | Locate | Survey | Claim | Unclaim
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges
 )  # fmt: skip

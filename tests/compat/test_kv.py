@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -129,16 +130,20 @@ def test_a_rejected_put_leaves_nothing(tq, part):
     assert tq.kv_list(part) == {}
 
 
-def test_a_dtype_is_fixed_while_another_key_holds_it(tq, part):
-    tq.kv_put("a", part, {"x": torch.ones(1)})
-    with pytest.raises(ValueError, match=r"float32.*int64"):
-        tq.kv_put("b", part, {"x": torch.tensor([2**40 + 1])})
-    tq.kv_put("a", part, {"x": torch.tensor([2**40 + 1])})
-    assert tq.kv_batch_get("a", part)["x"].values().tolist() == [2**40 + 1]
-    with pytest.raises(ValueError, match=r"int64.*float32"):
-        tq.kv_put("b", part, {"x": torch.ones(1)})
-    tq.kv_clear("a", part)
-    assert column(tq, part, "x", [torch.ones(1)]).dtype == torch.float32
+def test_a_field_may_change_its_dtype_a_chunk_at_a_time(tq, part):
+    keys, rows = list("abcd"), torch.arange(8).view(4, 2) / 4
+    tq.kv_batch_put(keys, part, TensorDict({"log_probs": -rows.half()}, 4))
+    tq.kv_batch_put(keys[:2], part, TensorDict({"log_probs": rows[:2].bfloat16()}, 2))
+    assert_same(tq.kv_batch_get(keys, part)["log_probs"].values(), torch.cat([rows[:2], -rows[2:]]).view(-1))
+    tq.kv_batch_put(keys[2:], part, TensorDict({"log_probs": rows[2:].bfloat16()}, 2))
+    assert_same(tq.kv_batch_get(keys, part)["log_probs"].values(), rows.bfloat16().view(-1))
+
+
+def test_a_get_of_two_dtypes_changes_no_value(tq, part):
+    assert_same(column(tq, part, "x", [torch.tensor(0.5), torch.tensor(3)]), torch.tensor([0.5, 3.0]))
+    with pytest.raises(ValueError, match=r"float32 and torch.int64"):
+        column(tq, part, "y", [torch.ones(1), torch.tensor([2**40 + 1])])
+    assert tq.kv_batch_get("k1", part)["y"].values().tolist() == [2**40 + 1]
 
 
 def test_a_native_reader_is_told_of_rows_that_differ_in_kind(tq, part, shared_address):
@@ -156,10 +161,41 @@ def test_results_are_private_and_writable(tq, part):
 
 
 def test_a_data_parser_runs_before_the_put(tq, part):
-    tq.kv_put("a", part, {"x": "abc"}, data_parser=lambda d: {"x": [torch.ones(len(s)) for s in d["x"].tolist()]})
+    tq.kv_put("a", part, {"x": "abc"}, data_parser=lambda d: {"x": [torch.ones(len(s)) for s in d["x"]]})
     assert tq.kv_batch_get("a", part)["x"].values().tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match="data_parser"):
         tq.kv_put("a", part, {"x": 1}, data_parser=lambda _: {})
+
+
+async def test_a_data_parser_gets_lists_of_its_own_and_no_event_loop(tq, part):
+    nested = torch.nested.as_nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    given = {"text": NonTensorStack("a", "b"), "info": NonTensorStack({"n": 1}, {"n": 2}), "dense": torch.ones(2)}
+    fields, loop = TensorDict({**given, "nested": nested}, 2), asyncio.get_running_loop()
+
+    def parse(columns):
+        assert [type(columns[name]) for name in ("text", "info", "nested", "dense")] == [list] * 3 + [torch.Tensor]
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(30)
+        columns["text"][0] = asyncio.run(asyncio.sleep(0, "parsed"))
+        columns["info"][0]["n"] = 5
+        columns["nested"][0].zero_()
+        return columns | {"dense": columns["dense"].mul_(2).numpy(), "info": tuple(columns["info"])}
+
+    await tq.async_kv_batch_put(["a", "b"], part, fields, data_parser=parse)
+    got = await tq.async_kv_batch_get(["a", "b"], part)
+    assert (got["text"], got["info"], got["dense"]) == (["parsed", "b"], [{"n": 5}, {"n": 2}], [2, 2])
+    assert got["nested"].values().tolist() == [0, 1, 1]
+    assert (fields["info"][0], fields["dense"].tolist(), nested.values().tolist()) == ({"n": 1}, [1, 1], [1, 1, 1])
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+async def test_values_are_not_decoded_on_the_callers_loop(tq, part, rows):
+    class Witness:
+        def __reduce__(self):
+            return threading.get_ident, ()
+
+    keys = list(map(str, range(rows)))
+    await tq.async_kv_batch_put(keys, part, TensorDict({"x": containers.stack([Witness()] * rows)}, rows))
+    assert threading.get_ident() not in (await tq.async_kv_batch_get(keys, part))["x"]
 
 
 def test_threads_and_event_loops_share_the_client_and_lose_no_tag(tq, part):
@@ -218,10 +254,11 @@ def test_rows_without_keys_are_not_listed(tq, part):
 
 
 def test_what_is_not_offered_names_its_equivalent(tq):
-    with pytest.raises(ImportError, match="StreamDataset"):
-        from streamq.compat.transfer_queue import StreamingDataset  # noqa: F401
-    with pytest.raises(AttributeError, match=r"stream\.consume"):
-        tq.get_client().async_get_meta  # noqa: B018
+    with pytest.raises(AttributeError, match="StreamDataset"):
+        tq.StreamingDataset  # noqa: B018
+    with pytest.raises(AttributeError, match="save_checkpoint"):
+        tq.get_client().async_save_storage_checkpoint  # noqa: B018
+    assert not hasattr(tq, "StreamingDataset")
     assert not hasattr(tq, "no_such_name")
 
 

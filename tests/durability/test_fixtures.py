@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import streamq
-from streamq.engine.catalog.records import AnyRecord, Needed, Removed, Unseen
+from streamq.engine.catalog.records import AnyRecord, Claimed, Needed, Removed, Unclaimed, Unseen
 from streamq.engine.durable.inspection import inspect_directory
 from streamq.engine.durable.journal_file import VERSION, read_records
+from streamq.inner.jobs import SHARED
+from streamq.inner.tables import Census, Tables
 from tests.durability.fixtures.make import GROUPS, REPLAY, VALUES, ranks, replica
 from tests.support import assert_same, task_stats
 
@@ -23,7 +25,7 @@ def records_of(version):
     return [record for path in FIXTURES.glob(f"v{version}/*/streamq.journal") for record in read_records(path.parent)]
 
 
-@pytest.mark.parametrize(("version", "later"), [(1, {Needed, Removed, Unseen}), (VERSION, set())])
+@pytest.mark.parametrize(("version", "later"), [(1, {Claimed, Needed, Removed, Unclaimed, Unseen}), (VERSION, set())])
 def test_the_fixture_has_every_record(version, later):
     assert set(map(type, records_of(version))) == set(typing.get_args(AnyRecord)) - later
 
@@ -63,6 +65,7 @@ async def test_it_opens_whole(start, tmp_path, kind, version):
         assert "removed" not in (await sq.stats())["streams"]
         await check_attempts(sq, await sq.stream("attempts"))
         await check_filtered(await sq.stream("filtered"))
+        await check_claimed(Tables(sq, SHARED, False, False))
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -74,6 +77,12 @@ async def test_it_has_where_ranks_stood(start, tmp_path, version):
             assert (await anext(batches)).keys == keys
             with pytest.raises(streamq.SampleLost, match="out of memory"):
                 await anext(batches)
+
+
+async def check_claimed(tables):
+    assert await tables.survey("claimed", [], "train") == Census([1, 2], {}, [True, False], 3)
+    for task, ticket, key in ("train", "0/0", "a"), ("train", "0/1", "b"), ("again", "0/1", "a"):
+        assert (await tables.claim("claimed", task, ticket, ["x"], 1, 1, None))[0] == [key]
 
 
 async def check_values(stream):

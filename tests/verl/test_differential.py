@@ -15,6 +15,9 @@ from hypothesis import strategies as st
 from tensordict import NonTensorStack, TensorDict
 
 from streamq.compat import transfer_queue as ours
+from streamq.compat.conventions import Conventions
+from streamq.compat.transfer_queue.lifecycle import attached
+from streamq.compat.transfer_queue.sampler import policy_of
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -105,7 +108,7 @@ def outcome(call, tq):
         result = call(tq)
         return plain(asyncio.run(result) if asyncio.iscoroutine(result) else result)
     except (ValueError, TypeError, RuntimeError) as error:
-        return next(kind.__name__ for kind in (ValueError, TypeError, RuntimeError) if isinstance(error, kind))
+        return next(kind.__name__ for kind in (RuntimeError, ValueError, TypeError) if isinstance(error, kind))
 
 
 def compare(call, theirs):
@@ -200,6 +203,89 @@ def test_kv_batch_metas_behave_alike(theirs, keys, others, order, chunks, infos)
         lambda tq: tq.KVBatchMeta.concat([]),
     ]:
         compare(call, theirs)
+
+
+@st.composite
+def task_calls(draw, partition, size, may_clear):
+    """Rows are told apart by their tags, since each system numbers them in its own way."""
+    fields = draw(st.lists(st.sampled_from("xy"), min_size=1, unique=True))
+    task, rows, keys = draw(st.sampled_from("AB")), draw(st.integers(1, 3)), draw(KEYS)
+    config = {"dp_rank": draw(st.integers(0, 1)), "batch_index": draw(st.integers(0, 1))}
+    config |= {"task_name": task, "partition_id": partition}
+
+    def data(rows):
+        return TensorDict({name: torch.arange(rows * 2).view(rows, 2) + first for name in fields}, rows)
+
+    def seen(client, meta):
+        order = meta.select_samples(np.argsort(meta.global_indexes).tolist())
+        return [order, order.production_status.tolist(), order.is_ready and client.get_data(order)]
+
+    def tagged(client, meta):
+        meta.update_custom_meta([{"row": first + row} for row in range(meta.size)])
+        client.set_custom_meta(meta)
+        return meta.production_status.tolist(), meta.field_names
+
+    def status(client, indexes, flags):
+        if indexes is not None:
+            everything = client.get_meta([], 1, partition, "force_fetch")
+            assert indexes.tolist() == sorted(everything.global_indexes)
+        return flags
+
+    first = 10 * next(numbers)
+    calls = {
+        "put": lambda tq, c: tagged(c, c.put(data(rows), partition_id=partition)),
+        "keys": lambda tq, c: tq.kv_batch_put(keys, partition, data(len(keys)), [{"key": key} for key in keys]),
+        "insert": lambda tq, c: tagged(c, c.get_meta(fields, rows, partition, "insert")),
+        "fetch": lambda tq, c: seen(c, c.get_meta(fields, size, partition, "fetch", task, config)),
+        "list": lambda tq, c: seen(c, c.get_meta(fields[:1], 1, partition, "force_fetch")),
+        "consumed": lambda tq, c: status(c, *c.get_consumption_status(task, partition)),
+        "produced": lambda tq, c: status(c, *c.get_production_status(fields, partition)),
+        "checks": lambda tq, c: [
+            c.check_consumption_status(task, partition),
+            c.check_production_status(fields, partition),
+        ],
+        "drop": lambda tq, c: [c.clear_partition(partition), partition in c.get_partition_list()],
+        "reset": lambda tq, c: c.reset_consumption(partition, None if rows == 1 else task),
+        "clear": lambda tq, c: tq.kv_clear(keys[0], partition),
+    }
+    names = [*list(calls)[: 11 if may_clear else 9], "put", "keys", "fetch", "fetch", "fetch"]
+    return calls[draw(st.sampled_from(names))]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "options"), [("SequentialSampler", ()), ("GRPOGroupNSampler", (2,)), ("RankAwareSampler", ())]
+)
+@settings(max_examples=8, phases=[Phase.generate])
+@given(data=st.data())
+def test_sequences_of_task_calls_have_the_same_outcomes(theirs, ray, sampler, options, data):
+    """TransferQueue's order follows its indexes, so it is kept from using one twice."""
+    controller, made = ray.get_actor("TransferQueueController", "transfer_queue"), getattr(theirs, sampler)(*options)
+    ray.get(controller.__ray_call__.remote(lambda own: vars(own).update(sampler=made, polling_mode=True)))
+    attached().conventions = Conventions(**policy_of(getattr(ours, sampler)(*options)), polling_mode=True)
+    partition, size = f"p{next(numbers)}", data.draw(st.sampled_from([2, 4]))
+    for _ in range(20):
+        ray.get(controller.__ray_call__.remote(lambda own: own.index_manager.reusable_indexes.clear()))
+        call = data.draw(task_calls(partition, size, may_clear=sampler == "SequentialSampler"))
+        compare(lambda tq, call=call: call(tq, tq.get_client()), theirs)
+
+
+def test_batch_metas_made_by_hand_behave_alike(theirs):
+    nested = torch.nested.as_nested_tensor([torch.ones(length) for length in (1, 2, 3)], layout=torch.jagged)
+    more = TensorDict({"n": nested, "r": torch.ones(3), "s": NonTensorStack(*"abc")}, 3)
+    schema = {"x": {"dtype": torch.int64, "shape": (5,), "is_nested": False, "is_non_tensor": False}}
+
+    def seen(tq):
+        meta = tq.BatchMeta([4, 5, 6], ["p"] * 3, schema, np.array([1, 0, 1]), {"e": 1}, [{"t": 1}] * 3)
+        grown = tq.BatchMeta([4, 5, 6], ["p"] * 3).add_fields(more)
+        (whole := meta.union(grown)).reorder([2, 0, 1])
+        metas = [meta, grown, whole, whole[1:], tq.BatchMeta.concat(whole.chunk(2)), whole.select_fields(["n"])]
+        return [
+            [m, m.global_indexes, m.production_status.tolist(), m.samples[1].production_status]
+            + [[m.get_dtypes(n), m.get_shapes(n), m.samples[1].fields[n]["shape"]] for n in m.field_names]
+            for m in metas
+        ]
+
+    assert repr(plain(seen(ours))) == repr(plain(seen(theirs)))
 
 
 def some_keys_missing(tq, part):

@@ -1,9 +1,11 @@
-"""TransferQueue's key-value interface, as veRL uses it, on streamq's engine. docs/verl.md has the differences."""
+"""TransferQueue's key-value calls and tasks, on streamq's engine. docs/verl.md has the differences."""
 
 from typing import TYPE_CHECKING, Any
 
+from streamq.compat.transfer_queue import utils as utils
+from streamq.compat.transfer_queue.batch_meta import BatchMeta
 from streamq.compat.transfer_queue.checkpoints import load_checkpoint, save_checkpoint
-from streamq.compat.transfer_queue.client import StorageKeyNotFoundError, TransferQueueClient, get_client
+from streamq.compat.transfer_queue.client import TransferQueueClient, get_client
 from streamq.compat.transfer_queue.kv import (
     async_kv_batch_get,
     async_kv_batch_get_by_meta,
@@ -19,13 +21,19 @@ from streamq.compat.transfer_queue.kv import (
     kv_put,
 )
 from streamq.compat.transfer_queue.lifecycle import close, get_metrics_endpoint, init
-from streamq.compat.transfer_queue.metadata import BatchMeta, KVBatchMeta
+from streamq.compat.transfer_queue.metadata import KVBatchMeta
+from streamq.compat.transfer_queue.rows import StorageKeyNotFoundError
+from streamq.compat.transfer_queue.sampler import BaseSampler, GRPOGroupNSampler, RankAwareSampler, SequentialSampler
 from streamq.compat.unoffered import missing_name
 
 __version__ = "0.1.11"  # of the TransferQueue whose behaviour this has
 __all__ = [
+    "BaseSampler",
     "BatchMeta",
+    "GRPOGroupNSampler",
     "KVBatchMeta",
+    "RankAwareSampler",
+    "SequentialSampler",
     "StorageKeyNotFoundError",
     "TransferQueueClient",
     "async_kv_batch_get",

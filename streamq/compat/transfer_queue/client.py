@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import uuid
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict, TensorDictBase
 
 from streamq.compat import tags as tagging
-from streamq.compat.tensordicts import Parser, from_tensordict, to_tensordict
+from streamq.compat.tensordicts import Parser, from_tensordict
 from streamq.compat.transfer_queue import kv
+from streamq.compat.transfer_queue.batch_meta import BatchMeta
 from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.lifecycle import attached
-from streamq.compat.transfer_queue.metadata import BatchMeta, index_of, key_of
+from streamq.compat.transfer_queue.rows import as_key_error
+from streamq.compat.transfer_queue.tasks import TaskCalls
 from streamq.compat.unoffered import missing_member
-from streamq.errors import SampleNotFound, UsageError, name_some
+from streamq.errors import UsageError, name_some
 from streamq.inner.tables import Described, Tables
 
 
-class StorageKeyNotFoundError(SampleNotFound, KeyError):
-    """A row of a `BatchMeta` has been cleared."""
-
-    __str__ = SampleNotFound.__str__
-
-
-class TransferQueueClient:
+class TransferQueueClient(TaskCalls):
     """`get_client` gives one. Any thread and any event loop may use it. Each method has an `async_` twin."""
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
             raise missing_member("TransferQueueClient", name)
+
+    def close(self) -> None:
+        """It holds nothing of its own. The module's `close` detaches the process, and may stop the engine."""
 
     def _kv_retrieve_meta(self, keys: list[str] | str, partition_id: str, create: bool = False) -> Job[BatchMeta]:
         """The keys' tags and common fields. It is empty if none of the keys exists, and an error if only some do."""
@@ -41,10 +39,7 @@ class TransferQueueClient:
                 return BatchMeta()
             if found.absent:
                 raise kv.MissingKeys(f"partition {partition_id!r} has no key {name_some(found.absent)}", found.absent)
-            tagging.restore(found.tags)
-            meta = BatchMeta(map(index_of, keys), [partition_id] * len(keys), field_names=found.fields)
-            meta.custom_meta = found.tags
-            return meta
+            return BatchMeta._of(partition_id, keys, found, found.fields, bool(found.fields))
 
         if create:
             return Job(lambda tables: tables.put(partition_id, keys, {}, None, True), finish)
@@ -52,26 +47,22 @@ class TransferQueueClient:
 
     def _kv_retrieve_keys(self, global_indexes: list[int] | int, partition_id: str) -> Job[list[str | None]]:
         """The rows' keys, with None for each that has been cleared."""
-        indexes = [global_indexes] if isinstance(global_indexes, int) else global_indexes
-        keys = kv.key_list(list(map(key_of, indexes)))
-
-        def finish(found: Described) -> list[str | None]:
-            absent = set(found.absent)
-            return [None if key in absent or key.startswith(kv.UNNAMED) else key for key in keys]
-
-        return Job(lambda tables: tables.describe(partition_id, keys), finish)
+        indexes = [global_indexes] if isinstance(global_indexes, int) else list(global_indexes)
+        if not indexes:
+            raise UsageError("the list of global_indexes is empty")
+        return Job(
+            lambda tables: tables.locate(partition_id, indexes),
+            lambda keys: [None if key is None or key.startswith(kv.UNNAMED) else key for key in keys],
+        )
 
     def _get_data(self, metadata: BatchMeta) -> Job[TensorDict]:
         """The rows' `field_names`."""
-        place = _place(metadata) if metadata and metadata.field_names else None
+        rows, fields = metadata._place() if metadata and metadata.field_names else None, metadata.field_names
 
         async def get(tables: Tables) -> Any:
-            try:
-                return place and await tables.get(*place, metadata.field_names, if_common=False)
-            except SampleNotFound as error:
-                raise StorageKeyNotFoundError(str(error), error.keys) from None
+            return rows and await rows.get(tables, fields)
 
-        return Job(get, lambda found: to_tensordict(*found) if found else TensorDict({}, batch_size=[0]))
+        return Job(get, kv.tensordict_maker())
 
     def _put(
         self,
@@ -81,34 +72,41 @@ class TransferQueueClient:
         data_parser: Parser | None = None,
     ) -> Job[BatchMeta]:
         """Write fields to the rows of `metadata`, which gains them, or else to new rows of `partition_id`."""
-        meta = metadata
-        if meta is None:
-            if partition_id is None:
-                raise UsageError("give metadata, or a partition_id for new rows")
-            keys = [kv.UNNAMED + uuid.uuid4().hex for _ in range(len(data))]
-            meta = BatchMeta(map(index_of, keys), [partition_id] * len(keys))
-        if not meta:
+        if metadata is None and partition_id is None:
+            raise UsageError("give metadata, or a partition_id for new rows")
+        if not (size := len(data if metadata is None else metadata)):
             raise UsageError("there are no rows to put")
-        return _write(meta, from_tensordict(data, meta.size, data_parser), create=metadata is None)
+        values = from_tensordict(data, size, data_parser)
+        if metadata is not None:
+            return _write(metadata, values)
+        keys, partition = kv.unnamed_keys(size), str(partition_id)
+        return Job(
+            lambda tables: tables.put(partition, keys, values, None, True),
+            lambda made: BatchMeta._of(partition, keys, made, values, True),
+        )
 
-    def _set_custom_meta(self, metadata: BatchMeta) -> Job[Any]:
+    def _set_custom_meta(self, metadata: BatchMeta) -> Job[None]:
         """Write the tags that `update_custom_meta` has set."""
-        return _write(metadata, {}, create=False)
+        jobs = [_write(part, {}) for part in metadata.chunk_by_partition()]
+
+        async def write(tables: Tables) -> None:
+            for job in jobs:
+                await job.work(tables)
+
+        return Job(write, lambda _: metadata._unsaved.clear())
 
     def _clear_samples(self, metadata: BatchMeta) -> Job[None]:
-        places = list(map(_place, metadata.chunk_by_partition()))
+        places = [part._place() for part in metadata.chunk_by_partition()]
 
         async def clear(tables: Tables) -> None:
-            for place in places:
-                await tables.delete(*place)
+            for rows in places:
+                await tables.delete(rows.partition, list(filter(None, await rows.located(tables))))
 
         return Job(clear)
 
     def _clear_partition(self, partition_id: str) -> Job[None]:
-        async def clear(tables: Tables) -> None:
-            await tables.delete(partition_id, list((await tables.list_tags(partition_id)).tags))
-
-        return Job(clear)
+        """Remove its rows, what its tasks have consumed, and its name."""
+        return Job(lambda tables: tables.drop(partition_id))
 
     def _get_partition_list(self) -> Job[list[str]]:
         return Job(Tables.names)
@@ -135,27 +133,20 @@ def get_client() -> TransferQueueClient:
     return _CLIENT
 
 
-def _place(meta: BatchMeta) -> tuple[str, list[str]]:
-    if len(partitions := set(meta.partition_ids)) != 1:
-        raise UsageError(f"this call takes rows of one partition, not {len(partitions)}: use chunk_by_partition()")
-    return partitions.pop(), list(map(key_of, meta.global_indexes))
-
-
-def _write(meta: BatchMeta, values: dict[str, Any], create: bool) -> Job[BatchMeta]:
-    (partition, keys), tags = _place(meta), None
+def _write(meta: BatchMeta, values: dict[str, Any]) -> Job[BatchMeta]:
+    rows, tags = meta._place(), None
     if meta._unsaved:
-        rows = zip(meta.global_indexes, meta.custom_meta, strict=True)
-        tags = [tagging.stored({name: row[name] for name in meta._unsaved.get(at, ())}) for at, row in rows]
+        pairs = zip(meta._ids(), meta.custom_meta, strict=True)
+        tags = [tagging.stored({name: own[name] for name in meta._unsaved.get(row, ())}) for row, own in pairs]
 
     async def write(tables: Tables) -> None:
-        try:
-            await tables.write(partition, keys, values, tags, create)
-        except SampleNotFound as error:
-            raise StorageKeyNotFoundError(str(error), error.keys) from None
+        with as_key_error():
+            await tables.write(rows.partition, await rows.named(tables), values, tags, False)
 
     def finish(_: None) -> BatchMeta:
-        meta.field_names, meta._unsaved = sorted({*meta.field_names, *values}), {}
-        meta.is_ready = meta.is_ready or bool(values)
+        meta._schemas |= dict.fromkeys(values)
+        meta._unsaved = {}
+        meta.production_status |= bool(values)
         return meta
 
     return Job(write, finish)

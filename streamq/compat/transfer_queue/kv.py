@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
@@ -11,6 +12,7 @@ from streamq.compat import tags as tagging
 from streamq.compat.tags import Tags
 from streamq.compat.tensordicts import Parser, from_mapping, from_tensordict, to_tensordict
 from streamq.compat.transfer_queue.jobs import Job, twins
+from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.errors import SampleNotFound, UsageError, name_some
 from streamq.inner.tables import Described, Tables
@@ -31,6 +33,17 @@ def key_list(keys: Sequence[str] | str) -> list[str]:
     if not keys:
         raise UsageError("the list of keys is empty")
     return list(keys)
+
+
+def unnamed_keys(count: int) -> list[str]:
+    stem = UNNAMED + uuid.uuid4().hex
+    return [f"{stem}{row}" for row in range(count)]
+
+
+def tensordict_maker() -> Callable[[Any], TensorDict]:
+    """It puts what `Tables.get` has found into the containers that this job expects."""
+    dense = attached().conventions.dense_rows
+    return lambda found: to_tensordict(found[0], found[1], dense) if found else TensorDict({}, batch_size=[0])
 
 
 def _kv_put(
@@ -92,7 +105,7 @@ def _kv_batch_get(
             raise MissingKeys(f"there is no field that all of {name_some(keys)} in {partition_id!r} have", keys)
         return contents, mixed
 
-    return Job(get, lambda found: to_tensordict(*found))
+    return Job(get, tensordict_maker())
 
 
 def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | None = None) -> Job[TensorDict]:

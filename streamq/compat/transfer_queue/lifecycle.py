@@ -8,11 +8,12 @@ import sys
 import threading
 from typing import Any
 
-from streamq.compat import switch
+from streamq.compat import conventions, switch
 from streamq.compat.attachment import Attachment
 from streamq.compat.membership import Membership
-from streamq.compat.settings import read_settings
-from streamq.errors import StreamqError, UsageError
+from streamq.compat.settings import read_settings, section
+from streamq.compat.transfer_queue.sampler import policy_of
+from streamq.errors import UsageError
 from streamq.inner.ray_job import on_ray
 from streamq.metrics.endpoint import serving
 
@@ -66,19 +67,33 @@ def attached() -> Attachment:
 
 def _attach(conf: Any, may_start: bool) -> Attachment:
     global _current, _interrupted
-    settings = read_settings(conf)
+    settings, chosen = read_settings(conf), _conventions(conf)
+    if settings.dense_rows is not None:
+        chosen["dense_rows"] = settings.dense_rows
     if settings.job is not None:
         _forget_interrupted()
     if on_ray():
         switch.check_job()
     with contextlib.ExitStack() as stack:
-        attachment = Attachment(settings, "kinds", may_start, _interrupted)
+        attachment = Attachment(settings, may_start, _interrupted, describing=True)
         stack.callback(attachment.close, stay_in_job=_interrupted is not None)
-        if settings.metrics_port is not None and not attachment.notes().get("metrics"):
-            attachment.note({"metrics": _serve_metrics(attachment, settings.metrics_port)})
+        notes = attachment.notes()
+        if settings.metrics_port is not None and not notes.get("metrics"):
+            chosen["metrics"] = _serve_metrics(attachment, settings.metrics_port)
+        if news := {name: value for name, value in chosen.items() if notes.get(name) != value}:
+            attachment.note_until_closed(news)
+        attachment.conventions = conventions.Conventions.of(notes | news)
         stack.pop_all()
     _current, _interrupted = attachment, None
     return attachment
+
+
+def _conventions(conf: Any) -> dict[str, Any]:
+    """Those that are not the default. A worker that passes the default config must not undo its driver's choice."""
+    controller, defaults = section(conf, "controller"), conventions.Conventions()._asdict()
+    given = conventions.from_environment() | policy_of(controller.get("sampler") or defaults["sampler"])
+    given["polling_mode"] = bool(controller.get("polling_mode"))
+    return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 def _forget_interrupted() -> None:
@@ -94,14 +109,6 @@ def _serve_metrics(attachment: Attachment, port: int) -> str:
     endpoint = serving(host, port, lambda: attachment.bridge.call(attachment.client.stats()))
     address = endpoint.__enter__()
     attachment.stack.callback(endpoint.__exit__, None, None, None)
-
-    @attachment.stack.callback
-    def withdraw() -> None:
-        """Remove the address from the notes, since an engine that outlives this job would give it to the next."""
-        if not attachment.is_over:
-            with contextlib.suppress(StreamqError):
-                attachment.note({"metrics": None})
-
     return address
 
 

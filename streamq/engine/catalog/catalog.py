@@ -20,6 +20,7 @@ from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, P
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.receipts import Receipts
+from streamq.engine.catalog.samples import indexed
 from streamq.engine.catalog.samples.authors import Fate
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
@@ -251,7 +252,7 @@ class Catalog:
             raise
         if (receipt := self.receipts.note(commit)) and stream.table.journalled:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
-        return _Stored(stream, stream.describe(commit.keys) if commit.describe else None)
+        return _Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
 
     def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> _Stored:
         stream = self.stream(request.stream)
@@ -278,7 +279,17 @@ class Catalog:
         return stream.scans.next_page(peer, request)
 
     def _describe(self, _: int, request: p.Describe) -> p.Description:
-        return self.stream(request.stream).describe(request.keys)
+        return indexed.describe(self.stream(request.stream).table, request.keys)
+
+    def _locate(self, _: int, request: p.Locate) -> list[str | None]:
+        return indexed.locate(self.stream(request.stream).table, request.indexes)
+
+    def _survey(self, _: int, request: p.Survey) -> p.Census | None:
+        return indexed.survey(self.stream(request.stream).table, request)
+
+    def _unclaim(self, _: int, request: p.Unclaim) -> _Stored:
+        indexed.unclaim((stream := self.stream(request.stream)).table, request.task)
+        return _Stored(stream)
 
     def _list_abandoned(self, _: int, request: p.ListAbandoned) -> dict[str, p.Tags]:
         return {sample.key: sample.tags or {} for sample in abandoned.resumable(self.stream(request.stream))}
@@ -468,6 +479,10 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     p.Get: Catalog._get,
     p.Scan: Catalog._scan,
     p.Describe: Catalog._describe,
+    p.Locate: Catalog._locate,
+    p.Survey: Catalog._survey,
+    p.Claim: Catalog._watch,
+    p.Unclaim: Catalog._unclaim,
     p.ListAbandoned: Catalog._list_abandoned,
     p.ListLoose: Catalog._list_loose,
     **dict.fromkeys([p.Follow, p.ListTags, p.ListDrops, p.Pace], Catalog._watch),

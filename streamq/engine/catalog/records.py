@@ -67,6 +67,7 @@ class StreamImage(Record):
     own: bool = False  # in a checkpoint: the client that took it had this stream open, or named it
     keep_last: int | None = None
     dtypes: dict[str, str] = {}
+    created: Tally = 0  # samples
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -254,6 +255,20 @@ class Advanced(Record):
     trained: list[int]  # by task
 
 
+class Claimed(Record):
+    """One of the drop-in's tasks has taken a batch."""
+
+    stream: str
+    task: str
+    ticket: str
+    keys: list[str]
+
+
+class Unclaimed(Record):
+    stream: str
+    task: str | None
+
+
 class Deleted(Record):
     stream: str
     keys: list[str]
@@ -278,4 +293,5 @@ class Moved(Record):
 AnyRecord = (
     StreamImage | Units | Samples | Receipts | Whole | Configured | Put | Done | Tried | Deleted | Finished | Moved
     | Used | Gapped | Dealt | Ranked | Rejected | Alarmed | Advanced | Unseen | Needed | Removed
+    | Claimed | Unclaimed
 )  # fmt: skip

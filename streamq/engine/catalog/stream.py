@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import repeat
 from operator import and_
 from typing import Any
@@ -40,7 +40,7 @@ from streamq.errors import (
     UsageError,
     name_some,
 )
-from streamq.protocol.messages import Advance, Attach, Commit, Description, Get
+from streamq.protocol.messages import Advance, Attach, Commit, Get
 from streamq.units.format import parse_layout
 
 _TASKS_MAX = 1024
@@ -77,7 +77,6 @@ class Stream:
             ("keep", self.keep, request.keep),
             ("keep_last", self.keep_last, request.keep_last),
             ("durable", self.durable, request.durable),
-            ("loose", self.table.schema.loose, request.loose),
             ("replicas", self.replicas, request.replicas),
         ):
             if old is not None and new is not None and old != new:
@@ -192,7 +191,7 @@ class Stream:
     def apply(self, request: Commit, unit: Unit, authors: Sequence[Author]) -> list[Sample]:
         """What a replay does again. Returns the samples that it marks failed."""
         table = self.table
-        unit.mask = table.schema.admit(request.layout, partial(self._is_held_beside, request.keys))
+        unit.mask = table.schema.admit(request.layout)
         unit.shared = request.shared
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
@@ -227,12 +226,6 @@ class Stream:
             if sample.chunked is not None and not request.scan:
                 sample.note_reader(peer, fields)
         return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema)
-
-    def describe(self, keys: Sequence[str]) -> Description:
-        samples, masks = list(map(self.table.samples.get, keys)), dict[int, int]()
-        fields = [None if sample is None else masks.setdefault(sample.mask, len(masks)) for sample in samples]
-        tags = [None if sample is None else sample.tags for sample in samples]
-        return Description(list(map(self.table.schema.names, masks)), fields, tags)
 
     def delete(self, keys: Sequence[str]) -> None:
         table = self.table
@@ -355,10 +348,6 @@ class Stream:
         schema = self.table.schema
         options = self.declared, self.keep, schema.loose, self.replicas, self.keep_last, schema.dtypes
         return Configured(self.name, list(self.tasks), *options)
-
-    def _is_held_beside(self, keys: Sequence[str], bit: int) -> bool:
-        overwritten = set(keys)
-        return any(sample.mask & bit and key not in overwritten for key, sample in self.table.samples.items())
 
     def add_task(self, name: str) -> Task:
         if name not in self.tasks:

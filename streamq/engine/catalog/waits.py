@@ -12,6 +12,7 @@ from typing import cast
 
 from streamq.engine.catalog import pacing
 from streamq.engine.catalog.effects import Deliver, Notify, Read
+from streamq.engine.catalog.samples import indexed
 from streamq.engine.catalog.samples.authors import Ticket
 from streamq.engine.catalog.samples.plan import plan_chunks
 from streamq.engine.catalog.samples.sample import Chunks, Sample
@@ -123,6 +124,8 @@ class Waits:
                 self._check_open("it takes no new samples")
                 table.authors.grant(wait.peer, request.id, request.samples, table.version)
                 answer = table.version
+            elif isinstance(request, p.Claim):
+                answer = indexed.claim(table, request)
             elif isinstance(request, p.ListTags):
                 if not request.wait or request.since != table.tag_log.cursor:
                     answer = table.tag_log.since(request.since, table.samples)
@@ -207,5 +210,7 @@ class Waits:
         if isinstance(request, p.Pace):
             why = why_paced(request.samples)
             return f"stream {stream.table.name!r} had no room for {request.samples} more samples {within}: {why}"
+        if isinstance(request, p.Claim):
+            return f"task {request.task!r} found no batch of {request.size} with the fields {request.fields} {within}"
         what = "no key or tag changed" if isinstance(request, p.ListTags) else "nothing was dropped"
         return f"{what} in stream {stream.table.name!r} {within}"

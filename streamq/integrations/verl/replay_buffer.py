@@ -47,14 +47,11 @@ class ReplayBuffer(verl.ReplayBuffer):  # type: ignore[misc]
 
     def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
         """Until a group ends or something is removed, which are the changes that can alter a decision."""
-
-        async def wait(tables: Tables, timeout: float) -> TagChanges:
-            return await (await tables.open(partition_id)).wait_tags(self._cursors.get(partition_id), timeout=timeout)
-
         attachment, report_at = attached(), time.monotonic() + max(verl.VERL_REPLAY_BUFFER_DEBUG_INTERVAL_SECONDS, 1)
         with contextlib.suppress(Timeout):
             while (left := report_at - time.monotonic()) > 0:
-                if self._apply(partition_id, attachment.bridge.call(wait(attachment.tables, left))):
+                waiting = attachment.tables.wait_tags(partition_id, self._cursors.get(partition_id), left)
+                if self._apply(partition_id, attachment.bridge.call(waiting)):
                     break
         # veRL's method sleeps, then logs. The interval is put back: `separate_async` counts a longer wait as idle.
         interval: float = self.poll_interval

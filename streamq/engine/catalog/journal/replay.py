@@ -97,6 +97,10 @@ class Replay:
                     task.ledger.trained = trained
             case r.Deleted():
                 stream.delete(record.keys)
+            case r.Claimed():
+                stream.table.claims.take(record.task, record.ticket, stream.table.lookup(record.keys))
+            case r.Unclaimed():
+                stream.table.claims.reset(record.task)
             case r.Finished():
                 stream.finish(record.failure)
 
@@ -122,6 +126,7 @@ class Replay:
         table.schema.extend(image.columns)
         stream.keep_last, table.schema.dtypes = image.keep_last, image.dtypes
         table.version, table.newest_version = image.version, image.newest_version
+        table.claims.created = image.created
         table.drops = DropLog(image.drops, image.drop_count)
         self._unloaded = [(stream.tasks[task.name].ledger, task) for task in image.tasks]
 

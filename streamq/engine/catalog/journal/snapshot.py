@@ -20,6 +20,7 @@ class Snapshot:
         self.units = list(table.units)
         self._samples = list(table.samples.values())
         self._originals = table.watch(self)
+        self._claims = table.claims.image(stream.name)
         self._head = r.StreamImage(
             stream.name,
             stream.declared,
@@ -41,6 +42,7 @@ class Snapshot:
             own=own,
             keep_last=stream.keep_last,
             dtypes=table.schema.dtypes,
+            created=table.claims.created,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
@@ -54,6 +56,7 @@ class Snapshot:
         for first in range(0, len(self._samples), _CHUNK):
             samples = (self._originals.get(sample, sample) for sample in self._samples[first : first + _CHUNK])
             yield r.Samples(name, [_sample_image(sample, index) for sample in samples])
+        yield from self._claims
 
     def close(self) -> None:
         self._table.unwatch(self)

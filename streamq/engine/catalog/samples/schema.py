@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from streamq.errors import CapacityError, SchemaError
@@ -50,20 +50,17 @@ class Schema:
     def names(self, mask: int) -> list[str]:
         return [name for name, bit in self.bits.items() if bit & mask]
 
-    def admit(self, layout: bytes, is_held: Callable[[int], bool] = bool) -> int:
-        """The mask of a unit's fields. Raises, having changed nothing, if one contradicts an earlier write.
-
-        In a loose stream a field's dtype is fixed only while its bit `is_held`, and its kind never is.
-        """
+    def admit(self, layout: bytes) -> int:
+        """The mask of a unit's fields. Raises, having changed nothing, if one contradicts an earlier write."""
         mask = self._masks.get(layout)
         if mask is None:
             if len(self._masks) >= _LAYOUTS_CACHED:
                 self._masks.clear()
             columns = [column for column in parse_layout(layout).columns if column.kind != Kind.SHAPES]
-            mask = self._masks[layout] = self.extend(columns, is_held)
+            mask = self._masks[layout] = self.extend(columns)
         return mask
 
-    def extend(self, columns: list[Column], is_held: Callable[[int], bool] = bool) -> int:
+    def extend(self, columns: list[Column]) -> int:
         typed = [column for column in columns if column.kind != Kind.NONE]
         for column in typed:
             if self.dtypes.get(column.name, column.dtype) != column.dtype:
@@ -71,11 +68,9 @@ class Schema:
                     f"field {column.name!r} of stream {self.stream!r} is {self.dtypes[column.name]} in its schema, so "
                     f"it cannot take {column.describe()}"
                 )
+        for column in () if self.loose else typed:
             known = self.columns.get(column.name, column)
-            if known.kind == Kind.NONE or known == column:
-                continue
-            cast = self.loose == "kinds" and known.dtype and column.dtype and known.dtype != column.dtype
-            if not self.loose or (cast and is_held(self.bits[column.name])):
+            if known.kind != Kind.NONE and known != column:
                 raise SchemaError(
                     f"field {column.name!r} of stream {self.stream!r} holds {known.describe()}, not "
                     f"{column.describe()}: convert the value first, since nothing is cast"

@@ -14,6 +14,7 @@ from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
+from streamq.engine.catalog.samples.claims import Claims
 from streamq.engine.catalog.samples.recent import Recent
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
@@ -72,6 +73,7 @@ class Table:
         self._watchers: dict[object, dict[Sample, Sample]] = {}
         self.freed = FreedKeys()
         self.authors = Authors()
+        self.claims = Claims(self.samples)
         self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
         self.closed = False
         self.failure: str | None = None
@@ -149,6 +151,7 @@ class Table:
         if commit.permits and self.authors.promised:
             self.authors.began(sample.author for sample in written.created)
         self.seq, self.written_at = seq, now
+        self.claims.add(written.created)
         self._announce(commit, written)
         return written
 
@@ -177,6 +180,8 @@ class Table:
         if self._watchers:
             self._preserve(sample)
         del self.samples[sample.key]
+        if self.claims.tasks:
+            self.claims.remove(sample)
         if sample.chunked is not None and sample.unsealed:
             self.authors.behead(sample.key, sample.author)
         sample.gone = True
