@@ -123,7 +123,7 @@ def test_a_cleared_partition_goes_and_its_name_can_be_used_again(init):
     in_child(lambda: tq.get_client().clear_partition("p"))
     assert list(tq.kv_list()) == client.get_partition_list() == ["other"]
     with ThreadPoolExecutor(1) as thread:
-        clearing = thread.submit(lambda: [client.clear_partition("p") for _ in range(30)])
+        clearing = thread.submit(lambda: [client.clear_partition("p") for _ in range(200)])
         while not clearing.done():
             tq.kv_put("racing", "p", {"x": torch.tensor(2)})
     client.clear_partition("p")

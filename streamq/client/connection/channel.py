@@ -146,6 +146,8 @@ class Channel:
                 self._pending.resolve(notice.id, notice)
             elif isinstance(notice, p.StreamDeleted):
                 self._deleted(notice.stream, notice.stream_id)
+                # Again, behind an `attach` whose answer came in the same read, and which has yet to note the stream.
+                self.loop.call_soon(self._deleted, notice.stream, notice.stream_id)
             elif isinstance(notice, p.Declared):
                 self._dtypes.setdefault(notice.stream_id, {}).update(notice.dtypes)
             elif isinstance(notice, p.Recall):
