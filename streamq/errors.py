@@ -40,6 +40,12 @@ class SchemaError(UsageError):
     code = "schema"
 
 
+class BlobsMissing(StreamqError):
+    """Private: a put refers to blobs, whose digests are `keys`, that are not held. The writer sends their bytes."""
+
+    code = "blobs_missing"
+
+
 class Repeated(SchemaError):
     """Private: the field has a chunk in this one's place, so the writer compares the two."""
 

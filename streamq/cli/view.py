@@ -129,6 +129,8 @@ def _streams(stats: Stats) -> Iterator[list[str]]:
             stream["state"],
             str(stream["version"]),
             f"{stream['samples']:,}",
+            format_size(stream["bytes_put"]),
+            format_size(stream["bytes_held"]),
             _rate(recent["samples_written_per_s"]),
             format_size(recent["bytes_written_per_s"]),
             f"{recent['pace_wait_share']:.0%}",

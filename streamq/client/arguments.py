@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
+from itertools import count
 from numbers import Real
 from operator import index
 from typing import Any
@@ -21,6 +22,7 @@ from streamq.units.values import is_utf8
 
 _TAG_DEPTH_MAX = 8
 _TAG_CHARS_MAX = 64 * KiB
+_TAG_ITEMS_MAX = 256 * KiB
 
 
 def check_name(name: object, what: str) -> str:
@@ -94,10 +96,13 @@ def check_tags(tags: object) -> Tags | None:
             return tags.copy() or None
     if not isinstance(tags, Mapping):
         raise SchemaError(f"a sample's tags must be a mapping, not a {type(tags).__qualname__}")
-    return {check_name(name, "tag name"): _tag_value(name, value, 0) for name, value in tags.items()} or None
+    items = count()
+    return {check_name(name, "tag name"): _tag_value(name, value, 0, items) for name, value in tags.items()} or None
 
 
-def _tag_value(name: str, value: Any, depth: int) -> object:
+def _tag_value(name: str, value: Any, depth: int, items: Iterator[int]) -> object:
+    if next(items) > _TAG_ITEMS_MAX:
+        raise SchemaError(f"with tag {name!r}, a sample's tags have over {_TAG_ITEMS_MAX} items: put it in a field")
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, Enum):
@@ -111,9 +116,9 @@ def _tag_value(name: str, value: Any, depth: int) -> object:
         if kind is bytes or (kind is str and is_utf8(value)):
             return value
         if kind is list and depth < _TAG_DEPTH_MAX:
-            return [_tag_value(name, item, depth + 1) for item in value]
+            return [_tag_value(name, item, depth + 1, items) for item in value]
         if kind is dict and depth < _TAG_DEPTH_MAX:
-            return {check_name(key, "tag key"): _tag_value(name, item, depth + 1) for key, item in value.items()}
+            return {check_name(key, "tag key"): _tag_value(name, item, depth + 1, items) for key, item in value.items()}
     raise SchemaError(
         f"tag {name!r} cannot be {value!r:.80}: a tag is None, a 64-bit number, a string of up to {_TAG_CHARS_MAX} "
         f"characters, or lists and dicts of those up to {_TAG_DEPTH_MAX} deep. Put other values in a field"

@@ -14,6 +14,7 @@ from streamq.client import arguments as check
 from streamq.client import watch
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.contents import Contents
+from streamq.client.batch.inside import Field, check_fields
 from streamq.client.connection.channel import Opened
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.batches import BatchStream
@@ -173,14 +174,14 @@ class Stream:
         others = check.as_columns({} if columns is None else columns, len(keys))
         return self._reserve(keys, as_blanks(specs, len(keys)), others, False, **options)
 
-    def consume(self, fields: Iterable[str], **options: Unpack[ConsumeOptions]) -> BatchStream:
+    def consume(self, fields: Iterable[Field], **options: Unpack[ConsumeOptions]) -> BatchStream:
         """Batches of the samples that have all of `fields`, in the order that they became ready."""
         return BatchStream(self._cursor(fields, **options))
 
     async def get(
         self,
         keys: Iterable[str],
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Field] | None = None,
         *,
         into: torch.Tensor | None = None,
         copy: bool = True,
@@ -260,7 +261,9 @@ class Stream:
         if type(fields) is Captured:
             return fields
         fields = self._typed(fields if type(fields) is dict else check.as_fields(fields))
-        return capture(fields, self._context.codec, snapshot=snapshot)
+        return capture(
+            fields, self._context.codec, snapshot=self._channel.link.welcome.budget_bytes if snapshot else None
+        )
 
     def _typed(self, values: dict[str, Any], columns: bool = False) -> dict[str, Any]:
         dtypes = self._channel.opened.dtypes
@@ -353,22 +356,24 @@ class Stream:
         if not keys:
             raise SchemaError("a reservation needs at least one key")
         columns = self._typed(columns, columns=True)
-        if cards_in_use() and capture(columns, self._context.codec, columns=True).fences:
+        if cards_in_use() and (columns := capture(columns, self._context.codec, columns=True, pack=False)).fences:
             raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
         check.check_names([*blanks, *columns], "field name", unique=True)
         write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, **options)
         async with reservation(self._channel, self._coalescer, write, check.check_timeout(timeout), squeeze) as tensors:
             yield tensors
 
-    async def _get(self, keys: Iterable[str], fields: Iterable[str] | None, slot: Slot | None, copy: bool) -> Contents:
-        names = None if fields is None else check.check_names(fields, "field name")
+    async def _get(
+        self, keys: Iterable[str], fields: Iterable[Field] | None, slot: Slot | None, copy: bool
+    ) -> Contents:
+        names, wanted = (None, None) if fields is None else check_fields(fields)
         request = p.Get(0, self.name, check.check_names(keys, "key"), names)
-        return cast(Contents, await read(self._channel, self._context.reader, request, slot, copy))
+        return cast(Contents, await read(self._channel, self._context.reader, request, slot, copy, wanted=wanted))
 
     async def _read(self, request: p.Call) -> Contents | None:
         return await read(self._channel, self._context.reader, request, None, True)
 
-    def _cursor(self, fields: Iterable[str], **options: Any) -> Cursor:
+    def _cursor(self, fields: Iterable[Field], **options: Any) -> Cursor:
         cursor = open_cursor(self._channel, self._context.reader, self.name, fields, **options)
         self._context.cursors.add(cursor)
         return cursor

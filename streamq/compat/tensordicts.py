@@ -18,7 +18,6 @@ from streamq.compat import containers
 from streamq.errors import SchemaError, UsageError
 from streamq.inner.columns import CODEC, Contents, as_columns, captured, flat_lengths, has_none, rows_in
 from streamq.units.copying import OneThread
-from streamq.units.values import Encoded
 
 Parser = Callable[[Any], Any]
 _RAGGED_LAST = frozenset({"position_ids"})  # M-RoPE's rows are (4, L), and veRL takes L for the ragged dimension
@@ -90,7 +89,7 @@ def _column(name: str, column: Any, rows: int) -> Any:
     if rows == 1 or type(column) is not list or _is_uniform(column):
         return column
     try:
-        return [Encoded(CODEC.encode(value)) for value in column]
+        return list(map(CODEC.split, column))
     except SchemaError as error:
         raise SchemaError(f"cannot put field {name!r}: {error}") from None
 

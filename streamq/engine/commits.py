@@ -14,7 +14,6 @@ from functools import partial
 import anyio
 
 from streamq.engine.catalog.inputs import Write
-from streamq.engine.catalog.unit import Unit
 from streamq.engine.services import Services
 from streamq.errors import EngineUnavailable, PathError, StorageError, Timeout, name_some
 from streamq.protocol import messages as p
@@ -33,15 +32,19 @@ class Commits:
         self._send = send
         self._copying: dict[int, Timeout | None] = {}  # by request: why it waits, if that is for room
         self._impatient: set[int] = set()  # withdrawn before they were found to wait for room
+        self._bringing: dict[bytes, anyio.Event] = {}  # by digest: set when the commit with that blob is over
         self._heard_at = self._woke_at = -math.inf
 
-    def submit(self, request: p.Commit, unit: Unit) -> None:
-        stream = self._services.catalog.streams.get(request.stream)
+    def submit(self, write: Write) -> None:
+        stream = self._services.catalog.streams.get(write.commit.stream)
         if stream is not None and (stream.durable or stream.is_replicated):
-            self._copying[request.id] = None
-            self._services.node.tasks.start_soon(self._copy_and_apply, request, unit)
+            self._copying[write.id] = None
+            earlier = {self._bringing[b.digest] for b in write.commit.blobs if b.digest in self._bringing}
+            done = anyio.Event()
+            self._bringing.update((blob.digest, done) for blob in write.commit.blobs if blob.nbytes)
+            self._services.node.tasks.start_soon(self._in_turn, write, earlier, done)
         else:
-            self._services.dispatcher.submit(Write(request.id, request, unit), self._peer)
+            self._services.dispatcher.submit(write, self._peer)
 
     def withdraw(self, id: int) -> None:
         """Its writer has run out of time. That ends only a wait for room: a copy that is moving will soon be done."""
@@ -61,28 +64,42 @@ class Commits:
         """None of them is applied, since their writer may be told so."""
         self._copying.clear()
 
-    async def _copy_and_apply(self, request: p.Commit, unit: Unit) -> None:
-        roster, id = self._services.roster, request.id
+    async def _in_turn(self, write: Write, earlier: set[anyio.Event], done: anyio.Event) -> None:
+        """A commit waits for this client's earlier ones that bring its blobs."""
         try:
-            while id in self._copying and not await self._try_to_copy(request, unit):
+            for event in earlier:
+                await event.wait()
+            await self._copy_and_apply(write)
+        finally:
+            done.set()
+            for blob in write.commit.blobs:
+                if self._bringing.get(blob.digest) is done:
+                    del self._bringing[blob.digest]
+
+    async def _copy_and_apply(self, write: Write) -> None:
+        roster, id = self._services.roster, write.id
+        try:
+            while id in self._copying and not await self._try_to_copy(write):
                 pass
-            if roster.is_lost(unit):
+            if any(map(roster.is_lost, write.units)):
                 raise EngineUnavailable("the put was not applied: its node or its HBM pool was lost")
         except Exception as error:  # noqa: BLE001 - it is this request's failure, and must not stop the engine
             if self._copying.pop(id, False) is not False:
                 self._send(failure_of(id, error))
         self._impatient.discard(id)
         if self._copying.pop(id, False) is False:
-            roster.free(unit)
+            for unit in write.units:
+                roster.free(unit)
             return
         try:
-            self._services.dispatcher.submit(Write(id, request, unit), self._peer)
+            self._services.dispatcher.submit(write, self._peer)
         except Exception as error:  # noqa: BLE001 - such as a malformed commit: no connection guards this task
             self._send(failure_of(id, error))
 
-    async def _try_to_copy(self, request: p.Commit, unit: Unit) -> bool:
+    async def _try_to_copy(self, write: Write) -> bool:
+        request = write.commit
         try:
-            await self._copy(request, unit, _ROOM_PATIENCE_S[bool(self._copying[request.id])])
+            await self._copy(write, _ROOM_PATIENCE_S[bool(self._copying[request.id])])
             return True
         except (PathError, StorageError):
             if not (self._was_paused() and self._services.roster.stalled_owners()):
@@ -98,18 +115,20 @@ class Commits:
             self._services.node.tiers.admission.warn(self._peer, partial(str, error))
         return False
 
-    async def _copy(self, request: p.Commit, unit: Unit, patience_s: float) -> None:
+    async def _copy(self, write: Write, patience_s: float) -> None:
         """After a `Timeout`, another call goes on where this one stopped."""
-        services, has_bytes = self._services, bool(parse_layout(request.layout).columns)
-        if (
-            has_bytes
-            and services.catalog.stream(request.stream, request.stream_id).is_replicated
-            and len(unit.nodes) == 1
-        ):
-            await services.replication.replicate([unit], patience_s)
+        services, request = self._services, write.commit
+        stream = services.catalog.stream(request.stream, request.stream_id)
+        for index, (blob, unit) in enumerate(zip(request.blobs, write.blobs, strict=True)):
+            if unit is not None and stream.table.blobs.find(blob.digest, unit, stream.table.journalled):
+                services.roster.free(unit)
+                write.blobs[index] = None
+        units = write.units if parse_layout(request.layout).columns else []
+        if stream.is_replicated and (lone := [unit for unit in units if len(unit.nodes) == 1]):
+            await services.replication.replicate(lone, patience_s)
         if (stream := services.catalog.stream(request.stream, request.stream_id)).durable:
             try:
-                await services.durable.prepare_write(stream.name, stream.id, [unit] * has_bytes, patience_s)
+                await services.durable.prepare_write(stream.name, stream.id, units, patience_s)
             except StorageError as error:
                 raise StorageError(f"{error}; the put was not applied") from error
 

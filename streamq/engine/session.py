@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from streamq.engine.catalog.effects import Read
-from streamq.engine.catalog.inputs import Fence, Reopen, Spoil
+from streamq.engine.catalog.inputs import Fence, Reopen, Spoil, Write
 from streamq.engine.cluster.grants import address
 from streamq.engine.commits import Commits
 from streamq.engine.node.outbox import LocalRead
@@ -110,10 +110,12 @@ class Session(NodeSession):
             unit = self._roster.admit(CATALOG_NODE, copy.id, request.rows, copy.whole_bytes)
         else:
             unit = self._roster.admit(self._number, request.unit_id, request.rows, request.nbytes)
+        node = unit.nodes[0]
+        blobs = [self._roster.admit(node, b.unit_id, 1, b.nbytes) if b.nbytes else None for b in request.blobs]
         if self._writer is None and request.writer is not None:
             self._writer = request.writer[0]
             self._services.writers.setdefault(self._writer, self._hang_up)
-        self._commits.submit(request, unit)
+        self._commits.submit(Write(request.id, request, unit, blobs))
         return LATER
 
     def _read(self, request: p.Get | p.Watch) -> object:

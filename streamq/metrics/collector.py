@@ -61,6 +61,8 @@ _PATH = [
 ]
 _STREAM = [
     Metric("samples", "samples", "Samples that the stream holds"),
+    Metric("put_bytes", "bytes_put", "Bytes of those samples, as they were put"),
+    Metric("held_bytes", "bytes_held", "Bytes that they take, with equal values once and integers narrow"),
     Metric("samples_written_total", "samples_written", "Rows put. A sample counts once for each write to it"),
     Metric("bytes_written_total", "bytes_written", "Bytes put"),
     Metric("pace_wait_seconds_total", "pace_wait_s", "Time during which a producer waited in pace()"),

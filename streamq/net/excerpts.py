@@ -10,7 +10,7 @@ from streamq.errors import ProtocolError
 from streamq.net.frames import Opened
 from streamq.units.format import Kind, Layout, UnitView, checked_bounds, layout_of, parse_layout
 
-_TENSORS = (Kind.SCALAR, Kind.RAGGED)
+_TENSORS = (Kind.SCALAR, Kind.RAGGED, Kind.LEAVES, Kind.CARD_LEAVES)
 
 
 @lru_cache(maxsize=1024)

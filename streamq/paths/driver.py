@@ -59,6 +59,15 @@ class Remote(NamedTuple):
     excerpt: int
 
 
+class Narrow(NamedTuple):
+    """Integers of `dtype` that are `stored` in a narrower one, from `offset` in `source`. No driver is given these."""
+
+    source: Any
+    offset: int
+    stored: str
+    dtype: str
+
+
 class Source(NamedTuple):
     """A block to copy from: host `memory`, a `pool` for "hbm", or one that is `remote`.
 
@@ -70,6 +79,7 @@ class Source(NamedTuple):
     pages: Pages | None = None
     pool: Pool | None = None
     remote: Remote | None = None
+    narrow: Narrow | None = None
 
 
 class Target(NamedTuple):

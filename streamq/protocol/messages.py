@@ -137,6 +137,16 @@ class Edit(msgspec.Struct, array_like=True):
     merge: dict[Name, Merge] | None = None
 
 
+class Blob(msgspec.Struct, array_like=True, gc=False):
+    """A large value of a commit, which equal ones share. Those that it brings lie ahead of its unit, in order."""
+
+    digest: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+    nbytes: Count  # 0 if it is only referred to
+    put_bytes: Count
+    users: Annotated[list[tuple[Count, Name]], msgspec.Meta(min_length=1)]  # row, field
+    unit_id: int = 0  # set by the node that takes it in
+
+
 class Commit(Call):
     """Apply the unit written at the front of a grant, whole or not at all."""
 
@@ -157,6 +167,8 @@ class Commit(Call):
     unit_id: int = 0  # set by the store that relays it
     unit: bytes = b""  # from a client with no store: the unit itself, if it was too small to be worth a push
     permits: list[int | None] | None = None  # the `Pace` in whose block each row was written
+    blobs: list[Blob] = []
+    saved_bytes: Count = 0  # by storing the unit's integers narrow
 
     @property
     def rows(self) -> int:

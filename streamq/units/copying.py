@@ -13,7 +13,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -26,9 +26,13 @@ _PIECE_BYTES_MIN = MiB
 _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others little
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
 UNLOCKED_BYTES_MIN = 512 * KiB
+ON_LOOP_BYTES_MAX = 48 * MiB  # a longer copy takes over 5 ms, and far more into fresh pages
 
 Move = tuple[int, int, int]
 """A target address, a source address and a length. Starting one costs far less than a call into torch."""
+
+Job = Callable[[], object]
+"""A piece of work on memory, most of which is done without the GIL."""
 
 T = TypeVar("T")
 
@@ -39,6 +43,13 @@ _move_locked.restype = _move_unlocked.restype = None
 _move_ranges = ctypes.CDLL(None).process_vm_readv
 _move_ranges.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
 _move_ranges.restype = ctypes.c_ssize_t
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_WRITABLE = 0x200
 # Unlike `torch.set_num_threads`, OpenMP's call changes the calling thread alone.
 _set_own_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
 
@@ -74,6 +85,18 @@ def address_at(memory: memoryview, offset: int, nbytes: int) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
 
 
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """Nothing keeps that memory in place: the caller must."""
+    memory: memoryview = _view_memory(address, nbytes, _WRITABLE)
+    return memory
+
+
+def blank_bytes(nbytes: int) -> tuple[bytes, memoryview]:
+    """A new object, and its memory, to fill before anybody else sees it."""
+    blank = _new_bytes(None, nbytes)
+    return blank, memory_at(ctypes.cast(ctypes.c_char_p(blank), ctypes.c_void_p).value or 0, nbytes)
+
+
 def plain_address(tensor: torch.Tensor, nbytes: int) -> int:
     """Where a host tensor's `nbytes` are, if they are its values in order. Otherwise 0."""
     if type(tensor) is not torch.Tensor or tensor.is_nested:
@@ -89,22 +112,41 @@ def copy_all(moves: Sequence[Move], joins: Sequence[Join]) -> None:
     """However this ends, no thread touches the memory afterwards."""
     nbytes = sum([move[2] for move in moves] + [join.out.nbytes for join in joins])
     joins = [join if join.parts[0].ndim < 2 else _flat(join) for join in joins]
-    if nbytes < 2 * _BYTES_PER_THREAD_MIN or torch.get_num_threads() < 2:
+    if (threads := _threads_for(nbytes)) < 2:
         _work(deque(moves), deque(joins))
         return
-    threads = min(torch.get_num_threads(), _THREADS_MAX, nbytes // _BYTES_PER_THREAD_MIN)
     piece_bytes = max(_PIECE_BYTES_MIN, nbytes // (threads * _PIECES_PER_THREAD))
     move_queue = deque(piece for move in moves for piece in _move_pieces(move, piece_bytes))
     join_queue = deque(piece for join in joins for piece in _join_pieces(join, piece_bytes))
-    work = partial(_work, move_queue, join_queue)
+    _share(partial(_work, move_queue, join_queue), threads, [move_queue, join_queue])
+
+
+def run_all(jobs: Sequence[Job], nbytes: int) -> None:
+    """Likewise, for jobs that between them go through `nbytes`."""
+    queue = deque(jobs)
+
+    def work() -> None:
+        while job := _take(queue):
+            job()
+
+    if queue:
+        _share(work, min(len(jobs), _threads_for(nbytes)), [queue])
+
+
+def _threads_for(nbytes: int) -> int:
+    threads = nbytes // _BYTES_PER_THREAD_MIN
+    return min(torch.get_num_threads(), _THREADS_MAX, threads) if threads > 1 else 1
+
+
+def _share(work: Callable[[], None], threads: int, queues: list[deque[Any]]) -> None:
     locks, errors = [threading.Lock() for _ in range(threads - 1)], list[Exception]()
     try:
         for lock in locks:
             _helpers.start(partial(_help, work, lock, errors))
         work()
     finally:
-        move_queue.clear()
-        join_queue.clear()
+        for queue in queues:
+            queue.clear()
         _outlast(locks)
     if errors:
         raise errors[0]

@@ -23,7 +23,8 @@ import msgspec
 from streamq.errors import ProtocolError
 from streamq.sizes import round_up
 
-VERSION = 1
+VERSION = 2  # version 1 lacks the kinds from INDEX on, and is read as it is
+BLOB = ""  # the name of a blob's columns, which no field can have
 ALIGN = 64
 _MAGIC = b"SQUN"
 _HEADER = struct.Struct("<4sHHIIQ")
@@ -35,6 +36,9 @@ class Kind(enum.IntEnum):
     RAGGED = 2  # tensors of rank 1 and up; 1-D unless a SHAPES column of the same name says otherwise
     OBJECT = 3  # one MessagePack value per row
     SHAPES = 4  # one MessagePack shape per row, or nil for None
+    INDEX = 5  # one MessagePack list of leaves per row, or nothing. A RAGGED row with a leaf is that leaf
+    LEAVES = 6  # the bytes of a row's leaves
+    CARD_LEAVES = 7  # likewise, of those that were put from a card
 
 
 class Column(NamedTuple):
@@ -48,13 +52,14 @@ class Column(NamedTuple):
 
 
 class Layout:
-    """A unit's columns, and where each field's values and shapes are among them."""
+    """A unit's columns, and where each field's values, shapes, index and leaves are among them."""
 
     def __init__(self, columns: Sequence[Column], encoded: bytes) -> None:
         self.columns = columns
         self.encoded = encoded
-        self.values = {column.name: i for i, column in enumerate(columns) if column.kind != Kind.SHAPES}
+        self.values = {column.name: i for i, column in enumerate(columns) if column.kind < Kind.SHAPES}
         self.shapes = {column.name: i for i, column in enumerate(columns) if column.kind == Kind.SHAPES}
+        self.apart = {(column.name, column.kind): i for i, column in enumerate(columns) if column.kind > Kind.SHAPES}
 
 
 @lru_cache(maxsize=1024)
@@ -117,8 +122,8 @@ class UnitView:
         magic, version, columns, rows, layout_bytes, nbytes = _HEADER.unpack_from(memory)
         if magic != _MAGIC:
             raise ProtocolError("malformed unit: it has no header")
-        if version != VERSION:
-            raise ProtocolError(f"unit format version {version} is not {VERSION}, which this streamq reads")
+        if not 1 <= version <= VERSION:
+            raise ProtocolError(f"unit format version {version} is not one that this streamq reads, 1 to {VERSION}")
         start = _table_offset(layout_bytes)
         end = start + 8 * columns * (rows + 1)
         if end > len(memory):

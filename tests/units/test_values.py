@@ -64,4 +64,4 @@ def test_pickle_needs_consent_on_both_sides():
         decode(trusting.encode(value))
     assert decode(trusting.encode(value), trusting) == value
     with pytest.raises(SchemaError, match="cannot be pickled"):
-        trusting.encode(lambda: 0)
+        trusting.encode(item for item in ())

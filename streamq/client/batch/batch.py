@@ -125,12 +125,12 @@ class BatchBase:
             raise UsageError(f"split() takes a number of rows above 0, not {size!r:.80}")
         return [self._part(range(len(self))[first : first + size]) for first in range(0, len(self), size)]
 
-    def valid(self, name: str) -> torch.Tensor:
+    def valid(self, name: Any) -> torch.Tensor:
         """A bool tensor, on the CPU, that marks the rows whose value is not None."""
         self._check(name)
         return torch.tensor(self._valid(name), dtype=torch.bool, device="cpu")
 
-    def chunks(self, name: str) -> list[list[Chunk]]:
+    def chunks(self, name: Any) -> list[list[Chunk]]:
         """Each row's chunks, in order. A value that was put whole is one chunk, with the sample's version."""
         self._check(name)
         chunked = {
@@ -143,13 +143,13 @@ class BatchBase:
             for row, (valid, version) in enumerate(zip(self.valid(name).tolist(), self.versions, strict=True))
         ]
 
-    def sealed(self, name: str) -> list[bool]:
+    def sealed(self, name: Any) -> list[bool]:
         """Whether each row's value is complete. One that was put whole is."""
         self._check(name)
         growing = {entry.at for entry in self._contents.plan.chunks if entry.column == name and not entry.sealed}
         return [row not in growing for row in range(len(self))]
 
-    def shared(self, name: str) -> Shared:
+    def shared(self, name: Any) -> Shared:
         """The column with each shared value once, in the order of first use, and each row's index into that."""
         column, index = self[name], list(self._contents.indexes.get(name, range(len(self))))
         if isinstance(column, SharedRagged):
@@ -209,7 +209,7 @@ class BatchBase:
                     "to use a batch after the loop, call ack() in it"
                 )
 
-    def _check(self, name: str) -> None:
+    def _check(self, name: Any) -> None:
         self._look()
         if name not in self._contents.columns:
             raise _NoSuchField(f"this batch has the fields {self.fields}, not {name!r}")

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamq.client.batch.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, SharedRagged
-from streamq.client.batch.resolve import Cutter, Opened, Span, Tensors, Values, read_column, written_type
+from streamq.client.batch.resolve import Cutter, Tensors, Values, read_column, written_type
 from streamq.errors import ProtocolError, SchemaError
 from streamq.protocol.messages import Piece, Plan
-from streamq.units.format import Kind
+from streamq.units.format import BLOB, Kind
 from streamq.units.values import ValueCodec
 
 
@@ -66,7 +67,7 @@ class _Folding:
 class _FoldedValues(Values):
     __slots__ = ("_folding",)
 
-    def __init__(self, name: str, folding: _Folding, units: Sequence[Opened]) -> None:
+    def __init__(self, name: str, folding: _Folding, units: Units) -> None:
         super().__init__(name, folding.pieces, units)
         self._folding = folding
 
@@ -79,6 +80,9 @@ class _FoldedValues(Values):
             except (TypeError, ValueError) as error:
                 raise folding.unjoinable(len(distinct), error) from None
         return [distinct[value] for value in folding.index]
+
+    def leaf_span(self, row: int, number: int) -> Span:
+        return super().leaf_span(self._folding.cuts[self._folding.index[row]], number)
 
 
 def join(chunks: list[Any]) -> Any:
@@ -138,7 +142,7 @@ class _SharedTensors(Tensors):
         return SharedRagged(distinct, self._index, tables[-len(self.bounds) :], self.bounds, self.shapes)
 
 
-def read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
+def read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     """The columns; and for those in which rows may share a value, each row's index among the distinct ones."""
     try:
         return _read_columns(plan, units)
@@ -146,7 +150,7 @@ def read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values 
         raise ProtocolError(f"malformed unit: it lacks a field or a row that it was put with ({error})") from error
 
 
-def _read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
+def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     pieces_of: list[list[Piece]] = [[] for _ in plan.columns]
     for piece in plan.pieces:
         for index in plan.fieldsets[piece.fieldset]:
@@ -157,8 +161,10 @@ def _read_columns(plan: Plan, units: Sequence[Opened]) -> tuple[dict[str, Values
     columns: dict[str, Values | Tensors] = {}
     indexes: dict[str, list[int]] = {}
     types = {column for layout in {view.layout for view, _ in units} for column in layout.columns}
-    unexpected = {name for name, kind, _ in types.difference(plan.columns) if kind not in (Kind.NONE, Kind.SHAPES)}
+    unexpected = {name for name, kind, _ in types.difference(plan.columns) if Kind.NONE < kind < Kind.SHAPES}
     for (name, kind, dtype), pieces in zip(plan.columns, pieces_of, strict=True):
+        if name == BLOB:
+            continue
         if name in unexpected:
             kind, dtype = written_type(name, pieces, units)
         if name not in chunked and not (shared and any(piece.unit in shared for piece in pieces)):

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from streamq.client.batch.dense import Packed, Padded
+from streamq.client.batch.leaves import Span
 from streamq.client.batch.padding_options import INT32_MAX, Layout
-from streamq.client.batch.resolve import Cutter, Span, TensorAt, Tensors, Values, literal
+from streamq.client.batch.resolve import Cutter, TensorAt, Tensors, Values, literal
 from streamq.errors import CapacityError, SchemaError, name_some
 from streamq.protocol.messages import Plan
 from streamq.sizes import KiB, round_up
@@ -139,11 +140,11 @@ def _filler(name: str, dtype: torch.dtype, value: float, spelling: str) -> Span:
 
 
 def lay_out(plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[str, Layout]) -> None:
-    for name, kind, _ in plan.columns:
-        column, layout = columns[name], layouts.get(name)
-        if layout is None or kind == Kind.NONE:
+    blank = {name for name, kind, _ in plan.columns if kind == Kind.NONE}
+    for name, layout in layouts.items():
+        if (column := columns.get(name)) is None or name in blank:
             continue
-        if kind == Kind.RAGGED and isinstance(column, Tensors):
+        if isinstance(column, Tensors) and column.bounds is not None:
             columns[name] = _Laid(name, column, layout, plan.keys)
-        elif layout.named:
+        elif layout.named and not column.is_blank:
             raise SchemaError(f"field {name!r} cannot be {layout.layout}: it does not hold tensors of rank 1 and up")

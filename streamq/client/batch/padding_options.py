@@ -19,12 +19,12 @@ _Side = Literal["right", "left"]
 class LayoutOptions(TypedDict, total=False):
     """Each is one value for every field, or a mapping with a value for some fields."""
 
-    layout: _Form | Mapping[str, _Form]
-    pad_value: float | Mapping[str, float]
-    pad_to: int | Mapping[str, int | None] | None
-    pad_multiple: int | Mapping[str, int]
-    pad_side: _Side | Mapping[str, _Side]
-    seq_dim: int | Mapping[str, int]
+    layout: _Form | Mapping[Any, _Form]
+    pad_value: float | Mapping[Any, float]
+    pad_to: int | Mapping[Any, int | None] | None
+    pad_multiple: int | Mapping[Any, int]
+    pad_side: _Side | Mapping[Any, _Side]
+    seq_dim: int | Mapping[Any, int]
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     seq_dim: int = 0
 
 
-def take_layouts(fields: Sequence[str], options: dict[str, Any]) -> dict[str, Layout]:
+def take_layouts(fields: Sequence[Any], options: dict[str, Any]) -> dict[str, Layout]:
     """Remove the layout options from `options`, and give the fields that are not to be ragged."""
     given = {option: options.pop(option) for option in LayoutOptions.__annotations__ if option in options}
     chosen: dict[str, dict[str, Any]] = {name: {} for name in fields}

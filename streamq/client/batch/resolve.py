@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -12,17 +14,16 @@ from typing import Any
 import msgspec
 import torch
 
+from streamq.client.batch.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, Rows
 from streamq.errors import ProtocolError, SchemaError
-from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import Source
 from streamq.protocol.messages import Count, Piece
 from streamq.units.dtypes import dtype_named
-from streamq.units.format import Column, Kind, UnitView
+from streamq.units.format import Column, Kind
+from streamq.units.raising import Landed, Outline
 from streamq.units.values import NIL, ValueCodec, tensor_bytes
 
-Span = tuple[Source, int, int]  # an offset in the source, and a length above zero
-Opened = tuple[UnitView | ExcerptView, Source]
 TensorAt = Callable[[int, int, torch.dtype], torch.Tensor]  # of the target, from an offset and a length in bytes
 _decode_shapes = msgspec.msgpack.Decoder(list[list[Count] | None]).decode
 
@@ -50,25 +51,64 @@ class Cutter:
         return taken
 
 
+@dataclass(slots=True)
+class LeafyRow:
+    cell: bytes
+    leaves: list[tuple[Span, str]]
+    landed: dict[int, Landed] = field(default_factory=dict)
+
+
 class Values:
-    """A column of Python values, copied out of its units but still encoded."""
+    """A column of Python values, copied out of its units but still encoded. In `cells`, a `leafy` row is None."""
 
-    __slots__ = ("cells",)
+    __slots__ = ("cells", "leafy")
+    is_blank = False  # known to be None in every row
 
-    def __init__(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+    def __init__(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         self.cells: list[bytes] = []
+        self.leafy: dict[int, LeafyRow] = {}
         for piece in pieces:
             view = units[piece.unit][0]
-            self.cells.append(bytes(view.cells(view.layout.values[name], piece.row, piece.count)) or NIL * piece.count)
+            column = view.layout.values[name]
+            if not (units.any_leaves and (name, Kind.INDEX) in view.layout.apart):
+                self.cells.append(bytes(view.cells(column, piece.row, piece.count)) or NIL * piece.count)
+                continue
+            for row, leaves in enumerate(units.leaves(name, piece)):
+                cell = bytes(view.cells(column, piece.row + row, 1))
+                self.cells.append(NIL if leaves else cell)
+                if leaves:
+                    self.leafy[piece.at + row] = LeafyRow(cell, leaves)
 
     def decode(self, codec: ValueCodec, rows: int) -> list[Any]:
-        return codec.decode_rows(self.cells, rows)
+        values = codec.decode_rows(self.cells, rows)
+        for at, row in self.leafy.items():
+            values[at] = codec.decode(row.cell, row.landed)
+        return values
+
+    def outline(self, rows: int) -> list[Any]:
+        """The values as `Outline` gives them, before their leaves have landed."""
+        return self.decode(_Outlining(allow_pickle=False), rows)
+
+    def leaf_span(self, row: int, number: int) -> Span:
+        return self.leafy[row].leaves[number][0]
+
+    def twin(self) -> Values:
+        """The same column, whose leaves land apart from this one's."""
+        twin = copy.copy(self)
+        twin.leafy = {at: LeafyRow(row.cell, row.leaves) for at, row in self.leafy.items()}
+        return twin
+
+
+class _Outlining(ValueCodec):
+    def decode(self, cell: bytes | memoryview, leaves: Mapping[int, Landed] | None = None) -> Any:
+        return Outline().decode(cell)
 
 
 class Tensors:
     """A column of tensors, as the spans whose concatenation it is."""
 
     __slots__ = ("at", "bounds", "dtype", "nbytes", "shapes", "spans", "tables", "tables_at")
+    is_blank = False
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -96,7 +136,7 @@ class Tensors:
         """Those whose concatenation is every row's value, shared or not."""
         return self.spans
 
-    def add_ragged(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+    def add_ragged(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         itemsize, nbytes = self.dtype.itemsize, 0
         self.bounds = bounds = [0]
         for piece in pieces:  # runs once per unit and field of every batch, so it is kept flat
@@ -104,21 +144,28 @@ class Tensors:
             layout = view.layout
             column = layout.values[name]
             first, *ends = view.bounds(column, piece.row, piece.count)
-            shift = nbytes - first
-            bounds += [(end + shift) // itemsize for end in ends]
-            if (ends[-1] - first) % itemsize:
+            if layout.apart and (name, Kind.INDEX) in layout.apart:
+                for start, end, leaves in zip([first, *ends], ends, units.leaves(name, piece), strict=False):
+                    span = leaves[0][0] if leaves else (source, start, end - start)
+                    self.spans += [span] if span[2] else []
+                    nbytes += span[2]
+                    bounds.append(nbytes // itemsize)
+            else:
+                shift = nbytes - first
+                bounds += [(end + shift) // itemsize for end in ends]
+                if ends[-1] > first:
+                    self.spans.append((source, first, ends[-1] - first))
+                    nbytes += ends[-1] - first
+                elif layout.columns[column].kind == Kind.NONE:
+                    self.shapes.update(dict.fromkeys(range(piece.at, piece.at + piece.count)))
+            if nbytes % itemsize:
                 raise ProtocolError(f"malformed unit: field {name!r} has a part of an element")
-            if ends[-1] > first:
-                self.spans.append((source, first, ends[-1] - first))
-                nbytes += ends[-1] - first
-            elif layout.columns[column].kind == Kind.NONE:
-                self.shapes.update(dict.fromkeys(range(piece.at, piece.at + piece.count)))
             if name in layout.shapes:
                 cells = view.cells(layout.shapes[name], piece.row, piece.count)
                 self.shapes.update(enumerate(_shapes(name, cells, bounds[-piece.count - 1 :]), piece.at))
         self.nbytes, self.tables = nbytes, array("q", bounds).tobytes()
 
-    def add_scalars(self, name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> None:
+    def add_scalars(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         itemsize = self.dtype.itemsize
         for piece in pieces:
             view, source = units[piece.unit]
@@ -133,7 +180,7 @@ class Tensors:
                         raise ProtocolError(f"malformed unit: a 0-d tensor of field {name!r} is not one element")
                     self.spans.append((source, bounds[row], itemsize))
                 else:
-                    self.spans.append(_filler(self.dtype))
+                    self.spans.append(filler(self.dtype))
                     self.shapes[piece.at + row] = None
 
 
@@ -148,7 +195,7 @@ def _shapes(name: str, cells: memoryview, bounds: list[int]) -> list[list[int] |
 
 
 @cache
-def _filler(dtype: torch.dtype) -> Span:
+def filler(dtype: torch.dtype) -> Span:
     """What stands for None among 0-d tensors."""
     value = torch.tensor([float("nan") if dtype.is_floating_point else 0], device="cpu").to(dtype)
     return literal(tensor_bytes(value).numpy().tobytes())
@@ -162,7 +209,7 @@ class MixedField(SchemaError):
         self.name, self.groups = name, groups
 
 
-def written_type(name: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> tuple[int, str]:
+def written_type(name: str, pieces: Sequence[Piece], units: Units) -> tuple[int, str]:
     """The kind and dtype that the rows have. In a loose stream, the plan's may be those of other rows."""
     rows: dict[Column, list[int]] = {}
     for piece in pieces:
@@ -174,7 +221,7 @@ def written_type(name: str, pieces: Sequence[Piece], units: Sequence[Opened]) ->
     return typed[0] if typed else (Kind.NONE, "")
 
 
-def read_column(name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Sequence[Opened]) -> Values | Tensors:
+def read_column(name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Units) -> Values | Tensors:
     if kind not in (Kind.RAGGED, Kind.SCALAR):
         return Values(name, pieces, units)
     column = Tensors(dtype_named(dtype))

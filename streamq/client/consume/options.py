@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from streamq.client import arguments as check
+from streamq.client.batch.inside import Field, check_fields
 from streamq.client.batch.padding_options import LayoutOptions, take_layouts
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.cursor import Cursor
@@ -67,7 +68,7 @@ def open_cursor(
     channel: StreamChannel,
     reader: Reader,
     stream: str,
-    fields: Iterable[str],
+    fields: Iterable[Field],
     *,
     into: Buffers | None = None,
     device: torch.device | str | None = None,
@@ -85,8 +86,9 @@ def open_cursor(
     card = _card_for(into, device)
     check_destination(into or card, copy)
     options = {name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()}
-    options |= {"fields": check.check_names(fields, "field name", unique=True), "slots": into and len(into)}
-    if (layouts := take_layouts(options["fields"], options)) and not copy:
+    names, wanted = check_fields(fields, unique=True)
+    options |= {"fields": names, "slots": into and len(into)}
+    if (layouts := take_layouts(wanted or names, options)) and not copy:
         raise UsageError("a padded or packed layout is made by copying, and copy=False does not: give one of them")
     try:
         options["selector_options"] = check.check_tags(options.get("selector_options")) or {}
@@ -101,7 +103,9 @@ def open_cursor(
         request.stream_id = request.stream_id or channel.opened.id
         claim = into._claim() if into else Claim([], card) if card else None
         state = ConsumerState(claim, before)
-        Prefetcher(state, partial(reader.land, copy=copy, layouts=layouts)).start(channel.link.endpoint, request, claim)
+        Prefetcher(state, partial(reader.land, copy=copy, layouts=layouts, wanted=wanted)).start(
+            channel.link.endpoint, request, claim
+        )
         return state
 
     return Cursor(request, start, ack == "manual", check.check_timeout(timeout))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from streamq.client.batch.resolve import Opened
+from streamq.client.batch.leaves import Opened
 from streamq.errors import ProtocolError
 from streamq.net.bulk import BulkPool, OpenGrant
 from streamq.net.excerpts import ExcerptView

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
 from streamq.errors import StreamqError, UsageError
 from streamq.protocol import messages as p
+from streamq.units.copying import ON_LOOP_BYTES_MAX
 
 
 def check_destination(into: object, copy: bool) -> None:
@@ -27,8 +29,16 @@ def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
     return None if into is None else UserSlot(into)
 
 
+def _is_heavy(plan: p.Plan) -> bool:
+    """Whether landing it on the event loop could hold that up. Many rows may share one blob."""
+    if not all(type(unit) is p.InArena for unit in plan.units):
+        return True
+    sizes = [unit.nbytes for unit in plan.units]  # type: ignore[union-attr]
+    return sum(sizes) + sum(sizes[index] for index in plan.shared) * len(plan.keys) > ON_LOOP_BYTES_MAX
+
+
 async def read(
-    channel: StreamChannel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool
+    channel: StreamChannel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool, **options: Any
 ) -> Contents | None:
     """None if the engine answers with no plan."""
     card, recovery = slot and slot.card, Recovery()
@@ -39,8 +49,8 @@ async def read(
             if not isinstance(plan := await channel.call(request), p.Plan):
                 return None
             hold = Hold(channel.link, p.Release(plan.id))
-            land = partial(reader.land, hold, plan, slot, copy)
-            blocks = card is not None or plan.holders or p.OnDisk in map(type, plan.units)
+            land = partial(reader.land, hold, plan, slot, copy, **options)
+            blocks = card is not None or plan.holders or _is_heavy(plan)
             try:
                 return recovery.landed(await in_thread(reader.threads, land) if blocks else land())
             except BaseException:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,16 +11,19 @@ import torch
 
 from streamq.client.batch.chunks import read_columns
 from streamq.client.batch.contents import Contents, tensor_in
+from streamq.client.batch.inside import Field, select
+from streamq.client.batch.leaves import Opened, Units
 from streamq.client.batch.padding import lay_out
 from streamq.client.batch.padding_options import Layout
-from streamq.client.batch.resolve import Opened, Tensors, Values
+from streamq.client.batch.resolve import Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
 from streamq.client.read.from_disk import read_spilled
 from streamq.client.read.from_nodes import open_excerpts
+from streamq.client.read.leaves import LeafLanding
 from streamq.client.read.slots import Slot
 from streamq.devices import Device
-from streamq.errors import PathError
+from streamq.errors import PathError, ProtocolError
 from streamq.net.bulk import BulkPool
 from streamq.paths.driver import CPU, NO_MEMORY, Copy, Pool, Route, Source, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
@@ -97,7 +101,13 @@ class Reader:
         self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 
     def land(
-        self, hold: Hold, plan: p.Plan, slot: Slot | None, copy: bool, layouts: Mapping[str, Layout] | None = None
+        self,
+        hold: Hold,
+        plan: p.Plan,
+        slot: Slot | None,
+        copy: bool,
+        layouts: Mapping[str, Layout] | None = None,
+        wanted: Sequence[Field] | None = None,
     ) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
         link = hold.link
@@ -106,16 +116,24 @@ class Reader:
             units = _open(plan, link.arena.protected, spilled)
             for _, source in units:
                 hold.until_collected(source.memory)
-            return _reported(hold, Contents(plan, *read_columns(plan, units), self.codec, None, _VIEWS))
+            return _reported(hold, self._view(link, plan, Units(units), wanted))
         try:
             pinnable = link.arena if link.attached and slot is not None and slot.card else None
             near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
             if not plan.holders:
-                return _reported(hold, self._copy(link, plan, near, [], slot, layouts))
+                return _reported(hold, self._copy(link, plan, near, [], slot, layouts, wanted))
             with open_excerpts(self.bulk, link.welcome.network, plan) as far:
-                return _reported(hold, self._copy(link, plan, near, far, slot, layouts))
+                return _reported(hold, self._copy(link, plan, near, far, slot, layouts, wanted))
         finally:
             hold.end()
+
+    def _view(self, link: Link, plan: p.Plan, units: Units, wanted: Sequence[Field] | None) -> Contents:
+        columns, indexes = _columns(plan, units, wanted)
+        if units.any_leaves:
+            leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None))
+            leaves.widen_views(columns.values())
+            leaves.land_values(columns.values())
+        return Contents(plan, columns, indexes, self.codec, None, _VIEWS)
 
     def _copy(
         self,
@@ -125,9 +143,10 @@ class Reader:
         far: list[Opened],
         slot: Slot | None,
         layouts: Mapping[str, Layout] | None,
+        wanted: Sequence[Field] | None,
     ) -> Contents:
-        card, units, lanes = None if slot is None else slot.card, near + far, self.router.lanes
-        columns, indexes = read_columns(plan, units)
+        card, units, lanes = None if slot is None else slot.card, Units(near + far), self.router.lanes
+        columns, indexes = _columns(plan, units, wanted)
         if layouts:
             lay_out(plan, columns, layouts)
         copies, nbytes = _arrange(columns)
@@ -136,14 +155,13 @@ class Reader:
         if plan.shared:
             copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
         if repeats:  # a path that has the target to itself may copy across the gaps, and nothing would be saved
-            target, nbytes = target._replace(exclusive=False), nbytes - sum(item[2] for item in repeats)
-        if plan.pools and card:
-            copies = _split_tails(plan, near, copies, link)
-        if (plan.pools and card) or (near and far):
-            paths = self._move_mixed(copies, target, card and card.identity, {id(source) for _, source in far})
+            target = target._replace(exclusive=False)
+        move = partial(self._move, link, plan, near, far, card)
+        if units.any_leaves:
+            leaves = LeafLanding(self.pool, move)
+            paths = _merged(*leaves.move(copies, target), *leaves.land_values(columns.values()))
         else:
-            route = Route("dram", target.device, nbytes, "host" if link.attached and not far else "network")
-            paths = (self.router.move(route, copies, target),) if copies else ()
+            paths = move(copies, target)
         if repeats:
             _repeat(repeats, target, card, lanes)
         for column in columns.values():
@@ -151,6 +169,26 @@ class Reader:
                 column.spans.clear()
         tensor_at = partial(tensor_in, target.memory) if target.tensor is None else partial(_tensor_on, target.tensor)
         return Contents(plan, columns, indexes, self.codec, tensor_at, paths)
+
+    def _move(
+        self,
+        link: Link,
+        plan: p.Plan,
+        near: list[Opened],
+        far: list[Opened],
+        card: Device | None,
+        copies: list[Copy],
+        target: Target,
+    ) -> tuple[Choice, ...]:
+        if not copies:
+            return ()
+        if plan.pools and card:
+            copies = _split_tails(plan, near, copies, link)
+        if (plan.pools and card) or (near and far):
+            return self._move_mixed(copies, target, card and card.identity, {id(source) for _, source in far})
+        nbytes = copies[-1][2] + copies[-1][3] if target.exclusive else sum([copy[3] for copy in copies])
+        route = Route("dram", target.device, nbytes, "host" if link.attached and not far else "network")
+        return (self.router.move(route, copies, target),)
 
     def _move_mixed(self, copies: list[Copy], target: Target, card: object, far: set[int]) -> tuple[Choice, ...]:
         routes: dict[tuple[str, str], list[Copy]] = {}
@@ -168,6 +206,24 @@ class Reader:
             except PathError as error:
                 raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
         return tuple(choices)
+
+
+def _columns(
+    plan: p.Plan, units: Units, wanted: Sequence[Field] | None
+) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
+    columns, indexes = read_columns(plan, units)
+    try:
+        return columns if wanted is None else select(columns, wanted, plan.keys), indexes
+    except (KeyError, IndexError, TypeError) as error:
+        raise ProtocolError(f"malformed unit: a value names a leaf that its row lacks ({error})") from error
+
+
+def _merged(*choices: Choice) -> tuple[Choice, ...]:
+    """One for each path and reason."""
+    nbytes = Counter[tuple[str, str]]()
+    for choice in choices:
+        nbytes[choice.path, choice.reason] += choice.nbytes
+    return tuple(Choice(*key, total) for key, total in nbytes.items())
 
 
 def _reported(hold: Hold, contents: Contents) -> Contents:

@@ -7,9 +7,11 @@ is applied whole or not at all; one that fails is halved and tried again, until 
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from streamq.client.arguments import check_names
@@ -17,14 +19,15 @@ from streamq.client.connection.channel import NotApplied
 from streamq.client.connection.link import Hold
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, outlast
-from streamq.client.write.capture import Captured
+from streamq.client.write.capture import Captured, too_large
 from streamq.client.write.packer import Packer
 from streamq.client.write.permit import current_permit
 from streamq.client.write.slab import Slab
-from streamq.errors import Repeated, SchemaError, StorageError, StreamqError, Timeout, name_some
+from streamq.errors import BlobsMissing, Repeated, SchemaError, StorageError, StreamqError, Timeout, name_some
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
+from streamq.units.leaves import BLOB_BYTES_MIN, NARROWING_MAX
 from streamq.units.pack import Draft
 from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
@@ -33,6 +36,9 @@ UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, as one sample that stays keeps 
 UNIT_ROWS_MAX = 1024
 _CARRIED_BYTES_MAX = 320 * KiB  # over TCP, a unit this small goes inside its commit, which saves two round trips
 _COMMITS_IN_FLIGHT_MAX = 2
+_WITH_LEAVES_BYTES_MAX = 128 * MiB  # of coalesced writes, whose blobs are freed one by one
+_ON_LOOP_BYTES_MAX = 2 * UNIT_BYTES_MAX  # of one unit among the many that a turn of the loop may write
+_DIGESTS_REMEMBERED = 4096
 _RECHECK_S = 0.01
 
 
@@ -100,15 +106,18 @@ class Coalescer:
         self._packer = packer
         self._pool = pool
         self._unit_bytes_max = min(UNIT_BYTES_MAX, channel.link.welcome.budget_bytes // 32)
+        self._leaf_bytes_max = min(_WITH_LEAVES_BYTES_MAX, channel.link.welcome.budget_bytes // 16)
         self._queue: list[Write] = []
+        self._behind: deque[list[Write]] | None = None  # a unit whose leaves a thread is studying, in their order
+        self._known: dict[bytes, None] = {}  # the blobs that it has sent lately, which its node may still have
         self._latest: dict[str, Write] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
-        self._reserving = self._committing = 0
+        self._reserving = self._committing = self._writing = 0
 
     @property
     def idle(self) -> bool:
-        return not (self._reserving or self._committing)
+        return not (self._reserving or self._committing or self._behind is not None)
 
     def write(self, write: Write, timeout: float | None) -> Awaitable[Any]:
         self.add(write)
@@ -147,7 +156,7 @@ class Coalescer:
                 self._schedule()
 
     def _schedule(self) -> None:
-        if self._queue and not self._scheduled and self._committing < _COMMITS_IN_FLIGHT_MAX:
+        if self._queue and not self._scheduled and self._committing < _COMMITS_IN_FLIGHT_MAX and self._behind is None:
             self._scheduled = True
             self._channel.loop.call_soon(self._flush)
 
@@ -165,29 +174,84 @@ class Coalescer:
             self._start(writes[first : first + most])
 
     def _start(self, writes: list[Write]) -> None:
-        writes = self._still_wanted(writes)
-        if not writes:
+        if self._behind is not None:
+            self._behind.append(writes)
+            return
+        if not (writes := self._still_wanted(writes)):
             return
         try:
             self._channel.check_open()
             draft = self._draft(writes)
-            if draft.nbytes > self._unit_bytes_max and len(writes) > 1:
-                parts = -(-draft.nbytes // self._unit_bytes_max)
+            parts = -(-draft.nbytes // self._unit_bytes_max)
+            if draft.leaves:
+                parts = max(parts, self._parts_for_leaves(draft, writes))
+            if parts > 1 and len(writes) > 1:
                 self._start_in_parts(writes, max(1, len(writes) // parts))
-            elif (
-                self._reserving
-                or writes[0].in_place
-                or self._needs_thread(draft)
-                or (offset := self._slab.peek(draft.nbytes)) is None
-            ):
-                self._reserve(writes, draft)
+            elif draft.leaves:
+                self._study(writes, draft)
             else:
-                self._commit(writes, draft, p.InArena(offset, draft.nbytes))
+                self._place(writes, draft)
         except Exception as error:  # noqa: BLE001 - whatever a value raises belongs to its caller, not to the loop
             self._failed(writes, error)
 
+    def _parts_for_leaves(self, draft: Draft, writes: list[Write]) -> int:
+        budget_bytes = self._channel.link.welcome.budget_bytes
+        if (nbytes := sum(leaf.nbytes for leaf in draft.leaves if leaf.is_scattered)) > NARROWING_MAX * budget_bytes:
+            raise too_large(f"{name_some(writes[0].keys)} of stream {self._stream!r}", nbytes, budget_bytes)
+        apart = sum(leaf.nbytes for leaf in draft.leaves if leaf.nbytes >= BLOB_BYTES_MIN and not leaf.card)
+        within = draft.nbytes + sum(leaf.nbytes for leaf in draft.leaves) - apart
+        return max(-(-apart // self._leaf_bytes_max), -(-within // self._unit_bytes_max))
+
+    def _study(self, writes: list[Write], draft: Draft) -> None:
+        """Find the digests and the narrowest types of its leaves."""
+        study = partial(draft.study, not any(write.in_place or write.edit for write in writes))
+        if sum(leaf.nbytes for leaf in draft.leaves) <= UNIT_BYTES_MAX:
+            study()
+            self._arrange(writes, draft)
+            return
+
+        def studied(future: asyncio.Future[None]) -> None:
+            behind, self._behind = self._behind or deque(), None
+            try:
+                future.result()
+                if any(write.future.done() for write in writes):
+                    self._start(writes)
+                else:
+                    self._channel.check_open()
+                    self._arrange(writes, draft)
+            except Exception as error:  # noqa: BLE001 - as in `_start`
+                self._failed(writes, error)
+            while behind and self._behind is None:
+                self._start(behind.popleft())
+            if self._behind is not None:
+                self._behind += behind
+            self._schedule()
+
+        studying, self._behind = self._packer.run(study), deque()
+        asyncio.wrap_future(studying).add_done_callback(studied)
+        for write in writes:
+            write.packing = studying
+
+    def _arrange(self, writes: list[Write], draft: Draft) -> None:
+        """If the engine lacks a blob that is taken for known, it says so, and the writes start again."""
+        draft.arrange(known := self._known)
+        for digest in draft.blobs:
+            known[digest] = known.pop(digest, None)
+        for digest in list(islice(known, max(0, len(known) - _DIGESTS_REMEMBERED))):
+            del known[digest]
+        self._place(writes, draft)
+
+    def _place(self, writes: list[Write], draft: Draft) -> None:
+        slow = self._reserving or writes[0].in_place or self._needs_thread(draft)
+        if slow or (offset := self._slab.peek(draft.nbytes)) is None:
+            self._reserve(writes, draft)
+        else:
+            self._commit(writes, draft, p.InArena(offset, draft.nbytes))
+
     def _needs_thread(self, draft: Draft) -> bool:
-        return draft.card is not None or (draft.nbytes > _CARRIED_BYTES_MAX and not self._channel.link.attached)
+        """Units keep their order, so those behind a large one go through the thread too."""
+        most = _ON_LOOP_BYTES_MAX if self._channel.link.attached else _CARRIED_BYTES_MAX
+        return draft.card is not None or draft.nbytes > most or self._writing > 0
 
     def _still_wanted(self, writes: list[Write]) -> list[Write]:
         """Leave out those that were cancelled or timed out: their tensors must not be read."""
@@ -222,7 +286,8 @@ class Coalescer:
             write.ticket = None
         writes = self._still_wanted(ticket.writes)
         problem: Exception | None = error
-        if offset is not None and writes:
+        redo = len(writes) < len(ticket.writes) and bool(draft.leaves)  # its size depends on who is left
+        if offset is not None and writes and not redo:
             try:
                 draft = draft if len(writes) == len(ticket.writes) else self._draft(writes)
                 self._commit(writes, draft, p.InArena(offset, draft.nbytes, epoch))
@@ -233,12 +298,16 @@ class Coalescer:
             self._channel.link.send(p.GiveBack(offset))
         if problem is not None and writes:
             self._failed(writes, problem, again=len(ticket.writes) > 1)
+        elif redo:
+            self._start(writes)
 
     def _commit(self, writes: list[Write], draft: Draft, grant: p.InArena) -> None:
         offset = grant.offset
         link = self._channel.link
         memory = link.arena.writable[offset : offset + draft.nbytes] if link.attached else self._pool.take(draft.nbytes)
-        draft.write(memory)
+        threaded = self._needs_thread(draft) and not writes[0].in_place
+        if not threaded:
+            draft.write(memory)
         keys = [key for write in writes for key in write.keys]
         tags = [tag for write in writes for tag in write.tags]
         versions = [version for write in writes for version in write.versions]
@@ -259,13 +328,16 @@ class Coalescer:
             describe=self.describing,
             stream_id=self._channel.opened.id,
         )
+        if draft.leaves:
+            commit.blobs = [p.Blob(d, blob.nbytes, blob.leaf.nbytes, blob.users) for d, blob in draft.blobs.items()]
+            commit.saved_bytes = draft.saved_bytes
         if any(write.permit for write in writes):
             commit.permits = [write.permit for write in writes for _ in write.keys]
         if writes[0].in_place:
             writes[0].future.set_result((commit, draft))
             self._finish(writes, None)
             return
-        if not self._needs_thread(draft):
+        if not threaded:
             commit.unit = b"" if link.attached else bytes(memory)
             self._slab.commit(commit, partial(self._committed, writes))
         else:
@@ -275,11 +347,12 @@ class Coalescer:
             write.sent = commit
 
     def _pack(self, writes: list[Write], draft: Draft, memory: memoryview, grant: p.InArena, commit: p.Commit) -> None:
-        """Have the device columns written or the unit pushed, and then send the commit."""
+        """Have a thread write the unit, and then send the commit."""
         channel, hold = self._channel, Hold(self._channel.link, p.GiveBack(grant.offset))
         fences = [write.fences[draft.card] for write in writes if write.fences and draft.card in write.fences]
 
         def packed(future: asyncio.Future[p.InPool | None]) -> None:
+            self._writing -= draft.card is None
             try:
                 commit.tail = None if future.exception() else future.result()
                 commit.nbytes = draft.nbytes if commit.tail is None else draft.head_bytes
@@ -302,6 +375,7 @@ class Coalescer:
             self._committed(writes, None, failure or restarted or error)
 
         packing = self._packer.pack(hold.link, draft, memory, grant, fences)
+        self._writing += draft.card is None
         asyncio.wrap_future(packing).add_done_callback(packed)
         for write in writes:
             write.packing = packing
@@ -318,6 +392,13 @@ class Coalescer:
         self._schedule()
 
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
+        if isinstance(error, BlobsMissing):
+            for digest in error.keys:
+                self._known.pop(bytes.fromhex(digest), None)
+            for write in writes:
+                write.sent = None
+            self._start(writes)
+            return
         # A `StorageError` is no one sample's fault, and its unit may have been applied.
         if self._channel.failure is None and (again or len(writes) > 1) and not isinstance(error, StorageError):
             for write in writes:

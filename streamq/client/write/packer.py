@@ -1,8 +1,8 @@
-"""Finishes units off the event loop: device columns go to the HBM pool or the arena, and remote units over TCP."""
+"""Finishes units off the event loop: large ones, those with device columns, and those that go over TCP."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from streamq.client.connection.link import Link
@@ -28,8 +28,12 @@ class Packer:
     def pack(
         self, link: Link, draft: Draft, memory: memoryview, grant: p.InArena, fences: Sequence[Event]
     ) -> Future[p.InPool | None]:
-        """`memory` has the unit, but for its device columns. When the future is done, those have been read."""
+        """Write the unit in `memory`. When the future is done, its tensors have been read."""
         return self._thread.submit(self._pack, link, draft, memory, grant, fences)
+
+    def run(self, work: Callable[[], None]) -> Future[None]:
+        """For host work that would hold up the event loop."""
+        return self._thread.submit(work)
 
     def give_back(self, spot: p.InPool) -> None:
         """For a unit that was never committed. Once it is, the engine says when its space is free."""
@@ -45,12 +49,13 @@ class Packer:
     def _pack(
         self, link: Link, draft: Draft, memory: memoryview, grant: p.InArena, fences: Sequence[Event]
     ) -> p.InPool | None:
+        draft.write(memory)
         if draft.card is not None:
             device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
             with self._lanes.use(device) as lane:
                 for fence in fences:  # the producer's kernels may take long: this wait sleeps, where a lane's spins
                     device.wait(fence)
-                pool = self._pool_for(link, lane) if link.attached else None
+                pool = self._pool_for(link, lane) if link.attached and draft.may_stay_on_card else None
                 if pool is not None and (offset := pool.take(nbytes)) is not None:
                     try:
                         d2h.pack(lane, pool.block[offset : offset + nbytes], draft.tail())

@@ -16,7 +16,8 @@ from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.errors import CapacityError, EngineUnavailable, SchemaError, name_some
 from streamq.protocol import messages as p
-from streamq.units.pack import Blank, Draft
+from streamq.units.pack import Draft
+from streamq.units.regions import Blank
 
 Spec = tuple[Sequence[int], torch.dtype]
 

@@ -246,9 +246,9 @@ class Catalog:
                 raise EngineUnavailable("the put was not applied: its writer has connected again")
             stream = self.stream(commit.stream, commit.stream_id)
             self._used[peer].add(commit.stream)
-            stream.commit(commit, request.unit, peer)
+            stream.commit(commit, request.unit, peer, request.blobs)
         except StreamqError:
-            self._effects.append(Free(request.unit))
+            self._effects += map(Free, request.units)
             raise
         if (receipt := self.receipts.note(commit)) and stream.table.journalled:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
@@ -15,10 +15,15 @@ NO_PEER = 0
 
 
 class Write(p.Call):
-    """A commit whose unit has all the copies that its stream promises. If it is refused, the unit is freed."""
+    """A commit whose unit has all the copies that its stream promises. If it is refused, its units are freed."""
 
     commit: p.Commit
     unit: Unit
+    blobs: list[Unit | None] = field(default_factory=list)  # for each of the commit's, the unit that it brought, if any
+
+    @property
+    def units(self) -> list[Unit]:
+        return [self.unit, *filter(None, self.blobs)]
 
 
 class Spoil(Struct):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from streamq.protocol.messages import MESSAGE_BYTES_MAX, Commit, Drop, Edit, Loose, Tags
+from streamq.protocol.messages import MESSAGE_BYTES_MAX, Blob, Commit, Drop, Edit, Loose, Tags
 from streamq.units.format import Column
 from streamq.units.place import Place
 
@@ -77,6 +77,8 @@ class UnitImage(msgspec.Struct, array_like=True, gc=False):
     shared: bool
     measured: tuple[str, ...]
     lengths: bytes
+    digest: bytes = b""
+    put_bytes: Tally | None = None
 
 
 class Units(Record):
@@ -108,6 +110,7 @@ class SampleImage(msgspec.Struct, array_like=True, gc=False):
     chunked: dict[str, ChunksImage] | None
     failure: str | None
     newest: int | None = None
+    blobs: dict[str, list[int]] | None = None  # unit indexes
 
 
 class Samples(Record):
@@ -148,16 +151,19 @@ class Put(Record):
     shared: bool
     writer: str = ""
     permits: list[int | None] | None = None
+    blobs: list[tuple[Blob, Place | None]] = []  # one that was held already has its earlier place
+    saved_bytes: int = 0
 
     @classmethod
-    def of(cls, c: Commit, place: Place | None, writer: str) -> Put:
-        return cls(
-            c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared, writer, c.permits
-        )
+    def of(cls, c: Commit, place: Place | None, writer: str, blob_places: list[Place | None]) -> Put:
+        put = cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared, writer)
+        put.permits, put.blobs, put.saved_bytes = c.permits, list(zip(c.blobs, blob_places, strict=True)), c.saved_bytes
+        return put
 
     def commit(self) -> Commit:
         commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)
         commit.lengths, commit.edits, commit.shared = self.lengths, self.edits, self.shared
+        commit.blobs, commit.saved_bytes = [blob for blob, _ in self.blobs], self.saved_bytes
         return commit
 
 

@@ -11,7 +11,7 @@ from operator import and_
 from typing import Any
 
 from streamq.engine.catalog.abandoned import Sweeper
-from streamq.engine.catalog.effects import Effect, Read
+from streamq.engine.catalog.effects import Effect, Free, Read
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
 from streamq.engine.catalog.samples.appends import (
     check_beheaded,
@@ -137,7 +137,7 @@ class Stream:
                 f"stream {self.name!r} {table.ending}, and takes no new key such as {name_some(new)}", new
             )
 
-    def commit(self, request: Commit, unit: Unit, peer: int) -> None:
+    def commit(self, request: Commit, unit: Unit, peer: int, brought: Sequence[Unit | None] = ()) -> None:
         """Apply a unit whole, or raise with nothing changed."""
         keys, table = request.keys, self.table
         _check_shape(request)
@@ -157,9 +157,14 @@ class Stream:
         ):
             if key in table.samples and not (edit and edit.restart):
                 check_not_replaced(key, table.samples[key], author, self.name)
+        blobs = table.blobs.choose(request.blobs, brought, unit, table.journalled) if request.blobs else ()
         if request.edits:
             self._check_edits(request, authors)
-        failed = self.apply(request, unit, authors)
+        failed = self.apply(request, unit, authors, blobs)
+        if blobs:
+            table.effects += [
+                Free(spare) for spare, used in zip(brought, blobs, strict=True) if spare and spare is not used
+            ]
         for task in self.tasks.values() if failed else ():
             task.backlog.drop([sample for sample in failed if not sample.leased & task.ledger.bit], "failed")
         self.dispatch(())
@@ -188,7 +193,7 @@ class Stream:
                     [sample.key],
                 )
 
-    def apply(self, request: Commit, unit: Unit, authors: Sequence[Author]) -> list[Sample]:
+    def apply(self, request: Commit, unit: Unit, authors: Sequence[Author], blobs: Sequence[Unit] = ()) -> list[Sample]:
         """What a replay does again. Returns the samples that it marks failed."""
         table = self.table
         unit.mask = table.schema.admit(request.layout)
@@ -196,12 +201,18 @@ class Stream:
         if request.lengths:
             unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
         if table.journalled:
-            table.log(Put.of(request, unit.place, authors[0].writer))
+            table.log(Put.of(request, unit.place, authors[0].writer, [blob.place for blob in blobs]))
+        if blobs:
+            table.hold(request, blobs)
         written = table.write(unit, request, authors)
+        if blobs:
+            table.link(request, blobs)
         if not (request.edits and all(edit and edit.merge for edit in request.edits)):
             self.units_written += 1
             self.samples_written += len(request.keys)
-            self.bytes_written += unit.nbytes
+            self.bytes_written += unit.nbytes + request.saved_bytes
+            for blob in request.blobs:
+                self.bytes_written += blob.put_bytes * len(blob.users)
         for task in self.tasks.values():
             task.backlog.written(written)
         return written.failed
@@ -335,6 +346,8 @@ class Stream:
             "version": table.version,
             "samples": len(table.samples),
             "samples_kept": len(table.recent.last),
+            "bytes_put": table.put_bytes,
+            "bytes_held": table.held_bytes,
             "samples_being_made": table.authors.granted,
             "samples_written": self.samples_written,
             "bytes_written": self.bytes_written,
@@ -363,6 +376,14 @@ def _check_shape(commit: Commit) -> None:
             raise ProtocolError("malformed commit: it needs one tag set, version, edit and permit per key")
     if len(commit.lengths) != 8 * len(measured_fields(layout)) * commit.rows:
         raise ProtocolError("malformed commit: it needs one length per row of each ragged column")
+    if commit.blobs:
+        names, users = parse_layout(layout).values, [user for blob in commit.blobs for user in blob.users]
+        if (
+            len({blob.digest for blob in commit.blobs}) < len(commit.blobs)
+            or not all(row < commit.rows and name in names for row, name in users)
+            or commit.edits
+        ):
+            raise ProtocolError("malformed commit: its blobs must differ, and belong to whole fields of its rows")
     for edit in commit.edits or ():
         if edit and edit.restart and set(edit.restart) != set(edit.append or ()):
             raise ProtocolError("malformed commit: a restart needs a first chunk for each of its fields")

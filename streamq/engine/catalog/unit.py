@@ -23,3 +23,5 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     shared: bool = False  # its one row serves many samples, and `live` counts those
     measured: tuple[str, ...] = ()  # its fields of tensors of rank 1 and up
     lengths: array[int] | None = None  # of their first dimension: all the rows of one field, then of the next
+    digest: bytes = b""  # if it is a blob. It is then `shared`, and has no fields
+    put_bytes: int = 0  # of the values that its samples read from it, as they were put

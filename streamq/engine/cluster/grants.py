@@ -9,6 +9,7 @@ from streamq.engine.cluster.roster import Roster
 from streamq.errors import UNIT_LOST, SampleLost, name_some
 from streamq.net.frames import Excerpt, Grant
 from streamq.protocol import messages as p
+from streamq.units.format import BLOB
 
 
 def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
@@ -26,7 +27,7 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
     stored = [units[index].id for index in near]
     if len(near) == len(units):
         return replace(plan, stored=stored)
-    fieldsets = [list(read.mirrored)] if read.mirrored else [[plan.columns[i][0] for i in s] for s in plan.fieldsets]
+    fieldsets = [[*read.mirrored, BLOB]] if read.mirrored else [[plan.columns[i][0] for i in s] for s in plan.fieldsets]
     grants: dict[int, tuple[int, Grant]] = {}
     indexes: dict[Excerpt, int] = {}
     pieces, spots, shared = list[p.Piece](), list[p.Location](), [near[i] for i in plan.shared if i in near]

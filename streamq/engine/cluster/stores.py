@@ -133,7 +133,7 @@ class StoreLink(Conversation[m.FromStore]):
         if isinstance(message, m.Up):
             client = self._clients.get(message.peer) or self._seat(member, message.peer)
             if client.failed and isinstance(message.request, p.Commit):  # it is not heard, so nothing would free this
-                proxy.forget([message.request.unit_id])
+                proxy.forget([message.request.unit_id, *(b.unit_id for b in message.request.blobs if b.nbytes)])
             client.hear(message.request)
         elif isinstance(message, m.Left):
             if message.peer in self._clients:

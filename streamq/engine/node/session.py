@@ -14,6 +14,7 @@ from streamq.engine.node.tiers.hbm import Pool
 from streamq.errors import ProtocolError, StreamqError
 from streamq.protocol import messages as p
 from streamq.protocol.calls import answer_with
+from streamq.units.format import ALIGN
 
 LATER = object()  # a handler's result when something else will answer the request
 
@@ -81,21 +82,31 @@ class NodeSession:
             self._hbm.leave(self._pool)
 
     def take_in(self, request: p.Commit) -> Copy:
-        """Give the unit that a commit names its id, and keep it until the catalog says otherwise."""
-        inventory = self._node.inventory
+        """Give a commit's unit and blobs their ids, and keep them until the catalog says otherwise."""
+        inventory, offset, end = self._node.inventory, request.offset, request.offset + request.nbytes
         if len(request.unit) not in (0, request.nbytes):
             raise ProtocolError("a commit carries a unit of another size than it says")
-        self._admission.claim(self.peer, request.offset, request.nbytes)
-        copy = Copy(next(inventory.new_ids), request.rows, request.nbytes, request.offset)
+        brought = [blob for blob in request.blobs if blob.nbytes] if request.blobs else ()
+        if brought and (any(b.nbytes % ALIGN for b in brought) or sum(b.nbytes for b in brought) >= request.nbytes):
+            raise ProtocolError("a commit's blobs are not aligned, or leave no room for its unit")
+        self._admission.claim(self.peer, offset, request.nbytes)
         if request.unit:
-            inventory.memory(copy)[:], request.unit = request.unit, b""
+            inventory.memory(Copy(0, 1, request.nbytes, offset))[:], request.unit = request.unit, b""
+        copies = []
+        for blob in brought:
+            blob.unit_id = next(inventory.new_ids)
+            copies.append(Copy(blob.unit_id, 1, blob.nbytes, offset))
+            offset += blob.nbytes
+        copies.append(copy := Copy(next(inventory.new_ids), request.rows, end - offset, offset))
         try:
             if request.tail is not None:
                 self._hbm.admit(copy, request.tail)
         except StreamqError:
-            inventory.drop(copy)
+            for each in copies:
+                inventory.drop(each)
             raise
-        inventory.keep(copy)
+        for each in copies:
+            inventory.keep(each)
         return copy
 
     def answer_later(self, id: int, work: Callable[[], Awaitable[object]]) -> object:

@@ -27,7 +27,7 @@ def inconsistency(stream: Stream) -> str | None:
             or not _has_chunks(sample)
         ):
             return f"sample {sample.key!r}"
-        if sample.chunked and not sample.chunked.keys() <= table.schema.bits.keys():
+        if any(named and not named.keys() <= table.schema.bits.keys() for named in (sample.chunked, sample.blobs)):
             return f"field in sample {sample.key!r}"
         for unit, row in sample.rows():
             if (rows := taken.get(unit)) is None or not 0 <= row < unit.rows or (row in rows and not unit.shared):
@@ -35,7 +35,8 @@ def inconsistency(stream: Stream) -> str | None:
             rows.add(row)
             references[unit] += 1
     for unit, rows in taken.items():
-        if unit.live != references[unit] or (unit.live and not (0 < unit.mask <= fields and _has_rows(unit, rows))):
+        fits = unit.shared and not unit.mask if unit.digest else 0 < unit.mask <= fields
+        if unit.live != references[unit] or (unit.live and not (fits and _has_rows(unit, rows))):
             return "unit"
     return None
 

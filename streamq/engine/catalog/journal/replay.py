@@ -12,6 +12,7 @@ from streamq.engine.catalog.effects import Effect
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.ledger import Ledger, TaskRecord
 from streamq.engine.catalog.samples.authors import Author, Fate
+from streamq.engine.catalog.samples.blobs import Blobs
 from streamq.engine.catalog.samples.changelog import DropLog
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.table import Clock, Table
@@ -79,7 +80,8 @@ class Replay:
                 commit = record.commit()
                 stream.table.freed.forget(record.keys)
                 authors = [self._author(record.writer, id) for id in record.permits or [None] * len(record.keys)]
-                stream.apply(commit, self._unit(commit.rows, record.place), authors)
+                blobs = [self._blob(stream.table, blob.digest, place) for blob, place in record.blobs]
+                stream.apply(commit, self._unit(commit.rows, record.place), authors, blobs)
             case _ if isinstance(record, TaskRecord):
                 stream.tasks[record.task].ledger.apply(record)
             case r.Units():
@@ -110,6 +112,10 @@ class Replay:
             self._put_at(unit, place)
         return unit
 
+    def _blob(self, table: Table, digest: bytes, place: Place | None) -> Unit:
+        held = None if place is None else self._at.get((place.segment, place.offset))
+        return held if held and held.live and held.digest == digest and held in table.units else self._unit(1, place)
+
     def _put_at(self, unit: Unit, place: Place) -> None:
         unit.place, unit.nbytes = place, place.nbytes
         self._at[place.segment, place.offset] = unit
@@ -136,7 +142,8 @@ class Replay:
             unit.mask, unit.shared = int(image.mask, 16), image.shared
             if image.lengths:
                 unit.measured, unit.lengths = image.measured, array("q", image.lengths)
-            table.units[unit] = None
+            unit.digest, unit.put_bytes = image.digest, unit.nbytes if image.put_bytes is None else image.put_bytes
+            table.enter(unit)
 
     def _samples(self, table: Table, record: r.Samples) -> None:
         for image in record.samples:
@@ -152,6 +159,8 @@ class Replay:
                 sample.chunked = {name: self._chunks(chunks) for name, chunks in image.chunked.items()}
                 sample.mask |= table.schema.mask_of(name for name, chunks in image.chunked.items() if chunks.sealed)
                 table.has_restarts |= any(chunks.restarted for chunks in image.chunked.values())
+            if image.blobs:
+                sample.blobs = {name: tuple(self._image[i] for i in some) for name, some in image.blobs.items()}
             for unit, _ in sample.rows():
                 unit.live += 1
             table.samples[sample.key] = sample
@@ -173,8 +182,10 @@ class Replay:
 
 def _mark_dead_rows(stream: Stream) -> None:
     table = stream.table
-    table.units = {unit: None for unit in table.units if unit.live}  # the others were kept for a follower alone
-    for unit in table.units:
+    live = [unit for unit in table.units if unit.live]  # the others were kept for a follower alone
+    table.units, table.blobs, table.put_bytes, table.held_bytes = {}, Blobs(), 0, 0
+    for unit in live:
+        table.enter(unit)
         unit.dead = bytearray(b"\1" * unit.rows) if unit.live < unit.rows else None
     for sample in table.samples.values():
         for unit, row in sample.rows():

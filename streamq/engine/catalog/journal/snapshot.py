@@ -63,7 +63,16 @@ class Snapshot:
 
 
 def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:
-    return r.UnitImage(unit.rows, f"{unit.mask:x}", place, unit.shared, unit.measured, bytes(unit.lengths or b""))
+    return r.UnitImage(
+        unit.rows,
+        f"{unit.mask:x}",
+        place,
+        unit.shared,
+        unit.measured,
+        bytes(unit.lengths or b""),
+        unit.digest,
+        unit.put_bytes,
+    )
 
 
 def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
@@ -71,6 +80,8 @@ def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
     grown, done = [f"{number:x}" for number in sample.grown], f"{sample.done:x}"
     image = r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, done, None, sample.failure)
     image.newest = sample.newest
+    if sample.blobs:
+        image.blobs = {name: [index[unit] for unit in units] for name, units in sample.blobs.items()}
     if sample.chunked:
         image.chunked = {name: _chunks_image(chunks, index) for name, chunks in sample.chunked.items()}
     return image

@@ -12,6 +12,7 @@ from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
 from streamq.protocol.messages import Chunked, Piece, Plan, Tags
+from streamq.units.format import BLOB, Column, Kind
 
 _CHUNKS_PER_PLAN_MAX = 4096
 
@@ -21,7 +22,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
     bits = [schema.bits[name] for name in fields]
     wanted = sum(bits)
     units: dict[Unit, int] = {}
-    fieldsets: dict[int, int] = {}
+    fieldsets: dict[int, int] = {}  # by mask, which for blobs is 0
     pieces: list[list[int]] = []  # as the fields of `Piece`, whose count may still grow
     latest: dict[int, tuple[Unit, list[int]]] = {}
     chunked: list[Chunked] = []
@@ -34,6 +35,9 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
                     fieldset = fieldsets.setdefault(bit, len(fieldsets))
                     pieces += [[units.setdefault(u, len(units)), fieldset, row, at, 1] for u, row in chunks.rows]
                     chunked.append(Chunked(at, name, chunks.sealed, list(chunks.runs), list(chunks.versions)))
+        if sample.blobs is not None:
+            for blob in [blob for name, some in sample.blobs.items() if schema.bits[name] & wanted for blob in some]:
+                pieces.append([units.setdefault(blob, len(units)), fieldsets.setdefault(0, len(fieldsets)), 0, at, 1])
         while missing:
             unit, row = parts[index], parts[index + 1]
             index += 2
@@ -55,8 +59,8 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
         [sample.key for sample in samples],
         [sample.tags for sample in samples],
         [sample.version for sample in samples],
-        [schema.columns[name] for name in fields],
-        [[index for index, bit in enumerate(bits) if bit & mask] for mask in fieldsets],
+        [schema.columns[name] for name in fields] + [Column(BLOB, Kind.NONE)] * (0 in fieldsets),
+        [[index for index, bit in enumerate(bits) if bit & mask] or [len(bits)] for mask in fieldsets],
         list(starmap(Piece, pieces)),
         [],
         chunks=chunked,

@@ -76,6 +76,7 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     failure: str | None = None
     refused: int = 0  # tasks that have dropped it, and so will not write what others may be waiting for
     newest: int | None = None  # version, if it was written again
+    blobs: dict[str, tuple[Unit, ...]] | None = None  # by field: its large values. Replaced, never changed
 
     @property
     def unsealed(self) -> bool:
@@ -104,8 +105,9 @@ class Sample(msgspec.Struct, gc=False, eq=False):
         return dict.fromkeys(row for chunks in (self.chunked or {}).values() for row in chunks.rows)
 
     def rows(self) -> Iterator[tuple[Unit, int]]:
-        """Every row that it refers to, once."""
-        return chain(self.whole_rows(), self.chunk_rows()) if self.chunked else self.whole_rows()
+        """Every row that it refers to, once. A blob comes once for each field that has it."""
+        rows = chain(self.whole_rows(), self.chunk_rows()) if self.chunked else self.whole_rows()
+        return chain(rows, ((unit, 0) for units in self.blobs.values() for unit in units)) if self.blobs else rows
 
     def ready_seq(self, need: int) -> int:
         """The position of the write that gave it the last of these fields."""

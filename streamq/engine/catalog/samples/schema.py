@@ -56,7 +56,7 @@ class Schema:
         if mask is None:
             if len(self._masks) >= _LAYOUTS_CACHED:
                 self._masks.clear()
-            columns = [column for column in parse_layout(layout).columns if column.kind != Kind.SHAPES]
+            columns = [column for column in parse_layout(layout).columns if column.kind < Kind.SHAPES]
             mask = self._masks[layout] = self.extend(columns)
         return mask
 

@@ -13,6 +13,7 @@ from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
+from streamq.engine.catalog.samples.blobs import Blobs
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.claims import Claims
 from streamq.engine.catalog.samples.recent import Recent
@@ -68,6 +69,8 @@ class Table:
         self.schema = Schema(name)
         self.samples: dict[str, Sample] = {}
         self.units: dict[Unit, None] = {}  # oldest first
+        self.blobs = Blobs()
+        self.put_bytes = self.held_bytes = 0  # the units' sums
         self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
         self.journalled = self.has_restarts = False
         self._watchers: dict[object, dict[Sample, Sample]] = {}
@@ -104,7 +107,8 @@ class Table:
         nothing = [None] * len(keys)
         unit.live = len(keys) if mask else 0
         if mask:
-            self.units[unit] = None
+            unit.put_bytes = (unit.nbytes + commit.saved_bytes) * (len(keys) if unit.shared else 1)
+            self.enter(unit)
         else:
             self.effects.append(Free(unit))
         rows = [0] * len(keys) if unit.shared else range(len(keys))
@@ -154,6 +158,36 @@ class Table:
         self.claims.add(written.created)
         self._announce(commit, written)
         return written
+
+    def hold(self, commit: Commit, blobs: Sequence[Unit]) -> None:
+        """Keep a commit's blobs, even if it overwrites their last users."""
+        for blob, unit in zip(commit.blobs, blobs, strict=True):
+            if not unit.live:
+                unit.digest, unit.shared = blob.digest, True
+                self.enter(unit)
+            self._refer(unit, blob.put_bytes)
+
+    def link(self, commit: Commit, blobs: Sequence[Unit]) -> None:
+        """Give the samples of a commit that has just been written its blobs, which `hold` has kept."""
+        for blob, unit in zip(commit.blobs, blobs, strict=True):
+            for row, name in dict.fromkeys(blob.users):
+                for key in commit.keys if commit.shared else commit.keys[row : row + 1]:
+                    sample = self.samples[key]
+                    held = sample.blobs or {}
+                    sample.blobs = {**held, name: (*held.get(name, ()), unit)}
+                    self._refer(unit, blob.put_bytes)
+            self._let_go(unit, 0)
+
+    def enter(self, unit: Unit) -> None:
+        self.units[unit] = None
+        self.put_bytes, self.held_bytes = self.put_bytes + unit.put_bytes, self.held_bytes + unit.nbytes
+        if unit.digest:
+            self.blobs.add(unit)
+
+    def _refer(self, unit: Unit, put_bytes: int) -> None:
+        unit.live += 1
+        unit.put_bytes += put_bytes
+        self.put_bytes += put_bytes
 
     def lookup(self, keys: Sequence[str]) -> list[Sample]:
         try:
@@ -238,6 +272,8 @@ class Table:
         restart(edit, sample, self.schema, author)
         for row in before.difference(sample.rows()):
             self._let_go(*row)
+        if sample.blobs:
+            self.unlink(sample, ~sample.mask)
 
     def _merge(self, edit: Edit, sample: Sample, unit: Unit, row: int) -> None:
         if self._watchers:
@@ -249,6 +285,8 @@ class Table:
 
     def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:
         """Make a row the sample's newest, and let go of those that it hides. Returns its fields."""
+        if sample.blobs:
+            self.unlink(sample, unit.mask)
         if sample.chunked:
             before, bits = sample.chunk_rows(), self.schema.bits
             sample.chunked = {name: c for name, c in sample.chunked.items() if not bits[name] & unit.mask} or None
@@ -267,7 +305,17 @@ class Table:
         sample.parts = tuple(kept)
         return unit.mask
 
+    def unlink(self, sample: Sample, mask: int) -> None:
+        """Let go of the blobs of these fields."""
+        blobs, bits = sample.blobs or {}, self.schema.bits
+        sample.blobs = {name: units for name, units in blobs.items() if not bits[name] & mask} or None
+        for name, units in blobs.items():
+            for unit in units if bits[name] & mask else ():
+                self._let_go(unit, 0)
+
     def _release(self, sample: Sample) -> None:
+        if sample.blobs:
+            self.unlink(sample, -1)
         parts = sample.parts
         for index in range(0, len(parts), 2):
             self._let_go(parts[index], parts[index + 1])
@@ -277,10 +325,16 @@ class Table:
         sample.parts, sample.chunked = (), None
 
     def _let_go(self, unit: Unit, row: int) -> None:
+        share = unit.put_bytes // unit.live
         unit.live -= 1
+        unit.put_bytes -= share
+        self.put_bytes -= share
         if not unit.live:
             del self.units[unit]
+            self.held_bytes -= unit.nbytes
             self.frayed.discard(unit)
+            if unit.digest:
+                self.blobs.remove(unit)
             self.effects.append(Free(unit))
         elif not unit.shared:
             if unit.dead is None:

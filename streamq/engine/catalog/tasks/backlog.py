@@ -207,6 +207,8 @@ class Backlog:
             for unit in sample.parts[::2] if sample.chunked is None else [unit for unit, _ in sample.rows()]:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
+            for name, blobs in sample.blobs.items() if sample.blobs else ():
+                yield from blobs if self._table.schema.bits[name] & need else ()
 
     @property
     def unfinished(self) -> int:

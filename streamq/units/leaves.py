@@ -1,0 +1,162 @@
+"""Leaves: large tensors, arrays and bytes, which are stored apart from the row that holds them.
+
+A row's index lists its leaves. A leaf's bytes are in the unit's column of leaves, or, if it is large enough to be
+worth sharing, in a blob: a unit of its own that is known by its digest. Integers are stored in the narrowest type
+that holds them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+
+from streamq.errors import SchemaError
+from streamq.sizes import KiB, MiB
+from streamq.units.copying import Job, OneThread, memory_at, plain_address, run_all
+from streamq.units.dtypes import dtype_name
+
+LEAF_BYTES_MIN = 16 * KiB  # inside a value. Smaller ones cost less to encode with it
+NARROW_BYTES_MIN = 64 * KiB
+BLOB_BYTES_MIN = 512 * KiB
+BYTES = "bytes"  # the dtype of a leaf that is a `bytes` object
+NARROWING_MAX = 8  # times
+LEAF_ALIGN = 16
+PIECE_BYTES = 2 * MiB  # for one thread at a time. Digests depend on it
+
+_WIDE = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
+_NARROW = [(name, np.iinfo(name)) for name in ("uint8", "int8", "int16", "int32")]
+WIDTHS = {name: np.dtype(name).itemsize for name in (*_WIDE, "uint8", "int8")}
+WIDE = frozenset(getattr(torch, name) for name in _WIDE if hasattr(torch, name))
+
+
+class Entry(msgspec.Struct, array_like=True, gc=False):
+    """One leaf in an index. A blob has the `digest` and the `offset`; whoever refers to it has only the first."""
+
+    dtype: str
+    nbytes: int
+    digest: bytes = b""
+    offset: int = -1  # in the row's leaves
+    narrow: str = ""  # the type that it is stored in
+    from_card: bool = False
+
+
+def check_dense(tensor: torch.Tensor) -> None:
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    composite = wrapper and (tensor.is_cpu or hasattr(tensor, "__tensor_flatten__"))  # as a DTensor is
+    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_meta or composite:
+        raise SchemaError("only dense tensors are supported, not sparse, nested, meta or distributed ones")
+    if not wrapper and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise SchemaError("its tensor's storage has been freed, as a sharded model's is between uses: gather it first")
+
+
+def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's elements in row-major order, as 1-D uint8. A view where that is possible."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def stored_bytes(nbytes: int, dtype: str, narrow: str) -> int:
+    return nbytes // WIDTHS[dtype] * WIDTHS[narrow] if narrow else nbytes
+
+
+def casts(target: memoryview, target_dtype: str, source: memoryview, source_dtype: str) -> list[Job]:
+    to, items = np.frombuffer(target, target_dtype), np.frombuffer(source, source_dtype)
+    step = PIECE_BYTES // max(to.itemsize, items.itemsize)
+    return [partial(np.copyto, to[at : at + step], items[at : at + step], "unsafe") for at in range(0, len(to), step)]
+
+
+class Leaf:
+    """It refers to the caller's memory. `study` finds its address, its digest and its narrowest type."""
+
+    __slots__ = ("address", "card", "digest", "dtype", "narrow", "nbytes", "source")
+
+    def __init__(self, source: torch.Tensor | np.ndarray | bytes) -> None:
+        self.source: Any = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else source
+        self.nbytes: int = self.source.nbytes
+        self.card: torch.device | None = None
+        if isinstance(source, torch.Tensor):
+            self.dtype = dtype_name(source.dtype)
+            self.card = None if source.is_cpu else source.device
+        elif isinstance(source, bytes):
+            self.dtype = BYTES
+        else:
+            self.dtype = source.dtype.name if source.dtype.kind in "iu" and source.dtype.isnative else "uint8"
+        self.address, self.digest, self.narrow = 0, b"", ""
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether it must be copied before it can be read. An expanded tensor may then take any amount of memory."""
+        source = self.source
+        return not (source.is_contiguous() if isinstance(source, torch.Tensor) else source.flags.c_contiguous)
+
+    @property
+    def stored_bytes(self) -> int:
+        return stored_bytes(self.nbytes, self.dtype, self.narrow)
+
+    def locate(self) -> None:
+        """By address, since a tensor that has been seen as an array can never be resized again."""
+        if isinstance(self.source, np.ndarray):
+            self.source = np.ascontiguousarray(self.source)
+            self.address = self.source.ctypes.data
+        elif address := plain_address(self.source, self.nbytes):
+            self.address = address
+        else:
+            with OneThread():
+                self.source = tensor_bytes(self.source)
+            self.address = self.source.data_ptr()
+
+
+class _Findings:
+    """About one block of memory, piece by piece."""
+
+    def __init__(self, leaf: Leaf, hashed: bool) -> None:
+        self._dtype, self._memory = leaf.dtype, memory_at(leaf.address, leaf.nbytes)
+        self._hashed = hashed and leaf.nbytes >= BLOB_BYTES_MIN
+        self._ranged = leaf.dtype in _WIDE and leaf.nbytes >= NARROW_BYTES_MIN
+        pieces = -(-leaf.nbytes // PIECE_BYTES) if self._hashed or self._ranged else 0
+        self._digests, self._least, self._most = [b""] * pieces, [0] * pieces, [0] * pieces
+
+    def jobs(self) -> list[Job]:
+        return [partial(self._look, piece) for piece in range(len(self._digests))]
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(b"".join([self._dtype.encode(), *self._digests])) if self._hashed else b""
+
+    def narrow(self) -> str:
+        if not self._ranged:
+            return ""
+        least, most, width = min(self._least), max(self._most), WIDTHS[self._dtype]
+        return next((name for name, n in _NARROW if n.min <= least and most <= n.max and WIDTHS[name] < width), "")
+
+    def _look(self, piece: int) -> None:
+        memory = self._memory[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
+        if self._hashed:
+            (hasher := xxhash.xxh3_128()).update(memory)  # unlike the single call, this lets go of the GIL
+            self._digests[piece] = hasher.digest()
+        if self._ranged:
+            items, width = np.frombuffer(memory, self._dtype), WIDTHS[self._dtype]
+            self._most[piece] = int(items.view(f"u{width}").max())
+            if self._most[piece] >> (8 * width - 1):  # only then can one be negative
+                self._least[piece], self._most[piece] = int(items.min()), int(items.max())
+
+
+def study(leaves: Iterable[Leaf], hashed: bool) -> None:
+    """Blocking. It reads each host leaf that may be narrowed or shared, once, on several cores."""
+    findings: dict[tuple[int, int, str], _Findings] = {}
+    found = []
+    for leaf in leaves:
+        leaf.locate()
+        if (key := (leaf.address, leaf.nbytes, leaf.dtype)) not in findings:
+            findings[key] = _Findings(leaf, hashed)
+        found.append((leaf, findings[key]))
+    run_all([job for each in findings.values() for job in each.jobs()], sum(key[1] for key in findings))
+    for leaf, each in found:
+        leaf.digest, leaf.narrow = each.digest(), each.narrow()
