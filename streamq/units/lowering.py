@@ -14,7 +14,7 @@ from functools import cache
 from operator import length_hint
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import msgspec
 import numpy as np
 import torch
@@ -227,7 +227,7 @@ class Lowering:
             return self._leaf(code, value, dtype)
         self._weigh(value.nbytes)
         head = _pack_lowered((dtype, tuple(value.shape)))
-        body = tensor_bytes(value).cpu().numpy() if is_tensor else value.tobytes()
+        body: Any = tensor_bytes(value).cpu().numpy() if is_tensor else value.tobytes()
         return _ext(code, b"".join((HEAD_LENGTH.pack(len(head)), head, body)))
 
     def _leaf(self, code: int, value: Any, dtype: object = None) -> _Boxed:

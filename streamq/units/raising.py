@@ -67,7 +67,9 @@ def _array(code: int, dtype: Any, shape: Any, memory: Any, offset: int, nbytes: 
     dtype = np.lib.format.descr_to_dtype(dtype)
     if dtype.hasobject:
         raise SchemaError("it holds a malformed NumPy value")
-    array: Any = np.ndarray(shape, dtype, buffer=np.frombuffer(memory, np.uint8, nbytes, offset))
+    # NumPy would refer to what lies under `memory`, where torch refers to the view.
+    buffer = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset).numpy() if nbytes else bytearray()
+    array: Any = np.ndarray(shape, dtype, buffer=buffer)
     return array if code == Code.ARRAY else array[()]
 
 
@@ -141,7 +143,7 @@ class Raising:
         if not leaf.code:
             return bytes(memory[offset : offset + nbytes])
         if leaf.number in self._taken:  # a value may hold one tensor twice
-            memory, offset = bytearray(memory[offset : offset + nbytes]), 0
+            memory, offset = memoryview(bytearray(memory[offset : offset + nbytes])), 0
         self._taken.add(leaf.number)
         return _array(leaf.code, leaf.dtype, leaf.shape, memory, offset, nbytes)
 

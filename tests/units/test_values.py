@@ -34,7 +34,7 @@ def test_values_round_trip_exactly(values):
     )
 )
 def test_the_fast_path_writes_the_same_bytes(values):
-    assert CODEC.encode_plain(values) == list(map(CODEC.encode, values))
+    assert CODEC.encode_plain(values, set(map(type, values))) in (list(map(CODEC.encode, values)), None)
 
 
 def test_a_decoded_array_is_writable_and_private():

@@ -22,7 +22,7 @@ Field = str | tuple[str, ...]
 
 def check_fields(fields: Iterable[Any], *, unique: bool = False) -> tuple[list[str], list[Field] | None]:
     """The stored fields to ask for; and the columns to make of them, unless those are the same."""
-    listed = fields if isinstance(fields, str | bytes) or not isinstance(fields, Iterable) else list(fields)
+    listed: Any = fields if isinstance(fields, str | bytes) or not isinstance(fields, Iterable) else list(fields)
     if type(listed) is not list or tuple not in map(type, listed):
         return check_names(listed, "field name", unique=unique), None
     paths = [

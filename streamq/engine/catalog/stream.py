@@ -377,10 +377,10 @@ def _check_shape(commit: Commit) -> None:
     if len(commit.lengths) != 8 * len(measured_fields(layout)) * commit.rows:
         raise ProtocolError("malformed commit: it needs one length per row of each ragged column")
     if commit.blobs:
-        names, users = parse_layout(layout).values, [user for blob in commit.blobs for user in blob.users]
+        fields, users = parse_layout(layout).values, [user for blob in commit.blobs for user in blob.users]
         if (
             len({blob.digest for blob in commit.blobs}) < len(commit.blobs)
-            or not all(row < commit.rows and name in names for row, name in users)
+            or not all(row < commit.rows and name in fields for row, name in users)
             or commit.edits
         ):
             raise ProtocolError("malformed commit: its blobs must differ, and belong to whole fields of its rows")

@@ -59,7 +59,7 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
         [sample.key for sample in samples],
         [sample.tags for sample in samples],
         [sample.version for sample in samples],
-        [schema.columns[name] for name in fields] + [Column(BLOB, Kind.NONE)] * (0 in fieldsets),
+        [*(schema.columns[name] for name in fields), *[Column(BLOB, Kind.NONE)] * (0 in fieldsets)],
         [[index for index, bit in enumerate(bits) if bit & mask] or [len(bits)] for mask in fieldsets],
         list(starmap(Piece, pieces)),
         [],

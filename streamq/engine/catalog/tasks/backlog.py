@@ -208,7 +208,7 @@ class Backlog:
                 if unit is not last and unit.mask & need:
                     yield (last := unit)
             for name, blobs in sample.blobs.items() if sample.blobs else ():
-                yield from blobs if self._table.schema.bits[name] & need else ()
+                yield from blobs if self.table.schema.bits[name] & need else ()
 
     @property
     def unfinished(self) -> int:
