@@ -34,7 +34,9 @@ def test_values_round_trip_exactly(values):
     )
 )
 def test_the_fast_path_writes_the_same_bytes(values):
-    assert CODEC.encode_plain(values, set(map(type, values))) in (list(map(CODEC.encode, values)), None)
+    cells = CODEC.encode_plain(values, set(map(type, values)))
+    needs_extension = any(v == "\ud800" or (type(v) is int and not -(2**63) <= v < 2**64) for v in values)
+    assert cells == (None if needs_extension else list(map(CODEC.encode, values)))
 
 
 def test_a_decoded_array_is_writable_and_private():
