@@ -23,7 +23,7 @@ async def test_concurrent_puts_travel_as_one_unit(client, stream):
 
 
 async def test_a_coalesced_unit_is_capped(client, stream):
-    await asyncio.gather(*(stream.put(f"k{i}", {"x": torch.ones(1 << 18)}) for i in range(16)))
+    await asyncio.gather(*(stream.put(f"k{i}", {"x": torch.ones(1 << 16)}) for i in range(64)))
     assert 1 << 21 < (await counters(client, stream))["bytes_per_unit"] <= 1 << 22
 
 
@@ -38,7 +38,7 @@ async def test_a_lone_put_waits_for_no_timer(stream, monkeypatch):
 async def test_a_bad_sample_fails_only_its_own_caller(start):
     stream = await (await start("1MiB")).stream("s")
     await stream.put("first", {"x": payload("first")})
-    bad = {"k3": object(), "k7": torch.ones(2), "k8": "text", "k20": torch.ones(1 << 18, dtype=torch.int64)}
+    bad = {"k3": object(), "k7": torch.ones(2), "k8": "text", "k20": torch.arange(1 << 18) << 32}
     keys = [f"k{i}" for i in range(32)]
     puts = [stream.put(key, {"x": bad.get(key, payload(key))}) for key in keys]
     errors = dict(zip(keys, map(type, await asyncio.gather(*puts, return_exceptions=True)), strict=True))
