@@ -59,9 +59,10 @@ class Session(NodeSession):
 
     def deliver(self, read: Read) -> None:
         ids = [unit.id for unit in read.units]
-        if self._number == CATALOG_NODE and all(map(self._node.inventory.by_id.__contains__, ids)):
+        intact = not self._roster.lost_rows or self._roster.lost_rows.keys().isdisjoint(read.units)
+        if intact and self._number == CATALOG_NODE and all(map(self._node.inventory.by_id.__contains__, ids)):
             self.outbox.deliver(read.plan, self.copies_for_reader(ids))
-        elif all(unit.nodes for unit in read.units):
+        elif intact and all(unit.nodes for unit in read.units):
             self.outbox.deliver(*self._address(read), self._roster.reads.take(read.units))
         else:
             find = partial(self._address_once_arrived, read)

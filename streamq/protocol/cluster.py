@@ -54,7 +54,8 @@ class Left(p.Message):
 
 
 class Damaged(p.Message):
-    units: list[int]
+    unit: int
+    rows: list[p.Count] | None  # None is all
 
 
 class Moved(p.Message):
@@ -120,10 +121,10 @@ class Thin(p.Message):
 
 
 class Hints(p.Message):
-    """The node's units, in the order that tasks will read them: those with consumers, and all."""
+    """The node's rows, as a unit, a row and a count, in the order that tasks will read them."""
 
-    wanted: list[int]
-    upcoming: list[int]
+    wanted: list[tuple[int, int, int]]  # by tasks that have consumers
+    upcoming: list[tuple[int, int, int]]
 
 
 class Save(p.Call):

@@ -12,32 +12,30 @@ import fcntl
 import mmap
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-import xxhash
-
+from streamq.errors import ProtocolError
 from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
-from streamq.units.place import Place
+from streamq.tiers.checksums import BlockSums, Check, block_sums, checksum, is_intact
+from streamq.units import stripes
+from streamq.units.format import ALIGN
+from streamq.units.place import SUMMED_BYTES, Place
 
 BLOCK = 4096
 PRIVATE, BY_UMASK = 0o600, 0o666  # modes of new files
-_UNBUFFERED_BYTES_MIN = 64 * KiB  # smaller units are packed together in a bounce buffer
+_SECTOR = 512
+_SHORT_READ_BYTES = 64 * KiB  # below this, whole blocks would add much to a read
+_UNBUFFERED_BYTES_MIN = stripes.IN_PLACE_BYTES_MIN  # less is packed together in a bounce buffer
 _CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between them
 _IOV_MAX = 1024
-_HASH_UNLOCKED_BYTES_MIN = 512 * KiB  # getting the GIL back from a busy loop takes longer than hashing less
 _OUT_OF_REACH = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EPERM, errno.ETIMEDOUT, errno.ENOTCONN}
 _NO_WAIT = contextlib.nullcontext()
+_ZEROS = memoryview(bytes(BLOCK))
+_spare_buffers: deque[memoryview] = deque(maxlen=4)  # fresh pages cost more than the copy into them
 
 Extent = tuple[int, int]  # an offset and a length
 Turn = contextlib.AbstractContextManager[None]  # held while the disk works
-
-
-def checksum(data: bytes | memoryview, seed: int = 0) -> int:
-    if len(data) < _HASH_UNLOCKED_BYTES_MIN:
-        return xxhash.xxh3_64_intdigest(data, seed)
-    digest = xxhash.xxh3_64(seed=seed)
-    digest.update(data)  # unlike the one-shot form, this lets go of the GIL
-    return digest.intdigest()
 
 
 def aligned_buffer(nbytes: int) -> memoryview:
@@ -48,124 +46,241 @@ def aligned_buffer(nbytes: int) -> memoryview:
     return memoryview(mapping)
 
 
-def cover(places: Sequence[Place]) -> Extent:
+def cover(places: Sequence[Place], block: int = BLOCK) -> Extent:
     """The whole blocks that hold some neighbouring units."""
-    start = places[0].offset // BLOCK * BLOCK
-    return start, round_up(places[-1].offset + places[-1].nbytes, BLOCK) - start
+    start = places[0].offset // block * block
+    return start, round_up(places[-1].offset + places[-1].nbytes, block) - start
 
 
-def written_size(extents: Sequence[Extent]) -> int:
-    """How far `write_units` advances a file."""
-    end = 0
+def to_read(places: Sequence[Place]) -> Extent:
+    """Their `cover`, but in sectors if it is short."""
+    extent = cover(places)
+    return cover(places, _SECTOR) if extent[1] < _SHORT_READ_BYTES else extent
+
+
+def written_size_max(memory: memoryview, extents: Sequence[Extent]) -> int:
+    """How far `write_units` may advance a file."""
+    end = spare = 0
     for offset, nbytes in extents:
-        end += _padding(end, offset, nbytes) + nbytes
-    return round_up(end, BLOCK)
+        end += (0 if spare else _padding(end, offset, nbytes)) + nbytes
+        if growth := stripes.growth_max(memory[offset : offset + nbytes]):
+            spare += growth + nbytes // _UNBUFFERED_BYTES_MIN * BLOCK
+        elif spare and nbytes >= _UNBUFFERED_BYTES_MIN:
+            spare += BLOCK
+    return round_up(end + spare, BLOCK)
 
 
 def write_units(
-    path: str, at: int, memory: memoryview, extents: Sequence[Extent], sync: bool, mode: int = PRIVATE
-) -> list[tuple[int, int]]:
-    """Write extents of page-aligned `memory` from block `at` on. Returns each one's offset and checksum.
+    path: str, at: int, segment: int, memory: memoryview, extents: Sequence[Extent], sync: bool, mode: int = PRIVATE
+) -> list[Place]:
+    """Write the units in page-aligned `memory` from block `at` on, in stripes where they have several."""
+    places = []
+    with _appending(path, at, sync, mode=mode) as fd, _scratch(_CHUNK_BYTES) as bounce:
+        writer = _Writer(fd, at, bounce)
+        for offset, nbytes in extents:
+            unit = memory[offset : offset + nbytes]
+            if (split := stripes.split(unit)) is not None:
+                written = [(rows, writer.add(segment, pieces, unit, offset)) for rows, pieces in split]
+                places.append(Place.of_stripes(written, round_up(nbytes, ALIGN), None))
+            elif nbytes > SUMMED_BYTES:
+                places.append(writer.add(segment, [b"", slice(0, nbytes)], unit, offset))
+            else:
+                writer.copy(_ZEROS[: _padding(writer.end, offset, nbytes)])
+                places.append(Place(segment, writer.end, nbytes, checksum(unit)))
+                writer.copy(unit)
+        writer.finish()
+    return places
 
-    A large unit keeps its position within a block, so all but its first and last block go straight from `memory`.
-    """
-    bounce = aligned_buffer(sum(2 * BLOCK + min(nbytes, _UNBUFFERED_BYTES_MIN) for _, nbytes in extents))
-    buffers: list[memoryview] = []
-    results = []
-    end = filled = sent = 0
-    for offset, nbytes in extents:
-        padding = _padding(end, offset, nbytes)
-        unit = memory[offset : offset + nbytes]
-        results.append((at + end + padding, checksum(unit)))
-        end += padding + nbytes
-        filled += padding
-        if nbytes >= _UNBUFFERED_BYTES_MIN:
-            head = -offset % BLOCK
-            tail = head + (nbytes - head) // BLOCK * BLOCK
-            bounce[filled : filled + head] = unit[:head]
-            buffers += bounce[sent : filled + head], unit[head:tail]
-            sent = filled = filled + head
-            unit = unit[tail:]
-        bounce[filled : filled + len(unit)] = unit
-        filled += len(unit)
-    buffers.append(bounce[sent : round_up(filled, BLOCK)])
-    with _appending(path, at, sync, mode=mode) as fd:
-        _write(fd, buffers, at)
-    return results
+
+class _Writer:
+    """Appends to a file. Long runs go straight from their memory, and the rest through a bounce buffer."""
+
+    def __init__(self, fd: int, at: int, bounce: memoryview) -> None:
+        self.end = self._at = at
+        self._fd, self._bounce = fd, bounce
+        self._buffers: list[memoryview] = []
+        self._filled = self._listed = 0  # of the bounce buffer
+
+    def add(self, segment: int, pieces: list[bytes | slice], unit: memoryview, offset: int) -> Place:
+        """The first slice keeps the position within a block that it has in memory, where `unit` is at `offset`."""
+        head, start = pieces[0], self.end
+        assert isinstance(head, bytes)
+        if len(pieces) == 1:
+            self.copy(view := memoryview(head))
+            return Place(segment, start, len(head), 0, sums=block_sums(view))
+        assert isinstance(pieces[1], slice)
+        if not (padding := (offset + pieces[1].start - len(head) - start) % BLOCK) % ALIGN:
+            self.copy(_ZEROS[:padding])
+        start, sums = self.end, BlockSums()
+        for piece in pieces:
+            sums.update(view := unit[piece] if isinstance(piece, slice) else memoryview(piece))
+            if isinstance(piece, slice) and not (offset + piece.start - self.end) % BLOCK:
+                self._lend(view)
+            else:
+                self.copy(view)
+        return Place(segment, start, self.end - start, 0, sums=sums.digest())
+
+    def copy(self, data: memoryview) -> None:
+        self.end += len(data)
+        while len(data) > (room := len(self._bounce) - self._filled):
+            self._bounce[self._filled :], data = data[:room], data[room:]
+            self._filled += room
+            self._flush()
+        self._bounce[self._filled : self._filled + len(data)] = data
+        self._filled += len(data)
+
+    def finish(self) -> None:
+        self.copy(_ZEROS[: -self.end % BLOCK])
+        self._flush()
+
+    def _lend(self, data: memoryview) -> None:
+        head = -self.end % BLOCK
+        tail = len(data) - (len(data) - head) % BLOCK
+        self.copy(data[:head])
+        self._buffers += self._bounce[self._listed : self._filled], data[head:tail]
+        self._listed, self.end = self._filled, self.end + tail - head
+        self.copy(data[tail:])
+
+    def _flush(self) -> None:
+        buffers = [*self._buffers, self._bounce[self._listed : self._filled]]
+        _write(self._fd, buffers, self._at)
+        self._at += sum(map(len, buffers))
+        self._buffers, self._filled, self._listed = [], 0, 0
 
 
 def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
-    """Read the cover of `places` into page-aligned `memory`. Says which are intact."""
-    start, nbytes = cover(places)
+    """Read `to_read(places)` into page-aligned `memory`. Says which are intact. None of them has stripes."""
+    start, nbytes = to_read(places)
     with _opened(path, os.O_RDONLY) as fd, turn:
         got = _read(fd, memory[:nbytes], start)
     spans = [(place.offset - start, place.offset - start + place.nbytes) for place in places]
-    return [b <= got and checksum(memory[a:b]) == place.checksum for place, (a, b) in zip(places, spans, strict=True)]
+    return [b <= got and is_intact(memory[a:b], place) for place, (a, b) in zip(places, spans, strict=True)]
+
+
+def read_joined(
+    path: str, units: Sequence[tuple[Sequence[Place], memoryview]], turn: Turn = _NO_WAIT
+) -> tuple[list[int | None], int]:
+    """Make each unit in its memory, of the parts given. All the parts ascend in the file.
+
+    Returns each one's length, or None if a part is not intact; and how many bytes were read.
+    """
+    runs: list[list[Place]] = []
+    for part in (part for parts, _ in units for part in parts):
+        if not runs or part.offset - runs[-1][-1].offset - runs[-1][-1].nbytes >= BLOCK:
+            runs.append([])
+        runs[-1].append(part)
+    extents, views, at = list(map(to_read, runs)), deque[memoryview | None](), 0
+    with _scratch(sum(round_up(nbytes, BLOCK) for _, nbytes in extents)) as buffer:
+        for run, (start, nbytes) in zip(runs, extents, strict=True):
+            intact = read_units(path, run, buffer[at:], turn if len(runs) == 1 else _NO_WAIT)
+            views += [
+                buffer[at + part.offset - start :][: part.nbytes] if ok else None
+                for part, ok in zip(run, intact, strict=True)
+            ]
+            at += round_up(nbytes, BLOCK)
+        lengths = [_join([views.popleft() for _ in parts], memory) for parts, memory in units]
+    return lengths, sum(nbytes for _, nbytes in extents)
+
+
+def _join(parts: list[memoryview | None], memory: memoryview) -> int | None:
+    if len(intact := [part for part in parts if part is not None]) < len(parts):
+        return None
+    if len(intact) == 1 and len(intact[0]) <= len(memory):
+        memory[: len(intact[0])] = intact[0]
+        return len(intact[0])
+    try:
+        return stripes.join(intact, memory)
+    except ProtocolError:
+        return None
 
 
 def read_unit(path: str, place: Place) -> memoryview | None:
     """One unit, in a buffer of its own. None if it is not intact."""
-    start, nbytes = cover([place])
+    if place.stripes:
+        (length,), _ = read_joined(path, [(place.parts(), buffer := aligned_buffer(place.unit_bytes))])
+        return None if length is None else buffer[:length]
+    start, nbytes = to_read([place])
     buffer = aligned_buffer(nbytes)
     return buffer[place.offset - start :][: place.nbytes] if read_units(path, [place], buffer)[0] else None
 
 
-def salvage_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
-    """As `read_units`, but a unit that cannot be read is not intact, and a bad block costs no other."""
-    try:
-        return read_units(path, places, memory, turn)
-    except OSError as error:
-        if not _is_damage(error):
-            raise
-    if len(places) == 1:
-        return [False]
-    start, intact = cover(places)[0], []
-    for place in places:  # neighbours share blocks, and a failed read may spoil what an earlier one brought
-        first, nbytes = cover([place])
-        buffer = aligned_buffer(nbytes)
-        intact += salvage_units(path, [place], buffer)
-        memory[place.offset - start :][: place.nbytes] = buffer[place.offset - first :][: place.nbytes]
-    return intact
-
-
 def verify_units(
     path: str, places: Sequence[Place], sink: Callable[[memoryview, int], None] | None = None
-) -> list[bool]:
-    """Say which of some neighbouring units are intact, a chunk at a time. `sink` gets the chunks of their cover."""
-    start, nbytes = cover(places)
-    buffer = aligned_buffer(min(nbytes, _CHUNK_BYTES))
-    if nbytes <= _CHUNK_BYTES:
-        intact = salvage_units(path, places, buffer)
-        if sink is not None:
-            sink(buffer, 0)
-        return intact
-    digests = [xxhash.xxh3_64() for _ in places]
-    for done in range(0, nbytes, _CHUNK_BYTES):
-        chunk = buffer[: nbytes - done]
-        try:
-            with _opened(path, os.O_RDONLY) as fd:
-                got = _read(fd, chunk, start + done)
-        except OSError as error:
-            if not _is_damage(error):
-                raise
-            return [False] * len(places)
-        if not got:  # the file is shorter than the places say, by however much
-            break
-        for place, digest in zip(places, digests, strict=True):
-            first = place.offset - start - done
-            digest.update(chunk[max(first, 0) : max(min(first + place.nbytes, got), 0)])
-        if sink is not None:
-            sink(chunk, done)
-    return [digest.intdigest() == place.checksum for place, digest in zip(places, digests, strict=True)]
+) -> list[Place | None]:
+    """What is intact of some neighbouring units, as by `Place.only`. `sink` gets their cover, a chunk at a time."""
+    (start, nbytes), parts_of = cover(places), [place.parts() for place in places]
+    waiting = deque(part for parts in parts_of for part in parts)
+    check, intact, size = Check(waiting[0]), set(), _size(path)  # it may be far shorter than the places say
+    with _scratch(_CHUNK_BYTES) as buffer:
+        for at in range(start, start + nbytes, _CHUNK_BYTES):
+            chunk = buffer[: min(start + nbytes - at, _CHUNK_BYTES)]
+            if at >= size or not (got := _salvage(path, chunk, at)):
+                break
+            while waiting and (first := waiting[0].offset - at) < got:
+                chunk_has_all = first + waiting[0].nbytes <= got
+                check.update(chunk[max(first, 0) : max(min(first + waiting[0].nbytes, got), 0)])
+                if not chunk_has_all:
+                    break
+                part = waiting.popleft()
+                if check.passes():
+                    intact.add(id(part))
+                check = Check(waiting[0]) if waiting else check
+            if sink is not None:
+                sink(chunk, at - start)
+    return [
+        place.only(part for part in parts if id(part) in intact) for place, parts in zip(places, parts_of, strict=True)
+    ]
 
 
-def copy_units(source: str, places: Sequence[Place], path: str, at: int, sync: bool, mode: int = PRIVATE) -> list[bool]:
-    """Copy the cover of `places` to block `at` of another file. Says which are intact."""
+def copy_units(
+    source: str, places: Sequence[Place], path: str, at: int, sync: bool, mode: int = PRIVATE
+) -> list[Place | None]:
+    """Copy the cover of `places` to block `at` of another file. Says what is intact in the source."""
     with _appending(path, at, sync, mode=mode) as fd:
         return verify_units(source, places, lambda chunk, done: _write(fd, [chunk], at + done))
 
 
-def _is_damage(error: OSError) -> bool:
+def _salvage(path: str, memory: memoryview, at: int) -> int:
+    """Read, with zeros for the blocks that cannot be. Returns how far the file goes."""
+    try:
+        with _opened(path, os.O_RDONLY) as fd:
+            return _read(fd, memory, at)
+    except FileNotFoundError:
+        return 0
+    except OSError as error:
+        if not is_damage(error):
+            raise
+    if len(memory) <= BLOCK:
+        memory[:] = _ZEROS[: len(memory)]
+        return len(memory)
+    half = round_up(len(memory) // 2, BLOCK)
+    got = _salvage(path, memory[:half], at)
+    return got if got < half else half + _salvage(path, memory[half:], at + half)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError as error:
+        if not is_damage(error):
+            raise
+        return 0
+
+
+@contextlib.contextmanager
+def _scratch(nbytes: int) -> Iterator[memoryview]:
+    if nbytes > _CHUNK_BYTES:
+        yield aligned_buffer(nbytes)
+        return
+    try:
+        buffer = _spare_buffers.pop()
+    except IndexError:
+        buffer = aligned_buffer(_CHUNK_BYTES)
+    yield buffer
+    _spare_buffers.append(buffer)
+
+
+def is_damage(error: OSError) -> bool:
     """Whether a failed read says that the data is gone, and not that this process cannot get at it for now."""
     return error.errno not in _OUT_OF_REACH
 

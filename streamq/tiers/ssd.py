@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import aiofiles.os
-import msgspec
+from msgspec.structs import replace
 
 from streamq.errors import StorageError
 from streamq.tiers import diskio
@@ -64,17 +64,19 @@ class Segments:
         return segment
 
     async def append(self, memory: memoryview, extents: Sequence[diskio.Extent]) -> list[Place]:
-        with self._room(diskio.written_size(extents)) as (segment, at):
-            written = await off_loop(diskio.write_units, segment.path, at, memory, extents, self._sync, self._mode)
-        return [Place(segment.id, offset, size, sum) for (offset, sum), (_, size) in zip(written, extents, strict=True)]
+        with self._room(diskio.written_size_max(memory, extents)) as (segment, at):
+            arguments = segment.path, at, segment.id, memory, extents, self._sync, self._mode
+            places = await off_loop(diskio.write_units, *arguments)
+            self._resize(segment, sum(diskio.cover(places)))
+        return places
 
-    async def copy(self, source: str, places: Sequence[Place]) -> list[Place | None]:
-        """Copy neighbouring units from another file. Those that are damaged there get no place."""
+    async def copy(self, source: str, places: Sequence[Place]) -> list[tuple[Place, Place] | None]:
+        """Copy neighbouring units from another file. For each: what is intact of it there, and where that is here."""
         start, nbytes = diskio.cover(places)
         with self._room(nbytes) as (segment, at):
             intact = await off_loop(diskio.copy_units, source, places, segment.path, at, self._sync, self._mode)
-        moved = [msgspec.structs.replace(old, segment=segment.id, offset=old.offset - start + at) for old in places]
-        return [place if ok else None for place, ok in zip(moved, intact, strict=True)]
+        shift = at - start
+        return [None if x is None else (x, replace(x, segment=segment.id, offset=x.offset + shift)) for x in intact]
 
     async def sync(self) -> None:
         for segment in self.all.values():
@@ -95,23 +97,25 @@ class Segments:
             await off_loop(diskio.remove, segment.path)
         self.nbytes -= segment.nbytes
 
+    def _resize(self, segment: Segment, nbytes: int) -> None:
+        self.nbytes += nbytes - segment.nbytes
+        segment.nbytes = nbytes
+
     @contextlib.contextmanager
     def _room(self, nbytes: int) -> Iterator[tuple[Segment, int]]:
         segment = self.open.pop() if self.open else self.add(secrets.randbits(63))
         at, segment.writing = segment.nbytes, True
-        segment.nbytes += nbytes
-        self.nbytes += nbytes
+        self._resize(segment, at + nbytes)
         self.writes += 1
         try:
             yield segment, at
         except OSError:
-            segment.nbytes -= nbytes
-            self.nbytes -= nbytes
+            self._resize(segment, at)
             raise
         finally:
             segment.writing = False
             self.writes -= 1
-        self.written_bytes += nbytes
+        self.written_bytes += segment.nbytes - at
         if segment.nbytes < self.segment_bytes:
             self.open.append(segment)
 

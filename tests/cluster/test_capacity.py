@@ -13,6 +13,7 @@ from tests import support
 from tests.cluster.rig import KiB, MiB, checked
 from tests.paths.helpers import batch_or_none, times_out_with
 from tests.support import drain, fill, payload
+from tests.tiers.helpers import check_rows, consume_groups, damage_row, put_rows, put_scattered
 
 
 async def test_a_full_node_overflows_and_puts_wait_only_when_all_are_full(cluster):
@@ -237,3 +238,34 @@ async def test_a_put_gives_up_when_the_node_for_its_replica_stays_full(cluster, 
         await writer.put("k", {"x": payload("k", MiB)})
     assert caplog.text.count("puts are waiting") == 1 and f"node '{head.name}' has no room" in caplog.text
     del pinning
+
+
+async def test_other_nodes_read_only_their_rows_of_spilled_units_and_lose_only_the_damaged(cluster, tmp_path):
+    await cluster.start(stores=1, memory="2MiB", spill_dir=True)
+    head, store, _, bare = cluster.hosts
+
+    async def read_bytes():
+        return sum(node["spill"]["read_bytes"] for node in (await cluster.counter("nodes")).values())
+
+    writer, reader = await cluster.streams(store, bare)
+    keys, nbytes = await put_scattered(writer, 20 * MiB)
+    assert sorted(await consume_groups(reader)) == sorted(keys)
+    await cluster.until_empty()
+    assert 0.7 * nbytes < await read_bytes() < 1.5 * nbytes
+
+    for replicas in (1, 2):
+        writer, *readers = await cluster.streams(store, store, head, bare, keep=True, replicas=replicas)
+        keys = [f"{replicas}-{i}" for i in range(256)]
+        for first in range(0, 256, 8):
+            await put_rows(writer, keys[first : first + 8], 16 * KiB)
+        for reader, some in zip(readers, (keys[:80], keys[80:160], keys[160:]), strict=True):
+            hit = [key for key in some[3::16] if damage_row(tmp_path, payload(key, 16 * KiB))]
+            lost = []
+            for first in range(0, len(some), 4):
+                try:
+                    await check_rows(reader, some[first : first + 4])
+                except streamq.SampleLost as error:
+                    lost += error.keys
+                    await check_rows(reader, [key for key in some[first : first + 4] if key not in lost])
+            assert set(lost) <= set(hit if replicas == 1 else ()), replicas
+            assert lost or replicas == 2 or some[-1] == keys[-1]

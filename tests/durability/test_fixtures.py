@@ -46,6 +46,7 @@ def test_version_2_has_the_fields_that_it_added():
     added = "TaskImage.reasons TaskImage.unseen TaskImage.grouping ChunksImage.author SampleImage.newest Put.writer"
     added += " Put.permits Edit.restart Dealt.grouping Rejected.reason Drop.detail TaskImage.fields"
     added += " StreamImage.id StreamImage.own ChunksImage.restarted"
+    added += " Place.sums Place.stripes Place.joined_bytes"
     assert set(added.split()) <= set(fields_given(records_of(2)))
 
 
@@ -65,6 +66,7 @@ async def test_it_opens_whole(start, tmp_path, kind, version):
         assert "removed" not in (await sq.stats())["streams"]
         await check_attempts(sq, await sq.stream("attempts"))
         await check_filtered(await sq.stream("filtered"))
+        await check_striped(await sq.stream("striped", keep=True))
         await check_claimed(Tables(sq, SHARED, False, False))
 
 
@@ -83,6 +85,12 @@ async def check_claimed(tables):
     assert await tables.survey("claimed", [], "train") == Census([1, 2], {}, [True, False], 3)
     for task, ticket, key in ("train", "0/0", "a"), ("train", "0/1", "b"), ("again", "0/1", "a"):
         assert (await tables.claim("claimed", task, ticket, ["x"], 1, 1, None))[0] == [key]
+
+
+async def check_striped(stream):
+    batch = await stream.get(["c", "b"])
+    assert_same([list(batch["x"]), batch["n"]], [[torch.full((1200,), 600.0), torch.full((3,), 1.5)], [3, 2]])
+    assert_same(list((await stream.get(["a", "long"]))["x"]), [torch.full((1100,), 550.0), torch.arange(17000.0)])
 
 
 async def check_values(stream):

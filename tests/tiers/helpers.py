@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import random
 import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import streamq
 from tests import support
@@ -51,6 +53,42 @@ async def put_rows(stream, keys, nbytes):
 async def check_rows(stream, keys):
     for key, row in zip(keys, (await stream.get(keys, ["x"]))["x"], strict=True):
         assert len(row) and row.equal(support.payload(key, row.nbytes)), key
+
+
+async def put_scattered(stream, nbytes):
+    """Groups of 4, whose members are put in any order, 12 to a unit. Returns the keys, and their tensors' bytes."""
+    rng, total = random.Random(0), 0
+    keys = [f"{group}-{member}" for group in range(nbytes // (128 * KiB)) for member in range(4)]
+    rng.shuffle(keys)
+    for first in range(0, len(keys), 12):
+        some = keys[first : first + 12]
+        rows = [support.payload(key, 8 * rng.randrange(KiB, 3 * KiB)) for key in some]
+        columns = {"x": rows, "y": [-row for row in rows], "reward": torch.ones(len(some)), "key": some}
+        await stream.put_many(some, columns, tags=[{"g": key[:-2]} for key in some])
+        total += 2 * sum(row.nbytes for row in rows)
+    await stream.finish()
+    return keys, total
+
+
+async def consume_groups(stream, **options):
+    """Of `put_scattered`, with every value checked. Returns the keys."""
+    keys, options = [], {"group_by": "g", "group_size": 4, "batch_size": 16, "timeout": 30, **options}
+    async with stream.consume(["x", "y", "reward", "key"], **options) as batches:
+        async for batch in batches:
+            assert batch["key"] == batch.keys and batch["reward"].eq(1).all()
+            for key, x, y in zip(batch.keys, batch["x"], batch["y"], strict=True):
+                assert x.equal(support.payload(key, x.nbytes)) and y.equal(-x)
+            keys += batch.keys
+    return keys
+
+
+def damage_row(directory, row):
+    """Flip a byte of it, if a segment has it."""
+    for path in segments(directory):
+        if (at := path.read_bytes().find(row.numpy().tobytes())) >= 0:
+            flip_byte(path, at + row.nbytes // 2)
+            return True
+    return False
 
 
 async def fill_up(stream, nbytes, prefix="k"):

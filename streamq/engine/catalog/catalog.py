@@ -148,14 +148,14 @@ class Catalog:
         tasks = (task for task in self._tasks() if task.consumers)
         return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
 
-    def upcoming(self, *, open_only: bool) -> Iterator[Unit]:
-        """The units that tasks will read, the soonest first. Tasks are taken to advance alike."""
+    def upcoming(self, *, open_only: bool) -> Iterator[tuple[Unit, int, int]]:
+        """What tasks will read, the soonest first: a unit, a row and a count. Tasks are taken to advance alike."""
         queues = [task.backlog.upcoming() for task in self._tasks() if task.consumers or not open_only]
-        seen: set[Unit | None] = {None}
-        for unit in chain.from_iterable(zip_longest(*queues)):
-            if unit not in seen:
-                seen.add(unit)
-                yield unit
+        seen: set[tuple[Unit, int, int] | None] = {None}
+        for run in chain.from_iterable(zip_longest(*queues)):
+            if run not in seen:
+                seen.add(run)
+                yield run
 
     @contextlib.contextmanager
     def images(self) -> Iterator[Iterable[r.Record]]:

@@ -15,13 +15,11 @@ from streamq.units.format import BLOB
 def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
     """`node` is the reader's, if it has one. The units there come first, and `stored` has their ids.
 
-    Each piece of another unit becomes an excerpt, from its row 0. Raises `SampleLost` if a unit is on no node.
+    Each piece of another unit becomes an excerpt, from its row 0. Raises `SampleLost` if a row is on no node.
     """
     plan, units = read.plan, read.units
-    if gone := {index for index, unit in enumerate(units) if not unit.nodes}:
-        lost = [piece for piece in plan.pieces if piece.unit in gone]
-        keys = list(dict.fromkeys(key for piece in lost for key in plan.keys[piece.at : piece.at + piece.count]))
-        raise SampleLost(f"{name_some(keys)} cannot be read: {UNIT_LOST}", keys)
+    if any(not unit.nodes or unit in roster.lost_rows for unit in units):
+        _check_rows(read, roster)
     sources = [roster.source_of(unit, node) for unit in units]
     near = {old: new for new, old in enumerate(index for index, source in enumerate(sources) if source == node)}
     stored = [units[index].id for index in near]
@@ -49,3 +47,13 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
         pieces.append(p.Piece(indexes[excerpt], piece.fieldset, 0, piece.at, piece.count))
     holders = [roster.holder(source, grant) for source, (_, grant) in grants.items()]
     return replace(plan, pieces=pieces, units=spots, shared=shared, holders=holders, stored=stored)
+
+
+def _check_rows(read: Read, roster: Roster) -> None:
+    keys: dict[str, None] = {}
+    for piece in read.plan.pieces:
+        unit = read.units[piece.unit]
+        if lost := roster.lost_rows.get(unit) if unit.nodes else range(unit.rows):
+            keys.update((read.plan.keys[piece.at + i], None) for i in range(piece.count) if piece.row + i in lost)
+    if keys:
+        raise SampleLost(f"{name_some(list(keys))} cannot be read: {UNIT_LOST}", list(keys))

@@ -69,6 +69,7 @@ class Roster:
         self.reads = Pins(self._unpinned)  # by plans for readers on other nodes: the unit stays on the nodes it is on
         self.holds = Pins(self._unpinned)  # the unit may move, but keeps all its rows
         self.keepers: dict[Unit, int | None] = {}  # for each durable unit, the node with that copy, if it is joined
+        self.lost_rows: dict[Unit, set[int]] = {}  # of units whose only copy is damaged in part
         self.changed = True  # since the copies of replicated units were last counted
         self._numbers = itertools.count(m.CATALOG_NODE)
         self._freed: set[Unit] = set()  # but still in use
@@ -143,6 +144,7 @@ class Roster:
             if (member := self.members.get(number)) is not None and member.units.pop(unit.id, None) is not None:
                 member.node.forget((unit.id,))
         self._frayed.discard(unit)
+        self.lost_rows.pop(unit, None)
         if unit.place is not None:
             self.keepers.pop(unit, None)
             if self._awaited.pop(unit, None) is not None:
@@ -173,6 +175,18 @@ class Roster:
                 self.await_keeper(unit)
             self.lost_units += self.is_lost(unit)
         self.changed = True
+
+    def damage(self, member: Member, id: int, rows: list[int] | None) -> None:
+        """A copy has lost those rows, or all. It is given up if there is another, and else the other rows stay."""
+        if (unit := member.units.get(id)) is None:
+            return
+        if rows is None:
+            self.lose(member, [id], may_return=False)
+        elif needed := {row for row in rows if row < unit.rows and not (unit.dead and unit.dead[row])}:
+            if len(unit.nodes) > 1 and not needed <= self.lost_rows.get(unit, set()):
+                self.lose(member, [id], may_return=False)
+            else:
+                self.lost_rows.setdefault(unit, set()).update(needed)
 
     def saved(self, unit: Unit, place: Place, member: Member) -> None:
         """That node has the durable copy now, in place of any other. It may have gone since it said so."""

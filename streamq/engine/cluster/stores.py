@@ -79,10 +79,10 @@ class Stores:
         hints = {member.number: m.Hints([], []) for member in windows}
         for open_only in (True, False):
             nbytes = sum(windows.values())
-            for unit in self.upstream.upcoming_units(open_only=open_only):
+            for unit, row, count in self.upstream.upcoming_units(open_only=open_only):
                 for hint in filter(None, map(hints.get, unit.nodes)):
-                    (hint.wanted if open_only else hint.upcoming).append(unit.id)
-                    nbytes -= unit.nbytes
+                    (hint.wanted if open_only else hint.upcoming).append((unit.id, row, count))
+                    nbytes -= unit.nbytes * count // unit.rows
                 if nbytes <= 0:
                     break
         for member in windows:
@@ -143,7 +143,7 @@ class StoreLink(Conversation[m.FromStore]):
         elif isinstance(message, p.Reply | p.Failure):
             proxy.calls.answered(message)
         elif isinstance(message, m.Damaged):
-            self._roster.lose(member, message.units, may_return=False)
+            self._roster.damage(member, message.unit, message.rows)
         elif isinstance(message, m.Moved):
             self._roster.moved(member, message.unit, message.place)
         elif isinstance(message, m.Goodbye):

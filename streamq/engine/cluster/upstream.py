@@ -52,14 +52,14 @@ class LocalCatalog:
     def progress(self) -> object:
         return self._catalog.progress()
 
-    def upcoming(self, *, open_only: bool) -> Iterable[int]:
-        return (unit.id for unit in self._catalog.upcoming(open_only=open_only))
+    def upcoming(self, *, open_only: bool) -> Iterable[tuple[int, int, int]]:
+        return ((unit.id, row, count) for unit, row, count in self._catalog.upcoming(open_only=open_only))
 
-    def upcoming_units(self, *, open_only: bool) -> Iterable[Unit]:
+    def upcoming_units(self, *, open_only: bool) -> Iterable[tuple[Unit, int, int]]:
         return self._catalog.upcoming(open_only=open_only)
 
-    def lost(self, id: int) -> None:
-        self._roster.lose(self._roster.members[CATALOG_NODE], [id], may_return=False)
+    def lost(self, id: int, rows: list[int] | None = None) -> None:
+        self._roster.damage(self._roster.members[CATALOG_NODE], id, rows)
 
     def moved(self, id: int, place: Place) -> None:
         self._roster.moved(self._roster.members[CATALOG_NODE], id, place)

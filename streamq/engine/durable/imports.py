@@ -22,6 +22,7 @@ from streamq.protocol.cluster import CATALOG_NODE
 from streamq.sizes import format_size
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, segment_path
+from streamq.units.place import Place
 
 
 class Import:
@@ -67,7 +68,7 @@ class Import:
             self._inventory.disk_only_bytes.pop(self._files, None)
 
     def check_intact(self) -> None:
-        if not all(unit.nodes for unit in self._places):
+        if not all(unit.nodes and unit not in self._roster.lost_rows for unit in self._places):
             raise StorageError(f"cannot restore {self._path!r}: it is damaged; `streamq inspect` says where")
 
     async def load(self, units: Iterable[Unit]) -> None:
@@ -88,8 +89,10 @@ class Import:
 
     async def _load(self, group: list[Copy], ceiling: int) -> bool:
         with self._inventory.pins.take(group):
-            if loads := self._tiers.transfers.load(group, ceiling):
-                await asyncio.wait(loads)
+            places: list[Place] = []
+            while places != (places := places_of(group)):  # a read that meets a bad stripe only gives that one up
+                if loads := self._tiers.transfers.load(group, ceiling):
+                    await asyncio.wait(loads)
             if any(copy.offset == NOWHERE and not copy.lost for copy in group):
                 return False
             for copy in group:

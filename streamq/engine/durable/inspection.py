@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from typing import Any
 
 from streamq.engine.catalog.journal.replay import Replay
@@ -41,11 +42,13 @@ def inspect_directory(directory: str) -> dict[str, Any]:
 def _describe(directory: str, stream: Stream) -> dict[str, Any]:
     table = stream.table
     copies = (Copy(unit.id, unit.rows, unit.nbytes, NOWHERE, disk=unit.place) for unit in table.units if unit.place)
-    damaged = {unit.id for unit in table.units if unit.place is None}
+    intact: dict[int, Container[int]] = {}  # the rows of each unit
     for group in groups(in_disk_order(copies)):
         places = places_of(group)
         verdicts = diskio.verify_units(segment_path(directory, places[0].segment), places)
-        damaged.update(copy.id for copy, intact in zip(group, verdicts, strict=True) if not intact)
+        for copy, place in zip(group, verdicts, strict=True):
+            if place is not None:
+                intact[copy.id] = range(copy.rows) if place.kept is None else set(place.kept)
     stats = stream.stats()
     return {
         "state": stats["state"],
@@ -57,5 +60,7 @@ def _describe(directory: str, stream: Stream) -> dict[str, Any]:
         "tasks": {
             name: {key: task[key] for key in ("held", "acked", "dropped")} for name, task in stats["tasks"].items()
         },
-        "damaged_keys": [key for key, s in table.samples.items() if any(u.id in damaged for u, _ in s.rows())],
+        "damaged_keys": [
+            key for key, s in table.samples.items() if any(row not in intact.get(u.id, ()) for u, row in s.rows())
+        ],
     }

@@ -17,7 +17,7 @@ import msgspec
 
 from streamq.engine.catalog.records import AnyRecord, Record, Whole
 from streamq.errors import StorageError
-from streamq.tiers import diskio
+from streamq.tiers import checksums, diskio
 from streamq.tiers.ssd import off_loop
 
 NAME = "streamq.journal"
@@ -42,11 +42,11 @@ def header(salt: int) -> bytes:
 
 
 def frame(body: bytes, salt: int) -> bytes:
-    return _FRAME.pack(_MARK, len(body), diskio.checksum(body, salt)) + body
+    return _FRAME.pack(_MARK, len(body), checksums.checksum(body, salt)) + body
 
 
 def _synced(nbytes: int, salt: int) -> bytes:
-    return _SYNCED.pack(nbytes, diskio.checksum(nbytes.to_bytes(8, "little"), salt))
+    return _SYNCED.pack(nbytes, checksums.checksum(nbytes.to_bytes(8, "little"), salt))
 
 
 class JournalFile:
@@ -146,7 +146,9 @@ class StoredJournal:
             return None
         mark, length, checksum = _FRAME.unpack_from(self._data, at)
         body = memoryview(self._data)[at + _FRAME.size : at + _FRAME.size + length]
-        return body if mark == _MARK and len(body) == length and diskio.checksum(body, self.salt) == checksum else None
+        return (
+            body if mark == _MARK and len(body) == length and checksums.checksum(body, self.salt) == checksum else None
+        )
 
     def _ending(self) -> Ending:
         field = self._data[_HEADER.size : self._start]
@@ -173,7 +175,7 @@ class StoredJournal:
         if len(data) - at < _FRAME.size or not data[at]:
             return True
         mark, length, checksum = _FRAME.unpack_from(data, at)
-        if diskio.checksum(body := data[at + _FRAME.size :], self.salt) == checksum:
+        if checksums.checksum(body := data[at + _FRAME.size :], self.salt) == checksum:
             return False  # all of it is there, so its mark or its length has changed
         sectors = (data[start : start + _SECTOR] for start in range(at + -at % _SECTOR, len(data), _SECTOR))
         return (mark == _MARK and length > len(body)) or not all(map(any, sectors))

@@ -12,6 +12,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import TypeVar
 
 import anyio
 import msgspec
@@ -21,15 +23,13 @@ from streamq.engine.node.fabric import Lender, Loan
 from streamq.engine.node.tiers.copies import NOWHERE, Copy
 from streamq.engine.node.tiers.tiers import Tiers
 from streamq.engine.pins import Pin
-from streamq.errors import AuthError, ProtocolError, SampleLost, StorageError, StreamqError
+from streamq.errors import AuthError, ProtocolError, Replan, SampleLost, StreamqError
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES, is_sealed
 from streamq.net.excerpts import Cutting
 from streamq.net.records import Garbled, Records, pump
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, format_size
-from streamq.tiers import diskio
-from streamq.tiers.ssd import off_loop
 from streamq.units.format import UnitView
 
 _log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where i
 _THREADS = 16
 _SLOW_READ_S = 1.0
 _DONTWAIT = int(socket.MSG_DONTWAIT)
+T = TypeVar("T")
 
 
 class BulkServer:
@@ -165,18 +166,19 @@ class _Caller:
         grant, inventory = _grant_in(request), self._tiers.inventory
         if not all(excerpt.unit in inventory.by_id for excerpt in grant.excerpts):
             raise SampleLost("a unit is no longer here")
-        copies = {excerpt.unit: inventory.by_id[excerpt.unit] for excerpt in grant.excerpts}
+        wanted = [(inventory.by_id[excerpt.unit], excerpt.row, excerpt.count) for excerpt in grant.excerpts]
         lender = self._server.lender
         if lender is not None and lender.transport.spec.kind != request.fabric:
             lender = None
-        memories = await self._reach(list(copies.values()), lender)
-        fieldsets = list(map(frozenset, grant.fieldsets))
-        views = {id: UnitView(memories[copy]) for id, copy in copies.items()}
+        reached = await self._reach(wanted, lender)
+        memories, fieldsets = dict(reached), list(map(frozenset, grant.fieldsets))
+        views = {copy: UnitView(memory) for copy, memory in memories.items()}
         cuttings: list[tuple[Copy, Cutting | None]] = []
-        for id, fieldset, row, count in map(msgspec.structs.astuple, grant.excerpts):
-            copy = copies[id]
+        for (copy, _), (_, fieldset, row, count) in zip(
+            reached, map(msgspec.structs.astuple, grant.excerpts), strict=True
+        ):
             row = row if copy.kept is None else _row_among(copy.kept, row, count)
-            cuttings.append((copy, Cutting(views[id], fieldsets[fieldset], row, count) if count else None))
+            cuttings.append((copy, Cutting(views[copy], fieldsets[fieldset], row, count) if count else None))
             copy.was_read |= bool(count)
         await self._send(self._describe(cuttings, memories, lender))
 
@@ -201,42 +203,22 @@ class _Caller:
             self._let_go()
         return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
 
-    async def _reach(self, copies: list[Copy], lender: Lender | None) -> dict[Copy, memoryview]:
-        """Pin units in host memory, but for tails that are on the fabric.
-
-        One that the arena has no room for is read into a buffer of its own.
-        """
-        tiers, inventory = self._tiers, self._tiers.inventory
+    async def _reach(self, wanted: list[tuple[Copy, int, int]], lender: Lender | None) -> list[tuple[Copy, memoryview]]:
+        """Pin each run of rows in host memory, but for tails that are on the fabric."""
+        tiers, inventory, copies = self._tiers, self._tiers.inventory, dict.fromkeys(copy for copy, _, _ in wanted)
         with inventory.holds.take(copies):
             if on_cards := [copy for copy in copies if copy.tail is not None and not (lender and lender.pool_of(copy))]:
                 await self._patiently(tiers.hbm.demote(on_cards))
-            self._pin, self._server.reading[self] = inventory.pins.take(copies), time.monotonic()
-        if loads := tiers.transfers.load(copies, inventory.budget_bytes):
-            await self._patiently(asyncio.wait(loads))
-        memories: dict[Copy, memoryview] = {}
-        for copy in copies:
-            if copy.offset == NOWHERE and copy.disk is not None:
-                await self._patiently(self._read_aside(copy, memories))
-        for copy in copies:  # after the last wait, in which a unit with a tail may have moved
-            if copy.offset != NOWHERE:
-                memories[copy] = inventory.memory(copy)
-        if len(memories) < len(copies):
-            raise SampleLost("a unit here is damaged, or has moved")
-        return memories
+            try:
+                served = tiers.transfers.needs.serve(wanted)
+            except Replan:
+                raise SampleLost("those rows are no longer here") from None
+            self._pin, self._server.reading[self] = inventory.pin(chain(copies, *served)), time.monotonic()
+        if all(copy.offset != NOWHERE for copy in copies):
+            return [(copy, inventory.memory(copy)) for copy, _, _ in wanted]
+        return await self._patiently(tiers.transfers.gather(served))
 
-    async def _read_aside(self, copy: Copy, memories: dict[Copy, memoryview]) -> None:
-        place, inventory = copy.disk, self._tiers.inventory
-        assert place is not None
-        try:
-            unit = await off_loop(diskio.read_unit, inventory.segment_of(place).path, place)
-        except OSError as error:
-            raise StorageError(f"a unit cannot be read from disk: {error}") from None
-        if unit is None:
-            inventory.damaged(copy, place)
-        else:
-            memories[copy] = unit
-
-    async def _patiently(self, work: Awaitable[object]) -> None:
+    async def _patiently(self, work: Awaitable[T]) -> T:
         """Tell the reader meanwhile that this node is alive."""
         timer: asyncio.TimerHandle
 
@@ -248,7 +230,7 @@ class _Caller:
 
         timer = self._loop.call_later(self._timeout_s / 4, beat)
         try:
-            await work
+            return await work
         finally:
             timer.cancel()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamq.engine.node.fetcher import Fetcher
-from streamq.engine.node.tiers.copies import NOWHERE, Copy
+from streamq.engine.node.tiers.copies import NOWHERE, Copy, Stripe
 from streamq.engine.node.tiers.tiers import Tiers
 from streamq.engine.pins import Pin
 from streamq.errors import Replan, StreamqError
@@ -107,8 +106,15 @@ class Outbox:
     def _load(self, entry: _Queued, plan: Plan, copies: list[Copy]) -> None:
         entry.item = plan, copies
         if entry.id in self.reads:
-            self.reads[entry.id].append(self._inventory.pins.take(copies))
-            entry.loads = self._tiers.transfers.load(copies, self._inventory.budget_bytes)
+            inventory, transfers = self._inventory, self._tiers.transfers
+            try:
+                _, needed = entry.item = transfers.needs.narrow(plan, copies)
+            except Replan as error:
+                entry.item = error
+            else:
+                self.reads[entry.id].append(inventory.pin([*copies, *needed]))
+                inventory.heat.touch(x for x in needed if isinstance(x, Stripe) and x.whole in inventory.heat.of)
+                entry.loads = transfers.load(needed, inventory.budget_bytes)
         for load in entry.loads:
             load.add_done_callback(lambda _: self._drain())
         self._drain()
@@ -133,8 +139,13 @@ class Outbox:
 
     def _send_plan(self, plan: Plan, copies: list[Copy]) -> None:
         hbm, pieces, pools = self._tiers.hbm, plan.pieces, []
-        if kept := {index: copy.kept for index, copy in enumerate(copies) if copy.kept is not None}:
-            pieces = [replace(x, row=bisect_left(kept[x.unit], x.row)) if x.unit in kept else x for x in pieces]
+        if cut := {index: copy for index, copy in enumerate(copies) if copy.kept is not None}:
+            row_in = self._inventory.row_in
+            try:
+                pieces = [replace(x, row=row_in(cut[x.unit], x.row, x.count)) if x.unit in cut else x for x in pieces]
+            except Replan as error:
+                self._fail(plan.id, error)
+                return
         if hbm.pools:
             self.reads[plan.id].append(tails := hbm.pin_tails(copies))
             pools = [hbm.pools[name].offer for name in {tail.pool for tail in tails.items}]

@@ -43,11 +43,11 @@ class RemoteCatalog:
     def progress(self) -> object:
         return self.hints
 
-    def upcoming(self, *, open_only: bool) -> Iterable[int]:
+    def upcoming(self, *, open_only: bool) -> Iterable[tuple[int, int, int]]:
         return self.hints.wanted if open_only else self.hints.upcoming
 
-    def lost(self, id: int) -> None:
-        self._send(m.Damaged([id]))
+    def lost(self, id: int, rows: list[int] | None = None) -> None:
+        self._send(m.Damaged(id, rows))
 
     def moved(self, id: int, place: Place) -> None:
         self._send(m.Moved(id, place))

@@ -34,9 +34,9 @@ def inconsistency(stream: Stream) -> str | None:
                 return f"row in sample {sample.key!r}"
             rows.add(row)
             references[unit] += 1
-    for unit, rows in taken.items():
+    for unit in taken:
         fits = unit.shared and not unit.mask if unit.digest else 0 < unit.mask <= fields
-        if unit.live != references[unit] or (unit.live and not (fits and _has_rows(unit, rows))):
+        if unit.live != references[unit] or (unit.live and not (fits and _has_rows(unit))):
             return "unit"
     return None
 
@@ -59,8 +59,9 @@ def _adds_up(chunks: Chunks) -> bool:
     )
 
 
-def _has_rows(unit: Unit, rows: set[int]) -> bool:
+def _has_rows(unit: Unit) -> bool:
+    """Its place may lack rows that samples refer to: those were damaged."""
     if len(unit.lengths or ()) != len(unit.measured) * unit.rows or (unit.place is not None and not unit.nbytes):
         return False
     kept = None if unit.place is None else unit.place.kept
-    return kept is None or (rows <= set(kept) and all(map(lt, [-1, *kept], [*kept, unit.rows])))
+    return kept is None or all(map(lt, [-1, *kept], [*kept, unit.rows]))

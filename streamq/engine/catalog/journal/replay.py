@@ -117,7 +117,7 @@ class Replay:
         return held if held and held.live and held.digest == digest and held in table.units else self._unit(1, place)
 
     def _put_at(self, unit: Unit, place: Place) -> None:
-        unit.place, unit.nbytes = place, place.nbytes
+        unit.place, unit.nbytes = place, place.unit_bytes
         self._at[place.segment, place.offset] = unit
 
     def _stream_image(self, image: r.StreamImage) -> None:

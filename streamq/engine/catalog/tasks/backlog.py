@@ -200,15 +200,21 @@ class Backlog:
         self.leased -= len(out)
         return out
 
-    def upcoming(self) -> Iterator[Unit]:
-        """The units that the task will read, the soonest first, some of them more than once."""
-        need, last = self.need or 0, None
+    def upcoming(self) -> Iterator[tuple[Unit, int, int]]:
+        """What the task will read, the soonest first: a unit, a row and a count. Some rows come more than once."""
+        need, last, first, end = self.need or 0, None, 0, 0
         for sample in islice(self.ready.upcoming(), _LOOKAHEAD_SAMPLES):
-            for unit in sample.parts[::2] if sample.chunked is None else [unit for unit, _ in sample.rows()]:
-                if unit is not last and unit.mask & need:
-                    yield (last := unit)
+            for unit, row in (sample.parts,) if len(sample.parts) == 2 and not sample.chunked else sample.rows():
+                if unit is last and row == end and not sample.blobs:  # or the run would come after all its blobs
+                    end += 1
+                elif unit.mask & need:
+                    if last is not None:
+                        yield last, first, end - first
+                    last, first, end = unit, row, row + 1
             for name, blobs in sample.blobs.items() if sample.blobs else ():
-                yield from blobs if self.table.schema.bits[name] & need else ()
+                yield from ((blob, 0, 1) for blob in blobs if self.table.schema.bits[name] & need)
+        if last is not None:
+            yield last, first, end - first
 
     @property
     def unfinished(self) -> int:

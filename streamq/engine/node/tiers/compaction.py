@@ -56,6 +56,7 @@ class Compaction:
         self._data_dir = data_dir
         self._copies: set[Copy] = set()  # with dead rows in DRAM
         self._segments: set[Segment] = set()
+        self._spared: defaultdict[Segments, set[Segment]] = defaultdict(set)  # half waste, but being consumed
         # One at a time, or thousands of segments would keep the loop polling, and then take every thread.
         self._removing: defaultdict[Segments, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._repack_after = 0.0
@@ -83,6 +84,8 @@ class Compaction:
             await self._repack()
         thinning, inventory.thinned = inventory.thinned, set()
         quiet, self._segments = self._segments - thinning, thinning
+        for due in [disk for disk in self._spared if not self._evacuation_can_wait(disk)]:
+            quiet |= self._spared.pop(due)
         for segment in quiet:
             disk = next((disk for disk in inventory.disks if segment.id in disk.all and disk.directory), None)
             if disk is not None and not await self._evacuate(disk, segment):
@@ -117,6 +120,9 @@ class Compaction:
         if 2 * live > segment.nbytes or segment.nbytes - live < _WASTE_BYTES_MIN:
             return True
         absent = sum(copy.nbytes for copy in segment.copies if copy.offset == NOWHERE)
+        if absent and 8 * live > segment.nbytes and self._evacuation_can_wait(disk):
+            self._spared[disk].add(segment)
+            return True
         if segment.writing or inventory.used_bytes + min(live, absent) > inventory.budget_bytes:
             return False
         disk.seal(segment)
@@ -133,6 +139,11 @@ class Compaction:
                     inventory.set_place(copy, None)
         return not segment.copies
 
+    def _evacuation_can_wait(self, disk: Segments) -> bool:
+        """A consumer of a scattered backlog thins every segment at once. To empty each at half would read it twice."""
+        roomy = disk.nbytes < disk.slack_bytes and not self._admission.waiting
+        return roomy and any(self._inventory.upcoming(open_only=True))
+
     def _remove_empty(self, tasks: TaskGroup, everything: bool) -> None:
         """An open segment is spared while it is in use, or a consumer that keeps up would cost a file per unit."""
         for disk in self._inventory.disks:
@@ -146,6 +157,7 @@ class Compaction:
                 ):
                     continue
                 disk.forget(segment)
+                self._spared[disk].discard(segment)
                 tasks.start_soon(self._remove, disk, segment)
 
     async def _remove(self, disk: Segments, segment: Segment) -> None:

@@ -2,9 +2,10 @@
 
     commit or fetch ──► DRAM ──spill──► DRAM and disk ──evict──► disk ──load──► DRAM and disk
     commit with a tail ──► HBM ──demote──► DRAM
+    disk ──load some rows──► disk, and a `Stripe` in DRAM for each
 
 A copy goes when the catalog has forgotten it and its last pin and hold are released. It is lost if its only place is
-damaged, or dies with a card. Only `Inventory` changes where a copy is.
+damaged, or dies with a card; a damaged stripe takes only its own rows. Only `Inventory` changes where a copy is.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ import itertools
 import logging
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
 from streamq.engine.node.tiers.upstream import Upstream
-from streamq.engine.pins import Pins
+from streamq.engine.pins import Pin, Pins
+from streamq.errors import Replan
 from streamq.protocol.messages import InArena, InPool, Location, OnDisk
 from streamq.tiers.dram import Arena
 from streamq.tiers.placement import Heat
@@ -66,6 +68,17 @@ class Copy(msgspec.Struct, gc=False, eq=False):
         return self.nbytes + (0 if self.tail is None else self.tail.nbytes)
 
 
+class Stripe(Copy, kw_only=True):
+    """A few rows of a copy that is only on disk. It is loaded, pinned and evicted by itself, like a small unit."""
+
+    whole: Copy
+    index: int
+
+
+def any_live(rows: list[int] | None, dead: bytes | None) -> bool:
+    return dead is None or any(dead[row : row + 1] != b"\1" for row in rows or ())
+
+
 def unit_ids(node: int) -> itertools.count[int]:
     return itertools.count((node << _ID_BITS) + 1)
 
@@ -79,6 +92,7 @@ class Inventory:
         self.new_ids = unit_ids(0)
         self.by_id: dict[int, Copy] = {}
         self.resident: dict[Copy, None] = {}
+        self.stripes: dict[Copy, dict[int, Stripe]] = {}  # of each copy, by index: those that are resident or in use
         self.pins = Pins(self.drop)  # for readers: a pinned copy stays where it is
         self.holds = Pins(self.drop)  # a held copy may move, but keeps all its rows
         self.frayed: set[Copy] = set()  # that have lost rows lately
@@ -135,19 +149,18 @@ class Inventory:
         """One that is not here reads as lost."""
         return [self.by_id.get(id) or Copy(NO_ID, 0, 0, NOWHERE) for id in ids]
 
-    def upcoming(self, nbytes: int, *, open_only: bool) -> list[Copy]:
-        """About `nbytes` of the copies that tasks will read, the soonest first."""
-        found = []
-        for copy in filter(None, map(self.by_id.get, self._upstream.upcoming(open_only=open_only))):
-            found.append(copy)
-            if (nbytes := nbytes - copy.nbytes) <= 0:
-                break
-        return found
+    def upcoming(self, *, open_only: bool) -> Iterator[tuple[Copy, int, int]]:
+        """The runs of rows that tasks will read, the soonest first."""
+        runs = self._upstream.upcoming(open_only=open_only)
+        return ((copy, row, count) for id, row, count in runs if (copy := self.by_id.get(id)) is not None)
 
     def thin(self, id: int, dead: bytes) -> None:
         if (copy := self.by_id.get(id)) is not None:
             copy.dead, copy.live = dead, dead.count(0)
             self.frayed.add(copy)
+            for stripe in [s for s in self.stripes.get(copy, {}).values() if not any_live(s.kept, dead)]:
+                stripe.live = 0
+                self.drop(stripe)
 
     def forget(self, ids: Iterable[int]) -> None:
         for id in ids:
@@ -158,7 +171,10 @@ class Inventory:
     def drop(self, copy: Copy) -> None:
         """Free a copy, unless something still needs it."""
         self.changed()
-        if not (copy.live or self.is_in_use(copy)):
+        if isinstance(copy, Stripe):
+            if not ((copy.live and copy.offset != NOWHERE) or self.is_in_use(copy)):
+                self.set_offset(copy, NOWHERE)
+        elif not (copy.live or self.is_in_use(copy)):
             if copy.tail is not None:
                 self.on_tail_dropped(copy)
             if copy.disk is not None:
@@ -166,12 +182,31 @@ class Inventory:
             self.set_offset(copy, NOWHERE)
             self.heat.of.pop(copy, None)
 
-    def damaged(self, copy: Copy, place: Place) -> None:
-        """Its bytes on disk failed their checksum."""
+    def damaged(self, copy: Copy, place: Place, intact: Place | None = None) -> None:
+        """Its bytes on disk failed their check, but for the stripes in `intact`."""
         if copy.disk is place:
             _log.error("a unit of %d rows in %s is damaged", copy.live, self.segment_of(place).path)
-            self.set_place(copy, None)
-            self.lost_units += self.report_if_lost(copy)
+            self.set_place(copy, intact if copy.offset == NOWHERE else None)
+            if copy.disk is not None:
+                self.lost_units += 1
+                had = (row for part in place.parts() for row in part.kept or ())
+                self._report_rows(copy, set(had).difference(copy.kept or ()))
+            else:
+                self.lost_units += self.report_if_lost(copy)
+
+    def row_in(self, copy: Copy, row: int, count: int) -> int:
+        """Where a run of the unit's rows begins in this copy. If it lacks any, the catalog is told, and must replan."""
+        if copy.kept is None:
+            return row
+        first = bisect_left(copy.kept, row)
+        if copy.kept[first + count - 1 : first + count] != [row + count - 1]:
+            self._report_rows(copy, set(range(row, row + count)).difference(copy.kept))
+            raise Replan("some rows of a unit on this node are damaged")
+        return first
+
+    def _report_rows(self, copy: Copy, rows: set[int]) -> None:
+        if copy.live:
+            self._upstream.lost(copy.id, sorted(rows))
 
     def report_if_lost(self, copy: Copy) -> bool:
         if copy.lost and copy.live:
@@ -180,8 +215,31 @@ class Inventory:
 
     # Where a copy is.
 
+    def stripe(self, copy: Copy, index: int) -> Stripe:
+        """Of a copy on disk. A new one is forgotten again, unless it is given to `pin`."""
+        if (known := self.stripes.get(copy)) and index in known:
+            return known[index]
+        assert copy.disk is not None
+        place = copy.disk.stripe(index)
+        return Stripe(NO_ID, copy.rows, place.nbytes, NOWHERE, place.kept, place, whole=copy, index=index)
+
+    def pin(self, copies: Iterable[Copy]) -> Pin[Copy]:
+        """As `pins.take`, for copies and stripes."""
+        pin = self.pins.take(copies)
+        for copy in pin.items:
+            if isinstance(copy, Stripe):
+                self.stripes.setdefault(copy.whole, {})[copy.index], copy.live = copy, 1
+        return pin
+
     def set_offset(self, copy: Copy, offset: int) -> None:
         """Record that it has been read into the arena; or with `NOWHERE`, free its DRAM."""
+        if offset != NOWHERE:
+            self._retire_stripes(copy)
+        elif isinstance(copy, Stripe) and (known := self.stripes.get(copy.whole, {})).get(copy.index) is copy:
+            del known[copy.index]
+            self.heat.of.pop(copy, None)
+            if not known:
+                del self.stripes[copy.whole]
         self._count(copy, -1)
         if copy.offset != NOWHERE:
             self.free(copy.offset, copy.nbytes)
@@ -196,6 +254,9 @@ class Inventory:
             self.frayed.add(copy)
 
     def set_place(self, copy: Copy, place: Place | None) -> None:
+        self._retire_stripes(copy)
+        for stripe in self.stripes.pop(copy, {}).values():  # they are in use, and a reader that needs the file replans
+            stripe.disk = None
         self._count(copy, -1)
         if copy.disk is not None:
             segment = self.segment_of(copy.disk)
@@ -205,7 +266,7 @@ class Inventory:
         if place is not None:
             self.segment_of(place).copies.add(copy)
             if copy.offset == NOWHERE:
-                copy.nbytes, copy.kept = place.nbytes, place.kept
+                copy.nbytes, copy.kept = place.unit_bytes, place.kept
         self._count(copy, 1)
 
     def repack(self, copy: Copy) -> None:
@@ -239,14 +300,19 @@ class Inventory:
         spot = None if tail is None else InPool(tail.pool, tail.offset, tail.nbytes)
         return InArena(offset, nbytes, self.arena.epoch_of(offset, nbytes), spot)
 
+    def _retire_stripes(self, copy: Copy) -> None:
+        for stripe in list(self.stripes.get(copy, {}).values()):
+            stripe.live = 0
+            self.drop(stripe)
+
     def _move(self, copy: Copy, offset: int) -> None:
         copy.offset = offset
         if offset != NOWHERE:
             self.resident[copy] = None
-        if copy.disk is not None:
+        elif copy.disk is not None:
             self._count(copy, 1)
-            copy.nbytes, copy.kept = copy.disk.nbytes, copy.disk.kept
+            copy.nbytes, copy.kept = copy.disk.unit_bytes, copy.disk.kept
 
     def _count(self, copy: Copy, sign: int) -> None:
-        if copy.disk is not None and copy.offset == NOWHERE:
+        if copy.disk is not None and copy.offset == NOWHERE and not isinstance(copy, Stripe):
             self.disk_only_bytes[self.disk_of(copy.disk)] += sign * copy.disk.nbytes

@@ -15,7 +15,7 @@ from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.engine.node.tiers.upstream import Upstream
 from streamq.errors import StorageError
 from streamq.sizes import MiB
-from streamq.tiers import diskio
+from streamq.tiers import checksums, diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill, segment_path, segments_in
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def set_aside(directory: str, occasion: bytes, *names: str) -> str:
     Hard links need no room, and stay as they are, since an engine writes only to files that it has made.
     """
     diskio.make_directory(
-        kept := os.path.join(os.path.abspath(directory), f"set-aside-{diskio.checksum(occasion):016x}")
+        kept := os.path.join(os.path.abspath(directory), f"set-aside-{checksums.checksum(occasion):016x}")
     )
     for name in (*names, IDENTITY, *(segment_path("", id) for id in segments_in(directory))):
         with contextlib.suppress(FileExistsError, FileNotFoundError):
@@ -90,6 +90,7 @@ class DataDir:
         try:
             for id in segments_in(directory):
                 self.disk.add(id, os.path.getsize(segment_path(directory, id)))
+            self.disk.slack_bytes = (self.disk.nbytes + diskio.free_bytes(directory)) // 2
         except OSError as error:
             raise StorageError(f"cannot read data_dir={directory!r}: {error}") from error
 
@@ -153,5 +154,6 @@ class DataDir:
         if self._room_bytes < needed:
             free = await off_loop(diskio.free_bytes, self.disk.directory)
             self._room_bytes = free // 2  # others use the disk too, so look again well before it is spent
+            self.disk.slack_bytes = (self.disk.nbytes + free) // 2
             if free < needed:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

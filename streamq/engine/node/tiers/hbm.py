@@ -17,6 +17,7 @@ from anyio.abc import TaskGroup
 
 from streamq.engine.node.tiers.admission import Admission
 from streamq.engine.node.tiers.copies import NO_ID, Copy, Inventory, Tail
+from streamq.engine.node.tiers.needs import Needs
 from streamq.engine.pins import Pin, Pins
 from streamq.errors import CapacityError, DeviceError, ProtocolError, StreamqError
 from streamq.protocol import messages as p
@@ -189,7 +190,7 @@ class Hbm:
         with contextlib.suppress(StreamqError):
             while pool.used_bytes > policy.high_bytes and pool.copies:
                 started = time.monotonic()
-                upcoming = inventory.upcoming(pool.offer.nbytes, open_only=False)
+                upcoming = Needs(inventory, ()).upcoming(pool.offer.nbytes, open_only=False)
                 victims = policy.victims(pool.copies, upcoming, spare_window=True)
                 rest_s = _REST_S + 10 * (time.monotonic() - started)
                 # Units that arrive meanwhile are not ranked, and must not push out those that are needed sooner.

@@ -12,18 +12,18 @@ import anyio
 from anyio.abc import TaskGroup
 
 from streamq.engine.node.tiers.admission import Admission
-from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
+from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory, Stripe
 from streamq.engine.node.tiers.spill_limit import DiskShare
 from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.engine.node.tiers.upstream import Upstream
-from streamq.sizes import format_size
+from streamq.sizes import MiB, format_size
 from streamq.tiers import diskio
 from streamq.tiers.placement import Placement
 from streamq.tiers.ssd import Segments
 
 _log = logging.getLogger(__name__)
 _WRITERS = 3
-_PREFETCH_LOADS_MAX = 4
+_PREFETCH_BYTES_MAX = 32 * MiB  # on their way
 _RETRY_S = 0.5
 
 
@@ -88,9 +88,9 @@ class Spill:
         inventory, found = self._inventory, []
         self._policy.resize(inventory.budget_bytes)
         nbytes += inventory.budget_bytes // 8
-        upcoming = self._inventory.upcoming(inventory.budget_bytes, open_only=False)
+        upcoming = self._transfers.needs.upcoming(inventory.budget_bytes, open_only=False)
         for copy in self._policy.victims(inventory.resident, upcoming, spare_window=False):
-            if nbytes > 0 and copy not in self._inventory.pins:
+            if nbytes > 0 and copy not in inventory.pins and not isinstance(copy, Stripe):
                 found.append(copy)
                 nbytes -= copy.nbytes
         return found
@@ -170,14 +170,14 @@ class Spill:
         )
 
     def _window(self) -> Sequence[Copy]:
-        return self._policy.window(self._inventory.upcoming(self._policy.window_bytes, open_only=True))
+        return self._policy.window(self._transfers.needs.upcoming(self._policy.window_bytes, open_only=True))
 
     def _prefetch(self) -> None:
         started = time.monotonic()
         if started < self._prefetch_after:
             if self._prefetch_timer is None:
                 self._prefetch_timer = asyncio.get_running_loop().call_at(self._prefetch_after, self._prefetch_late)
-        elif self._transfers.loads < _PREFETCH_LOADS_MAX and not self._is_crowded():
+        elif self._transfers.loading_bytes < _PREFETCH_BYTES_MAX and not self._is_crowded():
             if self._progress() == self._prefetched:
                 return
             # Half of the headroom lets prefetch go on while writers take every byte that they may.
@@ -186,7 +186,7 @@ class Spill:
             spent = -time.thread_time()
             window = self._window()
             spent += time.thread_time()
-            self._transfers.load(window, ceiling, _PREFETCH_LOADS_MAX)
+            self._transfers.load(window, ceiling, _PREFETCH_BYTES_MAX)
             self._prefetched = self._progress()
             self._prefetch_after = started + 8 * spent
 
@@ -206,13 +206,14 @@ class Spill:
         can_write = self.segments is not None and time.monotonic() - self._failed_at > _RETRY_S
         dirty, freed = [], []
         # What prefetch wants comes first, or the two would move the same units in and out for ever.
-        upcoming = list(dict.fromkeys([*self._window(), *inventory.upcoming(inventory.budget_bytes, open_only=False)]))
+        later = self._transfers.needs.upcoming(inventory.budget_bytes, open_only=False)
+        upcoming = list(dict.fromkeys([*self._window(), *later]))
         for copy in policy.victims(inventory.resident, upcoming, spare_window=not self._is_crowded()):
             if excess <= 0:
                 break
             # A durable copy that leaves DRAM counts towards the limit too.
             spilled = copy.disk is not None and inventory.disk_of(copy.disk) is self.segments
-            cost = 0 if spilled else (copy.disk or copy).nbytes
+            cost = 0 if spilled or isinstance(copy, Stripe) else (copy.disk or copy).nbytes
             if copy in inventory.pins or cost > max(room, 0) or (copy.disk is None and not can_write):
                 continue
             excess, room = excess - copy.nbytes, room - cost
@@ -237,10 +238,8 @@ class Spill:
         assert spill is not None
         for chosen in work:
             group = list(self._still_dirty(chosen))
-            while (
-                group
-                and self.disk_bytes + diskio.written_size([(u.offset, u.nbytes) for u in group]) > self.limit_bytes
-            ):
+            room, memory = self.limit_bytes - self.disk_bytes, inventory.arena.memory
+            while group and diskio.written_size_max(memory, [(copy.offset, copy.nbytes) for copy in group]) > room:
                 del group[len(group) * 3 // 4 :]
             if not group:
                 continue

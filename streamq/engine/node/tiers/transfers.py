@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
-from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
+from streamq.engine.node.tiers.copies import NO_ID, NOWHERE, Copy, Inventory, Stripe, any_live
 from streamq.engine.node.tiers.hbm import Hbm
+from streamq.engine.node.tiers.needs import Needs, is_striped_on_disk
 from streamq.engine.pins import Pin
-from streamq.errors import CapacityError, DeviceError
+from streamq.errors import CapacityError, DeviceError, SampleLost, StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop
 from streamq.tiers.turns import Turns
+from streamq.units import stripes
 from streamq.units.place import Place
 
 _GROUP_BYTES_MAX = 8 * MiB
@@ -26,6 +31,7 @@ _GROUP_UNITS_MAX = 2048
 _GAP_BYTES_MAX = 2 * diskio.BLOCK
 _READ_BYTES_MAX = 20 * MiB  # in flight
 _READERS = 8  # the other threads stay free for writes and syncs
+_READS_PER_LOAD_MAX = 32  # short reads share a thread's turn, but leave work for the other threads
 _RETRY_S = 0.1
 _LULL_S = 0.1
 
@@ -67,6 +73,57 @@ def in_disk_order(copies: Iterable[Copy]) -> list[Copy]:
     return [copy for _, run in runs for copy in sorted(run, key=lambda copy: copy.disk.offset if copy.disk else 0)]
 
 
+_Landed = tuple[int, int, list[int] | None]  # a copy's offset in the arena, its length, and its rows
+
+
+@dataclass(slots=True)
+class _Read:
+    """Neighbours in one file, and their room in the arena."""
+
+    copies: list[Copy]
+    places: list[Place]
+    dead: list[bytes | None] | None  # for those that are joined from stripes: the rows that need not be read
+    path: str
+    offset: int
+    nbytes: int
+
+    def run(self, arena: memoryview, turns: Turns) -> tuple[Sequence[_Landed | None], int]:
+        """Blocking. Says where each has landed, or None if it may be damaged; and how many bytes were read."""
+        try:
+            if self.dead is not None:
+                return self._join(arena, turns, self.dead)
+            memory, shift = arena[self.offset :], self.offset - diskio.to_read(self.places)[0]
+            intact = diskio.read_units(self.path, self.places, memory, turns.take(self.nbytes))
+            pairs = zip(self.places, intact, strict=True)
+            return [(p.offset + shift, p.nbytes, p.kept) if ok else None for p, ok in pairs], self.nbytes
+        except OSError as error:
+            if not diskio.is_damage(error):
+                raise
+            return [None] * len(self.copies), 0
+
+    def _join(self, arena: memoryview, turns: Turns, dead: list[bytes | None]) -> tuple[list[_Landed | None], int]:
+        units, spots, at = [], [], self.offset
+        for place, marks in zip(self.places, dead, strict=True):
+            parts, kept = place.parts(), place.kept
+            if marks and 0 < len(live := [part for part in parts if any_live(part.kept, marks)]) < len(parts):
+                parts, kept = live, [row for part in live for row in part.kept or ()]
+            units.append((parts, arena[at : at + place.unit_bytes]))
+            spots.append((at, kept))
+            at += place.unit_bytes
+        lengths, nbytes = diskio.read_joined(self.path, units, turns.take(self.nbytes))
+        return [(at, n, kept) if n else None for (at, kept), n in zip(spots, lengths, strict=True)], nbytes
+
+
+def _read_together(copies: Iterable[Copy], bytes_max: int) -> Iterator[list[Copy]]:
+    """Joining stripes takes a copy, which a large unit beside them is spared."""
+    for group in groups(in_disk_order(copies), bytes_max):
+        if any(map(is_striped_on_disk, group)):
+            runs = groupby(group, lambda copy: is_striped_on_disk(copy) or copy.nbytes < stripes.IN_PLACE_BYTES_MIN)
+            yield from (list(run) for _, run in runs)
+        else:
+            yield group
+
+
 class Transfers:
     def __init__(self, inventory: Inventory, hbm: Hbm, tasks: TaskGroup) -> None:
         self._inventory = inventory
@@ -74,7 +131,8 @@ class Transfers:
         self._tasks = tasks
         self.group_bytes = min(_GROUP_BYTES_MAX, inventory.budget_bytes // 16)
         self.loading: dict[Copy, asyncio.Future[None]] = {}
-        self.loads = self.read_bytes = 0
+        self.needs = Needs(inventory, self.loading)
+        self.loads = self.loading_bytes = self.read_bytes = 0
         self._loaded_at = float("-inf")
         self._readers = asyncio.Semaphore(_READERS)
         self._turns = Turns(_READ_BYTES_MAX)
@@ -83,15 +141,24 @@ class Transfers:
     def reading(self) -> bool:
         return bool(self.loads) or time.monotonic() - self._loaded_at < _LULL_S
 
-    def load(self, copies: Iterable[Copy], ceiling: int, loads_max: int | None = None) -> set[asyncio.Future[None]]:
-        """Start reading into the arena those that are only on disk, while it has room below `ceiling`.
+    def load(self, copies: Iterable[Copy], ceiling: int, bytes_max: int | None = None) -> set[asyncio.Future[None]]:
+        """Start reading into the arena the copies and stripes that are only on disk, while it has room below `ceiling`.
 
-        Returns what to wait for. Afterwards a unit is resident, or lost, or still on disk for want of room.
+        Returns what to wait for. Afterwards each is resident, or lost, or still on disk: for want of room, or because
+        its read met damage. It starts no more once `bytes_max` are on their way.
         """
         absent = [copy for copy in dict.fromkeys(copies) if copy.offset == NOWHERE and copy.disk is not None]
-        for group in groups(in_disk_order(copy for copy in absent if copy not in self.loading), self.group_bytes):
-            if (loads_max is not None and self.loads >= loads_max) or not self._start_load(group, ceiling):
+        reads, nbytes = list[_Read](), 0
+        for group in _read_together((copy for copy in absent if copy not in self.loading), self.group_bytes):
+            if (bytes_max is not None and self.loading_bytes >= bytes_max) or not (read := self._plan(group, ceiling)):
                 break
+            reads.append(read)
+            nbytes += read.nbytes
+            if 4 * nbytes >= self.group_bytes or len(reads) == _READS_PER_LOAD_MAX:
+                self._start(reads)
+                reads, nbytes = [], 0
+        if reads:
+            self._start(reads)
         return {self.loading[copy] for copy in absent if copy in self.loading}
 
     async def save(self, group: Sequence[Copy], disk: Segments) -> list[Place | None]:
@@ -106,68 +173,121 @@ class Transfers:
         with inventory.pins.take(group):
             if group[0].offset != NOWHERE:
                 places = await disk.append(inventory.arena.memory, [(copy.offset, copy.nbytes) for copy in group])
-                return [
-                    Place(place.segment, place.offset, place.nbytes, place.checksum, copy.kept)
-                    for place, copy in zip(places, group, strict=True)
-                ]
+                pairs = zip(places, group, strict=True)
+                return [place if copy.kept is None else replace(place, kept=copy.kept) for place, copy in pairs]
             if not (old := places_of(group)):
                 return [None]
             written = await disk.copy(inventory.segment_of(old[0]).path, old)
-            for copy, place, moved in zip(group, old, written, strict=True):
-                if moved is None:
-                    inventory.damaged(copy, place)
-            return written
+            for copy, place, pair in zip(group, old, written, strict=True):
+                if pair is None or pair[0] is not place:
+                    inventory.damaged(copy, place, pair and pair[0])
+            return [pair and pair[1] for pair in written]
+
+    async def gather(self, wanted: Sequence[Sequence[Copy]]) -> list[tuple[Copy, memoryview]]:
+        """For each list of pinned copies, as `Needs.serve` gives them, one unit in host memory, and what stands for it.
+
+        What the arena has no room for is read into a buffer of its own. Raises `SampleLost` if any is damaged.
+        """
+        inventory, parts = self._inventory, list(dict.fromkeys(part for some in wanted for part in some))
+        if loads := self.load(parts, inventory.budget_bytes):
+            await asyncio.wait(loads)
+        aside = {part: await self._read_aside(part) for part in parts if part.offset == NOWHERE}
+
+        def reach(part: Copy) -> tuple[Copy, memoryview]:
+            return aside.get(part) or (part, inventory.memory(part))
+
+        joined = {}
+        for some in {tuple(some) for some in wanted if len(some) > 1}:
+            buffer = diskio.aligned_buffer(sum(part.nbytes for part in some))
+            nbytes = await off_loop(stripes.join, [reach(part)[1] for part in some], buffer)
+            kept = [row for part in some for row in part.kept or ()]
+            joined[some] = Copy(NO_ID, some[0].rows, nbytes, NOWHERE, kept), buffer[:nbytes]
+        if any(part.offset == NOWHERE and part not in aside for part in parts):  # with its card, during a wait
+            raise SampleLost("a unit here has moved")
+        return [joined[tuple(some)] if len(some) > 1 else reach(some[0]) for some in wanted]
+
+    async def _read_aside(self, copy: Copy) -> tuple[Copy, memoryview]:
+        while (place := copy.disk) is not None:
+            try:
+                unit = await off_loop(diskio.read_unit, self._inventory.segment_of(place).path, place)
+            except OSError as error:
+                if not diskio.is_damage(error):
+                    raise StorageError(f"a unit cannot be read from disk: {error}") from None
+                unit = None
+            if unit is not None:
+                self.read_bytes += place.nbytes
+                return Copy(NO_ID, copy.rows, len(unit), NOWHERE, place.kept), unit
+            if await self.check(copy):
+                raise StorageError("a unit cannot be read from disk, though its checksums are right")
+        raise SampleLost("a unit here is damaged, or has moved")
 
     async def verify(self, path: str, place: Place) -> bool:
-        """A reader could not read this copy. Returns whether the engine can; if not, the copy is given up."""
-        inventory = self._inventory
-        segments = [disk.all[place.segment] for disk in inventory.disks if place.segment in disk.all]
-        copies = [copy for segment in segments if segment.path == path for copy in segment.copies if copy.disk == place]
-        if not copies:
-            return False
-        known = places_of(copies)
-        (intact,) = await off_loop(diskio.verify_units, path, known)
-        if not intact:
-            inventory.damaged(copies[0], known[0])
-        return intact
+        """A reader could not read this copy or stripe. Returns whether the engine can."""
+        segments = [disk.all[place.segment] for disk in self._inventory.disks if place.segment in disk.all]
+        for copy in [copy for segment in segments if segment.path == path for copy in segment.copies]:
+            if 0 <= place.offset - copy.disk.offset < copy.disk.nbytes and place in (copy.disk, *copy.disk.parts()):
+                return await self.check(copy)
+        return False
 
-    def _start_load(self, group: list[Copy], ceiling: int) -> bool:
-        nbytes = diskio.cover(places_of(group))[1]
-        inventory = self._inventory
+    async def check(self, copy: Copy) -> bool:
+        """Whether all that a copy has on disk is intact, or all that a stripe's unit has. The rest is given up."""
+        copy = copy.whole if isinstance(copy, Stripe) else copy
+        if (place := copy.disk) is None:
+            return False
+        (intact,) = await off_loop(diskio.verify_units, self._inventory.segment_of(place).path, [place])
+        if intact is not place:
+            self._inventory.damaged(copy, place, intact)
+        return intact is place
+
+    def _plan(self, group: list[Copy], ceiling: int) -> _Read | None:
+        inventory, places = self._inventory, places_of(group)
+        if any(place.stripes for place in places):  # a plan or a snapshot may still name dead rows
+            dead = [None if inventory.is_in_use(copy) else copy.dead for copy in group]
+            nbytes = sum(place.unit_bytes for place in places)
+        else:
+            dead, nbytes = None, diskio.to_read(places)[1]
         try:
             offset = inventory.allocate(nbytes, diskio.BLOCK) if inventory.used_bytes + nbytes <= ceiling else None
         except CapacityError:
             offset = None
         if offset is None:
-            return False
-        done = asyncio.get_running_loop().create_future()
-        self.loading.update(dict.fromkeys(group, done))
-        self.loads += 1
-        self._tasks.start_soon(self._load, inventory.pins.take(group), places_of(group), offset, done)
-        return True
+            return None
+        self.loading_bytes += nbytes
+        return _Read(group, places, dead, inventory.segment_of(places[0]).path, offset, nbytes)
 
-    async def _load(self, pin: Pin[Copy], places: list[Place], start: int, done: asyncio.Future[None]) -> None:
-        inventory, base, group = self._inventory, start, list(pin.items)
-        first, nbytes = diskio.cover(places)
-        verdicts: Sequence[bool | None] = [None] * len(group)
+    def _start(self, reads: list[_Read]) -> None:
+        pin = self._inventory.pin(copy for read in reads for copy in read.copies)
+        done = asyncio.get_running_loop().create_future()
+        self.loading.update(dict.fromkeys(pin.items, done))
+        self.loads += 1
+        self._tasks.start_soon(self._load, pin, reads, done)
+
+    async def _load(self, pin: Pin[Copy], reads: list[_Read], done: asyncio.Future[None]) -> None:
+        inventory, suspects = self._inventory, list[Copy]()
         try:
-            if group[0].disk is places[0]:
-                path, memory = inventory.segment_of(places[0]).path, inventory.arena.memory[base : base + nbytes]
-                async with self._readers:
-                    verdicts = await off_loop(diskio.salvage_units, path, places, memory, self._turns.take(nbytes))
-                self.read_bytes += nbytes
-        except OSError:  # the file is out of reach for now, and prefetch would try again at once
+            async with self._readers:
+                results = await off_loop(lambda: [read.run(inventory.arena.memory, self._turns) for read in reads])
+        except OSError:  # a file is out of reach for now, and prefetch would try again at once
+            results = [([], 0)] * len(reads)
             await anyio.sleep(_RETRY_S)
-        for copy, place, intact in zip(group, places, verdicts, strict=True):
+        for read, (landed, nbytes) in zip(reads, results, strict=True):
+            start = read.offset
+            for copy, place, spot in zip(read.copies, read.places, landed, strict=False):
+                if copy.disk is place and spot is None:
+                    suspects.append(copy.whole if isinstance(copy, Stripe) else copy)
+                elif copy.disk is place and spot is not None:
+                    inventory.free(start, spot[0] - start)
+                    inventory.set_offset(copy, spot[0])
+                    start, copy.nbytes, copy.kept = spot[0] + spot[1], spot[1], spot[2]
+            inventory.free(start, read.offset + read.nbytes - start)
+            self.read_bytes += nbytes
+            self.loading_bytes -= read.nbytes
+        for copy in dict.fromkeys(suspects):
+            with contextlib.suppress(OSError):
+                if await self.check(copy):  # the fault has passed, or its stripes are malformed, as readers will say
+                    await anyio.sleep(_RETRY_S / len(suspects))
+        for copy in pin.items:
             del self.loading[copy]
-            if intact and copy.disk is place:
-                offset = base + place.offset - first
-                inventory.free(start, offset - start)
-                inventory.set_offset(copy, offset)
-                start = offset + place.nbytes
-            elif intact is False:
-                inventory.damaged(copy, place)
-        inventory.free(start, base + nbytes - start)
         pin.release()
         self.loads -= 1
         self._loaded_at = time.monotonic()

@@ -24,11 +24,11 @@ class Upstream(Protocol):
     def progress(self) -> object:
         """Changes whenever there may be something new to prefetch."""
 
-    def upcoming(self, *, open_only: bool) -> Iterable[int]:
-        """The units that tasks will read, the soonest first. `open_only` leaves out tasks with no consumer."""
+    def upcoming(self, *, open_only: bool) -> Iterable[tuple[int, int, int]]:
+        """What tasks will read, the soonest first: a unit, a row and a count. `open_only` is tasks with consumers."""
 
-    def lost(self, id: int) -> None:
-        """This node's copy is damaged, or went with its producer's card."""
+    def lost(self, id: int, rows: list[int] | None = None) -> None:
+        """This node's copy is damaged, in those `rows` or in all, or went with its producer's card."""
 
     def moved(self, id: int, place: Place) -> None:
         """The copy in this node's data directory has been written again elsewhere."""
