@@ -221,7 +221,7 @@ class Stream:
 
     async def list_abandoned(self) -> dict[str, dict[str, Any]]:
         """The tags of each sample that is unsealed or incomplete, and whose writer has gone, the oldest first."""
-        return cast(dict[str, dict[str, Any]], await self._channel.call(p.ListAbandoned(0, self.name)))
+        return cast(dict[str, dict[str, Any]], (await self._channel.call(p.ListAbandoned(0, self.name)))[0])
 
     def follow(
         self, key: str, field: str, *, offset: int = 0, timeout: float | None = None

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from collections import deque
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Read, ReplyOnceSynced, Thin
+from streamq.engine.catalog.effects import (
+    Deliver,
+    Effect,
+    Free,
+    Log,
+    Notify,
+    Read,
+    Recommit,
+    Refuse,
+    ReplyOnceSynced,
+    Thin,
+)
 from streamq.engine.cluster.roster import Roster
 from streamq.engine.durable.journal import Journal
 from streamq.engine.turn import Turn
@@ -29,6 +41,8 @@ class Peer(Protocol):
 
     def refuse(self, error: StreamqError) -> None: ...
 
+    def recommit(self, write: inputs.Write) -> None: ...
+
 
 class Dispatcher:
     """No effect is pending once `submit` has returned, so the journal and the nodes never lag behind the catalog."""
@@ -40,11 +54,16 @@ class Dispatcher:
         self._journal = journal
         self._turn = turn
         self._effects: deque[Effect] = deque()
-        self._draining = False
+        self._draining = self._proceeding = False
 
     def submit(self, request: inputs.Input, peer: int = inputs.NO_PEER) -> None:
         self._turn.changed()
-        self._effects += self._catalog.handle(peer, request, time.monotonic())
+        try:
+            self._effects += self._catalog.handle(peer, request, time.monotonic())
+        finally:
+            if self._catalog.chores.queues and not self._proceeding:
+                self._proceeding = True
+                asyncio.get_running_loop().call_soon(self._proceed)
         if self._draining:  # an effect has led to this request, whose own effects wait their turn
             return
         self._draining = True
@@ -58,6 +77,12 @@ class Dispatcher:
                     waiting.refuse(ProtocolError(f"the engine could not answer: {error!r}"))
         self._draining = False
 
+    def _proceed(self) -> None:
+        self._proceeding = False
+        if self._turn.steps:  # else the engine is stopping
+            with self._turn:
+                self.submit(inputs.Proceed())
+
     def _carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Free):
             self._roster.free(effect.unit)
@@ -66,13 +91,18 @@ class Dispatcher:
         elif isinstance(effect, Thin):
             self._roster.thin(effect.units)
         elif (peer := self.peers.get(effect.peer)) is None:
-            return
+            if isinstance(effect, Recommit):
+                self._effects += map(Free, cast(inputs.Write, effect.write).units)
         elif isinstance(effect, Notify):
             peer.notify(effect.message)
         elif isinstance(effect, Deliver):
             peer.deliver(effect.read)
         elif isinstance(effect, ReplyOnceSynced):
             self._journal.then(partial(_answer, peer, effect.reply))
+        elif isinstance(effect, Refuse):
+            peer.refuse(effect.error)
+        elif isinstance(effect, Recommit):
+            peer.recommit(cast(inputs.Write, effect.write))
         else:
             peer.persist(effect.id, effect.stream)
 

@@ -75,6 +75,9 @@ class Session(NodeSession):
         self.send(p.Failure.of(0, error))
         self.leave()
 
+    def recommit(self, write: Write) -> None:
+        self._commits.submit(write)
+
     def undeliverable(self, id: int, error: StreamqError) -> None:
         if self.is_consumer() and isinstance(error, SampleLost):
             self._services.dispatcher.submit(Spoil(id, error.keys), self.peer)

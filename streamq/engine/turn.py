@@ -4,6 +4,29 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from typing import TypeVar
+
+from streamq.engine.slices import Work, is_long
+
+T = TypeVar("T")
+
+
+async def in_turns(work: Work[T]) -> T:
+    """Run it, and let the loop turn after each slice."""
+    spent = 0
+    try:
+        while True:
+            if is_long((spent := spent + next(work)) + 1):
+                spent = 0
+                await asyncio.sleep(0)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """For the end of the catalog's chores, which keep the loop turning meanwhile."""
+    while not condition():
+        await asyncio.sleep(0)
 
 
 class Turn:

@@ -312,7 +312,7 @@ class Dismiss(Call):
 
 
 class ListAbandoned(Call):
-    """Answered with their tags, by key."""
+    """Answered with a `Listing`."""
 
     stream: Name
 
@@ -621,6 +621,14 @@ class Reply(Message):
     value: Any = None
 
 
+class Part(Message):
+    """The start of a long `Listing`, ahead of the reply that has the rest."""
+
+    id: int
+    tags: dict[str, Tags]
+    removed: list[str]
+
+
 class Failure(Message):
     """With `id` 0, the connection itself has failed."""
 
@@ -785,7 +793,7 @@ Request = (
 )  # fmt: skip
 Notice = (
     Welcome | Reply | Failure | Plan | Lost | Undeliverable | End | Revoke | Recall | CopyOut | Vacated | SendRanges
-    | Stalled | StreamDeleted | Declared
+    | Stalled | StreamDeleted | Part | Declared
 )  # fmt: skip
 
 _LENGTH = struct.Struct("<I")

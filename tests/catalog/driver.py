@@ -27,7 +27,10 @@ class Driver:
     def ask(self, request, peer=inputs.NO_PEER):
         """The value of its answer, if it has one at once. A failure is raised."""
         answer = None
-        for effect in self.catalog.handle(peer, request, self.now):
+        effects = self.catalog.handle(peer, request, self.now)
+        while self.catalog.chores.queues:
+            effects += self.catalog.handle(inputs.NO_PEER, inputs.Proceed(), self.now)
+        for effect in effects:
             message = effect.reply if isinstance(effect, ReplyOnceSynced) else getattr(effect, "message", None)
             if isinstance(effect, Notify | ReplyOnceSynced) and getattr(message, "id", None) == CALL:
                 answer = message

@@ -85,7 +85,7 @@ class Producer:
                 job.counts["appends refused"] += 1
 
     def _resume(self):
-        for key, tags in list(self.engine.ask(p.ListAbandoned(CALL, STREAM)).items())[:2]:
+        for key, tags in list(self.engine.ask(p.ListAbandoned(CALL, STREAM)).tags.items())[:2]:
             with contextlib.suppress(SampleNotFound, SchemaError):
                 values = self.engine.get(self._peer, key, "x")
                 yield True

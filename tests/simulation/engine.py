@@ -10,7 +10,7 @@ import msgspec
 
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
-from streamq.engine.catalog.effects import Deliver, Free, Log, Notify, ReplyOnceSynced
+from streamq.engine.catalog.effects import Deliver, Free, Log, Notify, Persist, ReplyOnceSynced, Thin
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.records import AnyRecord
@@ -44,19 +44,37 @@ class Engine:
         self.ask(p.Attach(0, STREAM, tasks, durable=durable or None))
         if durable:
             self.ask(inputs.Persisted(STREAM, True))
+            self.rest()
 
     @property
     def stream(self):
         return self.catalog.streams[STREAM]
 
     def ask(self, request, peer=inputs.NO_PEER):
-        """The value of its answer, if it has one at once. A failure is raised."""
+        """The value of its answer, if it is a `CALL`. A failure is raised. Other requests may be left as chores."""
+        self._parts = {}
+        answer = self._handle(request, peer)
+        while answer is None and getattr(request, "id", 0) == CALL and self.catalog.chores.queues:
+            answer = self._handle(inputs.Proceed())
+        if type(answer) is p.Failure:
+            raise answer.error()
+        if answer and type(answer.value) is p.Listing:
+            answer.value.tags = self._parts | answer.value.tags
+        return answer and answer.value
+
+    def rest(self):
+        while self.catalog.chores.queues:
+            self._handle(inputs.Proceed())
+
+    def _handle(self, request, peer=inputs.NO_PEER):
         answer = None
         for effect in self.catalog.handle(peer, request, self.now):
             kind = type(effect)
             if kind is Notify or kind is ReplyOnceSynced:
                 message = effect.message if kind is Notify else effect.reply
-                if getattr(message, "id", None) == CALL:
+                if type(message) is p.Part:
+                    self._parts |= message.tags
+                elif getattr(message, "id", None) == CALL:
                     answer = message
                 else:
                     self.mail[effect.peer].append(message)
@@ -66,9 +84,9 @@ class Engine:
                 self._journal.append(effect.record)
             elif kind is Free:
                 self.stored.remove(effect.unit.place.segment)
-        if type(answer) is p.Failure:
-            raise answer.error()
-        return answer and answer.value
+            else:
+                assert kind in (Persist, Thin), effect
+        return answer
 
     def write(self, peer, keys, field, values, *, length=1, tags=None, version=None, edit=None, permit=None):
         rows, number = len(keys), len(self.written) + 1
@@ -84,16 +102,20 @@ class Engine:
         return self.mail[peer].pop()[1][0][field]
 
     def checkpoint(self):
+        self.rest()
         with contextlib.closing(Snapshot(self.stream)) as snapshot:
             return msgspec.msgpack.encode(list(snapshot.records([unit.place for unit in snapshot.units])))
 
     def restore(self, records):
         streams = Replay(_decode(records), "checkpoint", self.now).streams.values()
+        self.rest()
         self.ask(inputs.Install(streams, [STREAM] if self.stream.durable else []))
+        self.rest()
         assert not self.stored
         self.stored = {unit.place.segment for unit in self.stream.table.units}
 
     def restart(self):
+        """It may come in the middle of a chore."""
         replay = Replay(_decode(msgspec.msgpack.encode(self._journal)), "journal", self.now)
         self.catalog = Catalog(f"after {len(self._journal)}", load_selector, self.now)
         self.ask(inputs.Recover(replay.streams.values(), replay.receipts))

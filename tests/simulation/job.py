@@ -3,7 +3,9 @@
 from collections import Counter
 from functools import partial
 from random import Random
+from unittest import mock
 
+from streamq.engine import slices
 from streamq.engine.catalog import inputs
 from streamq.protocol import messages as p
 from tests.simulation.actors import Producer, Stage, Trainer
@@ -22,6 +24,7 @@ class Hang(AssertionError):
 class Job:
     def __init__(self, seed):
         self.random = random = Random(seed)
+        self._slice = slices.SLICE if seed % 3 else 2  # so that every walk is a chore, with requests held behind it
         self.group_size, self.accumulation = random.choice([1, 2, 2, 4]), random.choice([1, 1, 2, 3])
         self.appends, self.paces_each = random.random() < 0.6, random.random() < 0.2
         names = ["reward", "ref", "critic"][: random.choice([0, 1, 1, 2, 2, 3])]
@@ -79,6 +82,10 @@ class Job:
         return self._filters_left >= 0
 
     def run(self):
+        with mock.patch.object(slices, "SLICE", self._slice):
+            return self._run()
+
+    def _run(self):
         self._filters_left = 8
         for _ in range(_FAULTY_ROUNDS):
             self._round(share=0.8)
@@ -105,6 +112,9 @@ class Job:
         if not active or self.random.random() < 0.1:
             engine.now += 0.3 if active else 1
             engine.ask(inputs.Tick())
+        if share == 1:
+            engine.rest()
+            engine.ask(inputs.Wake())
         return active
 
     def _break_something(self):

@@ -46,6 +46,7 @@ class Channel:
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
+        self._parts: dict[int, tuple[dict[str, p.Tags], list[str]]] = {}  # of the listings that are arriving
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)
 
@@ -140,7 +141,11 @@ class Channel:
                 self._fail(error)
             return
         for notice in notices:
-            if isinstance(notice, (p.Reply, p.Failure)):
+            if isinstance(notice, p.Part):
+                self._join_part(notice.id, notice.tags, notice.removed)
+            elif isinstance(notice, (p.Reply, p.Failure)):
+                if self._parts and notice.id in self._parts:
+                    self._end_parts(notice)
                 self._pending.answered(notice)
             elif isinstance(notice, p.Plan):
                 self._pending.resolve(notice.id, notice)
@@ -155,6 +160,17 @@ class Channel:
             elif isinstance(notice, p.Stalled):
                 # In a turn of its own, so that a handler which raises loses none of these answers.
                 self.loop.call_soon(_log.warning, "streamq: puts are waiting, as %s", notice.why)
+
+    def _join_part(self, id: int, tags: dict[str, p.Tags], removed: list[str]) -> None:
+        listing = self._parts.setdefault(id, ({}, []))
+        listing[0].update(tags)
+        listing[1].extend(removed)
+
+    def _end_parts(self, answer: p.Reply | p.Failure) -> None:
+        if isinstance(answer, p.Reply):
+            self._join_part(answer.id, *answer.value[:2])
+            answer.value[:2] = self._parts[answer.id]
+        del self._parts[answer.id]
 
     def _deleted(self, name: str, id: str) -> None:
         self._dtypes.pop(id, None)
@@ -171,6 +187,7 @@ class Channel:
 
     def _hang_up(self) -> None:
         self.connected = False
+        self._parts.clear()
         if self.link.is_open:
             self.loop.remove_reader(self.link.socket)
             self.on_recall()

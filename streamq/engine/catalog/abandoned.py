@@ -7,32 +7,52 @@ may yet write what it lacks. Anybody may resume it. It is dropped once it cannot
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 
 from streamq.engine.catalog.samples.authors import SILENT
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
+from streamq.engine.slices import Work, at_once, each, empty, is_long, ordered, slices
 
 REASON = "abandoned"
 _SAMPLES_SEEN = 256
 _SWEEP_EVERY_S = 0.25
-SCAN_S_PER_SAMPLE = 2e-5  # between scans, so that they take a small share of the loop's time, however long the backlog
+_SCAN_S_PER_SAMPLE = 2e-5  # between scans, so that they take a small share of the time, however long the backlog
+_SLICES_AT_ONCE = 16  # a look at a sample costs far less than a change
+
+
+def unfinished(stream: StreamState) -> int:
+    return sum(task.backlog.unfinished for task in stream.tasks.values())
+
+
+def pause_s(stream: StreamState) -> float:
+    """How long to wait after a look through the unfinished samples, before the next."""
+    return unfinished(stream) * _SCAN_S_PER_SAMPLE
 
 
 def abandoned(stream: StreamState) -> dict[Sample, None]:
-    """With the ready members of groups that are short of members, and whose authors have all gone."""
+    """Of a long backlog, as the last sweep found them."""
     if not stream.table.authors.some_gone:
         return {}
+    return stream.table.abandoned if is_long(unfinished(stream) // _SLICES_AT_ONCE) else at_once(_find(stream))
+
+
+def _find(stream: StreamState) -> Work[dict[Sample, None]]:
+    """With the ready members of groups that are short of members, and whose authors have all gone."""
     tasks, found = stream.tasks.values(), dict[Sample, None]()
-    for task in tasks:
-        if orphans := [sample for sample in task.backlog.incomplete if sample.is_stranded]:
-            stages = [stage for stage in tasks if may_feed(stage, task)]
-            found.update((sample, None) for sample in orphans if not is_in_hand(sample, stages))
-        groups = task.backlog.ready.groups
+    for task in tasks if stream.table.authors.some_gone else ():
+        stages, groups = None, task.backlog.ready.groups
+        for some in slices(task.backlog.incomplete):
+            if orphans := [sample for sample in some if sample.is_stranded]:
+                stages = [stage for stage in tasks if may_feed(stage, task)] if stages is None else stages
+                found.update((sample, None) for sample in orphans if not is_in_hand(sample, stages))
+            yield len(some)
         for group in groups.forming.values():
             if len(group.members) + group.vacant < groups.size and all(s.is_orphan for s in group.members):
                 found.update(dict.fromkeys(group.ready))
+            yield len(group.members)
     return found
 
 
@@ -49,24 +69,28 @@ def is_in_hand(sample: Sample, tasks: Iterable[Task]) -> bool:
     return any(not sample.done & task.ledger.bit and task.backlog.could_take(sample) for task in tasks)
 
 
-def resumable(stream: StreamState) -> list[Sample]:
+def resumable(stream: StreamState) -> Work[Iterator[Sample]]:
     """The abandoned samples that lack something themselves, the oldest first.
 
     Until a consumer joins, as after a restore, that is judged by the fields that the tasks last waited for.
     """
-    tasks = stream.tasks.values()
-    found = {s for s in abandoned(stream) if any(s in task.backlog.incomplete for task in tasks)}
+    tasks, by_age = stream.tasks.values(), attrgetter("seq")
+
+    def seems_so(sample: Sample) -> bool:
+        holders = [task for task in tasks if task.ledger.fields and not sample.done & task.ledger.bit]
+        return sample.unsealed or bool(holders and not any(task.backlog.could_take(sample) for task in holders))
+
     if all(task.backlog.need is None for task in tasks):
-        for sample in (sample for sample in stream.table.samples.values() if sample.is_orphan):
-            holders = [task for task in tasks if task.ledger.fields and not sample.done & task.ledger.bit]
-            if sample.unsealed or (holders and not any(task.backlog.could_take(sample) for task in holders)):
-                found.add(sample)
-    return sorted(found, key=lambda sample: sample.seq)
+        return (yield from ordered(stream.table.samples.values(), by_age, lambda s: s.is_orphan and seems_so(s)))
+    found = yield from _find(stream)
+    return (yield from ordered(found, by_age, lambda s: any(s in task.backlog.incomplete for task in tasks)))
 
 
 def episodes(stream: StreamState) -> list[Sample]:
     """The abandoned samples that are unsealed, the oldest first. Only a resume could make them usable."""
-    return sorted((sample for sample in abandoned(stream) if sample.unsealed), key=lambda sample: sample.seq)
+    found = (s for s in abandoned(stream) if s.chunked and s.unsealed and s.is_orphan)
+    awaited = (s for s in found if any(task.backlog.awaits(s) for task in stream.tasks.values()))
+    return sorted(awaited, key=attrgetter("seq"))
 
 
 def give_up(stream: StreamState, samples: list[Sample]) -> None:
@@ -79,25 +103,33 @@ class Sweeper:
     def __init__(self) -> None:
         self._due = -math.inf
 
-    def tick(self, stream: StreamState) -> None:
+    def tick(self, stream: StreamState) -> Work[None]:
         """Drop what has gone stale, what a task has stopped waiting for, and in the end all the rest."""
         table, tasks = stream.table, stream.tasks.values()
         if not table.authors.some_gone or table.now < self._due:
             return
         graces = (consumer.options.finish_grace for task in tasks for consumer in task.consumers)
         is_over = table.closed and table.now - table.written_at >= min(graces, default=math.inf)
-        table.swept_at = table.now
-        waited_for = sum(task.backlog.unfinished for task in tasks)
-        self._due = table.now + max(_SWEEP_EVERY_S, waited_for * SCAN_S_PER_SAMPLE)
-        found = list(abandoned(stream))
-        for task in tasks:
-            backlog = task.backlog
-            backlog.abandon([s for s in found if backlog.awaits(s) and backlog.ready.is_stale([s])], REASON)
-        give_up(stream, [s for s in found if any(task.backlog.gave_up_on(s) for task in tasks)])
+        table.swept_at, pause = table.now, max(_SWEEP_EVERY_S, pause_s(stream))
+        found = yield from _find(stream)
+        old, table.abandoned = table.abandoned, found
+        yield from empty(old)
+        for some in slices(found):
+            for backlog in (task.backlog for task in tasks):
+                backlog.abandon([s for s in some if backlog.awaits(s) and backlog.ready.is_stale([s])], REASON)
+            give_up(stream, [s for s in some if any(task.backlog.gave_up_on(s) for task in tasks)])
+            yield len(some)
         if is_over:  # but if nothing ever had a task's fields, one is likely misnamed, and its consumer must raise
             before = sum(task.ledger.held for task in tasks)
             is_sound = all(task.ledger.acked or task.backlog.leased or len(task.backlog.ready) for task in tasks)
-            give_up(stream, [sample for sample in found if is_sound or sample.unsealed or sample.refused])
+            yield from each(
+                found, lambda some: give_up(stream, [s for s in some if is_sound or s.unsealed or s.refused])
+            )
             if sum(task.ledger.held for task in tasks) < before:
                 table.written_at = table.now  # the stages can now take their last batches, which needs time
-        table.authors.some_gone = bool(found) or any(s.is_stranded for task in tasks for s in task.backlog.awaited())
+        some_gone = bool(found)
+        for some in slices(() if found else (s for task in tasks for s in task.backlog.awaited())):
+            if some_gone := any(sample.is_stranded for sample in some):
+                break
+            yield len(some)
+        table.authors.some_gone, self._due = some_gone, table.now + pause

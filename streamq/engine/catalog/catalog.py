@@ -8,30 +8,48 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from types import GeneratorType
+from typing import Any, NamedTuple, cast
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 from streamq.engine.catalog import abandoned, inputs, ownership, stalls
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.batching.selector import SelectorLoader
-from streamq.engine.catalog.effects import Deliver, Effect, Free, Log, Notify, Persist, ReplyOnceSynced, Thin
+from streamq.engine.catalog.effects import (
+    Deliver,
+    Effect,
+    Free,
+    Log,
+    Notify,
+    Persist,
+    Recommit,
+    Refuse,
+    ReplyOnceSynced,
+)
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.receipts import Receipts
 from streamq.engine.catalog.samples import indexed
 from streamq.engine.catalog.samples.authors import Fate
+from streamq.engine.catalog.samples.changelog import list_in_parts
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
+from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
+from streamq.engine.catalog.turns.rota import Rota
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.catalog.waits import parts_to
+from streamq.engine.slices import Work, each, slices
 from streamq.errors import UNIT_LOST, EngineUnavailable, ProtocolError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 
 _LATER = object()  # a handler's result when an effect will answer the request
+_REQUEST_COST = 4  # in samples, beside its keys
 
 
 class _Seat(NamedTuple):
@@ -61,16 +79,56 @@ class Catalog:
         self._unseated: dict[int, str] = {}  # consumers whose stream was deleted, with its name
         self._entered = 0
         self._leftovers = ownership.Leftovers()
-        self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it must leave
-        self.waited: set[str] = set()  # the streams that may have waits
+        self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it may have tickets in
+        self._opened: defaultdict[int, set[str]] = defaultdict(set)  # and the others that it must leave
+        self._joining: dict[int, str] = {}  # consumers that are not yet seated, with their streams
+        self._moves: dict[object, list[Log]] = {}  # for each image that is being made: the units that have moved since
+        self.waited: set[str] = set()  # the streams whose waits are to be looked at, since they have changed
+        self.chores = Chores()
+        self.rota = Rota()
         self.retaining: set[str] = set()  # those that may hold samples which have left
 
     def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
-        """A request that has an id is answered by one of the effects, now or later.
+        """A request that has an id is answered by one of the effects, now or later. A long one becomes a chore.
 
         Raises `ProtocolError` if the peer has broken the protocol, and cannot go on.
         """
-        self.clock.now, effects = now, self._effects
+        self.clock.now, chores, name = now, self.chores, self._stream_of(peer, request)
+        if name in chores.queues:
+            self._hold(name, peer, request)
+        else:
+            self._apply(name, peer, request)
+        if chores.fresh:
+            chores.run(only_fresh=True)
+        done = self._effects.copy()
+        self._effects.clear()
+        return done
+
+    def _stream_of(self, peer: int, request: inputs.Input) -> str | None:
+        name: str | None = getattr(request.commit if type(request) is inputs.Write else request, "stream", None)
+        if name is None and (seat := self._seats.get(peer)) is not None:
+            return seat.stream.name
+        return name or self._joining.get(peer)
+
+    def _hold(self, name: str, peer: int, request: inputs.Input) -> None:
+        promised, commit = self._promises(name), request.commit if type(request) is inputs.Write else request
+        if type(request) is p.Consume:
+            self._joining[peer] = name
+
+        def apply() -> None:
+            if type(request) is inputs.Write and self._promises(name) != promised:
+                self._effects.append(Recommit(peer, request))
+                return
+            with self._refusing(peer):
+                self._apply(name, peer, request)
+
+        self.chores.in_turn(name, apply, _REQUEST_COST + len(getattr(commit, "keys", ())))
+
+    def _promises(self, name: str) -> tuple[bool, bool]:
+        stream = self.streams.get(name)
+        return (bool(stream.durable), stream.is_replicated) if stream else (False, False)
+
+    def _apply(self, name: str | None, peer: int, request: inputs.Input) -> None:
         id = 0
         try:
             if isinstance(request, p.Call):
@@ -81,17 +139,48 @@ class Catalog:
         except ProtocolError:
             raise
         except StreamqError as error:
-            if id:
-                effects.append(Notify(peer, p.Failure.of(id, error)))
+            value = error
+        if type(value) is GeneratorType:
+            self.chores.add(name or NO_STREAM, self._answer_after(value, name, peer, id))
         else:
-            if id and type(value) is _Stored:
-                answer = ReplyOnceSynced if value.stream.table.journalled else Notify
-                effects.append(answer(peer, p.Reply(id, value.value)))
-            elif id and value is not _LATER:
-                effects.append(Notify(peer, p.Reply(id, value)))
-        done = effects.copy()
-        effects.clear()
-        return done
+            self._answer(name, peer, id, value)
+
+    def _answer_after(self, work: Work[object], name: str | None, peer: int, id: int) -> Work[None]:
+        with self._refusing(peer):
+            try:
+                value = yield from work
+            except StreamqError as error:
+                value = error
+            self._answer(name, peer, id, value)
+
+    def _answer(self, name: str | None, peer: int, id: int, value: object) -> None:
+        if name is not None:
+            self._touch(name)
+        if not id or value is _LATER:
+            return
+        if type(value) is _Stored:
+            answer = ReplyOnceSynced if value.stream.table.journalled else Notify
+            self._effects.append(answer(peer, p.Reply(id, value.value)))
+        else:
+            failed = isinstance(value, StreamqError)
+            self._effects.append(Notify(peer, p.Failure.of(id, cast(Any, value)) if failed else p.Reply(id, value)))
+
+    @contextlib.contextmanager
+    def _refusing(self, peer: int) -> Iterator[None]:
+        """The peer is no longer the caller of `handle`, so an error that is raised would not reach it."""
+        try:
+            yield
+        except ProtocolError as error:
+            self._effects.append(Refuse(peer, error))
+        except Exception as error:
+            self._effects.append(Refuse(peer, ProtocolError(f"the engine could not handle a request: {error!r}")))
+            raise
+
+    def _touch(self, name: str) -> None:
+        if (stream := self.streams.get(name)) is not None:
+            self.rota.touched[name] = None
+            if stream.waits:
+                self.waited.add(name)
 
     def validate(self) -> None:
         """Raise `AssertionError` if its state contradicts itself. This scans everything, so it is for tests."""
@@ -99,13 +188,15 @@ class Catalog:
         if seated != {(task, consumer) for task in self._tasks() for consumer in task.consumers}:
             raise AssertionError("the peers' seats are not the tasks' consumers")
         for name, stream in self.streams.items():
+            if self.chores.is_working(name):
+                continue
             if (fault := inconsistency(stream)) is not None:
                 raise AssertionError(f"stream {name!r} has an impossible {fault}")
-            if stream.waits and name not in self.waited:
+            if stream.is_attended and name not in self.rota.touched:
                 raise AssertionError(f"the waits of stream {name!r} would not be woken")
             stream.waits.validate()
-        for task in self._tasks():
-            task.validate()
+            for task in stream.tasks.values():
+                task.validate()
 
     # Questions.
 
@@ -119,10 +210,12 @@ class Catalog:
         return stream
 
     def is_consumer(self, peer: int) -> bool:
-        return peer in self._seats or peer in self._unseated
+        return peer in self._seats or peer in self._unseated or peer in self._joining
 
     def explain(self, peer: int) -> str:
         """Why a consumer has no batch."""
+        if peer in self._joining:
+            return f"the backlog of stream {self._joining[peer]!r} is being looked through"
         _, task, consumer = self._seat(peer)
         return task.explain(consumer)
 
@@ -145,21 +238,27 @@ class Catalog:
         return episodes + sum(task.backlog.stragglers() for task in self._tasks())
 
     def progress(self) -> object:
-        tasks = (task for task in self._tasks() if task.consumers)
+        tasks = self._open_tasks()
         return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
 
     def upcoming(self, *, open_only: bool) -> Iterator[tuple[Unit, int, int]]:
         """What tasks will read, the soonest first: a unit, a row and a count. Tasks are taken to advance alike."""
-        queues = [task.backlog.upcoming() for task in self._tasks() if task.consumers or not open_only]
+        tasks = self._open_tasks() if open_only else self._tasks()
+        queues = [task.backlog.upcoming() for task in tasks if task.backlog.ready.count]
         seen: set[tuple[Unit, int, int] | None] = {None}
         for run in chain.from_iterable(zip_longest(*queues)):
             if run not in seen:
                 seen.add(run)
                 yield run
 
+    def is_at_rest(self, matters: Callable[[Stream], object]) -> bool:
+        """Whether those streams have no change that is half made, so that they can be saved or replaced."""
+        working = (self.streams.get(name) for name in self.chores.queues if self.chores.is_working(name))
+        return not any(stream is not None and matters(stream) for stream in working)
+
     @contextlib.contextmanager
     def images(self) -> Iterator[Iterable[r.Record]]:
-        """What a new journal starts with, as of the moment that this is entered."""
+        """What a new journal starts with, as of the moment that this is entered. Its streams must be at rest."""
         with contextlib.ExitStack() as undo:
             journalled = (stream for stream in self.streams.values() if stream.table.journalled)
             snapshots = [undo.enter_context(contextlib.closing(Snapshot(stream))) for stream in journalled]
@@ -168,6 +267,9 @@ class Catalog:
 
     def _tasks(self) -> Iterator[Task]:
         return (task for stream in self.streams.values() for task in stream.tasks.values())
+
+    def _open_tasks(self) -> Iterable[Task]:
+        return dict.fromkeys(seat.task for seat in self._seats.values())
 
     def _seat(self, peer: int) -> _Seat:
         if peer not in self._seats:
@@ -203,7 +305,7 @@ class Catalog:
 
     def _open(self, peer: int, stream: Stream) -> None:
         stream.openers.setdefault(peer, stream.table.version)
-        self._used[peer].add(stream.name)
+        self._opened[peer].add(stream.name)
         self._declare(stream, [peer])
 
     def _declare(self, stream: Stream, peers: Iterable[int]) -> None:
@@ -219,13 +321,13 @@ class Catalog:
     def _list_streams(self, _: int, request: p.ListStreams) -> list[str]:
         return sorted(self.streams)
 
-    def _delete_stream(self, _: int, request: p.DeleteStream) -> _Stored | bool:
+    def _delete_stream(self, _: int, request: p.DeleteStream) -> Work[_Stored | bool]:
         if (stream := self.streams.get(request.stream)) is None:
             return False
-        self._remove(stream)
+        yield from self._remove(stream)
         return _Stored(stream, True)
 
-    def _remove(self, stream: Stream) -> None:
+    def _remove(self, stream: Stream) -> Work[None]:
         name, error = stream.name, stream_deleted(stream.name)
         stream.table.log(r.Removed(name))  # ahead of the units, whose files must outlast the journal's need of them
         self._effects += [Notify(peer, p.StreamDeleted(name, stream.id)) for peer in stream.openers]
@@ -234,10 +336,11 @@ class Catalog:
             del self._seats[consumer.peer]
             self._unseated[consumer.peer] = name
             self._effects.append(Notify(consumer.peer, p.Failure.of(0, error)))
-        self._free(stream)
-        for names in self.waited, self.retaining, *self._used.values():
+        for names in self.waited, self.retaining, *self._used.values(), *self._opened.values():
             names.discard(name)
         del self.streams[name]
+        self.rota.forget(name)
+        yield from self._free(stream)
 
     def _write(self, peer: int, request: inputs.Write) -> _Stored:
         commit = request.commit
@@ -245,7 +348,7 @@ class Catalog:
             if self.receipts.is_late(commit):
                 raise EngineUnavailable("the put was not applied: its writer has connected again")
             stream = self.stream(commit.stream, commit.stream_id)
-            self._used[peer].add(commit.stream)
+            (self._used if commit.permits else self._opened)[peer].add(commit.stream)
             stream.commit(commit, request.unit, peer, request.blobs)
         except StreamqError:
             self._effects += map(Free, request.units)
@@ -254,17 +357,18 @@ class Catalog:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
         return _Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
 
-    def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> _Stored:
+    def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[_Stored]:
         stream = self.stream(request.stream)
         if isinstance(request, p.Delete):
-            stream.delete(request.keys)
+            yield from each(request.keys, stream.delete)
+            stream.dispatch()
         elif isinstance(request, p.Dismiss):
-            stream.dismiss(request.keys, request.reason)
+            yield from stream.dismiss(request.keys, request.reason)
         elif isinstance(request, p.Finish):
             stream.finish(request.failure)
         else:
-            self._used[peer].add(request.stream)
-            stream.advance(request, peer)
+            self._opened[peer].add(request.stream)
+            yield from stream.advance(request, peer)
         return _Stored(stream)
 
     def _get(self, peer: int, request: p.Get) -> object:
@@ -291,8 +395,9 @@ class Catalog:
         indexed.unclaim((stream := self.stream(request.stream)).table, request.task)
         return _Stored(stream)
 
-    def _list_abandoned(self, _: int, request: p.ListAbandoned) -> dict[str, p.Tags]:
-        return {sample.key: sample.tags or {} for sample in abandoned.resumable(self.stream(request.stream))}
+    def _list_abandoned(self, peer: int, request: p.ListAbandoned) -> Work[p.Listing]:
+        samples = yield from abandoned.resumable(stream := self.stream(request.stream))
+        return p.Listing((yield from list_in_parts(samples, parts_to(stream.table, peer, request.id))), [], "", True)
 
     def _list_loose(self, _: int, request: p.ListLoose) -> list[str]:
         return [stream.name for stream in ownership.tables_of(request.job, self.streams) if stream.table.seq]
@@ -300,18 +405,34 @@ class Catalog:
     def _watch(self, peer: int, request: p.Watch) -> object:
         self.stream(request.stream).waits.add(peer, request)
         self._used[peer].add(request.stream)
-        self.waited.add(request.stream)
         return _LATER
 
     def _withdraw(self, peer: int, request: p.Withdraw) -> None:
-        for name in self._used.get(peer, ()):
-            self.streams[name].waits.withdraw(peer, request.ticket)
-            self.streams[name].scans.withdraw(peer, request.ticket)
-            self.streams[name].table.authors.end(peer, request.ticket, Fate.LOST if request.failed else Fate.ENDED)
+        def withdraw(stream: Stream) -> None:
+            stream.waits.withdraw(peer, request.ticket)
+            stream.scans.withdraw(peer, request.ticket)
+            stream.table.authors.end(peer, request.ticket, Fate.LOST if request.failed else Fate.ENDED)
+
+        self._for_each(self._used.get(peer, ()), withdraw)
+
+    def _for_each(self, names: Iterable[str], change: Callable[[Stream], None]) -> None:
+        """Those streams, each in its turn. So are the streams with chores, since a held request may use any."""
+
+        def apply(name: str) -> None:
+            if (stream := self.streams.get(name)) is not None:
+                change(stream)
+                self._touch(name)
+
+        for name in sorted({*names, *self.chores.queues}):
+            self.chores.in_turn(name, partial(apply, name))
 
     def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
-        for name in self._used.pop(peer, ()):
-            self.streams[name].leave(peer, request.clean)
+        def leave(stream: Stream) -> None:
+            stream.leave(peer, request.clean)
+            self._used.pop(peer, None)
+            self._opened.pop(peer, None)
+
+        self._for_each([*self._used.pop(peer, ()), *self._opened.pop(peer, ())], leave)
         self._unseated.pop(peer, None)
         if (seat := self._seats.pop(peer, None)) is None:
             return None
@@ -320,17 +441,28 @@ class Catalog:
 
     # Consuming.
 
-    def _consume(self, peer: int, request: p.Consume) -> str | None:
+    def _consume(self, peer: int, request: p.Consume) -> Work[str | None]:
+        self._joining.pop(peer, None)
         if self.is_consumer(peer) or len(set(request.options.fields)) < len(request.options.fields):
             raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
+        self._joining[peer] = request.stream
+        return self._join(peer, request)
+
+    def _join(self, peer: int, request: p.Consume) -> Work[str | None]:
+        try:
+            return (yield from self._take_seat(peer, request))
+        finally:
+            del self._joining[peer]
+
+    def _take_seat(self, peer: int, request: p.Consume) -> Work[str | None]:
         known, resumed = self.streams.get(request.stream), request.resumed
         if resumed is not None and resumed.catalog != self.id and not (known and known.durable):
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
         stream, options = self.stream(request.stream, request.stream_id), checked(request.options)
         if options.task not in stream.tasks:  # try it on a task of no stream first, so that a refusal declares none
-            stream.trial(options.task).join(peer, options, load_selector=self._load_selector)
+            yield from stream.trial(options.task).join(peer, options, load_selector=self._load_selector)
         task = stream.task(options.task)
-        consumer = task.join(peer, options, resumed, request.node, load_selector=self._load_selector)
+        consumer = yield from task.join(peer, options, resumed, request.node, load_selector=self._load_selector)
         self._seats[peer] = _Seat(stream, task, consumer)
         if stream.table.closed and not task.ledger.held and resumed is None:
             return (
@@ -380,14 +512,15 @@ class Catalog:
     def _saved(self, _: int, request: inputs.Saved) -> None:
         old, request.unit.place = request.unit.place, request.place
         if old is not None and request.place is not None:
-            self._effects.append(Log(r.Moved(old, request.place)))
+            for log in self._effects, *self._moves.values():
+                log.append(Log(r.Moved(old, request.place)))
 
-    def _persisted(self, _: int, request: inputs.Persisted) -> None:
+    def _persisted(self, _: int, request: inputs.Persisted) -> Work[None]:
         stream = self.stream(request.stream, request.stream_id)
         if stream.table.journalled:  # a restore has replaced it meanwhile
             return
         if request.ok:
-            self._start_journal(stream)
+            yield from self._start_journals([stream])
         else:
             stream.durable = None
 
@@ -398,23 +531,23 @@ class Catalog:
             self._replace(stream)
 
     def _install(self, _: int, request: inputs.Install) -> None:
+        replaced = {}
         for stream in request.streams:
-            for task in stream.tasks.values():  # no rank outlives a restore
-                task.ledger.standings.rewind()
-            for sample in stream.table.samples.values():  # nor does an attempt, though its writer may
-                for chunks in sample.chunked.values() if sample.chunked else ():
-                    chunks.author = None
-            stream.id = ""
+            stream.id, replaced[stream] = "", self.streams.get(stream.name)
+            stream.durable = stream.name in request.durable or (None if stream.durable else stream.durable)
             self._replace(stream)
-            if stream.name in request.durable:
-                stream.durable = True
-                self._start_journal(stream)
-            elif stream.durable:
-                stream.durable = None
+        self.chores.add_for_all([stream.name for stream in replaced], self._settle_in(replaced))
+
+    def _settle_in(self, replaced: dict[Stream, Stream | None]) -> Work[None]:
+        for stream, old in replaced.items():
+            yield from stream.end_attempts(old)
+        yield from self._start_journals([stream for stream in replaced if stream.durable])
+        for stream, old in replaced.items():  # whose files must outlast the journal's need of them
+            yield from self._free(old) if old else ()
+            self._touch(stream.name)
 
     def _replace(self, stream: Stream) -> None:
         if (old := self.streams.get(stream.name)) is not None:
-            self._free(old)
             stream.succeed(old)
         stream.table.authors.some_gone = True
         self.installs += 1
@@ -422,40 +555,53 @@ class Catalog:
         self._retain(stream)
         self._declare(stream, stream.openers)
 
-    def _free(self, stream: Stream) -> None:
-        for unit in stream.table.units:
-            unit.live = 0
-            self._effects.append(Free(unit))
+    def _free(self, stream: Stream) -> Work[None]:
+        for units in slices(stream.table.units):
+            for unit in units:
+                unit.live = 0
+                self._effects.append(Free(unit))
+            yield len(units)
+        self.chores.add(NO_STREAM, stream.clear())
 
     def _enter(self, stream: Stream) -> None:
         self._entered += 1
         table, self.streams[stream.name] = stream.table, stream
         table.effects, table.clock, table.tag_log.epoch = self._effects, self.clock, f"{self.id}-{self._entered}"
-        stream.id = stream.id or table.tag_log.epoch
+        stream.id, table.chores = stream.id or table.tag_log.epoch, self.chores
+        self._touch(stream.name)
 
-    def _start_journal(self, stream: Stream) -> None:
-        with contextlib.closing(Snapshot(stream)) as snapshot:
-            self._effects += map(Log, snapshot.records([unit.place for unit in snapshot.units]))
-        stream.table.journalled = True
+    def _start_journals(self, streams: list[Stream]) -> Work[None]:
+        """Their images are logged in one step, so that a crash leaves all of them or none."""
+        images, self._moves[token := object()] = list[Log](), []
+        try:
+            for stream in streams:
+                with contextlib.closing(Snapshot(stream)) as snapshot:
+                    for record in snapshot.records([unit.place for unit in snapshot.units]):
+                        images.append(Log(Raw(msgpack.encode(record))))
+                        yield 1 + len(getattr(record, "samples", ()) or getattr(record, "units", ()))
+            self._effects += [*images, *self._moves[token]]
+        finally:
+            del self._moves[token]
+        for stream in streams:
+            stream.table.journalled = True
 
     def _tick(self, _: int, request: inputs.Tick) -> None:
         for stream in self._leftovers.tick(self.streams, self.clock.now):
-            self._remove(stream)
-        for stream in self.streams.values():
-            stream.tick()
-            if stream.table.frayed:
-                self._effects.append(Thin(stream.table.frayed))
-                stream.table.frayed = set()
+            if stream.name not in self.chores.queues:
+                self.chores.add(stream.name, self._remove(stream))
+        for name in self.rota.due(self.streams):
+            if name in self.chores.queues or self.streams[name].is_attended:
+                self.rota.touched[name] = None
+            if name not in self.chores.queues:
+                self.chores.add(name, self.streams[name].tick())
 
     def _wake(self, _: int, request: inputs.Wake) -> None:
-        for name in list(self.waited):
-            if waits := self.streams[name].waits:
-                waits.wake()
-            else:
-                self.waited.remove(name)
+        for name in [name for name in self.waited if not self.chores.is_working(name)]:
+            self.waited.remove(name)
+            self.streams[name].waits.wake()
 
     def _give_way(self, _: int, request: inputs.GiveWay) -> None:
-        for name in sorted(self.retaining):
+        for name in sorted(name for name in self.retaining if not self.chores.is_working(name)):
             while self.streams[name].table.recent.give_way(self.clock.now):
                 request.gave = True
                 if not request.everything:
@@ -463,10 +609,11 @@ class Catalog:
 
     def _shed(self, _: int, request: inputs.Shed) -> None:
         """The older half at a time: of the stragglers, or else of the abandoned episodes."""
-        if not any(task.backlog.shed_stragglers() for task in self._tasks()):
-            for stream in self.streams.values():
-                episodes = abandoned.episodes(stream)
-                abandoned.give_up(stream, episodes[: (len(episodes) + 1) // 2])
+        streams = [stream for name, stream in self.streams.items() if name not in self.chores.queues]
+        if not any(task.backlog.shed_stragglers() for stream in streams for task in stream.tasks.values()):
+            for stream in streams:
+                if episodes := abandoned.episodes(stream):
+                    stream.table.later(each(episodes[: (len(episodes) + 1) // 2], partial(abandoned.give_up, stream)))
 
 
 _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
@@ -504,6 +651,7 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     inputs.Install: Catalog._install,
     inputs.Tick: Catalog._tick,
     inputs.Wake: Catalog._wake,
+    inputs.Proceed: lambda catalog, *_: catalog.chores.run(only_fresh=False),
     inputs.Shed: Catalog._shed,
     inputs.GiveWay: Catalog._give_way,
 }

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from streamq.engine.catalog.records import Record
 from streamq.engine.catalog.unit import Unit
-from streamq.protocol.messages import Message, Plan, Reply
+from streamq.errors import ProtocolError
+from streamq.protocol.messages import Call, Message, Plan, Reply
 
 
 class Read(Struct, frozen=True, gc=False):
@@ -42,6 +43,20 @@ class Persist(Struct, gc=False):
     stream: str
 
 
+class Refuse(Struct, gc=False):
+    """A request that was held, or that became a chore, has ended the peer's conversation."""
+
+    peer: int
+    error: ProtocolError
+
+
+class Recommit(Struct, gc=False):
+    """The stream has promised more copies since this commit was held, so its unit needs them first."""
+
+    peer: int
+    write: Call  # an `inputs.Write`
+
+
 class Free(Struct, gc=False):
     """No sample refers to the unit any more."""
 
@@ -57,7 +72,7 @@ class Thin(Struct, gc=False):
 class Log(Struct, gc=False):
     """A durable stream has changed."""
 
-    record: Record
+    record: Record | Raw  # an image is encoded as it is made
 
 
-Effect = Deliver | Notify | ReplyOnceSynced | Persist | Free | Thin | Log
+Effect = Deliver | Notify | ReplyOnceSynced | Persist | Refuse | Recommit | Free | Thin | Log

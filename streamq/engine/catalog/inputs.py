@@ -74,7 +74,7 @@ class Recover(Struct):
 
 
 class Install(Struct):
-    """A checkpoint's streams take the place of any with their names, which have no consumers."""
+    """A checkpoint's streams take the place of any with their names, which have no consumers and no chores."""
 
     streams: Collection[Stream]
     durable: Collection[str]  # the names of those that are to be durable
@@ -86,6 +86,10 @@ class Tick(Struct):
 
 class Wake(Struct):
     """A round of changes is over: answer the waits that it has ended."""
+
+
+class Proceed(Struct):
+    """Do the next slice of the chores. It is due on each turn of the loop for as long as there are any."""
 
 
 class Shed(Struct):
@@ -100,5 +104,18 @@ class GiveWay(Struct):
 
 
 Input = (
-    p.Message | Spoil | Fence | Reopen | Relocate | Saved | Persisted | Recover | Install | Tick | Wake | Shed | GiveWay
+    p.Message
+    | Spoil
+    | Fence
+    | Reopen
+    | Relocate
+    | Saved
+    | Persisted
+    | Recover
+    | Install
+    | Tick
+    | Wake
+    | Proceed
+    | Shed
+    | GiveWay
 )

@@ -12,7 +12,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from itertools import islice
 
-from streamq.engine.catalog.abandoned import SCAN_S_PER_SAMPLE, abandoned, is_in_hand, may_feed
+from streamq.engine.catalog.abandoned import abandoned, is_in_hand, may_feed, unfinished
 from streamq.engine.catalog.samples.authors import SILENT
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
@@ -40,20 +40,15 @@ class Allowance:
 
 def allowances(stream: StreamState, *, thorough: bool) -> list[Allowance]:
     """Unless `thorough`, a long backlog is not looked through, and all of it counts as coming."""
-    tasks = [task for task in stream.tasks.values() if task.options and task.options.max_staleness is not None]
+    tasks = _trainers(stream)
     tasks = [task for task in tasks if task.consumers] or tasks
-    thorough = thorough or _unfinished(stream) <= _QUICK_SAMPLES_MAX
+    thorough = thorough or unfinished(stream) <= _QUICK_SAMPLES_MAX
     orphans = abandoned(stream) if thorough and tasks else None
     return [_allowance(stream, task, orphans) for task in tasks]
 
 
-def pause_s(stream: StreamState) -> float:
-    """How long to wait after a thorough look, before the next."""
-    return _unfinished(stream) * SCAN_S_PER_SAMPLE
-
-
-def _unfinished(stream: StreamState) -> int:
-    return sum(task.backlog.unfinished for task in stream.tasks.values())
+def _trainers(stream: StreamState) -> list[Task]:
+    return [task for task in stream.tasks.values() if task.options and task.options.max_staleness is not None]
 
 
 def explain(stream: StreamState, samples: int) -> str:
@@ -134,8 +129,8 @@ class Silence:
         table = stream.table
         if slow := [since for sample, mask, since in self._witnesses if sample.mask != mask]:
             self._patience_s, self._witnesses = max(self._patience_s, 2 * (table.now - min(slow))), []
-        paced = (task for task in stream.tasks.values() if task.options and task.options.max_staleness is not None)
-        starved = [task for task in paced if task.starved()] if producers_wait and not table.authors.granted else []
+        paced = _trainers(stream) if producers_wait and not table.authors.granted else []
+        starved = [task for task in paced if task.starved()]
         if not starved or table.seq != self._seq:
             self._since, self._seq = table.now, table.seq
         elif table.now - self._since >= self._patience_s:

@@ -11,7 +11,7 @@ from operator import and_
 from typing import Any
 
 from streamq.engine.catalog.abandoned import Sweeper
-from streamq.engine.catalog.effects import Effect, Free, Read
+from streamq.engine.catalog.effects import Effect, Free, Read, Thin
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
 from streamq.engine.catalog.samples.appends import (
     check_beheaded,
@@ -25,12 +25,13 @@ from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import measured_fields
-from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, FreedKeys, Table
+from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, Table
 from streamq.engine.catalog.scans import Scans
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.catalog.waits import Waits
+from streamq.engine.slices import Work, each, empty, gather, slices
 from streamq.errors import (
     CapacityError,
     ProtocolError,
@@ -252,17 +253,18 @@ class Stream:
         if gone := {*(sample.key for sample in samples), *table.freed.among(keys)}:
             table.freed.forget(keys)
             table.log(Deleted(self.name, list(gone)))
-        self.dispatch()
 
-    def dismiss(self, keys: Sequence[str], reason: str) -> None:
+    def dismiss(self, keys: Sequence[str], reason: str) -> Work[None]:
         """Every task drops them, with the other members of the groups that any task has them in."""
         if reason in ("deleted", "failed", "max_attempts"):
             raise UsageError(f"reason={reason!r} has a meaning of its own among the drops: choose another")
         if any(len({*task.ledger.dropped, reason}) > _REASONS_MAX for task in self.tasks.values()):
             raise CapacityError(f"stream {self.name!r} has {_REASONS_MAX} reasons for drops, the limit: use fewer")
-        samples = [self.table.samples[key] for key in keys if key in self.table.samples]
-        mates = (mate for task in self.tasks.values() for mate in task.backlog.ready.mates(samples))
-        self._dismiss(list(dict.fromkeys([*samples, *mates])), reason)
+        for some in slices(keys):
+            samples = [self.table.samples[key] for key in some if key in self.table.samples]
+            mates = (mate for task in self.tasks.values() for mate in task.backlog.ready.mates(samples))
+            self._dismiss(samples := list(dict.fromkeys([*samples, *mates])), reason)
+            yield len(some) + len(samples)
         self.dispatch()
 
     def _dismiss(self, samples: list[Sample], reason: str) -> None:
@@ -271,7 +273,7 @@ class Stream:
         if not self.tasks:  # there is nobody to count them, and the first task must not get them
             self.delete([sample.key for sample in samples])
 
-    def advance(self, request: Advance, peer: int) -> None:
+    def advance(self, request: Advance, peer: int) -> Work[None]:
         """Every rank may call it, and trail the others. Only a caller that knows of a later version is going back."""
         table, version = self.table, request.version
         known = min(self.openers.get(peer, table.version), table.version)
@@ -281,21 +283,35 @@ class Stream:
                 f"from an older model call advance({version}, rewind=True), and for a new job delete_stream() first"
             )
         if request.rewind:
-            held = table.samples.values()
-            newer = [s for s in held if s.version is not None and max(s.version, s.newest or s.version) > version]
-            table.authors.go_back(version, {sample.author for sample in newer if sample.unsealed})
-            self._dismiss(newer, "rewound")
-            for task in self.tasks.values():
-                task.rewind()
-            table.freed = FreedKeys()  # the job will make those samples again
-            self.openers = {other: min(seen, version) for other, seen in self.openers.items()}
+            yield from self._rewind(version)
         self.openers[peer] = version if request.rewind else max(version, known)
         if version > table.version or (request.rewind and version < table.version):
             gained, table.version = version - table.version, version
             for task in self.tasks.values():
                 task.advance(gained)
             table.log(Advanced(self.name, version, [task.ledger.trained for task in self.tasks.values()]))
+            for task in self.tasks.values():
+                yield from task.drop_stale()
+        elif not request.rewind:
+            return
         self.dispatch()
+
+    def _rewind(self, version: int) -> Work[None]:
+        table, cut_off = self.table, set[Author | None]()
+
+        def is_newer(sample: Sample) -> bool:
+            newer = sample.version is not None and max(sample.version, sample.newest or sample.version) > version
+            if newer and sample.unsealed:
+                cut_off.add(sample.author)
+            return newer
+
+        newer = yield from gather(table.samples.values(), is_newer)
+        table.authors.go_back(version, cut_off)
+        yield from each(newer, lambda some: self._dismiss(some, "rewound"))
+        for task in self.tasks.values():
+            task.rewind()
+        table.forget_freed(everything=True)  # the job will make those samples again
+        self.openers = {other: min(seen, version) for other, seen in self.openers.items()}
 
     def leave(self, peer: int, clean: bool) -> None:
         self.openers.pop(peer, None)
@@ -308,11 +324,32 @@ class Stream:
         self.waits, self.openers, self.table.authors = old.waits, old.openers, old.table.authors
         self.id = old.id
         self.waits.move_to(self)
-        for sample in old.table.samples.values():
-            if sample.unsealed:
-                self.table.authors.behead(sample.key, sample.author)
-        lost = (sample for key, sample in old.table.samples.items() if key not in self.table.samples)
-        self.table.authors.go_back(self.table.version, {sample.author for sample in lost if sample.unsealed})
+
+    def end_attempts(self, old: Stream | None) -> Work[None]:
+        """No rank outlives a restore. Nor does an attempt, though its writer may."""
+        table, cut_off = self.table, set[Author | None]()
+        for task in self.tasks.values():
+            task.ledger.standings.rewind()
+        for some in slices(table.samples.values()):
+            for chunks in (chunks for sample in some if sample.chunked for chunks in sample.chunked.values()):
+                chunks.author = None
+            yield len(some)
+        for some in slices(old.table.samples.values() if old else ()):
+            for sample in [sample for sample in some if sample.unsealed]:
+                table.authors.behead(sample.key, sample.author)
+                if sample.key not in table.samples:
+                    cut_off.add(sample.author)
+            yield len(some)
+        table.authors.go_back(table.version, cut_off)
+
+    def clear(self) -> Work[None]:
+        """It has been deleted or replaced, and its units have been freed."""
+        table = self.table
+        table.forget_freed(everything=True)
+        for task in self.tasks.values():
+            yield from task.backlog.clear()
+        yield from table.tag_log.clear()
+        yield from empty(table.abandoned, table.samples, table.frayed, table.units)
 
     def finish(self, failure: str | None) -> None:
         table = self.table
@@ -328,14 +365,22 @@ class Stream:
             if task.consumers:
                 task.dispatch(changed)
 
-    def tick(self) -> None:
-        self.table.freed.age(self.table.now)
-        self._sweeper.tick(self)
+    @property
+    def is_attended(self) -> bool:
+        """Whether anybody is there to notice at once what time does to it."""
+        return bool(self.waits) or any(task.consumers for task in self.tasks.values())
+
+    def tick(self) -> Work[None]:
+        self.table.forget_freed(everything=False)
+        yield from self._sweeper.tick(self)
         for task in self.tasks.values():
-            task.tick()
+            yield from task.tick()
         if self.waits:
             self.waits.wake()
             self.waits.tick()
+        if self.table.frayed:
+            self.table.effects.append(Thin(self.table.frayed))
+            self.table.frayed = set()
 
     def stats(self) -> dict[str, Any]:
         table, units = self.table, self.units_written or 1

@@ -11,12 +11,16 @@ from itertools import chain
 from typing import cast
 
 from streamq.engine.catalog import pacing
+from streamq.engine.catalog.abandoned import pause_s
 from streamq.engine.catalog.effects import Deliver, Notify, Read
 from streamq.engine.catalog.samples import indexed
 from streamq.engine.catalog.samples.authors import Ticket
+from streamq.engine.catalog.samples.changelog import SendPart
 from streamq.engine.catalog.samples.plan import plan_chunks
 from streamq.engine.catalog.samples.sample import Chunks, Sample
+from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.tasks.task import StreamState, require
+from streamq.engine.slices import Work
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import ProducerFailed, SampleNotFound, StreamClosed, StreamqError, Timeout
 from streamq.protocol import messages as p
@@ -27,6 +31,10 @@ class _Wait:
     peer: int
     request: p.Watch
     deadline: float | None
+
+
+def parts_to(table: Table, peer: int, id: int) -> SendPart:
+    return lambda tags, removed: table.effects.append(Notify(peer, p.Part(id, tags, removed)))
 
 
 class Waits:
@@ -100,7 +108,7 @@ class Waits:
         self._silence.tick(self._stream, bool(self._paced))
         if now >= self._thorough_at:
             self._pace(thorough=True)
-            self._thorough_at = now + pacing.pause_s(self._stream)
+            self._thorough_at = now + pause_s(self._stream)
         why_paced = cache(partial(pacing.explain, self._stream))  # thousands of producers may time out together
         for wait in [wait for wait in self._all.values() if wait.deadline is not None and wait.deadline <= now]:
             self._answer(wait, p.Failure.of(wait.request.id, Timeout(self._explain(wait.request, why_paced))))
@@ -128,7 +136,9 @@ class Waits:
                 answer = indexed.claim(table, request)
             elif isinstance(request, p.ListTags):
                 if not request.wait or request.since != table.tag_log.cursor:
-                    answer = table.tag_log.since(request.since, table.samples)
+                    self._unfile(wait)
+                    table.later(self._list_tags(wait.peer, request))
+                    return True
                 elif table.failure is not None or not table.samples:
                     self._check_open("there are no more changes to wait for")
             elif isinstance(request, p.ListDrops):
@@ -143,7 +153,17 @@ class Waits:
             self._answer(wait, answer if isinstance(answer, Read) else p.Reply(request.id, answer))
         return answer is not None
 
+    def _list_tags(self, peer: int, request: p.ListTags) -> Work[None]:
+        table = self._stream.table
+        listing = yield from table.tag_log.since(request.since, table.samples, parts_to(table, peer, request.id))
+        table.effects.append(Notify(peer, p.Reply(request.id, listing)))
+
     def _answer(self, wait: _Wait, answer: p.Message | Read) -> None:
+        self._unfile(wait)
+        effect = Deliver(wait.peer, answer) if isinstance(answer, Read) else Notify(wait.peer, answer)
+        self._stream.table.effects.append(effect)
+
+    def _unfile(self, wait: _Wait) -> None:
         request, table = wait.request, self._stream.table
         del self._all[wait.peer, request.id]
         if isinstance(request, p.Follow):
@@ -155,7 +175,6 @@ class Waits:
             self.stopwatch.mark(None, "pace" if self._paced else None, table.now)
         else:
             del self._feeds[wait]
-        table.effects.append(Deliver(wait.peer, answer) if isinstance(answer, Read) else Notify(wait.peer, answer))
 
     def _check_open(self, consequence: str) -> None:
         if (table := self._stream.table).closed:

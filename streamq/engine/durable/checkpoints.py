@@ -24,6 +24,7 @@ from streamq.engine.durable.exports import export_units
 from streamq.engine.durable.imports import Import
 from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
+from streamq.engine.turn import until
 from streamq.errors import StorageError, UsageError, name_some
 from streamq.protocol.messages import Checkpoint, Restore
 from streamq.sizes import GiB
@@ -74,6 +75,7 @@ class Checkpoints:
             names = choose()
             streams = [replay.streams[name] for name in names]
             durable = self._durable_among(streams)
+            is_at_rest = partial(self._catalog.is_at_rest, lambda stream: stream.name in names)
             if sum(unit.nbytes for stream in streams for unit in stream.table.units) > self._node.room_bytes:
                 self._submit(inputs.GiveWay(everything=True))
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
@@ -81,6 +83,7 @@ class Checkpoints:
                 for stream in () if incoming.in_place else streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
                     await self._replication.repair(stream)
+                await until(is_at_rest)
                 incoming.check_intact()
                 if taken_up := sorted(set(names).difference(choose())):
                     raise UsageError(f"another job began to use stream {name_some(taken_up)}: restore with streams=")
@@ -89,6 +92,7 @@ class Checkpoints:
             self._submit(inputs.Install(streams, [stream.name for stream in durable]))
             self._roster.changed = True
             self._node.tiers.spill.admit_recovered()
+            await until(is_at_rest)
             if durable and (error := await self._durable.journal.synced()):
                 raise error
             return [] if request.streams else sorted(replay.streams.keys() - names)
@@ -133,6 +137,7 @@ class Checkpoints:
             space = self._node.inventory.arena.space
             space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
             undo.callback(setattr, space, "gentle", False)
+            await until(partial(self._catalog.is_at_rest, lambda s: not request.streams or s.name in request.streams))
             streams, named = selection.to_save(request, self._catalog.streams), bool(request.streams or request.job)
             taken = (Snapshot(stream, own=named or peer in stream.openers) for stream in streams)
             snapshots = [undo.enter_context(contextlib.closing(snapshot)) for snapshot in taken]

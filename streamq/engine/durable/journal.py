@@ -8,10 +8,12 @@ import logging
 from collections.abc import Callable, Iterator
 
 import anyio
+from msgspec import Raw
 
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.records import Record
 from streamq.engine.durable.journal_file import JournalFile
+from streamq.engine.turn import until
 from streamq.errors import StorageError
 from streamq.sizes import KiB
 
@@ -31,13 +33,13 @@ class Journal:
         self.error: StorageError | None = None
         self.syncs = 0
         self._image = (0, 0)  # the bytes and the samples that the file began with
-        self._pending: list[Record] = []
+        self._pending: list[Record | Raw] = []
         self._waiters: list[Synced] = []
-        self._tail: list[Record] | None = None  # while an image is being written, the records since it was captured
+        self._tail: list[Record | Raw] | None = None  # while an image is being written, the records since
         self._writing = asyncio.Lock()
         self._wake = asyncio.Event()
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record | Raw) -> None:
         self._pending.append(record)
         if self._tail is not None:
             self._tail.append(record)
@@ -69,6 +71,7 @@ class Journal:
 
     async def compact(self) -> bool:
         """Write the images to a new file while the old one goes on, then add the records since, and switch."""
+        await until(lambda: self._catalog.is_at_rest(lambda stream: stream.durable))
         file, samples = JournalFile(self._directory), self._live_samples()
         try:
             with self._catalog.images() as images:
@@ -90,7 +93,7 @@ class Journal:
         return self.file is file
 
     @contextlib.contextmanager
-    def _group(self) -> Iterator[list[Record]]:
+    def _group(self) -> Iterator[list[Record | Raw]]:
         """Take what is pending. After a failed write nobody knows what the file holds, so only a new one will do."""
         records, self._pending = self._pending, []
         waiters, self._waiters = self._waiters, []
@@ -108,6 +111,8 @@ class Journal:
     async def keep_compact(self) -> None:
         while True:
             await anyio.sleep(0.1)
+            if self.error is None and self.file.nbytes <= COMPACT_BYTES_MIN:
+                continue
             image_bytes, image_samples = self._image
             live = self._live_samples()
             expected = max(image_bytes * min(1.0, (live + 1) / (image_samples + 1)), live * _SAMPLE_BYTES)

@@ -16,6 +16,7 @@ import anyio
 import msgspec
 
 from streamq.engine.catalog.records import AnyRecord, Record, Whole
+from streamq.engine.slices import is_long
 from streamq.errors import StorageError
 from streamq.tiers import checksums, diskio
 from streamq.tiers.ssd import off_loop
@@ -28,6 +29,7 @@ _HEADER = struct.Struct("<8sIQ")  # magic, version, salt
 _SYNCED = struct.Struct("<QQ")  # length, checksum. It follows the header, from version 2 on
 _MARK = b"SQFR"
 _FRAME = struct.Struct("<4sQQ")  # mark, length, checksum (salted, so that users' text cannot pass for a frame)
+_ARRAY = struct.Struct(">BI")  # how MessagePack begins a list of any length
 _SECTOR = 512
 
 # A journal is "doubtful" if its end looks torn, but it does not say how much of it had been synced.
@@ -42,7 +44,13 @@ def header(salt: int) -> bytes:
 
 
 def frame(body: bytes, salt: int) -> bytes:
-    return _FRAME.pack(_MARK, len(body), checksums.checksum(body, salt)) + body
+    return b"".join([_FRAME.pack(_MARK, len(body), checksums.checksum(body, salt)), body])  # `+` keeps the GIL
+
+
+def _frame_of(records: Sequence[Record | msgspec.Raw], salt: int) -> bytes:
+    """A frame with images in it may be of any size, so another thread makes it, with many chances to be paused."""
+    pieces = [bytes(record) if isinstance(record, msgspec.Raw) else _encode(record) for record in records]
+    return frame(b"".join([_ARRAY.pack(0xDD, len(pieces)), *pieces]), salt)
 
 
 def _synced(nbytes: int, salt: int) -> bytes:
@@ -62,12 +70,16 @@ class JournalFile:
     def published(self) -> bool:
         return self._path == self._final
 
-    async def append(self, records: Sequence[Record], *, sync: bool) -> None:
-        data = (b"" if self.nbytes else header(self._salt)) + frame(_encode(records), self._salt)
+    async def append(self, records: Sequence[Record | msgspec.Raw], *, sync: bool) -> None:
+        if is_long(len(records)) or msgspec.Raw in map(type, records):
+            data = await off_loop(_frame_of, records, self._salt)
+        else:
+            data = frame(_encode(records), self._salt)
+        data = data if self.nbytes else header(self._salt) + data
         await off_loop(self._write, data, sync)
         self.nbytes += len(data)
 
-    async def publish(self, tail: Sequence[Record] = ()) -> None:
+    async def publish(self, tail: Sequence[Record | msgspec.Raw] = ()) -> None:
         await self.append([Whole(), *tail], sync=True)
         with anyio.CancelScope(shield=True):  # whoever cleans up must know whether the rename happened
             await off_loop(self._rename)

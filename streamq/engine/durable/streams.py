@@ -21,6 +21,7 @@ from streamq.engine.durable.journal import Journal
 from streamq.engine.durable.journal_file import StoredJournal
 from streamq.engine.durable.repair import leave_out_torn_end
 from streamq.engine.node.node import Node
+from streamq.engine.turn import until
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, Timeout
 from streamq.protocol.cluster import CATALOG_NODE
 
@@ -133,3 +134,5 @@ class DurableStreams:
                 self._submit(inputs.Persisted(name, ok=False, stream_id=id))
                 raise
             self._submit(inputs.Persisted(name, ok=True, stream_id=id))
+            await until(lambda: stream.table.journalled or self._catalog.streams.get(name) is not stream)
+            await until(lambda: self._catalog.is_at_rest(lambda other: other.name == name))

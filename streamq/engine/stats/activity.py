@@ -19,7 +19,9 @@ class Activity:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._paths: dict[str, list[int]] = {}  # reads and bytes
-        self._notes: deque[tuple[float, _Totals]] = deque(maxlen=WINDOW_S)
+        self._notes: deque[tuple[float, _Totals, dict[str, _Totals]]] = deque(maxlen=WINDOW_S)
+        self._streams: dict[str, _Totals] = {}  # as they were last seen
+        self._seen_at = 0  # the catalog's tick
         self._installs = catalog.installs
 
     @property
@@ -39,12 +41,21 @@ class Activity:
         if self._installs != self._catalog.installs:  # a restore makes counters jump, which is no rate
             self._installs = self._catalog.installs
             self._notes.clear()
-        self._notes.append((self._catalog.clock.now, self._totals(nodes, cpu_s)))
+        catalog, streams = self._catalog, self._catalog.streams
+        if len(self._streams) > 2 * len(streams):
+            self._streams = {name: totals for name, totals in self._streams.items() if name in streams}
+        self._streams |= {name: self._totals_of(name) for name in catalog.rota.since(self._seen_at) if name in streams}
+        self._seen_at = catalog.rota.ticks
+        self._notes.append((catalog.clock.now, self._totals(nodes, cpu_s), self._streams.copy()))
 
     def stats(self, nodes: Nodes, cpu_s: float) -> dict[str, Any]:
         if self.is_due:
             self.note(nodes, cpu_s)
-        (since, before), totals = self._notes[0], self._totals(nodes, cpu_s)
+        (since, before, streams_before), totals = self._notes[0], self._totals(nodes, cpu_s)
+        before = before.copy()
+        for name in self._catalog.streams:
+            before |= streams_before.get(name, {})
+            totals |= self._totals_of(name)
         window_s = self._catalog.clock.now - since
         stats: dict[str, Any] = {"window_s": window_s, "nodes": {}, "paths": {}, "streams": {}}
         for key, total in totals.items():
@@ -82,7 +93,6 @@ class Activity:
         return stats
 
     def _totals(self, nodes: Nodes, cpu_s: float) -> _Totals:
-        now = self._catalog.clock.now
         totals: _Totals = {("engine",): {"cpu_s": cpu_s}}
         for name, node in nodes.items():
             totals["node", name] = {
@@ -92,11 +102,14 @@ class Activity:
             }
         for name, (reads, nbytes) in self._paths.items():
             totals["path", name] = {"reads": reads, "bytes": nbytes}
-        for name, stream in self._catalog.streams.items():
-            written = {"samples": stream.samples_written, "bytes": stream.bytes_written}
-            totals["stream", name, stream.id] = {**written, **stream.waits.stopwatch.read(now)}
-            for task in stream.tasks.values():
-                totals["task", name, stream.id, task.name] = {"acked": task.ledger.acked, **task.stopwatch.read(now)}
+        return totals
+
+    def _totals_of(self, name: str) -> _Totals:
+        now, stream = self._catalog.clock.now, self._catalog.streams[name]
+        written = {"samples": stream.samples_written, "bytes": stream.bytes_written}
+        totals: _Totals = {("stream", name, stream.id): {**written, **stream.waits.stopwatch.read(now)}}
+        for task in stream.tasks.values():
+            totals["task", name, stream.id, task.name] = {"acked": task.ledger.acked, **task.stopwatch.read(now)}
         return totals
 
 

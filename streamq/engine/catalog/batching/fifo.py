@@ -9,6 +9,7 @@ from streamq.engine.catalog.batching.ready import ReadySet
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
+from streamq.engine.slices import Work, each, empty
 from streamq.protocol.messages import ConsumeOptions
 
 
@@ -17,7 +18,9 @@ class ReadyQueue(ReadySet):
 
     def __init__(self, table: Table, ledger: Ledger, position: Callable[[Sample], int]) -> None:
         super().__init__(ConsumeOptions(fields=[]), table, ledger)
+        self._table = table
         self._position = position
+        self._compacting = False
         self._queue: deque[Sample] = deque()
         self._discarded: set[Sample] = set()  # still queued: removing from the middle would scan the backlog
 
@@ -40,9 +43,23 @@ class ReadyQueue(ReadySet):
 
     def discard(self, samples: Sequence[Sample], ready: Sequence[Sample], reason: str) -> None:
         self._discarded.update(ready)
-        if 2 * len(self._discarded) > len(self._queue):
-            self._queue = deque(queued for queued in self._queue if queued not in self._discarded)
-            self._discarded.clear()
+        for _ in range(min(2 * len(ready), len(self._queue))):
+            if self._queue[0] not in self._discarded:
+                break
+            self._discarded.remove(self._queue.popleft())
+        if 2 * len(self._discarded) > len(self._queue) and not self._compacting:
+            self._compacting = True
+            self._table.later(self._compact())
+
+    def clear(self) -> Work[None]:
+        return empty(self._queue, self._discarded)
+
+    def _compact(self) -> Work[None]:
+        kept: deque[Sample] = deque()
+        yield from each(self._queue, lambda some: kept.extend(s for s in some if s not in self._discarded))
+        old = self._queue, self._discarded
+        self._queue, self._discarded, self._compacting = kept, set(), False
+        yield from empty(*old)
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         size, pop = options.batch_size or 1, self._queue.popleft

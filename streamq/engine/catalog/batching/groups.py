@@ -21,6 +21,7 @@ from streamq.engine.catalog.batching.items import Verdict
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
+from streamq.engine.slices import Work, each, empty, gather
 from streamq.protocol.messages import ConsumeOptions
 
 _LATE_WINDOW_S = 3600.0
@@ -189,22 +190,30 @@ class Groups:
         if name_of(value) in self._ledger.gaps:
             self._set_vacant(value, 0)
 
-    def tick(self) -> None:
+    def tick(self) -> Work[None]:
         if not self.in_use:
             return
-        now = self._table.now
+        now, gaps = self._table.now, self._ledger.gaps
         if (deadline_s := self._deadline_s) is not None:
-            for group in list(takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())):
-                self._close(group, "group_deadline")
-        for name, gap in list(takewhile(lambda entry: entry[1].at + _LATE_WINDOW_S <= now, self._ledger.gaps.items())):
+            overdue = takewhile(lambda group: group.born + deadline_s <= now, self.forming.values())
+            yield from self._close_all(overdue, "group_deadline")
+        for name in (yield from gather(takewhile(lambda name: gaps[name].at + _LATE_WINDOW_S <= now, gaps))):
+            vacant = gaps[name].vacant if name in gaps and name not in self._unclaimed else 0
             if name in self.forming and self._is_late(self.forming[name]):
                 self._close(self.forming[name], "group_late")
-            self._ledger.set_gap(name, 0 if name in self._unclaimed else gap.vacant, 0)
+            self._ledger.set_gap(name, vacant, 0)
             self._unclaimed.discard(name)
+            yield self.size
 
-    def finish(self) -> None:
-        for group in list(self.forming.values()):
-            self._close(group, "group_unfinished")
+    def finish(self) -> Work[None]:
+        return self._close_all(self.forming.values(), "group_unfinished")
+
+    def clear(self) -> Work[None]:
+        return empty(self._maybe_late, self.forming, self._of)
+
+    def _close_all(self, groups: Iterable[Group], reason: str) -> Work[None]:
+        closing = yield from gather(groups)
+        yield from each(closing, lambda some: [self._close(group, reason) for group in some], self.size)
 
     def explain(self) -> list[str]:
         if not self.forming:

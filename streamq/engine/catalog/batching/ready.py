@@ -26,6 +26,7 @@ from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample, total_length
 from streamq.engine.catalog.samples.table import Table
+from streamq.engine.slices import Work, each, empty
 from streamq.protocol.consume_options import bounds_staleness
 from streamq.protocol.messages import ConsumeOptions
 from streamq.selectors import Fifo
@@ -63,6 +64,10 @@ class ReadySet(ABC):
     def discard(self, samples: Sequence[Sample], ready: Sequence[Sample], reason: str) -> None:
         """The task has dropped `samples`. `ready` are those of them that were neither incomplete nor leased."""
 
+    @abstractmethod
+    def clear(self) -> Work[None]:
+        """It is no longer used: let go of what it holds."""
+
     @property
     def count(self) -> int:
         """How many places in a batch it can fill now."""
@@ -83,8 +88,9 @@ class ReadySet(ABC):
     def adopt(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Note a rank's share that was leased before this set was made."""
 
-    def advance(self) -> None:  # noqa: B027
+    def advance(self) -> Work[None]:
         """Give up what the stream's new version has made stale."""
+        yield from ()
 
     def spend(self, samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
         """They were acknowledged. Returns those with no use left, and those that are ready again."""
@@ -266,10 +272,17 @@ class ReadyItems(ReadySet):
         least = self._version_min
         return least > -math.inf and any(s.version is not None and s.version < least for s in samples)
 
-    def advance(self) -> None:
-        for version, items in list((self._by_version or {}).items()):
-            if version < self._version_min:
-                self._give_up(list(items), "stale")
+    def advance(self) -> Work[None]:
+        by_version = self._by_version or {}
+        for version in [version for version in by_version if version < self._version_min]:
+            items = by_version.pop(version)
+            yield from each(items, lambda some: self._give_up(some, "stale"), self._width)
+            yield from empty(items)
+
+    def clear(self) -> Work[None]:
+        yield from each(self._item_of.values(), lambda some: [self._withdraw(item) for item in some if item.waiting])
+        yield from empty(self._item_of)
+        yield from self.groups.clear()
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         ranks, most, budget = options.world_size or 1, options.batch_size or math.inf, options.max_tokens
@@ -367,7 +380,7 @@ class ReadyItems(ReadySet):
         self._selector.discard(item)
         if self._by_age is not None:
             self._by_age.discard(item)
-        if item.version is not None and self._by_version is not None:
+        if self._by_version and item.version in self._by_version:
             del self._by_version[item.version][item]
             if not self._by_version[item.version]:
                 del self._by_version[item.version]

@@ -9,9 +9,8 @@ from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.slices import slices
 from streamq.units.place import Place
-
-_CHUNK = 1024
 
 
 class Snapshot:
@@ -47,15 +46,13 @@ class Snapshot:
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:
         """`places` says where each of `units` is stored."""
-        name, index = self._head.stream, {}
+        name, index = self._head.stream, dict[Unit, int]()
         yield self._head
-        for first in range(0, len(self.units), _CHUNK):
-            units = self.units[first : first + _CHUNK]
-            index.update({unit: first + i for i, unit in enumerate(units)})
+        for units in slices(self.units):
+            index.update({unit: at for at, unit in enumerate(units, len(index))})
             yield r.Units(name, [_unit_image(unit, places[index[unit]]) for unit in units])
-        for first in range(0, len(self._samples), _CHUNK):
-            samples = (self._originals.get(sample, sample) for sample in self._samples[first : first + _CHUNK])
-            yield r.Samples(name, [_sample_image(sample, index) for sample in samples])
+        for samples in slices(self._samples):
+            yield r.Samples(name, [_sample_image(self._originals.get(sample, sample), index) for sample in samples])
         yield from self._claims
 
     def close(self) -> None:

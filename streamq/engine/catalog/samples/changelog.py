@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, takewhile
+from operator import attrgetter
+from typing import cast
 
 from streamq.engine.catalog.samples.sample import Sample
-from streamq.protocol.messages import Drop, Drops, Listing
+from streamq.engine.slices import Work, empty, is_long, ordered, slices
+from streamq.protocol.messages import Drop, Drops, Listing, Tags
 
 _CHANGES_KEPT_MIN = 65536
 _DROPPED_KEYS_MAX = 65536
+
+SendPart = Callable[[dict[str, Tags], list[str]], None]  # of a listing: tags by key, and keys that were removed
 
 
 class TagLog:
@@ -20,7 +25,7 @@ class TagLog:
         self.active = False
         self.epoch = ""  # changes with a restart or a restore, so that a cursor from before is known for one
         self._seq = self._floor = 0
-        self._changes: dict[str, tuple[int, int]] = {}  # its latest change, and latest removal; oldest first
+        self._changes: OrderedDict[str, tuple[int, int]] = OrderedDict()  # its latest change, and latest removal
 
     @property
     def cursor(self) -> str:
@@ -30,21 +35,45 @@ class TagLog:
         self._seq += 1
         _, removed_at = self._changes.pop(key, (0, 0))
         self._changes[key] = self._seq, self._seq if removed else removed_at
-        if len(self._changes) > 2 * max(samples, _CHANGES_KEPT_MIN):
-            entries = iter(self._changes.items())
-            self._floor = next(islice(entries, len(self._changes) // 2, None))[1][0]
-            self._changes = dict(entries)
+        for _ in range(min(len(self._changes) - 2 * max(samples, _CHANGES_KEPT_MIN), 4)):
+            _, (self._floor, _) = self._changes.popitem(last=False)
 
-    def since(self, cursor: str | None, samples: Mapping[str, Sample]) -> Listing:
+    def since(self, cursor: str | None, samples: Mapping[str, Sample], send: SendPart) -> Work[Listing]:
         """Everything, if the cursor is not one that it can go on from."""
         self.active = True
         epoch, _, number = (cursor or "").partition(":")
         if epoch != self.epoch or not number.isdecimal() or not self._floor <= (seq := int(number)) <= self._seq:
-            return Listing({key: sample.tags or {} for key, sample in samples.items()}, [], self.cursor, True)
-        recent = list(takewhile(lambda entry: entry[1][0] > seq, reversed(self._changes.items())))
-        changed = sorted((samples[key] for key, _ in recent if key in samples), key=lambda sample: sample.seq)
-        removed = [key for key, (_, removed_at) in reversed(recent) if removed_at > seq]
-        return Listing({sample.key: sample.tags or {} for sample in changed}, removed, self.cursor, False)
+            return Listing((yield from list_in_parts(samples.values(), send)), [], self.cursor, True)
+        changes = self._changes
+        recent = yield from ordered(
+            takewhile(lambda key: changes[key][0] > seq, reversed(changes)), lambda key: changes[key][0], None
+        )
+        removed: list[str] = []
+
+        def found() -> Iterator[Sample | None]:
+            for key in recent:
+                removed.extend([key] * (changes[key][1] > seq))
+                if is_long(len(removed)):
+                    send({}, removed.copy())
+                    removed.clear()
+                yield samples.get(key)
+
+        changed = yield from ordered(found(), attrgetter("seq"), bool)
+        return Listing((yield from list_in_parts(cast(Iterator[Sample], changed), send)), removed, self.cursor, False)
+
+    def clear(self) -> Work[None]:
+        return empty(self._changes)
+
+
+def list_in_parts(samples: Iterable[Sample], send: SendPart) -> Work[dict[str, Tags]]:
+    """Their tags, by key. All but the last slice are sent ahead."""
+    part: dict[str, Tags] = {}
+    for some in slices(samples):
+        if part:
+            send(part, [])
+        part = {sample.key: sample.tags or {} for sample in some}
+        yield len(some)
+    return part
 
 
 class DropLog:

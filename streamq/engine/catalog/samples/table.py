@@ -19,7 +19,9 @@ from streamq.engine.catalog.samples.claims import Claims
 from streamq.engine.catalog.samples.recent import Recent
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
+from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.slices import Work, empty
 from streamq.errors import SampleNotFound, name_some
 from streamq.protocol.messages import Commit, Edit
 
@@ -34,9 +36,13 @@ class FreedKeys:
         self._older: set[str] = set()
         self._since = 0.0
 
-    def age(self, now: float) -> None:
-        if now - self._since >= FREED_WINDOW_S:
+    def age(self, now: float, *, everything: bool = False) -> list[set[str]]:
+        """Returns the sets that it has let go of."""
+        old = []
+        for _ in range(2 if everything else now - self._since >= FREED_WINDOW_S):
+            old += [self._older] if self._older else []
             self.recent, self._older, self._since = set(), self.recent, now
+        return old
 
     def among(self, keys: Sequence[str]) -> list[str]:
         if self.recent.isdisjoint(keys) and self._older.isdisjoint(keys):
@@ -66,6 +72,7 @@ class Table:
         self.name = name
         self.effects = effects
         self.clock = clock
+        self.chores = Chores()  # the catalog's, once it has the stream
         self.schema = Schema(name)
         self.samples: dict[str, Sample] = {}
         self.units: dict[Unit, None] = {}  # oldest first
@@ -82,6 +89,7 @@ class Table:
         self.failure: str | None = None
         self.written_at = 0.0
         self.swept_at = 0.0  # for abandoned samples
+        self.abandoned: dict[Sample, None] = {}  # as of then
         self.seq = 0
         self.version = 0  # the trainer's
         self.newest_version: int | None = None  # that was put
@@ -241,6 +249,14 @@ class Table:
     def log(self, record: Record) -> None:
         if self.journalled:
             self.effects.append(Log(record))
+
+    def later(self, work: Work[None]) -> None:
+        """Do it before the stream's next request, over as many turns as it takes."""
+        self.chores.add(self.name, work)
+
+    def forget_freed(self, *, everything: bool) -> None:
+        if old := self.freed.age(self.now, everything=everything):
+            self.chores.add(NO_STREAM, empty(*old))
 
     def watch(self, watcher: object) -> dict[Sample, Sample]:
         """From now on, a sample that changes first leaves a copy of itself in this dict."""

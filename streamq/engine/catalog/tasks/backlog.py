@@ -14,6 +14,7 @@ from streamq.engine.catalog.ledger import Ledger, Loss
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table, Written
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.slices import Work, each, empty, gather, ordered, slices
 from streamq.protocol.messages import ConsumeOptions
 
 _LOOKAHEAD_SAMPLES = 20_000
@@ -38,42 +39,65 @@ class Backlog:
     def need_of(self, options: ConsumeOptions) -> int:
         return self.table.schema.mask_of([*options.fields, *filter(None, [options.length_field])])
 
-    def bind(self, need: int, options: ConsumeOptions, selector: GuardedSelector | None) -> None:
+    def bind(self, need: int, options: ConsumeOptions, selector: GuardedSelector | None) -> Work[None]:
         """Set what the task reads, and how. This is the one scan of the backlog."""
-        self.need, self._tag = need, options.group_by
+        self.need, self._tag, bit = need, options.group_by, self._bit
         self.ledger.set_fields(sorted(self.table.schema.names(need)))
+        old_ready, old_incomplete, self.incomplete, self._masks = self.ready, self.incomplete, {}, Counter()
         if selector is None:
             self.ready = ReadyQueue(self.table, self.ledger, self._position)
         else:
             self.ready = ReadyItems(options, need, self.table, self.ledger, selector)
-        self.incomplete, self._masks = {}, Counter()
-        held = sorted((s for s in self.table.samples.values() if not s.done & self._bit), key=self._position)
-        if self.leased:
-            for share in chain.from_iterable(self.ledger.steps.values()):
-                self.ready.adopt([sample for sample in share if sample.leased & self._bit])
-            held = [sample for sample in held if not sample.leased & self._bit]
-        self._file_afresh(held)
-        self.drop([sample for sample in held if sample.failure is not None], "failed")
-        for sample in held if self.ledger.doomed else ():
+        yield from old_ready.clear()
+        yield from empty(old_incomplete)
+        for share in chain.from_iterable(self.ledger.steps.values()) if self.leased else ():
+            self.ready.adopt([sample for sample in share if sample.leased & bit])
+        held = yield from ordered(self.table.samples.values(), self._position, lambda s: not (s.done | s.leased) & bit)
+        unusable = yield from self._file_afresh(held)
+        yield from each(unusable, lambda some: self.drop([s for s in some if s.failure is not None], "failed"))
+        for sample in unusable:
             if sample in self.ledger.doomed:
                 self.dismiss([sample], self.ledger.doomed[sample])
+            yield 1
+        self.enforce()
         self.table.authors.some_gone = True
 
-    def _file_afresh(self, held: list[Sample]) -> None:
-        """Samples that were dropped before their groups were known take their places once more, and break them."""
-        groups, now = self.ready.groups, self.table.now
-        unseen = [
-            ([Sample("", now, 0, 0, (), tags, done=self._bit, failure=drop.detail) for tags in drop.tags], drop.reason)
-            for drop in self.ledger.unseen
-        ]
-        groups.expect([ghost for ghosts, _ in unseen for ghost in ghosts])
-        self._file(held)
+    def _file_afresh(self, held: Iterable[Sample]) -> Work[list[Sample]]:
+        """Samples that were dropped before their groups were known take their places once more, and break them.
+
+        Returns those that have failed, or are doomed.
+        """
+        groups, now, unseen, unusable = self.ready.groups, self.table.now, [], []
+        for drop in self.ledger.unseen:
+            ghosts = [Sample("", now, 0, 0, (), tags, done=self._bit, failure=drop.detail) for tags in drop.tags]
+            unseen.append((ghosts, drop.reason))
+            groups.expect(ghosts)
+            yield len(ghosts)
+        for some in slices(held):
+            self._file(some)
+            unusable += [sample for sample in some if sample.failure is not None or sample in self.ledger.doomed]
+            self.enforce()
+            yield len(some)
         for ghosts, reason in unseen:
             if reason != "failed":
                 groups.dismiss(ghosts, reason)
             groups.discard(ghosts, reason)
+            self.enforce()
+            yield len(ghosts)
         if unseen:
             self.ledger.note_unseen([])
+        return unusable
+
+    def enforcing(self, work: Work[None]) -> Work[None]:
+        """Work of the ready set, with what it gives up concluded slice by slice."""
+        for spent in work:
+            self.enforce()
+            yield spent
+
+    def clear(self) -> Work[None]:
+        """Its stream is gone."""
+        yield from self.ready.clear()
+        yield from empty(self.incomplete, self.ledger.attempts, self.ledger.uses, self.ledger.gaps)
 
     def written(self, written: Written) -> None:
         created = written.created
@@ -222,7 +246,7 @@ class Backlog:
 
     def awaited(self) -> Iterator[Sample]:
         """Those that lack a field, or the rest of their group."""
-        return chain(self.incomplete, *(group.ready for group in self.ready.groups.forming.values()))
+        return chain(self.incomplete, chain.from_iterable(group.ready for group in self.ready.groups.forming.values()))
 
     def awaits(self, sample: Sample) -> bool:
         return sample in self.incomplete or sample in self.ready.groups
@@ -266,17 +290,14 @@ class Backlog:
         self.enforce()
         return shed
 
-    def close_groups(self) -> bool:
-        """No group can grow any more: apply the policy to the incomplete ones. Returns whether it did.
-
-        If that would raise a loss, the whole groups go out first, so that a trainer that stops at the error had them.
-        """
+    @property
+    def has_groups_to_close(self) -> bool:
+        """If that would raise a loss, the whole groups go out first, so that a trainer that stops at it had them."""
         ready = self.ready
-        if not ready.groups.forming or (ready.count and ready.options.group_policy == "raise"):
-            return False
-        ready.groups.finish()
-        self.enforce()
-        return True
+        return bool(ready.groups.forming) and not (ready.count and ready.options.group_policy == "raise")
+
+    def drop_incomplete(self) -> Work[None]:
+        yield from each((yield from gather(self.incomplete)), lambda some: self.drop(some, "incomplete"))
 
     def lacking(self) -> dict[str, int]:
         """For each field that is holding samples up, how many."""

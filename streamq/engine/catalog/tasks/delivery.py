@@ -19,6 +19,7 @@ from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.backlog import Backlog
 from streamq.engine.catalog.tasks.leases import Consumer, Lease
+from streamq.engine.slices import Work, at_once, is_long
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import ProducerFailed, SampleLost, StreamqError, Timeout, UsageError, name_some
 from streamq.protocol.messages import ConsumeOptions, End, Failure, Lost, Message, Resumed, Revoke
@@ -38,6 +39,7 @@ class Delivery(ABC):
         self._consumers = consumers
         self._stopwatch = stopwatch
         self._waiting: dict[Consumer, float] = {}  # whose users are waiting, and since when, longest first
+        self._paused = False  # for a chore, whose outcome decides what there is to deliver
 
     @abstractmethod
     def admit(self, options: ConsumeOptions, need: int) -> int:
@@ -139,6 +141,8 @@ class Delivery(ABC):
         table, max_wait = self._table, consumer.options.max_wait
         if self._offer(consumer, flush=max_wait is not None and table.now - self._waiting[consumer] >= max_wait):
             return True
+        if self._paused:
+            return False
         if (fault := self._backlog.ready.fault) is not None:
             self._end(consumer, UsageError(f"{self._ledger.label} cannot form a batch, and keeps its samples: {fault}"))
             return True
@@ -160,8 +164,7 @@ class Delivery(ABC):
         if self._table.authors.some_gone and self._table.swept_at - self._table.written_at < grace:
             return False  # those that are abandoned are about to be dropped
         if consumer.options.on_incomplete == "drop":
-            backlog.drop(list(backlog.incomplete), "incomplete")
-            return self._serve(consumer)
+            return self._do(backlog.drop_incomplete(), len(backlog.incomplete)) and self._serve(consumer)
         if not consumer.options.drop_last and self._offer(consumer, flush=True):
             return True
         backlog.warned_at = now
@@ -184,12 +187,14 @@ class Delivery(ABC):
         table, backlog, options = self._table, self._backlog, consumer.options
         last = table.closed and (table.failure is not None or not backlog.incomplete)
         if last and table.failure is None:
-            backlog.close_groups()
+            self._close_groups()
+        if self._paused:
+            return False
         if options.max_uses > 1 and backlog.leased:  # they may be ready again, so go short only for a user who waits
             last = last and self._is_idle(consumer) and not options.drop_last
         if (offer := self._next(consumer, flush or last)) is None:
             # Picking may have dropped the last whole groups, which were all that kept the others from closing.
-            return last and table.failure is None and backlog.close_groups() and self._offer(consumer)
+            return last and table.failure is None and self._close_groups() and self._offer(consumer)
         lease = consumer.issue(offer.samples, offer.loss, offer.step)
         if (loss := offer.loss) is not None:
             error = SampleLost(f"{self._ledger.label} lost {name_some(loss.keys) or 'a group'}: {loss.why}", loss.keys)
@@ -206,6 +211,29 @@ class Delivery(ABC):
             consumer.start_clock(lease, table.now)
             self._stopwatch.mark(consumer, "transfer", table.now)
         return True
+
+    def _close_groups(self) -> bool:
+        """No group can grow any more: apply the policy to the incomplete ones. Returns whether that has been done."""
+        backlog, groups = self._backlog, self._backlog.ready.groups
+        if self._paused or not backlog.has_groups_to_close:
+            return False
+        return self._do(backlog.enforcing(groups.finish()), groups.members)
+
+    def _do(self, work: Work[None], samples: int) -> bool:
+        """Returns whether it is done. If it is long, nothing is delivered until it is."""
+        if is_long(samples):
+            self._paused = True
+            self._table.later(self._go_on_after(work))
+        else:
+            at_once(work)
+        return not self._paused
+
+    def _go_on_after(self, work: Work[None]) -> Work[None]:
+        try:
+            yield from work
+        finally:
+            self._paused = False
+        self.dispatch()
 
     def _notify(self, consumer: Consumer, message: Message) -> None:
         self._table.effects.append(Notify(consumer.peer, message))

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import islice
 
 from streamq.engine.catalog.ledger import Ledger, Loss
 from streamq.engine.catalog.records import Seat
@@ -92,6 +92,7 @@ class Ranks(Delivery):
         self._nodes: list[int | None] = [None] * self._ranks
         self._formed = 0  # steps and losses, those that were dissolved included
         self._hungry: dict[Consumer, None] = {}  # they have credit, and have had every step so far
+        self._starved: dict[Consumer, None] = {}  # those of them whose users are waiting
         self._crashed: set[Seat] = set()
         self._declined: set[Seat] = set()  # they gave back a step that they had taken and not used, and took none since
         self._final = False  # a seat has been told that there are no more steps
@@ -121,7 +122,7 @@ class Ranks(Delivery):
                 f"{self._name(seat)} of {label} has on_lost={options.on_lost!r}, where the others have "
                 f"{other.options.on_lost!r}: ranks raise a loss together or not at all, so give all the same"
             )
-        peers = [other for (_, index), other in self._seats.items() if index == replica_rank]
+        peers = any(index == replica_rank for _, index in self._seats)
         if (peers or self._steps) and set(self._fields.get(replica_rank, options.fields)) != set(options.fields):
             raise SchemaError(
                 f"rank {rank} of {label} asks for the fields {options.fields}, where the others ask for "
@@ -136,6 +137,7 @@ class Ranks(Delivery):
         self._standings.note("returned", self._standings.departed & {seat})
         self._nodes[seat[0]] = consumer.node
         self._fields[seat[1]] = consumer.options.fields
+        doubted = len(self._doubted)
         self._resolve_doubt(seat, resumed is not None)
         if consumer.options.on_lost == "skip":
             for loss in self._placed:
@@ -143,7 +145,7 @@ class Ranks(Delivery):
             self._placed.clear()
         if resumed is not None:
             self._resume(consumer, seat, resumed)
-        self._review()
+        self._review(None if doubted and not self._doubted else [consumer])
 
     def _resume(self, consumer: Consumer, seat: Seat, resumed: Resumed) -> None:
         """A rank that reconnects says where it stands. It keeps the unacknowledged batches that it has in hand."""
@@ -161,14 +163,21 @@ class Ranks(Delivery):
                 self._standings.note("raised", [seat], loss.id)
 
     def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
-        """All hungry ranks wait for the same new step. So only one is tried until a step forms, and then all are."""
-        formed, ending = self._formed, self._table.closed or self._backlog.ready.fault is not None
-        for consumer in self._consumers if changed is None or ending else changed:
+        """All hungry ranks wait for the same new step. So only one is tried until a step forms, and then all are.
+
+        Likewise one of the starved stands for all, for what only they get: a short step, an error, or the end.
+        """
+        formed = self._formed
+        for consumer in self._consumers if changed is None else changed:
             overtaken = [lease for lease in consumer.leases.values() if lease.overtaken and lease.untaken]
             if overtaken or _seat_of(consumer.options) in self._doubted:
-                self._hungry.pop(consumer, None)
+                self._unlist(consumer)
             else:
                 self._feed(consumer)
+        while self._starved:
+            self._feed(first := next(iter(self._starved)))
+            if first in self._starved:
+                break
         while self._hungry and not self._feed(next(iter(self._hungry))):
             pass
         while formed != (formed := self._formed):
@@ -178,11 +187,18 @@ class Ranks(Delivery):
     def _feed(self, consumer: Consumer) -> bool:
         """Returns whether it could take more."""
         starved = self._is_idle(consumer) and consumer.has_slot
-        if (starved and not self._serve(consumer)) or not self._prefetch(consumer):
+        if starved and not self._serve(consumer):
+            self._hungry[consumer] = self._starved[consumer] = None
+        elif not self._prefetch(consumer):
             self._hungry[consumer] = None
+            self._starved.pop(consumer, None)
         else:
-            self._hungry.pop(consumer, None)
+            self._unlist(consumer)
         return consumer in self._hungry
+
+    def _unlist(self, consumer: Consumer) -> None:
+        self._hungry.pop(consumer, None)
+        self._starved.pop(consumer, None)
 
     def leased(self, taken: bool = False) -> Iterator[Sample]:
         steps = (step for step in self._steps.values() if not taken or step.id in self._ledger.steps)
@@ -200,7 +216,7 @@ class Ranks(Delivery):
     def leave(self, consumer: Consumer, clean: bool) -> None:
         """Once every seat has crashed, the job has restarted: all repeat the open steps, even those that were ahead."""
         del self._seats[seat := _seat_of(consumer.options)]
-        self._hungry.pop(consumer, None)
+        self._unlist(consumer)
         if clean and seat not in self._declined:
             self._standings.note("left", [seat])
         else:
@@ -216,7 +232,7 @@ class Ranks(Delivery):
             self._dissolve(self._ledger.next_step)
             if self._declined and self._is_everyone(self._crashed | self._standings.departed):
                 self._doubted = self._standings.ahead  # the job stopped part-way through a step, which all may repeat
-        self.dispatch()
+        self.dispatch(())
 
     def disband(self, options: ConsumeOptions) -> None:
         """Shares that their own ranks have acknowledged are done, unless other groups may need them to be whole."""
@@ -327,7 +343,7 @@ class Ranks(Delivery):
         if len(self._fields) < self._replicas:
             return False
         if self._reuses and not self._final:  # the open steps will put samples back
-            awaited = {seat for step in self._steps.values() for seat in self._all_seats() if seat not in step.acked}
+            awaited = (seat for step in self._steps.values() for seat in self._all_seats() if seat not in step.acked)
             if any(seat not in self._seats or not self._is_idle(self._seats[seat]) for seat in awaited):
                 return False
         self._final = True
@@ -335,14 +351,14 @@ class Ranks(Delivery):
 
     def explain(self) -> list[str]:
         facts = []
-        if absent := [self._name(seat) for seat in self._all_seats() if seat not in self._seats]:
+        if absent := self._some_not_in(self._seats):
             facts.append(f"there is no consumer as {'; '.join(absent[:8])}{'; ...' * (len(absent) > 8)}")
         if (step := next(iter(self._steps.values()), None)) is not None and step.acked:
-            late = [self._name(seat) for seat in self._all_seats() if seat not in step.acked]
+            late = self._some_not_in(step.acked)
             facts.append(f"step {step.id} is not yet acknowledged by {'; '.join(late[:8])}")
         if self._doubted:
             ahead = "; ".join(map(self._name, sorted(self._doubted)[:8]))
-            unheard = [self._name(seat) for seat in self._all_seats() if seat not in self._standings.rejoined]
+            unheard = self._some_not_in(self._standings.rejoined)
             facts.append(
                 f"{ahead} is ahead since the engine restarted, and waits for {'; '.join(unheard[:8])} to join again "
                 "or ask for a batch"
@@ -372,14 +388,14 @@ class Ranks(Delivery):
         if self._doubted and self._is_everyone(standings.rejoined | standings.departed):
             self._doubted.clear()
             standings.note("decided", standings.rejoined)
-            self._review()
+            self._review(None)
 
-    def _review(self) -> None:
+    def _review(self, changed: Sequence[Consumer] | None) -> None:
         for step in list(self._steps.values()):
             self._conclude_if_acked(step)
         for loss in list(self._placed):
             self._conclude_if_raised(loss)
-        self.dispatch()
+        self.dispatch(changed)
 
     def _place_losses(self, options: ConsumeOptions) -> None:
         """New losses go after every step that is formed, since some ranks may have had those already."""
@@ -394,8 +410,11 @@ class Ranks(Delivery):
     def _is_everyone(self, seats: set[Seat]) -> bool:
         return len(seats) >= self._ranks * self._replicas and seats.issuperset(self._all_seats())
 
-    def _all_seats(self) -> list[Seat]:
-        return list(product(range(self._ranks), range(self._replicas)))
+    def _all_seats(self) -> Iterator[Seat]:
+        return ((rank, index) for rank in range(self._ranks) for index in range(self._replicas))
+
+    def _some_not_in(self, seats: Container[Seat]) -> list[str]:
+        return [self._name(seat) for seat in islice((seat for seat in self._all_seats() if seat not in seats), 9)]
 
     def _name(self, seat: Seat) -> str:
         return f"rank {seat[0]}" + f", replica_rank {seat[1]}" * (self._replicas > 1)

@@ -15,6 +15,7 @@ from streamq.engine.catalog.tasks.competing import Competition
 from streamq.engine.catalog.tasks.delivery import Delivery
 from streamq.engine.catalog.tasks.leases import Consumer, Lease, State
 from streamq.engine.catalog.tasks.ranks import Ranks, check_steps
+from streamq.engine.slices import Work
 from streamq.engine.stopwatch import Stopwatch
 from streamq.errors import LeaseExpired, SchemaError
 from streamq.protocol.consume_options import has_ranks, terms
@@ -57,7 +58,7 @@ class Task:
         node: int | None = None,
         *,
         load_selector: SelectorLoader,
-    ) -> Consumer:
+    ) -> Work[Consumer]:
         consumer, backlog = Consumer(peer, options, node), self.backlog
         self._check_terms(options)
         faulty = backlog.ready.fault is not None and not self.consumers
@@ -72,7 +73,7 @@ class Task:
                 self._delivery.disband(options)
                 parts = backlog, self.consumers, self.stopwatch
                 self._delivery = Ranks(*parts, options) if has_ranks(options) else Competition(*parts)
-            backlog.bind(need, options, selector)
+            yield from backlog.bind(need, options, selector)
         self.options = options
         self.consumers.append(consumer)
         self.stopwatch.mark(peer, "open", self._table.now)
@@ -148,8 +149,9 @@ class Task:
         self.ledger.trained = self.ledger.acked + sum(not sample.done & self.ledger.bit for sample in taken)
         if versions > 0 and self.ledger.trained > before:
             self._paces.append((self.ledger.trained - before, versions))
-        self.backlog.ready.advance()
-        self.backlog.enforce()
+
+    def drop_stale(self) -> Work[None]:
+        yield from self.backlog.enforcing(self.backlog.ready.advance())
         self._delivery.recall()
 
     def dismiss(self, samples: Sequence[Sample], reason: str) -> None:
@@ -166,7 +168,7 @@ class Task:
         seen = min((taken * (staleness // versions + 1) for taken, versions in self._paces), default=0)
         return (staleness + 1) * batch * batches if batches else max((staleness + 1) * batch, seen)
 
-    def tick(self) -> None:
+    def tick(self) -> Work[None]:
         now, expired = self._table.now, []
         for consumer in self.consumers:
             for lease in consumer.leases.values():
@@ -174,9 +176,8 @@ class Task:
                     self._give_back(consumer, lease)
                     self._delivery.void(consumer, lease)
                     expired.append(consumer)
-        self.backlog.ready.groups.tick()
-        self.backlog.enforce()
-        self._delivery.dispatch(expired)
+        yield from self.backlog.enforcing(self.backlog.ready.groups.tick())
+        self._delivery.dispatch(None if self._table.closed else expired)
 
     def dispatch(self, changed: Sequence[Consumer] | None = None) -> None:
         self._delivery.dispatch(changed)

@@ -1,0 +1,1 @@
+"""How the streams share the time of the loop."""
