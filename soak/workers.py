@@ -24,6 +24,7 @@ RETRY_S = 0.1
 _CATCH_UP = 3  # times the rate, after a fault has held the producers up
 _LARGE_EVERY_S = 3.0  # for each producer and stream
 _LARGE_BYTES = 64 << 10, 1536 << 10
+_COMMON_BYTES = 600 << 10
 _STALL_EVERY_S, _STALL_S = 7.0, 3.0
 _SMALL_BYTES = 1, 512
 _SLOT_BYTES = 16 << 20
@@ -131,21 +132,25 @@ class _Producer:
 
     async def _put(self, stream: streamq.Stream, sizes: list[int]) -> None:
         worker, data = self._worker, bytearray(self._random.bytes(sum(sizes)))
+        if (large := sizes[0] >= _LARGE_BYTES[0]) and self._random.random() < 0.5:  # one that others put too
+            data = bytearray(np.random.default_rng(self._random.integers(3)).bytes(_COMMON_BYTES))
+            sizes = [len(data)]
         first = worker.counters[self._stream].take(len(sizes))
         worker.line.send(e.Putting(worker.name, self._stream, first, _checksums(memoryview(data), sizes), len(data)))
         keys = list(map(str, range(first, first + len(sizes))))
         rows = list(torch.frombuffer(data, dtype=torch.uint8).split(sizes))
         if self._plants and len(keys) > 1:
             self._plant(keys, rows)
+        echo = {"echo": _echo(rows[0]) if large else None}
         timeout = NODE_TIMEOUT_S if self._random.random() < 0.2 else None
         outcome: e.Outcome = "unknown"
         try:
             if len(sizes) > 1:
-                await stream.put_many(keys, {"payload": rows}, timeout=timeout)
+                await stream.put_many(keys, {"payload": rows, "echo": [None] * len(keys)}, timeout=timeout)
             elif self._random.random() < 0.7:
-                await stream.put(keys[0], {"payload": rows[0]}, timeout=timeout)
+                await stream.put(keys[0], {"payload": rows[0], **echo}, timeout=timeout)
             else:
-                async with stream.reserve(keys[0], {"payload": (sizes, torch.uint8)}, timeout=timeout) as blank:
+                async with stream.reserve(keys[0], {"payload": (sizes, torch.uint8)}, echo, timeout=timeout) as blank:
                     blank["payload"].copy_(rows[0])
             outcome = "applied"
         except (streamq.Timeout, *PASSING) as error:
@@ -196,6 +201,9 @@ class _Consumer:
     async def _use(self, stream: streamq.Stream, batch: streamq.Batch) -> None:
         ids, payload = list(map(int, batch.keys)), batch["payload"]
         checksums = _checksums(payload.values.numpy().data, payload.offsets.diff().tolist())
+        for row, echo in enumerate(batch["echo"] if self._task == "audit" else ()):
+            if echo is not None and not torch.equal(echo["wide"], _echo(payload[row])["wide"]):
+                checksums[row] ^= 1  # so that the checker finds the sample wrong
         marks = batch["score"].tolist() if "score" in batch else None
         self._send(e.Delivered(self._worker.name, self._stream, self._task, ids, checksums, marks))
         if self._task == "score":
@@ -224,6 +232,10 @@ class _Consumer:
                 self._worker.tolerate(self._stream, error)
                 await asyncio.sleep(RETRY_S)
         self._send(e.Scored(self._worker.name, self._stream, ids))
+
+
+def _echo(payload: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"wide": payload[: len(payload) // 8].long()}
 
 
 def _checksums(data: memoryview, sizes: list[int]) -> list[int]:

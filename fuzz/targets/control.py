@@ -57,6 +57,12 @@ def seeds() -> Iterator[bytes]:
     rejoin = p.Consume(3, "s", ranks[1], None, p.Resumed([0, None], 1, "same"))
     scripts.append([*filled, 1, p.Consume(3, "s", ranks[0]), 2, p.Consume(3, "s", ranks[1]), *turn, False, rejoin])
     scripts[-1] += [1, *turn, p.Bye(8, True), *ending[4:]]
+    bringing, referring = commit(keys[:2]), commit(keys[2:], blobs=[p.Blob(bytes(16), 0, 9, [(1, "x")])])
+    bringing.blobs, bringing.unit = [p.Blob(bytes(16), 64, 9, [(0, "x"), (1, "x")])], bytes(64) + bringing.unit
+    bringing.nbytes += 64
+    scripts.append(
+        [p.Attach(1, "s"), referring, bringing, bringing, referring, p.Get(4, "s", keys, ["x"]), *ending[4:]]
+    )
     chunk = p.Edit({"z": p.Chunk(0, 1, "uint8")})
     scripts.append([
         p.Attach(1, "s", ["t"], True, None, "kinds", 1), commit(keys, shared=True),

@@ -31,10 +31,14 @@ def units() -> list[bytes]:
         {"plain": ["text", {"a": [1.5, b"b"]}, None], "nothing": [None] * ROWS},
         {"extended": [collections, 1 << 80, "\ud800"]},
         {"arrays": [arrays, {"t": torch.ones(2, 2)}, [torch.zeros(0)]]},
+        {"leaves": [{"t": torch.ones(4096)}, None, [b"b" * 16384]]},
+        {"narrow": [torch.arange(8192) % 9, None, None]},
     ]
     packed = []
     for fields in columns:
         draft = Draft(ROWS, fields.items(), _CODEC)
+        draft.study(shareable=False)
+        draft.arrange()
         draft.write(memoryview(memory := bytearray(draft.nbytes)))
         packed.append(bytes(memory))
     return packed
@@ -43,7 +47,7 @@ def units() -> list[bytes]:
 def plan_for(seed: int, location: p.Location) -> p.Plan:
     """What the catalog would send for that seed's unit, whatever has happened to the bytes since."""
     layout = UnitView(memoryview(units()[seed % len(units())])).layout
-    columns: list[tuple[str, int, str]] = [column for column in layout.columns if column.kind != Kind.SHAPES]
+    columns: list[tuple[str, int, str]] = [column for column in layout.columns if column.kind < Kind.SHAPES]
     keys, pieces = list(map(str, range(ROWS))), [p.Piece(0, 0, 0, 0, 1), p.Piece(0, 0, 1, 1, ROWS - 1)]
     return p.Plan(1, keys, [None] * ROWS, [None] * ROWS, columns, [list(range(len(columns)))], pieces, [location])
 

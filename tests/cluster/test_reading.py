@@ -29,6 +29,7 @@ def sample(key, scale):
         "nothing": None,
         "text": f"é雪🙂\0{key}" * scale,
         "nested": {"a": (seed, 2**70, b"\xff"), "b": [np.arange(seed), torch.ones(seed)]},
+        "leaves": [{"same": torch.ones(7 * scale), "own": np.arange(scale) + seed}, b"b" * scale],
     }
 
 
@@ -168,6 +169,26 @@ async def test_a_shared_value_crosses_once(shared):
     assert_same(list((await reader.get(keys))["image"]), [payload("image", MiB)] * 8)
     assert b.traffic()[0] - received < 2 * MiB
     await writer.delete(keys)
+
+
+async def test_equal_values_cross_once_and_integers_cross_narrow(shared):
+    _, a, b, bare = shared.hosts
+    rows = [
+        {"m": {"p": noise([MiB // 4], torch.float32, 1), "png": b"p" * MiB}, "e": torch.full([MiB // 8], i)}
+        for i in range(8)
+    ]
+    for writing, options in (a, {}), (bare, {}), (a, {"replicas": 2}):
+        writer, reader = await shared.streams(writing, b, keep=True, **options)
+        sent, received, keys = writing.traffic()[1], sum(b.traffic()), list("abcdefgh")
+        for key, row in zip(keys, rows, strict=True):
+            await writer.put(key, row)
+        assert writing.traffic()[1] - sent < 4 * MiB
+        batch = await reader.get(keys)
+        assert sum(b.traffic()) - received < 4 * MiB  # of 24
+        assert_same([batch["m"], list(batch["e"])], [[row["m"] for row in rows], [row["e"] for row in rows]])
+        assert_same(list((await reader.get(keys[:2], [("m", "p")]))["m", "p"]), [rows[0]["m"]["p"]] * 2)
+        await writer.delete(keys)
+    await shared.until_empty()
 
 
 @pytest.mark.parametrize("nbytes", [KiB, MiB])

@@ -15,7 +15,7 @@ from streamq.engine.durable.inspection import inspect_directory
 from streamq.engine.durable.journal_file import VERSION, read_records
 from streamq.inner.jobs import SHARED
 from streamq.inner.tables import Census, Tables
-from tests.durability.fixtures.make import GROUPS, REPLAY, VALUES, ranks, replica
+from tests.durability.fixtures.make import GROUPS, HEAVY, REPLAY, VALUES, ranks, replica
 from tests.support import assert_same, task_stats
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -47,6 +47,7 @@ def test_version_2_has_the_fields_that_it_added():
     added += " Put.permits Edit.restart Dealt.grouping Rejected.reason Drop.detail TaskImage.fields"
     added += " StreamImage.id StreamImage.own ChunksImage.restarted"
     added += " Place.sums Place.stripes Place.joined_bytes"
+    added += " Put.blobs SampleImage.blobs UnitImage.digest UnitImage.put_bytes"
     assert set(added.split()) <= set(fields_given(records_of(2)))
 
 
@@ -64,6 +65,7 @@ async def test_it_opens_whole(start, tmp_path, kind, version):
     await check_replay(await sq.stream("replay"))
     if version >= 2:
         assert "removed" not in (await sq.stats())["streams"]
+        await check_heavy(sq, await sq.stream("heavy"))
         await check_attempts(sq, await sq.stream("attempts"))
         await check_filtered(await sq.stream("filtered"))
         await check_striped(await sq.stream("striped", keep=True))
@@ -91,6 +93,13 @@ async def check_striped(stream):
     batch = await stream.get(["c", "b"])
     assert_same([list(batch["x"]), batch["n"]], [[torch.full((1200,), 600.0), torch.full((3,), 1.5)], [3, 2]])
     assert_same(list((await stream.get(["a", "long"]))["x"]), [torch.full((1100,), 550.0), torch.arange(17000.0)])
+
+
+async def check_heavy(sq, stream):
+    batch = await stream.get(["imaged"])
+    assert_same({name: batch[name][0] for name in HEAVY}, HEAVY)
+    assert_same((await stream.get(["logged"]))["m"], [{"blob": HEAVY["m"]["blob"]}])
+    assert (await sq.stats())["streams"]["heavy"]["bytes_held"] < 100_000
 
 
 async def check_values(stream):
