@@ -52,6 +52,18 @@ class Repeated(SchemaError):
     code = "repeated"
 
 
+class Whole(SchemaError):
+    """Private: the chunk is to follow whole values, which the writer describes. `keys` are their stamp and names."""
+
+    code = "whole"
+
+
+class Changed(SchemaError):
+    """Private: the values that an update was made from have changed, so the writer makes it again."""
+
+    code = "changed"
+
+
 class CapacityError(StreamqError):
     """Something does not fit a budget, a slot or a stated limit."""
 

@@ -203,6 +203,7 @@ class Stream:
     seal = _called(_stream.Stream.seal)
     mark_failed = _called(_stream.Stream.mark_failed)
     flush = _called(_stream.Stream.flush)
+    fork = _called(_stream.Stream.fork)
     delete = _called(_stream.Stream.delete)
     drop = _called(_stream.Stream.drop)
     list_abandoned = _called(_stream.Stream.list_abandoned)

@@ -25,7 +25,7 @@ from streamq.client.conversions import converted
 from streamq.client.read.get import read, slot_for
 from streamq.client.read.scan import SCAN_BATCH_SIZE, scan
 from streamq.client.read.slots import Slot
-from streamq.client.write.appends import chunks_of, reason_text, repeats_truly
+from streamq.client.write.appends import chunks_of, prefix_of, reason_text, repeats_truly
 from streamq.client.write.capture import Captured, capture
 from streamq.client.write.coalescer import Coalescer, Write
 from streamq.client.write.permit import Permit
@@ -33,7 +33,7 @@ from streamq.client.write.reserve import Spec, as_blanks, reservation
 from streamq.client.write.streaks import Streaks
 from streamq.client.write.submit import Submitter
 from streamq.devices import cards_in_use
-from streamq.errors import SchemaError
+from streamq.errors import SchemaError, Whole
 from streamq.protocol import messages as p
 
 _FAIL_PATIENCE_S = 1.0  # how long `fail` waits for submitted puts, which a full engine may hold up
@@ -106,6 +106,24 @@ class Stream:
     ) -> None:
         """Give many samples the same fields, as a group shares its prompt: stored once, and moved once per batch."""
         await self._put_shared(keys, self._one_row(fields), **options)
+
+    async def fork(
+        self,
+        key: str,
+        new_keys: Iterable[str],
+        fields: Iterable[str] | None = None,
+        *,
+        tags: Sequence[TagsLike] | TagsLike = None,
+        version: Sequence[int | None] | int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Make samples that begin with this one's fields, tags and version. Values are stored once, and may grow."""
+        names = None if fields is None else check.check_names(fields, "field name")
+        write = self._many(check.check_names(new_keys, "key", unique=True), {}, tags, version)
+        write.intent = p.Fork(key := check.check_name(key, "key"), names)
+        write.order = list(dict.fromkeys([*write.keys, key]))
+        if write.keys:
+            await self._coalescer.write(write, check.check_timeout(timeout))
 
     async def append(
         self,
@@ -195,9 +213,13 @@ class Stream:
         """What the stream holds now, the oldest first, with no effect on any task. A field that is lacking is None."""
         return scan(self._channel, self._read, fields, batch_size, Batch)
 
-    async def delete(self, keys: Iterable[str]) -> None:
-        """Remove samples, and free their keys for reuse. Absent keys are ignored."""
-        await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key")))
+    async def delete(self, keys: Iterable[str], fields: Iterable[str] | None = None) -> None:
+        """Remove samples, and free their keys for reuse; or remove only `fields`. What is absent is ignored.
+
+        A task that needs one of those fields, and is not done with the sample, still gets it.
+        """
+        names = None if fields is None else check.check_names(fields, "field name")
+        await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key"), names))
 
     async def drop(self, keys: Iterable[str], reason: str = "dropped") -> None:
         """Filter: every task drops these samples and their groups, and raises no loss. Absent keys are ignored."""
@@ -304,7 +326,7 @@ class Stream:
         **options: Any,
     ) -> None:
         write = self._single(key, fields, **options)
-        write.edit, write.compare = edit, partial(self._is_repeat, write.keys[0], edit.append or {}, values or {})
+        write.edit, write.compare = edit, partial(self._compare, write.keys[0], edit, values or {})
         timeout = check.check_timeout(timeout)
         self._streaks.note(write.keys[0], edit, values or {})
         await self._coalescer.write(write, timeout)
@@ -315,9 +337,16 @@ class Stream:
         write.future.add_done_callback(lambda future: future.exception() and refused())
         self._coalescer.add(write)
 
-    async def _is_repeat(self, key: str, chunks: dict[str, p.Chunk], values: dict[str, Any]) -> bool:
-        stored = Batch(cast(Contents, await self._read(p.Get(0, self.name, [key], list(chunks), if_common=True))))
-        return all(repeats_truly(chunks[name], values[name], stored[name][0]) for name in stored.fields)
+    async def _compare(self, key: str, edit: p.Edit, values: dict[str, Any], asked: SchemaError) -> None:
+        """The engine sees no values, so this describes those that the chunks follow, or compares those they repeat."""
+        chunks = edit.append or {}
+        names = asked.keys[1:] if isinstance(asked, Whole) else list(chunks)
+        stored = Batch(cast(Contents, await self._read(p.Get(0, self.name, [key], names, if_common=True))))
+        if isinstance(asked, Whole):
+            edit.prefixes = {name: prefix_of(name, stored[name][0], chunks[name]) for name in stored.fields}
+            edit.stamp = asked.keys[0]
+        else:
+            edit.same = all(repeats_truly(chunks[name], values[name], stored[name][0]) for name in stored.fields)
 
     def _single(self, key: str, fields: Any, tags: Any = None, version: Any = None, create: bool = True) -> Write:
         # Every put passes here, so the common cases are checked in line, with no function call.

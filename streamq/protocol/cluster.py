@@ -114,10 +114,16 @@ class Forget(p.Message):
     units: list[int]
 
 
-class Thin(p.Message):
-    """Units that have lost rows, and a mark for each row that is dead."""
+class Thinned(msgspec.Struct, array_like=True):
+    id: int
+    dead: bytes  # a mark for each row
+    blank: dict[str, bytes]  # likewise, by field, for the values that are dead in rows that are not
 
-    units: list[tuple[int, bytes]]
+
+class Thin(p.Message):
+    """Units that have lost rows, or values in rows."""
+
+    units: list[Thinned]
 
 
 class Hints(p.Message):

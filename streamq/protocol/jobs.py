@@ -4,6 +4,7 @@ from __future__ import annotations
 
 SHARED = "shared"  # the job whose streams have plain names
 TEMPORARY = "~"  # begins the name of a job whose streams end with it
+PUBLIC = "__public__"  # the partition whose values the job's other partitions may link to
 _ROOT = "transfer_queue/"
 
 

@@ -135,6 +135,32 @@ class Edit(msgspec.Struct, array_like=True):
         None  # whether the chunks that repeat earlier ones have their values, once the writer has looked
     )
     merge: dict[Name, Merge] | None = None
+    prefixes: dict[Name, Chunk] | None = None  # the complete values that the chunks follow, each described as a chunk
+    stamp: str = ""  # of those values, when the writer read them
+
+
+class Fork(msgspec.Struct, array_like=True, tag=True):
+    """The keys are new, and begin with this one's values."""
+
+    key: Name
+    fields: list[Name] | None = None
+
+
+class Link(msgspec.Struct, array_like=True, tag=True):
+    """The keys read these fields from this key of their job's public table."""
+
+    key: Name
+    fields: Keys
+
+
+class Update(msgspec.Struct, array_like=True, tag=True):
+    """The write is refused unless its fields still have these stamps. If not `final`, they then count as unwritten."""
+
+    stamps: list[int]
+    final: bool
+
+
+Intent = Fork | Link | Update
 
 
 class Blob(msgspec.Struct, array_like=True, gc=False):
@@ -169,6 +195,7 @@ class Commit(Call):
     permits: list[int | None] | None = None  # the `Pace` in whose block each row was written
     blobs: list[Blob] = []
     saved_bytes: Count = 0  # by storing the unit's integers narrow
+    intent: Intent | None = None
 
     @property
     def rows(self) -> int:
@@ -188,6 +215,7 @@ class Get(Call):
     vendor: str | None = None  # whose cards' HBM the reader can copy from
     if_common: bool = False  # leave out the fields that some sample lacks
     scan: int = 0  # whose page the keys are on
+    unfinal: bool = False  # also read what an `Update` has hidden
 
 
 class Scan(Call):
@@ -290,6 +318,29 @@ class Release(Message):
 class Delete(Call):
     stream: Name
     keys: list[Name]
+    fields: list[Name] | None = None  # or else the whole samples
+
+
+class ClearUnlinked(Call):
+    """Delete the public keys whose links have all gone, and the `stale` ones that have none. Answered with them."""
+
+    stream: Name
+    stale: list[Name]
+
+
+class Inspect(Call):
+    """Answered with an `Inspected` for each key, or None."""
+
+    stream: Name
+    keys: list[Name]
+    fields: list[Name]  # to stamp
+
+
+class Inspected(msgspec.Struct, array_like=True):
+    fields: list[str]
+    unfinal: list[str]
+    links: dict[str, str]
+    stamp: int
 
 
 class Finish(Call):
@@ -787,6 +838,7 @@ Request = (
     | Advance | Follow | Pace | ListTags | ListDrops | Confirm | Use | Reject
     | Describe | ListLoose | Alarm | Dismiss | ListAbandoned
     | ListStreams | DeleteStream | Scan
+    | ClearUnlinked | Inspect
     | Locate | Survey | Claim | Unclaim
     | Suspect | Unreachable | Checkpoint | Restore | Resume
     | HostOnly | OfferPool | Evacuate | CopiedOut | SendRanges

@@ -15,7 +15,7 @@ from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.selectors import load_selector
-from streamq.errors import StreamqError
+from streamq.errors import StreamqError, Whole
 from streamq.protocol import messages as p
 from streamq.units.format import Column, Kind, layout_of
 from streamq.units.place import Place
@@ -33,6 +33,7 @@ class Life:
     tags: dict = field(default_factory=dict)
     version: int | None = None
     failed: bool = False
+    doomed: set = field(default_factory=set)
 
     def length(self, name):
         return sum(length for _, _, length in self.cells[name])
@@ -63,24 +64,28 @@ class Model(Driver):
         self._numbers, self._clock = count(1), count()
         self._on_plan, self._on_notice = on_plan, on_notice
 
-    def write(self, keys, names, lengths, *, tags=None, version=None, edit=None, shared=False):
+    def write(self, keys, names, lengths, *, tags=None, version=None, edit=None, shared=False, fork=None):
         """Whether it was applied. Each key gets `lengths[i]` elements in every one of the fields `names`."""
         number, rows = next(self._numbers), 1 if shared else len(keys)
         layout = layout_of(tuple(Column(name, Kind.RAGGED, "int64") for name in names))
         commit = p.Commit(0, STREAM, 0, 64, layout.encoded, keys, tags, [version] * len(keys), True, shared=shared)
         commit.lengths, commit.edits = array("q", lengths[:rows] * len(names)).tobytes(), edit and [edit]
-        before = image_of(self.stream) if edit else None
+        commit.intent, before = fork, image_of(self.stream) if edit or fork else None
         pending = len(self.effects)
         try:
             self.ask(inputs.Write(CALL, commit, unit := Unit(number, rows, 64, place=Place(number, 0, 64, 0))))
-        except StreamqError:
+        except StreamqError as error:
             assert self.effects.pop() == Free(unit) and len(self.effects) == pending
             assert before is None or before == image_of(self.stream)
-            return False
+            if not isinstance(error, Whole):
+                return False
+            edit.stamp, *whole = error.keys
+            edit.prefixes = {name: p.Chunk(None, self.lives[keys[0]].length(name), "t") for name in whole}
+            return self.write(keys, names, lengths, tags=tags, version=version, edit=edit)
         self.units.add(number)
         for index, key in enumerate(keys):
             if key not in self.lives:
-                self.lives[key] = Life(self.created)
+                self.lives[key] = Life(self.created) if fork is None else self._fork(fork)
                 self.created += 1
             row = 0 if shared else index
             self._apply(self.lives[key], names, (number, row, lengths[row]), edit or p.Edit())
@@ -89,9 +94,36 @@ class Model(Driver):
             life.version = min({life.version, version} - {None}, default=None)
         return True
 
+    def _fork(self, fork):
+        source = self.lives[fork.key]
+        names = (source.cells.keys() - source.doomed) & set("xyz" if fork.fields is None else fork.fields)
+        cells = {name: list(source.cells[name]) for name in names}
+        return Life(self.created, cells, source.growing & names, {}, dict(source.tags), source.version)
+
+    def delete_fields(self, keys, names):
+        self.ask(p.Delete(CALL, STREAM, keys, names))
+        for life in map(self.lives.get, keys):
+            life.doomed |= life.cells.keys() & set(names)
+
+    def _prune(self, record):
+        for key in record.keys:
+            life = self.lives[key]
+            for name in record.fields:
+                for task_name, task in self.stream.tasks.items():
+                    is_done = any(entry[:2] == (task_name, life.serial) for entry in self.concluded)
+                    assert is_done or name in life.growing or name not in task.ledger.fields
+                life.doomed.remove(name)
+                life.growing.discard(name)
+                life.written_at.pop(name, None)
+                del life.cells[name]
+
     def _apply(self, life, names, cell, edit):
+        for name in edit.prefixes or ():
+            life.growing.add(name)
+            del life.written_at[name]
         for name in names:
             if edit.append is None:
+                life.doomed.discard(name)
                 life.cells[name] = [cell]
                 life.growing.discard(name)
             elif name not in life.cells:
@@ -115,6 +147,8 @@ class Model(Driver):
                 self.journal.append(stored(effect.record))
                 if isinstance(done := effect.record, records.Done):
                     self.concluded.update((done.task, self.lives[key].serial, done.dropped) for key in done.keys)
+                elif isinstance(effect.record, records.Deleted) and effect.record.fields:
+                    self._prune(effect.record)
             elif isinstance(effect, Deliver):
                 self.check_plan(effect.read)
                 self._on_plan(effect.peer, effect.read.plan, [self.lives[key] for key in effect.read.plan.keys])
@@ -143,6 +177,11 @@ class Model(Driver):
         self.catalog.validate()
         needed = {cell[0] for life in self.lives.values() for cells in life.cells.values() for cell in cells}
         assert self.units == needed == {unit.place.segment for unit in self.stream.table.units}
+        units = {unit.place.segment: unit for unit in self.stream.table.units if unit.dead}
+        for life in self.lives.values() if units else ():
+            for name, number, row in [(name, *cell[:2]) for name, cells in life.cells.items() for cell in cells]:
+                unit = units.get(number)
+                assert not (unit and (unit.dead[row] or any((unit.blank or {}).get(name, b"")[row : row + 1])))
         for name, task in self.stream.tasks.items():
             if task.options is not None and not self.stream.table.closed:
                 task.dispatch()

@@ -211,7 +211,11 @@ class Run:
         groups = [int(key[1:]) // 3 * 3 // 4 for key in keys]  # one in four has the name of the one before
         tags = [{"g": group, "priority": group % 4} for group in groups]
         common = {"version": self.version - random.choice([0, 0, 0, 1, 3]), "tags": tags}
-        kind = random.choices(["put", "shared", "append", "seal", "fail", "untagged"], [20, 2, 6, 4, 1, 2])[0]
+        kind = random.choices(["put", "shared", "append", "seal", "fail", "untagged"], [20, 3, 9, 4, 1, 2])[0]
+        if model.lives and random.random() < 0.2:
+            fork = p.Fork(random.choice(list(model.lives)), random.choice([None, None, ["x"], ["y", "z"]]))
+            model.write(keys, [], lengths, fork=fork, **common)
+            return
         if kind in ("put", "shared", "untagged"):
             common |= {"tags": None} if kind == "untagged" else {}
             model.write(keys, names, lengths, shared=kind == "shared", **common)
@@ -227,14 +231,20 @@ class Run:
     def act(self):
         random, model, trainer = self.random, self.model, self.random.choice(self.trainers)
         weights = {"produce": 25, "take": 45, "ack": 30, "retry": 2, "reject": 1, "crash": 1, "delete": 1}
-        weights |= {"advance": 2, "tick": 5, "restart": 1, "get": 1}
+        weights |= {"advance": 2, "tick": 5, "restart": 1, "get": 1, "prune": 3}
         action = random.choices(list(weights), list(weights.values()))[0]
         if action == "produce":
             self.produce()
         elif action == "delete":
             model.ask(p.Delete(CALL, STREAM, random.sample(list(model.lives), min(len(model.lives), 2))))
+        elif action == "prune":
+            keys = random.sample(list(model.lives), min(len(model.lives), 3))
+            model.delete_fields(keys, random.choice([["x"], ["y"], ["z"], ["x", "z"]]))
         elif action == "get" and model.lives:
-            model.check_plan(model.stream.get(p.Get(0, STREAM, random.choices(list(model.lives), k=2), None), 0))
+            keys = random.choices(list(model.lives), k=2)
+            model.check_plan(read := model.stream.get(p.Get(0, STREAM, keys, None), 0))
+            one, other = (model.lives[key].cells.keys() - model.lives[key].doomed for key in keys)
+            assert {name for name, _, _ in read.plan.columns} == one & other
         elif action == "advance":
             self.version += 1
             model.ask(p.Advance(CALL, STREAM, self.version))

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+import torch
 
 import streamq
 from tests import support
@@ -203,3 +204,23 @@ async def test_fifty_thousand_small_requests_and_a_restart_take_few_sockets(clus
         await writer.put_many(keys, {"x": keys})
         await cluster.run(bare, ask_all(puts))
         assert bare.tool("ss", "-tanH").count("\n") <= 48  # those in TIME_WAIT among them
+
+
+async def test_forks_and_deleted_fields_reach_every_replica(cluster):
+    _, a, b = await cluster.start()
+    root, other, reader = await cluster.streams(a.host, b.host, cluster.hosts[3], replicas=2, keep=True)
+    image, prefix = torch.rand(100 * KiB), torch.rand(200 * KiB)
+    await root.put("root", {"image": image, "x": prefix})
+    await other.fork("root", ["fork"])
+    await other.append("fork", {"x": torch.ones(1)}, seal=True)
+    await reader.delete(["root", "fork"], ["image"])
+
+    async def is_cut():
+        nodes = (await cluster.counter())["nodes"].values()
+        return sum(node["memory"]["used_bytes"] for node in nodes) < 2 * prefix.nbytes + 64 * KiB
+
+    await support.eventually(is_cut)
+    a.kill()
+    batch = await reader.get(["root", "fork"])
+    assert batch.fields == ["x"]
+    support.assert_same(list(batch["x"]), [prefix, torch.cat([prefix, torch.ones(1)])])

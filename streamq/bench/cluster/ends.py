@@ -5,6 +5,7 @@ import socket
 import threading
 from abc import abstractmethod
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,13 +102,15 @@ class DropIn(Streamq):
 
     async def _open(self, stack: AsyncExitStack, opening: Any) -> None:
         from streamq.bench.systems import drop_in
+        from streamq.compat import transfer_queue as tq
 
-        self._module, self.client = drop_in, await stack.enter_async_context(opening)
-        drop_in.tq.init({"backend": {"StreamQ": {"address": self.client.address, "job": "bench"}}})
-        stack.callback(drop_in.tq.close)
+        self._buffer = partial(drop_in.DropInBuffer, tq)
+        self.client = await stack.enter_async_context(opening)
+        tq.init({"backend": {"StreamQ": {"address": self.client.address, "job": "bench"}}})
+        stack.callback(tq.close)
 
     def buffer(self, room_bytes: int) -> Buffer:
-        return self._module.DropInBuffer(self._module.tq, room_bytes)
+        return self._buffer(room_bytes)
 
 
 class TransferQueue(End):

@@ -30,6 +30,17 @@ def chunks_of(fields: Mapping[str, Any], offset: int | Mapping[str, int] | None)
     return chunks
 
 
+def prefix_of(name: str, stored: Any, chunk: p.Chunk) -> p.Chunk:
+    """A whole value, described as the chunk that `chunk` will follow. None is an empty one."""
+    if stored is None:
+        return p.Chunk(None, 0, chunk.form)
+    try:
+        form = _form(name, stored)
+    except SchemaError:
+        raise SchemaError(f"field {name!r} holds {stored!r:.80}, which has no first dimension to grow along") from None
+    return p.Chunk(None, len(stored), form)
+
+
 def repeats_truly(chunk: p.Chunk, value: Any, stored: Any) -> bool:
     """Whether a chunk has the values that the field has in its place, if it has any."""
     if chunk.offset is None or stored is None or chunk.offset >= len(stored):

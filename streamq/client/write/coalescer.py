@@ -23,7 +23,7 @@ from streamq.client.write.capture import Captured, too_large
 from streamq.client.write.packer import Packer
 from streamq.client.write.permit import current_permit
 from streamq.client.write.slab import Slab
-from streamq.errors import BlobsMissing, Repeated, SchemaError, StorageError, StreamqError, Timeout, name_some
+from streamq.errors import BlobsMissing, Repeated, SchemaError, StorageError, StreamqError, Timeout, Whole, name_some
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
@@ -46,8 +46,8 @@ class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
     __slots__ = (
-        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "keys", "names", "packing",
-        "permit", "sent", "shared", "single", "tags", "ticket", "values", "versions",
+        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "intent", "keys", "names",
+        "order", "packing", "permit", "sent", "shared", "single", "tags", "ticket", "values", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -61,7 +61,7 @@ class Write:
         single: bool,
     ) -> None:
         self.future = future
-        self.keys = keys
+        self.keys = self.order = keys  # it keeps its order among the writes to the keys in `order`
         self.names = tuple(fields)
         self.values = tuple(fields.values())
         self.tags = tags
@@ -71,7 +71,8 @@ class Write:
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent: p.Commit | None = None
         self.edit: p.Edit | None = None  # only a `single` has one
-        self.compare: Callable[[], Awaitable[bool]] | None = None  # whether the chunks that it repeats are the same
+        self.compare: Callable[[SchemaError], Awaitable[None]] | None = None  # reads what the engine asks about
+        self.intent: p.Intent | None = None  # only a write that is not `single` has one
         self.permit: int | None = None
         self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
@@ -144,7 +145,7 @@ class Coalescer:
 
     def add(self, write: Write) -> None:
         latest, write.permit = self._latest, current_permit(self._channel, self._stream)
-        for key in write.keys:
+        for key in write.order:
             earlier = latest.get(key)
             latest[key] = write
             if earlier is not None and earlier not in (write.before or ()):
@@ -326,6 +327,7 @@ class Coalescer:
             edits=edits if any(edits) else None,
             shared=writes[0].shared,
             describe=self.describing,
+            intent=writes[0].intent,
             stream_id=self._channel.opened.id,
         )
         if draft.leaves:
@@ -404,18 +406,19 @@ class Coalescer:
             for write in writes:
                 write.sent = None
             self._start_in_parts(writes, -(-len(writes) // 2))
-        elif isinstance(error, Repeated):
-            self._comparisons.add(task := self._channel.loop.create_task(self._compare(writes[0])))
+        elif isinstance(error, Repeated | Whole):
+            self._comparisons.add(task := self._channel.loop.create_task(self._compare(writes[0], error)))
             task.add_done_callback(self._comparisons.discard)
         else:
             self._finish(writes, error)
 
-    async def _compare(self, write: Write) -> None:
+    async def _compare(self, write: Write, asked: SchemaError) -> None:
         """Send it again with the result. Later writes to its key wait meanwhile."""
-        assert write.edit is not None and write.compare is not None
+        assert write.compare is not None
         write.sent = None
         try:
-            write.edit.same = write.future.done() or await write.compare()
+            if not write.future.done():
+                await write.compare(asked)
         except Exception as error:  # noqa: BLE001 - as in `_start`
             self._finish([write], error)
         else:
@@ -429,7 +432,7 @@ class Coalescer:
                     write.future.set_result(None)
                 else:
                     write.future.set_exception(error)
-            for key in write.keys:
+            for key in write.order:
                 if latest.get(key) is write:
                     del latest[key]
             for follower in write.after or ():

@@ -32,7 +32,7 @@ from streamq.engine.catalog.effects import (
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.receipts import Receipts
-from streamq.engine.catalog.samples import indexed
+from streamq.engine.catalog.samples import indexed, links
 from streamq.engine.catalog.samples.authors import Fate
 from streamq.engine.catalog.samples.changelog import list_in_parts
 from streamq.engine.catalog.samples.table import Clock
@@ -360,7 +360,7 @@ class Catalog:
     def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[_Stored]:
         stream = self.stream(request.stream)
         if isinstance(request, p.Delete):
-            yield from each(request.keys, stream.delete)
+            yield from each(request.keys, partial(stream.clear_keys, fields=request.fields))
             stream.dispatch()
         elif isinstance(request, p.Dismiss):
             yield from stream.dismiss(request.keys, request.reason)
@@ -384,6 +384,17 @@ class Catalog:
 
     def _describe(self, _: int, request: p.Describe) -> p.Description:
         return indexed.describe(self.stream(request.stream).table, request.keys)
+
+    def _inspect(self, _: int, request: p.Inspect) -> list[p.Inspected | None]:
+        return links.inspect(self.stream(request.stream).table, request)
+
+    def _clear_unlinked(self, _: int, request: p.ClearUnlinked) -> Work[_Stored]:
+        stream, stale, cleared = self.stream(request.stream), set(request.stale), list[str]()
+        for some in slices(list(stream.table.samples)):
+            stream.delete(keys := links.unlinked(stream.table, some, stale))
+            cleared += keys
+            yield len(some)
+        return _Stored(stream, sorted(cleared))
 
     def _locate(self, _: int, request: p.Locate) -> list[str | None]:
         return indexed.locate(self.stream(request.stream).table, request.indexes)
@@ -569,6 +580,7 @@ class Catalog:
         table.effects, table.clock, table.tag_log.epoch = self._effects, self.clock, f"{self.id}-{self._entered}"
         stream.id, table.chores = stream.id or table.tag_log.epoch, self.chores
         self._touch(stream.name)
+        table.neighbours = self.streams
 
     def _start_journals(self, streams: list[Stream]) -> Work[None]:
         """Their images are logged in one step, so that a crash leaves all of them or none."""
@@ -626,6 +638,8 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     p.Get: Catalog._get,
     p.Scan: Catalog._scan,
     p.Describe: Catalog._describe,
+    p.Inspect: Catalog._inspect,
+    p.ClearUnlinked: Catalog._clear_unlinked,
     p.Locate: Catalog._locate,
     p.Survey: Catalog._survey,
     p.Claim: Catalog._watch,

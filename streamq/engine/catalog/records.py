@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from streamq.protocol.messages import MESSAGE_BYTES_MAX, Blob, Commit, Drop, Edit, Loose, Tags
+from streamq.protocol.messages import MESSAGE_BYTES_MAX, Blob, Commit, Drop, Edit, Intent, Loose, Tags
 from streamq.units.format import Column
 from streamq.units.place import Place
 
@@ -97,6 +97,13 @@ class ChunksImage(msgspec.Struct, array_like=True):
     since: str = "0"
     runs: list[Tally] = []
     ousted: list[tuple[str, int | None]] = []
+    base: Tally = 0
+
+
+class ExtraImage(msgspec.Struct, array_like=True):
+    masks: list[str]  # the sample's own; then those of `Extra`, in order
+    links: dict[str, str]
+    was_linked: bool
 
 
 class SampleImage(msgspec.Struct, array_like=True, gc=False):
@@ -111,6 +118,7 @@ class SampleImage(msgspec.Struct, array_like=True, gc=False):
     failure: str | None
     newest: int | None = None
     blobs: dict[str, list[int]] | None = None  # unit indexes
+    extra: ExtraImage | None = None
 
 
 class Samples(Record):
@@ -153,17 +161,20 @@ class Put(Record):
     permits: list[int | None] | None = None
     blobs: list[tuple[Blob, Place | None]] = []  # one that was held already has its earlier place
     saved_bytes: int = 0
+    intent: Intent | None = None
 
     @classmethod
     def of(cls, c: Commit, place: Place | None, writer: str, blob_places: list[Place | None]) -> Put:
         put = cls(c.stream, place, c.layout, c.keys, c.tags, c.versions, c.lengths, c.edits, c.shared, writer)
         put.permits, put.blobs, put.saved_bytes = c.permits, list(zip(c.blobs, blob_places, strict=True)), c.saved_bytes
+        put.intent = c.intent
         return put
 
     def commit(self) -> Commit:
         commit = Commit(0, self.stream, 0, 0, self.layout, self.keys, self.tags, self.versions, True)
         commit.lengths, commit.edits, commit.shared = self.lengths, self.edits, self.shared
         commit.blobs, commit.saved_bytes = [blob for blob, _ in self.blobs], self.saved_bytes
+        commit.intent = self.intent
         return commit
 
 
@@ -278,6 +289,8 @@ class Unclaimed(Record):
 class Deleted(Record):
     stream: str
     keys: list[str]
+    fields: list[str] | None = None  # or else the whole samples
+    doomed: list[str] = []  # other fields, which go once no task needs them
 
 
 class Finished(Record):

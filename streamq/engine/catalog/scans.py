@@ -126,7 +126,7 @@ class Scans:
         return sample.gone and self._table.recent.last.get(sample.key) is not sample
 
     def _found(self, sample: Sample, fieldsets: dict[int, int], standings: bool) -> Found:
-        mask = sample.mask | self._table.schema.mask_of(sample.chunked) if sample.chunked else sample.mask
+        mask = self._table.readable(sample)
         tasks = {name: _standing(task, sample) for name, task in self._stream.tasks.items()} if standings else None
         fields = fieldsets.setdefault(mask, len(fieldsets))
         return Found(sample.key, fields, sample.tags, bool(sample.refused), sample.failure, tasks)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 from itertools import repeat
-from operator import and_
+from operator import and_, or_
 from typing import Any
 
 from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Free, Read, Thin
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
+from streamq.engine.catalog.samples import forks, links
 from streamq.engine.catalog.samples.appends import (
     check_beheaded,
     check_edit,
     check_merge,
     check_not_replaced,
+    find_prefixes,
     oust_if_other,
     restarted_fields,
 )
@@ -25,7 +27,7 @@ from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import measured_fields
-from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, Table
+from streamq.engine.catalog.samples.table import FREED_WINDOW_S, Clock, Table, Written
 from streamq.engine.catalog.scans import Scans
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
@@ -41,7 +43,7 @@ from streamq.errors import (
     UsageError,
     name_some,
 )
-from streamq.protocol.messages import Advance, Attach, Commit, Get
+from streamq.protocol.messages import Advance, Attach, Commit, Fork, Get, Link, Update
 from streamq.units.format import parse_layout
 
 _TASKS_MAX = 1024
@@ -101,6 +103,8 @@ class Stream:
 
     def task(self, name: str) -> Task:
         """The task that a consumer joins."""
+        if self.table.links:
+            raise UsageError(f"stream {self.name!r} is a partition with links, which only get() and scan() follow")
         if not self.keep:
             if self.declared is not None and name not in self.declared:
                 raise SchemaError(
@@ -161,6 +165,12 @@ class Stream:
         blobs = table.blobs.choose(request.blobs, brought, unit, table.journalled) if request.blobs else ()
         if request.edits:
             self._check_edits(request, authors)
+        if isinstance(intent := request.intent, Fork):
+            forks.check_fork(table, keys, intent)
+        elif isinstance(intent, Link):
+            links.check_link(table, intent, bool(self.tasks))
+        elif intent is not None:
+            links.check_update(table, keys, intent, list(parse_layout(request.layout).values))
         failed = self.apply(request, unit, authors, blobs)
         if blobs:
             table.effects += [
@@ -178,10 +188,24 @@ class Stream:
                 oust_if_other(edit, self.table.samples.get(key), author)
                 if author.continues(self.table.authors.beheaded.get(key)):
                     check_beheaded(edit, key, self.table.samples.get(key), self.name)
-                check_edit(edit, key, sample := self.table.samples.get(key), self.table.schema, author)
+                find_prefixes(edit, key, sample := self.table.samples.get(key), self.table.schema)
+                if edit.prefixes and sample is not None:
+                    self._check_unread(edit.prefixes, sample)
+                check_edit(edit, key, sample, self.table.schema, author)
                 if edit.restart and sample is not None:
                     edit.restart = restarted_fields(edit.restart, sample, self.table.schema, author)
-                    self._check_restart(edit.restart, sample)
+                    self._check_restart([name for name in edit.restart if name not in (edit.prefixes or ())], sample)
+
+    def _check_unread(self, names: Collection[str], sample: Sample) -> None:
+        """A complete value may grow again only if no task has had it, as that task would miss the rest."""
+        fields = self.table.schema.known(names)
+        if readers := [name for name, task in self.tasks.items() if task.backlog.has_batched(sample, fields)]:
+            raise SchemaError(
+                f"field {name_some(list(names))} of {sample.key!r} in stream {self.name!r} was complete, and task "
+                f"{name_some(readers)} has it in a batch, so it cannot grow: append() the prefix unsealed and fork() "
+                "that, or have the task also wait for a field that is written last",
+                [sample.key],
+            )
 
     def _check_restart(self, names: Iterable[str], sample: Sample) -> None:
         """A sealed field may be started again only while its episode is under way, and no task can have read it."""
@@ -205,7 +229,16 @@ class Stream:
             table.log(Put.of(request, unit.place, authors[0].writer, [blob.place for blob in blobs]))
         if blobs:
             table.hold(request, blobs)
+        for key, edit in zip(request.keys, request.edits or (), strict=False):
+            for task in self.tasks.values() if edit and edit.prefixes else ():
+                task.backlog.retract(table.samples[key], table.schema.known((edit and edit.prefixes) or ()))
         written = table.write(unit, request, authors)
+        if isinstance(intent := request.intent, Fork):
+            forks.apply_fork(table, written.created, intent)
+        elif isinstance(intent, Link):
+            links.apply_link(table, request.keys, intent)
+        elif intent is not None and not intent.final:
+            links.hide(table, request.keys, unit.mask)
         if blobs:
             table.link(request, blobs)
         if not (request.edits and all(edit and edit.merge for edit in request.edits)):
@@ -222,7 +255,9 @@ class Stream:
         """Fields that are still growing are read as far as they have got."""
         keys, fields = request.keys, request.fields
         schema, samples = self.table.schema, self.scans.lookup(peer, request.scan, keys)
-        masks = [s.mask if s.chunked is None else s.mask | schema.mask_of(s.chunked) for s in samples]
+        masks = [s.mask if s.chunked is None and not s.extra.doomed else self.table.readable(s) for s in samples]
+        if request.unfinal:
+            masks = [mask | sample.extra.unfinal for mask, sample in zip(masks, samples, strict=True)]
         common = reduce(and_, set(masks), -1)
         if fields is None:
             fields = schema.names(common)
@@ -237,7 +272,39 @@ class Stream:
         for sample in samples:
             if sample.chunked is not None and not request.scan:
                 sample.note_reader(peer, fields)
-        return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema)
+        borrowed = links.borrowed(self.table, samples, fields) if self.table.links or request.scan else None
+        return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema, borrowed)
+
+    def clear_keys(self, keys: Sequence[str], fields: Sequence[str] | None) -> None:
+        """A client's `delete`, of whole samples or of some fields."""
+        links.check_unlinked(table := self.table, keys)
+        if fields is None:
+            self.delete(keys)
+            return
+        mask = table.schema.known(fields)
+        found = (table.samples.get(key) or table.recent.last.get(key) for key in dict.fromkeys(keys))
+        self._prune([(sample, mask) for sample in found if sample is not None])
+
+    def _prune(self, asked: Iterable[tuple[Sample, int]]) -> None:
+        """Delete each sample's fields: at once, but for those that a task needs and is not done with."""
+        table, needs = self.table, [(task.ledger.bit, task.backlog.expected) for task in self.tasks.values()]
+        alike: dict[tuple[int, int], list[Sample]] = {}
+        for sample, fields in asked:
+            fields &= table.readable(sample) | sample.extra.doomed | sample.extra.unfinal
+            later = fields & sample.mask & reduce(or_, (need for bit, need in needs if not sample.done & bit), 0)
+            if fields & ~(later & sample.extra.doomed):
+                alike.setdefault((fields & ~later, later), []).append(sample)
+        updated = [(sample, sample.mask) for samples in alike.values() for sample in samples]
+        for (fields, later), samples in alike.items():
+            keys = [sample.key for sample in samples if not sample.gone]
+            table.log(Deleted(self.name, keys, table.schema.names(fields), table.schema.names(later)))
+            for sample in samples:
+                forks.prune(table, sample, fields, later)
+        for task in self.tasks.values():
+            task.backlog.written(Written([], updated, []))
+
+    def _prune_ripe(self, samples: Sequence[Sample]) -> None:
+        self._prune([(s, s.extra.doomed) for s in samples if not s.gone or s in self.table.lent])
 
     def delete(self, keys: Sequence[str]) -> None:
         table = self.table
@@ -373,6 +440,9 @@ class Stream:
     def tick(self) -> Work[None]:
         self.table.forget_freed(everything=False)
         yield from self._sweeper.tick(self)
+        if self.table.ripe:
+            ripe, self.table.ripe = self.table.ripe, {}
+            yield from each(ripe, self._prune_ripe)
         for task in self.tasks.values():
             yield from task.tick()
         if self.waits:
@@ -429,7 +499,14 @@ def _check_shape(commit: Commit) -> None:
             or commit.edits
         ):
             raise ProtocolError("malformed commit: its blobs must differ, and belong to whole fields of its rows")
+    if isinstance(intent := commit.intent, Update):
+        if len(intent.stamps) != keys or commit.edits:
+            raise ProtocolError("malformed commit: an update needs one stamp per key, and no edit")
+    elif intent is not None and (commit.edits or parse_layout(layout).columns):
+        raise ProtocolError("malformed commit: a fork or a link has no field and no edit of its own")
     for edit in commit.edits or ():
+        if edit and edit.merge and edit.prefixes:
+            raise ProtocolError("malformed commit: a merge follows no prefix")
         if edit and edit.restart and set(edit.restart) != set(edit.append or ()):
             raise ProtocolError("malformed commit: a restart needs a first chunk for each of its fields")
         names = edit and (edit.merge or edit.append)

@@ -24,4 +24,5 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     measured: tuple[str, ...] = ()  # its fields of tensors of rank 1 and up
     lengths: array[int] | None = None  # of their first dimension: all the rows of one field, then of the next
     digest: bytes = b""  # if it is a blob. It is then `shared`, and has no fields
+    blank: dict[str, bytearray] | None = None  # by field: marks the rows whose value of it no sample has any more
     put_bytes: int = 0  # of the values that its samples read from it, as they were put

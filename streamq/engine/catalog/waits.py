@@ -204,7 +204,7 @@ class Waits:
             chunks = (sample.chunked or {}).get(name)
             is_written = sample.mask & table.schema.bits.get(name, 0)
             if self._begun.get((peer, request.follower), chunks) is not chunks and (chunks or not is_written):
-                raise ProducerFailed(f"field {name!r} of {where} was started again: follow it from offset 0", [key])
+                raise ProducerFailed(f"field {name!r} of {where} was deleted or started again: follow it from 0", [key])
             if chunks is not None and request.offset < chunks.length:
                 self._begun[peer, request.follower] = chunks
                 sample.note_reader(peer, [name])

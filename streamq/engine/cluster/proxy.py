@@ -53,7 +53,7 @@ class StoreProxy:
         self._forgotten += ids
         self._changed()
 
-    def thin(self, units: list[tuple[int, bytes]]) -> None:
+    def thin(self, units: list[m.Thinned]) -> None:
         self.send(m.Thin(units))
 
     async def save(self, ids: list[int]) -> list[Place | None]:

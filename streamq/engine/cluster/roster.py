@@ -41,7 +41,7 @@ class NodeControl(Protocol):
 
     def forget(self, ids: Iterable[int]) -> None: ...
 
-    def thin(self, units: list[tuple[int, bytes]]) -> None: ...
+    def thin(self, units: list[m.Thinned]) -> None: ...
 
     async def save(self, ids: list[int]) -> list[Place | None]: ...
 
@@ -241,11 +241,12 @@ class Roster:
 
     def _send_dead_rows(self) -> None:
         """A row that a plan or a snapshot still names must stay, so a unit that is in use waits."""
-        thinned: dict[int, list[tuple[int, bytes]]] = {}
+        thinned: dict[int, list[m.Thinned]] = {}
         for unit in [unit for unit in self._frayed if not (unit in self.reads or unit in self.holds)]:
             self._frayed.remove(unit)
+            blank = {name: bytes(marks) for name, marks in (unit.blank or {}).items()}
             for number in unit.nodes:
-                thinned.setdefault(number, []).append((unit.id, bytes(unit.dead or b"")))
+                thinned.setdefault(number, []).append(m.Thinned(unit.id, bytes(unit.dead or b""), blank))
         for number, units in thinned.items():
             self.members[number].node.thin(units)
 

@@ -98,9 +98,9 @@ class Node:
     def forget(self, ids: Iterable[int]) -> None:
         self.inventory.forget(ids)
 
-    def thin(self, units: list[tuple[int, bytes]]) -> None:
-        for id, dead in units:
-            self.inventory.thin(id, dead)
+    def thin(self, units: list[m.Thinned]) -> None:
+        for unit in units:
+            self.inventory.thin(unit.id, unit.dead, unit.blank)
 
     async def save(self, ids: list[int]) -> list[Place | None]:
         """Put units in the data directory. One that is lost gets no place."""

@@ -115,7 +115,7 @@ class Samples(Buffer):
         await self._stream.put(key, prepared)
 
     async def read(self, wanted: list[list[None]], fields: list[str]) -> list[Rows]:
-        built = []
+        built = list[Rows]()
         async with self._stream.consume(fields, task="train", batch_size=len(wanted[0]), ack="manual") as batches:
             for _ in wanted:
                 batch = await anext(batches)

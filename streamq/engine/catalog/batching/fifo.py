@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from operator import indexOf
 
 from streamq.engine.catalog.batching.ready import ReadySet
 from streamq.engine.catalog.ledger import Ledger
@@ -60,6 +61,14 @@ class ReadyQueue(ReadySet):
         old = self._queue, self._discarded
         self._queue, self._discarded, self._compacting = kept, set(), False
         yield from empty(*old)
+
+    def retract(self, sample: Sample) -> None:
+        """It is looked for from the nearer end."""
+        queue = self._queue
+        if self._position(sample) > self._position(queue[len(queue) // 2]):
+            del queue[-1 - indexOf(reversed(queue), sample)]
+        else:
+            queue.remove(sample)
 
     def pick(self, options: ConsumeOptions, flush: bool, nodes: Sequence[int | None]) -> list[list[Sample]]:
         size, pop = options.batch_size or 1, self._queue.popleft

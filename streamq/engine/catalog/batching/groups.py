@@ -181,6 +181,14 @@ class Groups:
                 why_lost = self._why_lost(value, len(rest), "group_failed", None) if rest else None
                 self._verdicts.append(Verdict(list(rest), "group_failed", value, why_lost))
 
+    def retract(self, sample: Sample, whole: Sequence[Sample]) -> None:
+        """A member is no longer ready. If its group had been passed on `whole`, that gathers again."""
+        if (group := self._of.get(sample)) is not None:
+            group.ready.remove(sample)
+            self.ready -= 1
+        self.add([other for other in whole if other is not sample])
+        self._join(sample)
+
     def claim(self, value: Any) -> None:
         """This name's partial group is in a step already, so its vacancies must not go to a new group."""
         self._unclaimed.discard(name_of(value))

@@ -68,6 +68,13 @@ class ReadySet(ABC):
     def clear(self) -> Work[None]:
         """It is no longer used: let go of what it holds."""
 
+    @abstractmethod
+    def retract(self, sample: Sample) -> None:
+        """A sample that waits to be picked is incomplete again."""
+
+    def can_retract(self, sample: Sample) -> bool:
+        return True
+
     @property
     def count(self) -> int:
         """How many places in a batch it can fill now."""
@@ -223,6 +230,16 @@ class ReadyItems(ReadySet):
             item.short = reason if item.short in (None, "deleted") else item.short
             if waiting or not item.samples:
                 self._mend(item)
+
+    def can_retract(self, sample: Sample) -> bool:
+        return sample not in self._item_of or len(self._item_of[sample].samples) == self._width
+
+    def retract(self, sample: Sample) -> None:
+        if (item := self._item_of.get(sample)) is not None:
+            self._withdraw(item)
+            self._forget(item)
+        if self.groups.in_use:
+            self.groups.retract(sample, () if item is None else item.samples)
 
     def spend(self, samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
         spent: list[Sample] = []

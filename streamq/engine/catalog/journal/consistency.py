@@ -8,16 +8,21 @@ from operator import le, lt
 
 from streamq.engine.catalog.samples.appends import LENGTH_MAX
 from streamq.engine.catalog.samples.sample import Chunks, Sample
+from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 
 
-def inconsistency(stream: Stream) -> str | None:
-    """The first part of the stream that cannot be as it is."""
+def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
+    """The first part of the stream that cannot be as it is. A replay has not yet `counted` each row's samples."""
     table = stream.table
     fields, tasks = (1 << len(table.schema.bits)) - 1, (1 << len(stream.tasks)) - 1
     taken = {unit: set[int]() for unit in table.units}
     references: Counter[Unit] = Counter()
+    repeats: Counter[tuple[Unit, int]] = Counter()
+    forked = {
+        row for sample in [*table.samples.values(), *table.lent] if not sample.is_plain for row in sample.own_rows()
+    }
 
     for sample in [*table.samples.values(), *(sample for sample in table.lent if sample.gone)]:
         if (
@@ -29,16 +34,37 @@ def inconsistency(stream: Stream) -> str | None:
             return f"sample {sample.key!r}"
         if any(named and not named.keys() <= table.schema.bits.keys() for named in (sample.chunked, sample.blobs)):
             return f"field in sample {sample.key!r}"
+        if not sample.is_plain and not _has_fields(table, sample, fields, counted):
+            return f"field in sample {sample.key!r}"
         for unit, row in sample.rows():
-            if (rows := taken.get(unit)) is None or not 0 <= row < unit.rows or (row in rows and not unit.shared):
+            if (rows := taken.get(unit)) is None or not 0 <= row < unit.rows:
                 return f"row in sample {sample.key!r}"
+            if row in rows and not unit.shared:
+                repeats[unit, row] += 1
             rows.add(row)
             references[unit] += 1
     for unit in taken:
         fits = unit.shared and not unit.mask if unit.digest else 0 < unit.mask <= fields
         if unit.live != references[unit] or (unit.live and not (fits and _has_rows(unit))):
             return "unit"
+    if not repeats.keys() <= forked or (counted and repeats != table.shared_rows.extra):
+        return "shared row"
     return None
+
+
+def _has_fields(table: Table, sample: Sample, fields: int, counted: bool) -> bool:
+    """Each field that it has is in one of its rows, and has not been marked for cutting out."""
+    extra, whole = sample.extra, table.whole_fields(sample)
+    if (sample.mask | extra.hidden | extra.unfinal) & ~fields or (extra.doomed | extra.inherited) & ~sample.mask:
+        return False
+    cells = [(row, name) for name, chunks in (sample.chunked or {}).items() for row in chunks.rows]
+    for unit, row in sample.whole_rows():
+        cells += [((unit, row), name) for name in table.schema.names(unit.mask & whole)]
+        whole &= ~unit.mask
+    is_cut = counted and any(
+        unit.blank and any(unit.blank.get(name, b"")[row : row + 1]) for (unit, row), name in cells
+    )
+    return not (whole or is_cut) and all(sample.mask & table.schema.bits.get(name, 0) for name in extra.links)
 
 
 def _has_chunks(sample: Sample) -> bool:
@@ -52,6 +78,7 @@ def _adds_up(chunks: Chunks) -> bool:
         and len(chunks.runs) == 2 * len(chunks.versions)
         and all(map(le, [0, *chunks.bounds], [*chunks.bounds, LENGTH_MAX]))
         and ends[-1] == chunks.length
+        and chunks.base in chunks.bounds
         and all(
             end - start >= length > 0 == (end - start) % length if length else start == end
             for (start, end), length in zip(pairwise(ends), lengths, strict=True)

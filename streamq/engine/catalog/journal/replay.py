@@ -14,7 +14,9 @@ from streamq.engine.catalog.ledger import Ledger, TaskRecord
 from streamq.engine.catalog.samples.authors import Author, Fate
 from streamq.engine.catalog.samples.blobs import Blobs
 from streamq.engine.catalog.samples.changelog import DropLog
-from streamq.engine.catalog.samples.sample import Chunks, Sample
+from streamq.engine.catalog.samples.forks import prune
+from streamq.engine.catalog.samples.rows import SharedRows
+from streamq.engine.catalog.samples.sample import Chunks, Extra, Sample
 from streamq.engine.catalog.samples.table import Clock, Table
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
@@ -48,7 +50,7 @@ class Replay:
                     f"{source!r} has a {type(record).__name__} record that cannot apply: {error!r}"
                 ) from None
         for stream in self.streams.values():
-            if (fault := inconsistency(stream)) is not None:
+            if (fault := inconsistency(stream, counted=False)) is not None:
                 raise StorageError(f"{source!r} is inconsistent: stream {stream.name!r} has an impossible {fault}")
             _mark_dead_rows(stream)
 
@@ -72,6 +74,7 @@ class Replay:
 
     def new_stream(self, name: str) -> Stream:
         self.streams[name] = Stream(name, self._effects, Clock(self._now))
+        self.streams[name].table.neighbours = self.streams
         return self.streams[name]
 
     def _change(self, stream: Stream, record: r.AnyRecord) -> None:
@@ -97,6 +100,10 @@ class Replay:
                 stream.table.version = record.version
                 for task, trained in zip(stream.tasks.values(), record.trained, strict=True):
                     task.ledger.trained = trained
+            case r.Deleted(fields=list(names)):
+                table = stream.table
+                for sample in table.lookup(record.keys):
+                    prune(table, sample, table.schema.known(names), table.schema.known(record.doomed))
             case r.Deleted():
                 stream.delete(record.keys)
             case r.Claimed():
@@ -159,6 +166,10 @@ class Replay:
                 sample.chunked = {name: self._chunks(chunks) for name, chunks in image.chunked.items()}
                 sample.mask |= table.schema.mask_of(name for name, chunks in image.chunked.items() if chunks.sealed)
                 table.has_restarts |= any(chunks.restarted for chunks in image.chunked.values())
+            if image.extra is not None:
+                sample.mask, hidden, doomed, inherited, unfinal = (int(mask, 16) for mask in image.extra.masks)
+                sample.extra = Extra(hidden, doomed, inherited, unfinal, image.extra.links, image.extra.was_linked)
+                table.links.update(sample.extra.links.values())
             if image.blobs:
                 sample.blobs = {name: tuple(self._image[i] for i in some) for name, some in image.blobs.items()}
             for unit, _ in sample.rows():
@@ -169,7 +180,7 @@ class Replay:
         rows = [(self._image[index], row) for index, row in c.rows]
         author = None if c.author is None else self._author(*c.author)
         chunks = Chunks(c.form, c.sealed, c.bounds, rows, c.versions, author, ousted=frozenset(c.ousted))
-        chunks.restarted, chunks.since = c.restarted, int(c.since, 16)
+        chunks.restarted, chunks.since, chunks.base = c.restarted, int(c.since, 16), c.base
         chunks.runs.extend(c.runs or chain.from_iterable((end, end - start) for start, end in pairwise(c.bounds)))
         return chunks
 
@@ -184,11 +195,18 @@ def _mark_dead_rows(stream: Stream) -> None:
     table = stream.table
     live = [unit for unit in table.units if unit.live]  # the others were kept for a follower alone
     table.units, table.blobs, table.put_bytes, table.held_bytes = {}, Blobs(), 0, 0
+    table.shared_rows, amended = SharedRows(table.schema), [s for s in table.samples.values() if not s.is_plain]
+    forked = {unit for sample in amended for unit, _ in sample.own_rows() if not unit.shared}
     for unit in live:
         table.enter(unit)
-        unit.dead = bytearray(b"\1" * unit.rows) if unit.live < unit.rows else None
+        unit.dead, unit.blank = bytearray(b"\1" * unit.rows) if unit.live < unit.rows or unit in forked else None, None
     for sample in table.samples.values():
         for unit, row in sample.rows():
             if unit.dead is not None:
+                if not unit.dead[row]:
+                    table.shared_rows.refer(unit, row)
                 unit.dead[row] = 0
                 table.frayed.add(unit)
+    for sample in amended:
+        table.shed_hidden(sample)
+    table.ripe = {sample: None for sample in amended if sample.extra.doomed}

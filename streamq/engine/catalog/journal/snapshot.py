@@ -77,6 +77,11 @@ def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
     grown, done = [f"{number:x}" for number in sample.grown], f"{sample.done:x}"
     image = r.SampleImage(sample.key, sample.seq, parts, sample.tags, sample.version, grown, done, None, sample.failure)
     image.newest = sample.newest
+    if not sample.is_plain:
+        e = sample.extra
+        image.extra = r.ExtraImage(
+            [f"{m:x}" for m in (sample.mask, e.hidden, e.doomed, e.inherited, e.unfinal)], e.links, e.was_linked
+        )
     if sample.blobs:
         image.blobs = {name: [index[unit] for unit in units] for name, units in sample.blobs.items()}
     if sample.chunked:
@@ -87,5 +92,5 @@ def _sample_image(sample: Sample, index: dict[Unit, int]) -> r.SampleImage:
 def _chunks_image(c: Chunks, index: dict[Unit, int]) -> r.ChunksImage:
     rows, author = [(index[unit], row) for unit, row in c.rows], None if c.author is None else c.author.name
     image = r.ChunksImage(c.form, c.sealed, c.bounds[:], rows, c.versions[:], author, c.restarted, f"{c.since:x}")
-    image.runs, image.ousted = list(c.runs), sorted(c.ousted, key=repr)
+    image.runs, image.ousted, image.base = list(c.runs), sorted(c.ousted, key=repr), c.base
     return image

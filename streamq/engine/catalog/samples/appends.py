@@ -4,30 +4,77 @@ A chunk may follow another attempt's chunks only if its writer shows that it mea
 having read the field. After a restart only the second will do, since an offset may refer to what was replaced.
 A chunk that repeats an earlier one does nothing, once its writer has found their values equal.
 An attempt that has been replaced, or has gone another way, is *ousted*: it must read the field before it adds to it.
+
+A field may begin with a *prefix*, which is no attempt's, and which a restart keeps: what a fork had, or a whole
+value. Any chunk may follow a shared prefix. To follow a whole value of the sample's own, it must say where it starts.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from functools import reduce
-from itertools import chain
 from operator import or_
 
 from streamq.engine.catalog.samples.authors import Author
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
-from streamq.errors import Repeated, SampleNotFound, SchemaError
+from streamq.errors import Repeated, SampleNotFound, SchemaError, Whole
 from streamq.protocol.messages import Chunk, Edit
 
 LENGTH_MAX = 1 << 56  # so that sums of lengths stay within 64 bits
 _REMEDY = "append(..., restart=True) starts the episode again; to resume it, get() the field and append from its end"
 
 
+def find_prefixes(edit: Edit, key: str, sample: Sample | None, schema: Schema) -> None:
+    """Leave in `edit.prefixes` the complete values that its chunks follow, or raise if they must not."""
+    given, edit.prefixes = edit.prefixes or {}, None
+    if sample is None or not (sample.mask | sample.extra.unfinal) & schema.known(edit.append or ()):
+        return
+    prefixes, whole, extra = dict[str, Chunk](), list[str](), sample.extra
+    for name, chunk in (edit.append or {}).items():
+        bit, chunks = schema.bits.get(name, 0), (sample.chunked or {}).get(name)
+        where = f"field {name!r} of {key!r} in stream {schema.stream!r}"
+        if bit & (extra.doomed | extra.unfinal) or name in extra.links:
+            raise SchemaError(f"{where} is being deleted or updated, or is a link: put() replaces it", [key])
+        if chunks is not None and bit & extra.inherited:
+            prefixes[name] = Chunk(None, chunks.length, chunks.form)
+        elif chunks is None and bit & sample.mask:
+            is_own = not (bit & extra.inherited or sample.row_with(bit)[0].shared)
+            is_fresh = name in given and edit.stamp == _stamp(edit, sample, schema)
+            if is_own and (chunk.offset is None or (is_fresh and chunk.offset != given[name].length)):
+                raise SchemaError(
+                    f"{where} is written whole: to go on from it, give offset= its length, or put() replaces it", [key]
+                )
+            whole.append(name)
+    if whole and not (given.keys() >= set(whole) and edit.stamp == _stamp(edit, sample, schema)):
+        raise Whole(f"{key!r} of stream {schema.stream!r} has whole values", [_stamp(edit, sample, schema), *whole])
+    edit.prefixes = prefixes | {name: given[name] for name in whole} or None
+
+
+def _stamp(edit: Edit, sample: Sample, schema: Schema) -> str:
+    return str(sample.stamp(schema.known(edit.append or ())))
+
+
+def reopened(edit: Edit, sample: Sample, schema: Schema) -> dict[str, Chunks]:
+    """The fields of `edit.prefixes`, unsealed."""
+    fields = {}
+    for name, prefix in (edit.prefixes or {}).items():
+        if (old := (sample.chunked or {}).get(name)) is not None:
+            fields[name] = old.prefix()
+            continue
+        fields[name] = chunks = Chunks(prefix.form, False, [0], [], [], base=prefix.length)
+        if prefix.length:
+            chunks.add(sample.row_with(schema.bits[name]), prefix.length, sample.version)
+    return fields
+
+
 def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, author: Author) -> None:
     """Raise if `apply_edit` must not do it."""
     chunked, written = (sample.chunked or {}, sample.mask) if sample else ({}, 0)
     appended, repeated = edit.append or {}, False
+    if sample is not None and edit.prefixes:
+        chunked = chunked | reopened(edit, sample, schema)
     for name in {*appended, *(edit.seal or ()), *(chunked if edit.seal_all else ())}:
         chunks, chunk = chunked.get(name), appended.get(name)
         is_written = bool(written & schema.bits.get(name, 0))
@@ -35,10 +82,8 @@ def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, auth
             raise SampleNotFound(f"{key!r} of stream {schema.stream!r} has no field {name!r} to seal", [key])
         if chunk is None:
             fault = _fault_of_seal(chunks, author)
-        elif chunks is None and is_written:
-            fault = "is written whole, so nothing can be appended to it: put() replaces it"
         elif chunks is None or edit.restart:
-            fault = _fault_of_chunk(chunk, Chunks(chunk.form, False, [0], [], []), author)
+            fault = _fault_of_chunk(chunk, _restarted(chunks, chunk.form), author)
         elif chunk.form == chunks.form and _repeats(chunk, chunks):
             fault = _fault_of_repeat(chunk, chunks, edit, name in (edit.seal or ()))
             repeated |= bool(chunk.length)
@@ -52,13 +97,17 @@ def check_edit(edit: Edit, key: str, sample: Sample | None, schema: Schema, auth
 
 def check_beheaded(edit: Edit, key: str, sample: Sample | None, stream: str) -> None:
     """This writer's earlier chunks are gone, so a chunk that starts a field may be the middle of an episode."""
-    chunked = (sample and sample.chunked) or {}
-    if not edit.restart and any(c.offset is None and name not in chunked for name, c in (edit.append or {}).items()):
+    begun = [name for name, c in ((sample and sample.chunked) or {}).items() if not c.base or c.length > c.base]
+    if not edit.restart and any(c.offset is None and name not in begun for name, c in (edit.append or {}).items()):
         raise SampleNotFound(
             f"the earlier chunks of {key!r} in stream {stream!r} were dropped, or undone by a rewind or a restore: "
             "append(..., restart=True) starts the episode again",
             [key],
         )
+
+
+def _restarted(old: Chunks | None, form: str) -> Chunks:
+    return old.prefix() if old is not None and old.base else Chunks(form, False, [0], [], [])
 
 
 def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
@@ -74,7 +123,7 @@ def _fault_of_chunk(chunk: Chunk, chunks: Chunks, author: Author) -> str | None:
             f"from there nor repeats an earlier chunk: {_REMEDY}"
         )
     says_where = chunk.offset is not None and not chunks.restarted
-    means_to = not chunks.length or says_where or author.continues(chunks.author)
+    means_to = chunks.length == chunks.base or says_where or author.continues(chunks.author)
     if _is_ousted(author, chunks) or not (means_to or author.peer in chunks.readers):
         return f"has {chunks.length} items from another attempt, which this chunk would be joined to: {_REMEDY}"
     return None
@@ -127,22 +176,35 @@ def restarted_fields(names: list[str], sample: Sample, schema: Schema, author: A
     return list(dict.fromkeys([*names, *stale, *schema.names(later)]))
 
 
-def restart(edit: Edit, sample: Sample, schema: Schema, author: Author) -> None:
-    """Empty the fields. The sample is then as old as the chunks that it has left."""
-    chunked, appended, emptied = sample.chunked or {}, edit.append or {}, schema.mask_of(edit.restart or ())
-    kept = [(unit, row) for unit, row in sample.whole_rows() if unit.shared or not unit.mask & emptied]
-    sample.parts = tuple(chain.from_iterable(kept))
+def restart(edit: Edit, sample: Sample, schema: Schema, author: Author, whole: int) -> int:
+    """Empty the fields, but for their prefixes. The sample is then as old as the chunks that it has left.
+
+    Its `whole` fields go with the rows that have an emptied one, unless an older row has them too. Returns all that go.
+    """
+    chunked, appended, extra = sample.chunked or {}, edit.append or {}, sample.extra
+    emptied, kept, lost, older = schema.mask_of(edit.restart or ()) & whole, list[object](), 0, 0
+    for unit, row in sample.whole_rows():
+        if unit.shared or unit.mask & whole & extra.inherited or not unit.mask & emptied:
+            kept += unit, row
+            older |= unit.mask & ~extra.hidden
+        else:
+            lost |= unit.mask & whole
+        whole &= ~unit.mask
+    sample.parts, gone = tuple(kept), 0
     for name in [name for name in dict.fromkeys(edit.restart or ()) if name in chunked]:
         old = chunked.pop(name)
-        if name in appended:
-            chunked[name] = Chunks(appended[name].form, False, [0], [], [], ousted=old.ousted - {author.name})
-            chunked[name].restarted = True
-            if old.author is not None and old.author.name != author.name:
-                _oust(old.author, chunked[name])
-    sealed = schema.mask_of(name for name, chunks in chunked.items() if chunks.sealed)
-    sample.mask = reduce(or_, (unit.mask for unit, _ in kept), sealed)
+        sample.mask &= ~schema.bits[name]
+        if name not in appended and not old.base:
+            gone |= schema.bits[name]
+            continue
+        chunks = chunked[name] = _restarted(old, appended[name].form if name in appended else old.form)
+        chunks.ousted, chunks.restarted = old.ousted - {author.name}, True
+        if old.author is not None and old.author.name != author.name:
+            _oust(old.author, chunks)
+    sample.mask &= ~(lost & ~older)
     versions = [version for chunks in chunked.values() for version in chunks.versions if version is not None]
     sample.version, sample.newest = min(versions, default=None), max(versions, default=None)
+    return gone | lost
 
 
 def apply_edit(

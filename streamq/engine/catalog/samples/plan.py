@@ -15,9 +15,13 @@ from streamq.protocol.messages import Chunked, Piece, Plan, Tags
 from streamq.units.format import BLOB, Column, Kind
 
 _CHUNKS_PER_PLAN_MAX = 4096
+Loan = tuple[Unit, int, int]  # a row of another stream, and the fields that it supplies; none if it is a blob
+Borrowed = dict[Sample, list[Loan]]
 
 
-def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema) -> Read:
+def plan_read(
+    id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema, borrowed: Borrowed | None = None
+) -> Read:
     """Runs of rows merge into one piece, so the reader's work follows the units, not the samples."""
     bits = [schema.bits[name] for name in fields]
     wanted = sum(bits)
@@ -38,6 +42,12 @@ def plan_read(id: int, samples: Sequence[Sample], fields: Sequence[str], schema:
         if sample.blobs is not None:
             for blob in [blob for name, some in sample.blobs.items() if schema.bits[name] & wanted for blob in some]:
                 pieces.append([units.setdefault(blob, len(units)), fieldsets.setdefault(0, len(fieldsets)), 0, at, 1])
+        if borrowed:
+            for unit, row, mask in borrowed.get(sample, ()):
+                missing ^= mask
+                pieces.append(
+                    [units.setdefault(unit, len(units)), fieldsets.setdefault(mask, len(fieldsets)), row, at, 1]
+                )
         while missing:
             unit, row = parts[index], parts[index + 1]
             index += 2
@@ -78,14 +88,17 @@ def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) 
     units: dict[Unit, int] = {}
     indexes = range(first, min(len(chunks.rows), first + _CHUNKS_PER_PLAN_MAX))
     rows = [chunks.rows[index] for index in indexes]
+    blobs = (sample.blobs or {}).get(name, ()) if first == 0 else ()  # of a prefix that was put whole
+    pieces = [Piece(units.setdefault(blob, len(units)), 1, 0, 0, 1) for blob in blobs]
+    pieces += [Piece(units.setdefault(unit, len(units)), 0, row, at, 1) for at, (unit, row) in enumerate(rows)]
     plan = Plan(
         id,
         [sample.key] * len(indexes),
         [_tags_of_row(chunks, index) for index in indexes],
         [chunks.versions[chunks.run_at(chunks.bounds[index])] for index in indexes],
-        [schema.columns[name]],
-        [[0]],
-        [Piece(units.setdefault(unit, len(units)), 0, row, at, 1) for at, (unit, row) in enumerate(rows)],
+        [schema.columns[name], Column(BLOB, Kind.NONE)] if blobs else [schema.columns[name]],
+        [[0], [1]] if blobs else [[0]],
+        pieces,
         [],
     )
     return Read(plan, list(units))

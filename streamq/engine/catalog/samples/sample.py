@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -30,6 +30,7 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
     since: int = 0  # the fields that its author has begun since it began, which may follow from it
     runs: array[int] = msgspec.field(default_factory=lambda: array("q"))  # as in `Chunked`
     streak: tuple[int, int, int] | None = None  # that it ends with: the writer's number, its chunks, and its start
+    base: int = 0  # the length of its prefix: what it was forked with, or had whole. No attempt owns that
 
     @property
     def length(self) -> int:
@@ -38,6 +39,19 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
     def copy(self) -> Chunks:
         lists = {name: getattr(self, name)[:] for name in ("bounds", "rows", "versions", "runs")}
         return msgspec.structs.replace(self, **lists)
+
+    def fork(self) -> Chunks:
+        lists = self.bounds[:], self.rows[:], self.versions[:]
+        return Chunks(self.form, self.sealed, *lists, runs=self.runs[:], base=self.length)
+
+    def prefix(self) -> Chunks:
+        """What a restart leaves."""
+        rows, runs = bisect_left(self.bounds, self.base), self.run_at(self.base - 1) + 1 if self.base else 0
+        lists = self.bounds[: rows + 1], self.rows[:rows], self.versions[:runs]
+        prefix = Chunks(self.form, False, *lists, runs=self.runs[: 2 * runs], base=self.base)
+        if runs:
+            prefix.runs[-2] = self.base
+        return prefix
 
     def add(self, row: tuple[Unit, int], length: int, version: int | None) -> None:
         self.bounds.append(end := self.length + length)
@@ -57,6 +71,20 @@ class Chunks(msgspec.Struct, gc=False, eq=False):
         return at < len(self.runs) and self.runs[at + 1] == length and not (self.runs[at] - offset) % length
 
 
+class Extra(msgspec.Struct, gc=False, frozen=True):
+    """What few samples need. The numbers are sets of fields."""
+
+    hidden: int = 0  # whose values in its older rows must not come back, as they may have been freed
+    doomed: int = 0  # that are deleted as soon as no task is yet to get them
+    inherited: int = 0  # that are complete and shared by a fork, so that a chunk may follow them
+    unfinal: int = 0  # that it has, though they do not count as written
+    links: dict[str, str] = {}  # by field: the public key that has it
+    was_linked: bool = False  # to, at some time
+
+
+_NO_EXTRA = Extra()
+
+
 class Sample(msgspec.Struct, gc=False, eq=False):
     """One life of a key."""
 
@@ -72,11 +100,19 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     done: int = 0  # tasks, as bits, that have acknowledged or dropped it
     leased: int = 0  # tasks that have it out on a lease
     gone: bool = False
-    chunked: dict[str, Chunks] | None = None  # no field is both here and in `parts`
+    chunked: dict[str, Chunks] | None = None  # these fields are not read from `parts`
     failure: str | None = None
     refused: int = 0  # tasks that have dropped it, and so will not write what others may be waiting for
     newest: int | None = None  # version, if it was written again
     blobs: dict[str, tuple[Unit, ...]] | None = None  # by field: its large values. Replaced, never changed
+    extra: Extra = _NO_EXTRA
+
+    @property
+    def is_plain(self) -> bool:
+        return self.extra is _NO_EXTRA
+
+    def amend(self, **extra: Any) -> None:
+        self.extra = msgspec.structs.replace(self.extra, **extra)
 
     @property
     def unsealed(self) -> bool:
@@ -104,9 +140,23 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     def chunk_rows(self) -> dict[tuple[Unit, int], None]:
         return dict.fromkeys(row for chunks in (self.chunked or {}).values() for row in chunks.rows)
 
+    def own_rows(self) -> dict[tuple[Unit, int], None]:
+        """Blobs aside. A row may have both whole fields and the start of a chunked one."""
+        return dict.fromkeys(self.whole_rows()) | self.chunk_rows()
+
+    def row_with(self, field: int) -> tuple[Unit, int]:
+        """Of a field that it has whole."""
+        return next(row for row in self.whole_rows() if row[0].mask & field)
+
+    def stamp(self, fields: int) -> int:
+        """Changes whenever one of these fields is put, linked or deleted. It is 0 while it has none of them."""
+        held = (self.mask | self.extra.unfinal) & fields
+        rows = [(unit.id, row) for unit, row in self.whole_rows() if unit.mask & held]
+        return held and hash((held, len(self.extra.links), *rows)) | 1
+
     def rows(self) -> Iterator[tuple[Unit, int]]:
         """Every row that it refers to, once. A blob comes once for each field that has it."""
-        rows = chain(self.whole_rows(), self.chunk_rows()) if self.chunked else self.whole_rows()
+        rows = iter(self.own_rows()) if self.chunked else self.whole_rows()
         return chain(rows, ((unit, 0) for units in self.blobs.values() for unit in units)) if self.blobs else rows
 
     def ready_seq(self, need: int) -> int:

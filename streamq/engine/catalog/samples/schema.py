@@ -47,6 +47,10 @@ class Schema:
             self.columns[name] = Column(name, Kind.NONE)
         return sum(self.bits[name] for name in unique)
 
+    def known(self, names: Iterable[str]) -> int:
+        """`mask_of`, which ignores the names that have no bit."""
+        return sum(self.bits.get(name, 0) for name in set(names))
+
     def names(self, mask: int) -> list[str]:
         return [name for name, bit in self.bits.items() if bit & mask]
 

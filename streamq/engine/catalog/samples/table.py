@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from typing import Protocol
 
 from msgspec import Struct
 
 from streamq.engine.catalog.effects import Effect, Free, Log
 from streamq.engine.catalog.records import Record
-from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, restart
+from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, reopened, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.blobs import Blobs
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.claims import Claims
 from streamq.engine.catalog.samples.recent import Recent
+from streamq.engine.catalog.samples.rows import Row, SharedRows
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
@@ -26,6 +28,7 @@ from streamq.errors import SampleNotFound, name_some
 from streamq.protocol.messages import Commit, Edit
 
 FREED_WINDOW_S = 60.0
+_SUPERSEDED = ("doomed", "inherited", "unfinal")
 
 
 class FreedKeys:
@@ -67,6 +70,11 @@ class Written(Struct, gc=False):
     failed: list[Sample]
 
 
+class Neighbour(Protocol):
+    @property
+    def table(self) -> Table: ...
+
+
 class Table:
     def __init__(self, name: str, effects: list[Effect], clock: Clock) -> None:
         self.name = name
@@ -77,6 +85,10 @@ class Table:
         self.samples: dict[str, Sample] = {}
         self.units: dict[Unit, None] = {}  # oldest first
         self.blobs = Blobs()
+        self.shared_rows = SharedRows(self.schema)
+        self.neighbours: Mapping[str, Neighbour] = {}  # all the streams, by name
+        self.links: Counter[str] = Counter()  # by public key
+        self.ripe: dict[Sample, None] = {}  # whose doomed fields may no longer be needed
         self.put_bytes = self.held_bytes = 0  # the units' sums
         self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
         self.journalled = self.has_restarts = False
@@ -138,11 +150,13 @@ class Table:
                 written.updated.append((sample, sample.mask))
             if self._watchers:
                 self._preserve(sample)
+            if edit is not None and edit.prefixes:
+                self._reopen(edit, sample)
             if sample.chunked:
                 if edit is not None and edit.restart:
                     self._restart(edit, sample, author)
                 note_fields(sample, 0 if unit.shared else mask, self.schema, author)
-            gained = self._overwrite(sample, unit, row) if mask and not (edit and edit.append) else 0
+            gained = self._overwrite(sample, unit, row, author) if mask and not (edit and edit.append) else 0
             if edit is not None:
                 self.authors.beheaded.pop(key, None)
                 sealed, kept = apply_edit(edit, sample, unit, row, version, self.schema, author)
@@ -197,6 +211,61 @@ class Table:
         unit.put_bytes += put_bytes
         self.put_bytes += put_bytes
 
+    def adopt(self, sample: Sample) -> None:
+        """Count a fork's references to the rows that it has been given."""
+        self.trim(sample, {})
+        for unit, row in sample.rows():
+            self._refer(unit, unit.put_bytes // unit.live)
+            self.shared_rows.refer(unit, row)
+        self.links.update(sample.extra.links.values())
+        self.shed_hidden(sample)
+
+    def shed_hidden(self, sample: Sample) -> None:
+        self.shed(sample, sample.extra.hidden & ~(self.whole_fields(sample) | self.schema.known(sample.chunked or ())))
+
+    def whole_fields(self, sample: Sample) -> int:
+        """Those that it reads from its `parts`."""
+        return (sample.mask | sample.extra.unfinal) & ~self.schema.known([*(sample.chunked or ()), *sample.extra.links])
+
+    def readable(self, sample: Sample) -> int:
+        """Its fields, as a read by key sees them."""
+        mask = sample.mask if sample.chunked is None else sample.mask | self.schema.known(sample.chunked)
+        return mask & ~sample.extra.doomed
+
+    def supersede(self, sample: Sample, fields: int) -> None:
+        """Forget all about these fields' values but their rows, which `trim` lets go of."""
+        bits, extra = self.schema.bits, sample.extra
+        if sample.blobs:
+            self.unlink(sample, fields)
+        if sample.chunked:
+            sample.chunked = {name: c for name, c in sample.chunked.items() if not bits[name] & fields} or None
+        if not sample.is_plain:
+            self._forget_links(key for name, key in extra.links.items() if bits[name] & fields)
+            links = {name: key for name, key in extra.links.items() if not bits[name] & fields}
+            sample.amend(links=links, **{name: getattr(extra, name) & ~fields for name in _SUPERSEDED})
+
+    def trim(self, sample: Sample, before: Iterable[Row], coming: int = 0) -> None:
+        """Keep the parts that supply a field, or one of those `coming`. Let go of the rest of what it had `before`."""
+        kept, wanted = list[object](), self.whole_fields(sample) | coming
+        for unit, row in sample.whole_rows():
+            if unit.mask & wanted:
+                kept += unit, row
+                wanted &= ~unit.mask
+        sample.parts = tuple(kept)
+        after = sample.own_rows()
+        for unit, row in before:
+            if (unit, row) not in after:
+                self._let_go(unit, row, sample)
+
+    def shed(self, sample: Sample, fields: int) -> None:
+        """It no longer has these fields, so their bytes can be cut out of the rows that it keeps."""
+        self.frayed.update(unit for unit in self.shared_rows.shed(sample, fields) if unit.blank)
+
+    def preserve(self, sample: Sample) -> None:
+        """Call it before a sample changes."""
+        if self._watchers:
+            self._preserve(sample)
+
     def lookup(self, keys: Sequence[str]) -> list[Sample]:
         try:
             return [self.samples[key] for key in keys]
@@ -210,6 +279,8 @@ class Table:
             if self._watchers:
                 self._preserve(sample)
             sample.done |= task_bit
+            if sample.extra.doomed:
+                self.ripe[sample] = None
             if sample.done == free_when:
                 if recent.limit and not deleted:
                     recent.keep(sample)
@@ -227,6 +298,8 @@ class Table:
         if sample.chunked is not None and sample.unsealed:
             self.authors.behead(sample.key, sample.author)
         sample.gone = True
+        if self.links:
+            self._forget_links(sample.extra.links.values())
         if self.recent.taps:
             self.recent.record(sample, leaving=True)
         if self.tag_log.active:
@@ -283,31 +356,45 @@ class Table:
             for key in dict.fromkeys([*(sample.key for sample in written.created), *tagged]):
                 self.tag_log.note(key, len(self.samples))
 
+    def _forget_links(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.links[key] -= 1
+            if not self.links[key]:
+                del self.links[key]
+
+    def _reopen(self, edit: Edit, sample: Sample) -> None:
+        """Complete values become the prefixes of fields that grow."""
+        before, fields = sample.own_rows(), self.schema.known(edit.prefixes or ())
+        sample.chunked = (sample.chunked or {}) | reopened(edit, sample, self.schema)
+        sample.mask &= ~fields
+        sample.amend(inherited=sample.extra.inherited & ~fields)
+        self.trim(sample, before)
+
     def _restart(self, edit: Edit, sample: Sample, author: Author) -> None:
-        before, self.has_restarts = set(sample.rows()), True
-        restart(edit, sample, self.schema, author)
-        for row in before.difference(sample.rows()):
-            self._let_go(*row)
-        if sample.blobs:
-            self.unlink(sample, ~sample.mask)
+        before, self.has_restarts = sample.own_rows(), True
+        self.supersede(sample, restart(edit, sample, self.schema, author, self.whole_fields(sample)))
+        self.trim(sample, before)
 
     def _merge(self, edit: Edit, sample: Sample, unit: Unit, row: int) -> None:
-        if self._watchers:
-            self._preserve(sample)
-        before = sample.chunk_rows()
+        self.preserve(sample)
+        before = sample.own_rows()
         apply_merge(edit, sample, unit, row)
-        for replaced in before.keys() - sample.chunk_rows().keys():
-            self._let_go(*replaced)
+        self.trim(sample, before)
 
-    def _overwrite(self, sample: Sample, unit: Unit, row: int) -> int:
+    def _overwrite(self, sample: Sample, unit: Unit, row: int, author: Author) -> int:
         """Make a row the sample's newest, and let go of those that it hides. Returns its fields."""
-        if sample.blobs:
-            self.unlink(sample, unit.mask)
-        if sample.chunked:
-            before, bits = sample.chunk_rows(), self.schema.bits
-            sample.chunked = {name: c for name, c in sample.chunked.items() if not bits[name] & unit.mask} or None
-            for hidden in before.keys() - sample.chunk_rows().keys():
-                self._let_go(*hidden)
+        if sample.chunked or sample.blobs or not sample.is_plain:
+            for name, chunks in sample.chunked.items() if sample.chunked and unit.shared else ():
+                # Another attempt's next chunk must not follow this value, as a first chunk may.
+                if self.schema.bits[name] & unit.mask and not (chunks.sealed or author.continues(chunks.author)):
+                    self.authors.behead(sample.key, chunks.author)
+            if sample.blobs and (with_blobs := self.schema.known(sample.blobs) & unit.mask):
+                sample.amend(hidden=sample.extra.hidden | with_blobs)
+            before = sample.own_rows()
+            self.supersede(sample, unit.mask)
+            sample.parts = (unit, row, *sample.parts)
+            self.trim(sample, before, unit.mask)
+            return unit.mask
         if not unit.mask & sample.mask:
             sample.parts = (unit, row, *sample.parts)
             return unit.mask
@@ -317,7 +404,7 @@ class Table:
                 kept += older, older_row
                 covered |= older.mask
             else:
-                self._let_go(older, older_row)
+                self._let_go(older, older_row, sample)
         sample.parts = tuple(kept)
         return unit.mask
 
@@ -332,19 +419,22 @@ class Table:
     def _release(self, sample: Sample) -> None:
         if sample.blobs:
             self.unlink(sample, -1)
-        parts = sample.parts
-        for index in range(0, len(parts), 2):
-            self._let_go(parts[index], parts[index + 1])
         if sample.chunked:
-            for unit, row in sample.chunk_rows():
-                self._let_go(unit, row)
+            for unit, row in sample.own_rows():
+                self._let_go(unit, row, sample)
+        else:
+            parts = sample.parts
+            for index in range(0, len(parts), 2):
+                self._let_go(parts[index], parts[index + 1], sample)
         sample.parts, sample.chunked = (), None
 
-    def _let_go(self, unit: Unit, row: int) -> None:
+    def _let_go(self, unit: Unit, row: int, sample: Sample | None = None) -> None:
         share = unit.put_bytes // unit.live
         unit.live -= 1
         unit.put_bytes -= share
         self.put_bytes -= share
+        rows = self.shared_rows
+        is_kept = bool(rows.extra or rows.unwanted) and rows.leave(sample, unit, row)
         if not unit.live:
             del self.units[unit]
             self.held_bytes -= unit.nbytes
@@ -352,7 +442,10 @@ class Table:
             if unit.digest:
                 self.blobs.remove(unit)
             self.effects.append(Free(unit))
-        elif not unit.shared:
+        elif is_kept or unit.shared:
+            if unit.blank:
+                self.frayed.add(unit)
+        else:
             if unit.dead is None:
                 unit.dead = bytearray(unit.rows)
             unit.dead[row] = 1

@@ -257,6 +257,28 @@ class Backlog:
             return all(sample.mask & self.table.schema.bits.get(name, 0) for name in self.ledger.fields)
         return sample not in self.incomplete
 
+    @property
+    def expected(self) -> int:
+        """The fields that it needs; or, with no consumer yet, those that it last did."""
+        return self.table.schema.known(self.ledger.fields) if self.need is None else self.need
+
+    def has_batched(self, sample: Sample, fields: int) -> bool:
+        """Whether the sample has gone into a batch with any of these fields, or into a partial group for one."""
+        ledger = self.ledger
+        if not self.expected & fields or sample in self.incomplete:
+            return False
+        if (sample.done | sample.leased) & self._bit or sample in ledger.attempts or sample in ledger.uses:
+            return True
+        dealt = chain.from_iterable(ledger.steps.values())
+        return any(sample in share for share in dealt) or not self.ready.can_retract(sample)
+
+    def retract(self, sample: Sample, fields: int) -> None:
+        """These fields are about to be unsealed. It has not been batched with them."""
+        if (self.need or 0) & fields and sample not in self.incomplete and not sample.done & self._bit:
+            self.ready.retract(sample)
+            self.incomplete[sample] = None
+            self._masks[sample.mask] += 1
+
     def may_have_read(self, sample: Sample, field: int) -> bool:
         if self.need is None:
             return bool((sample.done | sample.leased) & self._bit)

@@ -1,4 +1,4 @@
-"""Wins back the space around long-lived samples: cuts out dead rows, closes holes in DRAM, and empties sparse segments.
+"""Wins back space around long-lived samples: cuts out what is dead, closes holes in DRAM, and empties sparse segments.
 
 A unit or a segment that is still losing rows is probably being consumed, so it is left to die by itself, unless
 writers are waiting.
@@ -36,7 +36,15 @@ def _rows_held(copy: Copy, kept: list[int] | None) -> int:
 
 
 def _live_bytes(segment: Segment) -> int:
-    return sum(copy.disk.nbytes * copy.live // (_rows_held(copy, copy.disk.kept) or 1) for copy in segment.copies)
+    return sum(map(_live_on_disk, segment.copies))
+
+
+def _live_on_disk(copy: Copy) -> int:
+    """How much of a unit its deleted fields were is not known until it has been read, so they count as all of it."""
+    assert copy.disk is not None
+    if copy.blank_on_disk:
+        return 0 if copy.offset == NOWHERE else copy.nbytes
+    return copy.disk.nbytes * copy.live // (_rows_held(copy, copy.disk.kept) or 1)
 
 
 async def _in_turns(copies: Iterable[Copy]) -> AsyncIterator[Copy]:
@@ -78,7 +86,7 @@ class Compaction:
         inventory.thinned.update(inventory.segment_of(copy.disk) for copy in active if copy.disk is not None)
         self._copies = {copy for copy in self._copies | active if copy.offset != NOWHERE}
         async for copy in _in_turns(self._copies if pressed else self._copies - active):
-            if pressed or 4 * copy.live <= 3 * _rows_held(copy, copy.kept):
+            if pressed or copy.blank or 4 * copy.live <= 3 * _rows_held(copy, copy.kept):
                 self._cut(copy)
         if self._admission.fragmented and time.monotonic() >= self._repack_after:
             await self._repack()
@@ -132,6 +140,7 @@ class Compaction:
             movable = [copy for copy in group if copy in segment.copies and self._is_movable(copy)]
             for copy in movable:
                 self._cut(copy)
+                copy.blank_on_disk = False
             if disk is self._data_dir.disk:
                 await self._data_dir.rewrite(movable)
             else:  # back in DRAM and smaller, they are spilled again if need be

@@ -58,6 +58,8 @@ class Copy(msgspec.Struct, gc=False, eq=False):
     live: int = 0  # rows that the catalog still needs
     dead: bytes | None = None  # marks the others, if there are any
     was_read: bool = False
+    blank: dict[str, bytes] | None = None  # by field: marks the live rows whose value is dead
+    blank_on_disk: bool = False  # whether `disk` still has such values
 
     @property
     def lost(self) -> bool:
@@ -154,8 +156,10 @@ class Inventory:
         runs = self._upstream.upcoming(open_only=open_only)
         return ((copy, row, count) for id, row, count in runs if (copy := self.by_id.get(id)) is not None)
 
-    def thin(self, id: int, dead: bytes) -> None:
+    def thin(self, id: int, dead: bytes, blank: dict[str, bytes]) -> None:
         if (copy := self.by_id.get(id)) is not None:
+            if blank and blank != copy.blank:
+                copy.blank, copy.blank_on_disk = blank, copy.disk is not None
             copy.dead, copy.live = dead, dead.count(0)
             self.frayed.add(copy)
             for stripe in [s for s in self.stripes.get(copy, {}).values() if not any_live(s.kept, dead)]:
@@ -280,13 +284,14 @@ class Inventory:
             copy.offset = new
 
     def cut(self, copy: Copy, dead: bytes) -> None:
-        """Remove the dead rows of a resident copy that is not in use. Raises `ProtocolError` if it is malformed."""
+        """Remove what is dead in a resident copy that is not in use. Raises `ProtocolError` if it is malformed."""
         before = copy.kept or range(copy.rows)
         kept = [row for row in before if not dead[row]]
-        if len(kept) < len(before):
-            nbytes = cut(self.memory(copy), [bisect_left(before, row) for row in kept])
-            self.free(copy.offset + nbytes, copy.nbytes - nbytes)
-            copy.nbytes, copy.kept = nbytes, kept
+        if len(kept) < len(before) or copy.blank:
+            blank = {name: [marks[row] for row in kept] for name, marks in (copy.blank or {}).items()}
+            if (nbytes := cut(self.memory(copy), [bisect_left(before, row) for row in kept], blank)) < copy.nbytes:
+                self.free(copy.offset + nbytes, copy.nbytes - nbytes)
+            copy.nbytes, copy.kept = nbytes, kept if len(kept) < copy.rows else None
 
     def locate(self, copy: Copy) -> Location:
         """For a reader, who has it pinned."""
