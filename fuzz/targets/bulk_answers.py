@@ -18,6 +18,7 @@ from fuzz.targets.samples import ROWS, plan_for, read, units
 from streamq.net import bulk
 from streamq.net import frames as f
 from streamq.net.excerpts import Cutting
+from streamq.net.records import LENGTH
 from streamq.protocol import messages as p
 from streamq.units.format import UnitView
 
@@ -48,7 +49,7 @@ def run(data: bytes) -> bool:
 def _framed(item: bytes) -> bytes:
     with contextlib.suppress(*MALFORMED):
         return msgspec.msgpack.decode(item, type=bytes)
-    return f.LENGTH.pack(len(item)) + item
+    return LENGTH.pack(len(item)) + item
 
 
 class _Paired(bulk.BulkConnection):

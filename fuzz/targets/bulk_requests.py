@@ -20,6 +20,7 @@ from fuzz.targets.engines import Client, engine_here, scratch
 from streamq.engine.node.bulk_server import BulkServer, _Caller
 from streamq.net import frames as f
 from streamq.net.access import seal
+from streamq.net.records import LENGTH
 from streamq.protocol import messages as p
 
 _SPACE = 4096  # that the writer has been granted
@@ -65,7 +66,10 @@ async def _serve(data: bytes, directory: Path) -> bool:
             caller._records = records_on(theirs)
             try:
                 with theirs, server.threads, contextlib.suppress(ConnectionError):
-                    await caller._converse()
+                    try:
+                        await caller._converse()
+                    finally:
+                        asyncio.get_running_loop().remove_reader(theirs)
             finally:
                 answered = await answers
             caller._let_go()
@@ -79,7 +83,7 @@ def _framed(item: bytes, key: bytes) -> bytes:
         if isinstance(request, bytes):
             return request
         return p.frame(f.Open(request.grant, request.seal or seal(key, request.grant), request.fabric))
-    return f.LENGTH.pack(len(item)) + item
+    return LENGTH.pack(len(item)) + item
 
 
 async def _everything(sock: socket.socket) -> bytes:

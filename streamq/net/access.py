@@ -23,8 +23,13 @@ def _stretch(token: str) -> bytes:
     return hashlib.pbkdf2_hmac("sha256", token.encode(errors="surrogatepass"), b"streamq token 1", _ROUNDS)
 
 
-def seal(key: bytes, message: bytes) -> bytes:
+def mac(key: bytes, message: bytes) -> bytes:
     return hmac.digest(key, message, "sha256")
+
+
+def seal(key: bytes, message: bytes) -> bytes:
+    """For grants, of which each remote read has one. Keyed BLAKE2 takes a fraction of the time of `mac`."""
+    return hashlib.blake2b(message, key=key, digest_size=SEAL_BYTES).digest()
 
 
 def is_sealed(key: bytes, message: bytes, claimed: bytes) -> bool:
@@ -32,7 +37,7 @@ def is_sealed(key: bytes, message: bytes, claimed: bytes) -> bool:
 
 
 def bulk_key(key: bytes) -> bytes:
-    return seal(key, b"bulk")
+    return mac(key, b"bulk")
 
 
 def curve_pair(key: bytes, side: bytes) -> tuple[bytes, bytes]:
@@ -40,5 +45,5 @@ def curve_pair(key: bytes, side: bytes) -> tuple[bytes, bytes]:
     import zmq
     from zmq.utils import z85
 
-    secret = z85.encode(seal(key, b"curve " + side))
+    secret = z85.encode(mac(key, b"curve " + side))
     return zmq.curve_public(secret), secret

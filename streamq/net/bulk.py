@@ -1,4 +1,4 @@
-"""The reader's and the writer's end of bulk connections. Everything here blocks."""
+"""The reader's and the writer's end of bulk connections. All but `begin` and `poll` may block."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _TRIES_MAX = 4  # in a row, on connections that each broke with nothing gained
 _IDLE_PER_HOLDER_MAX = 32  # fewer than are in use at once, and the rest would each leave a port in TIME_WAIT
 _IDLE_MAX = 256
 _THREADS_MAX = 32
-_READ_BYTES_MAX = 1 << 24
+_AT_ONCE_BYTES_MAX = 8192  # of a grant. The socket of an idle connection takes that much without blocking
 _RANGES_PER_PULL_MAX = 1 << 20
 
 T = TypeVar("T")
@@ -63,17 +63,23 @@ class BulkConnection:
         self._in_time(self.records.send(deque([memoryview(p.frame(message)), *payload])))
 
     def expect(self, kind: type[A]) -> A:
-        while True:
-            try:
-                answer = f.decode_answer(self._read(f.LENGTH.unpack(self._read(f.LENGTH.size))[0]))
-            except (msgspec.DecodeError, RecursionError, ValueError) as error:
-                raise ProtocolError(f"malformed bulk frame: {error}") from None
-            if isinstance(answer, kind):
-                return answer
-            if isinstance(answer, f.Damage):
-                raise Garbled
-            if not isinstance(answer, f.Busy):
-                raise answer.error() if isinstance(answer, p.Failure) else ProtocolError("unexpected bulk frame")
+        while not isinstance(answer := self.poll(kind, 0), kind):
+            self._in_time(answer is not None)
+        return answer
+
+    def poll(self, kind: type[A], flags: int) -> A | f.Busy | None:
+        """None if no whole answer has come."""
+        if (frame := self.records.receive_frame(1 << 32, flags)) is None:
+            return None
+        try:
+            answer = f.decode_answer(frame)
+        except (msgspec.DecodeError, RecursionError, ValueError) as error:
+            raise ProtocolError(f"malformed bulk frame: {error}") from None
+        if isinstance(answer, (kind, f.Busy)):
+            return answer
+        if isinstance(answer, f.Damage):
+            raise Garbled
+        raise answer.error() if isinstance(answer, p.Failure) else ProtocolError("unexpected bulk frame")
 
     def fill(self, views: deque[memoryview]) -> None:
         self._in_time(self.records.receive(views))
@@ -81,13 +87,6 @@ class BulkConnection:
     def _in_time(self, done: bool) -> None:
         if not done:
             raise TimeoutError(f"nothing moved for {self.timeout_s:g} s")
-
-    def _read(self, nbytes: int) -> bytearray:
-        """A length is only the peer's word, so the buffer grows as the bytes come."""
-        self.fill(deque([memoryview(data := bytearray(min(nbytes, _READ_BYTES_MAX)))]))
-        while len(data) < nbytes:
-            data += self._read(min(nbytes - len(data), _READ_BYTES_MAX))
-        return data
 
     def _authenticate(self, key: bytes, encrypt: bool) -> Records:
         from streamq.net.handshake import HELLO, OFFER_BYTES, Handshake  # cryptography loads only in a cluster
@@ -145,11 +144,14 @@ class OpenGrant:
         """With `confirm`, raise unless the units were in place until now: a read by another path relies on that."""
         if not self._open and not confirm:
             return
+        if self._open and self.opened.inline:
+            self._open = False
+            self.bulk.give_back(self._connection)
+            return
         with contextlib.nullcontext() if confirm else contextlib.suppress(Unreachable), self._guard():
-            if not self.opened.inline:
-                self._connection.send(f.Done(confirm))
-                if confirm:
-                    self._connection.expect(f.Ready)
+            self._connection.send(f.Done(confirm))
+            if confirm:
+                self._connection.expect(f.Ready)
             self._open = False
             self.bulk.give_back(self._connection)
 
@@ -191,6 +193,17 @@ class BulkPool:
         connection, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
         return OpenGrant(self, network, holder, connection, opened)
 
+    def begin(self, network: p.Network, holder: p.Holder) -> BulkConnection | None:
+        """Ask for an `Opened` on an idle connection, if there is one that works."""
+        if len(holder.grant) > _AT_ONCE_BYTES_MAX or (connection := self._take(_address(network, holder))) is None:
+            return None
+        try:
+            connection.send(f.Open(holder.grant, holder.seal, self._fabric))
+        except OSError:
+            f.hang_up(connection.socket)
+            return None
+        return connection
+
     def push(self, network: p.Network, offset: int, views: Sequence[memoryview]) -> None:
         """Fill space that the catalog's own store has granted."""
         request = f.Push(network.writer, offset, sum(map(len, views)))
@@ -221,6 +234,10 @@ class BulkPool:
                 self._pop(next(iter(self._idle)), 0).socket.close()
         self._threads.shutdown()
 
+    def _take(self, address: Address) -> BulkConnection | None:
+        with self._lock:
+            return self._pop(address, -1) if address in self._idle else None
+
     def _pop(self, address: Address, index: int) -> BulkConnection:
         connection = self._idle[address].pop(index)
         self._count -= 1
@@ -232,10 +249,9 @@ class BulkPool:
         self, network: p.Network, holder: p.Holder, request: p.Message, payload: Sequence[memoryview], kind: type[A]
     ) -> tuple[BulkConnection, A]:
         """A connection from the pool may have been closed while it lay there, and any may be damaged: try another."""
-        address, tries = (holder.host or network.catalog_host, holder.port), 0
+        address, tries = _address(network, holder), 0
         while True:
-            with self._lock:
-                connection = pooled = self._pop(address, -1) if address in self._idle else None
+            connection = pooled = self._take(address)
             try:
                 connection = connection or BulkConnection(address, network.key, network.timeout_s, network.encrypt)
                 connection.send(request, *payload)
@@ -250,6 +266,10 @@ class BulkPool:
                     raise Unreachable.at(holder, address, error) from None
                 if isinstance(error, Garbled):
                     _warn(holder, error)
+
+
+def _address(network: p.Network, holder: p.Holder) -> Address:
+    return holder.host or network.catalog_host, holder.port
 
 
 def _warn(holder: p.Holder, error: Garbled) -> None:

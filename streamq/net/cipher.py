@@ -5,14 +5,18 @@ Each direction has its own key, and a record's number is its nonce, so none can 
 
 from __future__ import annotations
 
+import mmap
+from collections import deque
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from streamq.net.records import EMPTY, TAG_BYTES
+from streamq.net.records import EMPTY, RECORD_BYTES_MAX, TAG_BYTES
 
-_RECORDS_PER_KEY = 1 << 18  # well within what one AES-GCM key may safely encrypt
+_RECORDS_PER_KEY = 1 << 16  # well within what one AES-GCM key may safely encrypt
+_buffers: deque[memoryview] = deque(maxlen=16)  # that no connection is using. Fresh pages would cost more than AES
 
 
 def derive(secret: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
@@ -31,9 +35,12 @@ class Cipher:
         return room
 
     def room_for(self, plain: memoryview) -> list[memoryview]:
-        if len(self._buffer) < (nbytes := len(plain) + TAG_BYTES):
-            self._buffer = memoryview(bytearray(nbytes))
-        return [self._buffer[:nbytes]]
+        if not self._buffer:
+            try:
+                self._buffer = _buffers.pop()
+            except IndexError:
+                self._buffer = memoryview(mmap.mmap(-1, RECORD_BYTES_MAX + TAG_BYTES, mmap.MAP_PRIVATE))
+        return [self._buffer[: len(plain) + TAG_BYTES]]
 
     def open(self, room: list[memoryview], plain: memoryview) -> bool:
         nonce = self._next_nonce()
@@ -44,6 +51,8 @@ class Cipher:
         return True
 
     def rest(self) -> None:
+        if self._buffer:
+            _buffers.append(self._buffer)
         self._buffer = EMPTY
 
     def _next_nonce(self) -> bytes:

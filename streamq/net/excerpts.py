@@ -36,9 +36,9 @@ class Cutting:
         pairs = zip(self.layout.columns, self.spans, strict=True)
         self.tensor_bytes: int = sum([end - start for column, (start, end) in pairs if column.kind in _TENSORS])
 
-    def cells(self, inline: bool) -> bytes:
+    def cells(self, inline: bool) -> bytearray:
         pairs = zip(self.layout.columns, self.spans, strict=True)
-        return b"".join(
+        return bytearray().join(
             [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in _TENSORS]
         )
 
@@ -56,7 +56,7 @@ class ExcerptView:
             raise ProtocolError("malformed excerpt: its table and its layout disagree")
         self._nbytes = head.nbytes if opened.lent is None else sys.maxsize  # a lent unit may go on in HBM
         self.memory, self.table = (
-            memoryview(bytearray(head.cells)),
+            memoryview(head.cells),
             memoryview(head.table if columns else b"").cast("q"),
         )
         self.stride = len(self.table) // (columns or 1)

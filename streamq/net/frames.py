@@ -14,8 +14,7 @@ import msgspec
 
 from streamq.protocol.messages import Count, Fabric, Failure, Message, Positive
 
-LENGTH = struct.Struct("<I")
-INLINE_BYTES_MAX = 128 * 1024  # less than this comes with the heads, which saves a round trip
+INLINE_BYTES_MAX = 252 * 1024  # less than this comes with the heads, which saves a round trip
 
 
 class Excerpt(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -65,7 +64,7 @@ class Head(msgspec.Struct, array_like=True, gc=False):
 
     layout: int
     table: bytes
-    cells: bytes
+    cells: bytearray
     nbytes: int  # of the unit
     offset: int | None  # of the unit in the holder's arena, if it is there
     kept: list[int] | None = None  # for a unit that is taken as it is

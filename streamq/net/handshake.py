@@ -18,7 +18,7 @@ from typing import Literal
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from streamq.errors import AuthError
-from streamq.net.access import seal
+from streamq.net.access import mac
 from streamq.net.cipher import Cipher, derive
 from streamq.net.records import Checksum, Records
 from streamq.protocol.messages import GREETING, VERSION
@@ -36,11 +36,11 @@ class Handshake:
         self.offer = bytes([encrypt]) + self._private.public_key().public_bytes_raw()
 
     def proof(self, theirs: bytes) -> bytes:
-        return seal(self._key, self._side + self.offer + theirs)
+        return mac(self._key, self._side + self.offer + theirs)
 
     def finish(self, sock: socket.socket, theirs: bytes, proof: bytes) -> Records:
         """The connection is encrypted unless neither side wants that."""
-        if not hmac.compare_digest(proof, seal(self._key, self._other + theirs + self.offer)):
+        if not hmac.compare_digest(proof, mac(self._key, self._other + theirs + self.offer)):
             raise AuthError("it has another token, or the network damaged the handshake")
         if not (self.offer[0] or theirs[0]):
             return Records(sock, Checksum(), Checksum())

@@ -12,13 +12,16 @@ from typing import Protocol
 
 from xxhash import xxh3_128_digest
 
+from streamq.errors import ProtocolError
 from streamq.sizes import KiB
 
 HEADER = struct.Struct("<Ii")  # with the inverse, a damaged length is noticed at once, and not after a wait for more
+LENGTH = struct.Struct("<I")  # of a frame
 TAG_BYTES = 16
 RECORD_BYTES_MAX = 256 * KiB
 _ALONE_BYTES_MIN = 32 * KiB  # shorter views are joined, since a copy costs less than a record of their own
-_NOSIGNAL, _WAITALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)  # plain integers are quicker than enums
+# Plain integers are quicker than enums.
+DONTWAIT, _NOSIGNAL, _WAITALL = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 EMPTY = memoryview(b"")
 
 
@@ -79,6 +82,7 @@ class Records:
         self._room: list[memoryview] = []
         self._plain = EMPTY  # where that record is opened
         self._spare = EMPTY  # checked bytes that no view has taken yet
+        self._begun = bytearray()  # of a frame that takes several records
 
     def send(self, views: deque[memoryview], flags: int = 0) -> bool:
         while pump(self._socket, self._unsent, True, flags):
@@ -94,33 +98,55 @@ class Records:
         while views:
             if self._spare or not views[0]:
                 self._spare = _scatter(self._spare, views)
-            elif not pump(self._socket, self._awaited, False, flags):
+            elif (plain := self._next(views[0], flags)) is None:
                 return False
-            elif self._room:
-                self._open(views)
-            else:
-                self._make_room(views[0])
-        self._inward.rest()
+            elif len(plain) > len(views[0]):
+                self._spare = plain
+            elif rest := views.popleft()[len(plain) :]:
+                views.appendleft(rest)
         return True
 
-    def _make_room(self, view: memoryview) -> None:
-        nbytes, inverse = HEADER.unpack(self._header)
-        if inverse != ~nbytes or not 0 < nbytes <= RECORD_BYTES_MAX:
-            raise Garbled
-        self._plain = view[:nbytes] if nbytes <= len(view) else memoryview(bytearray(nbytes))
-        self._room = self._inward.room_for(self._plain)
-        self._awaited += self._room
+    def receive_frame(self, bytes_max: int, flags: int = 0) -> memoryview | None:
+        """What follows a length. That is only the peer's word, so memory is taken as the bytes come."""
+        while (plain := self._spare or self._next(EMPTY, flags)) is not None:
+            self._spare = EMPTY
+            if self._begun:
+                self._begun += plain
+            if len(data := self._begun or plain) >= LENGTH.size:
+                if (length := LENGTH.unpack_from(data)[0]) > bytes_max:
+                    raise ProtocolError(f"a bulk frame of {length} bytes is over the limit of {bytes_max}")
+                if (end := LENGTH.size + length) <= len(data):
+                    whole, self._begun = memoryview(data), bytearray()
+                    self._spare = whole[end:] or EMPTY
+                    return whole[LENGTH.size : end]
+            if not self._begun:
+                self._begun += plain
+        return None
 
-    def _open(self, views: deque[memoryview]) -> None:
+    @property
+    def has_spare(self) -> bool:
+        return bool(self._spare)
+
+    def _next(self, view: memoryview, flags: int) -> memoryview | None:
+        """The next record's bytes, which are at the front of `view` if they fit there."""
+        if not self._room:
+            if not pump(self._socket, self._awaited, False, flags):
+                return None
+            nbytes, inverse = HEADER.unpack(self._header)
+            if inverse != ~nbytes or not 0 < nbytes <= RECORD_BYTES_MAX:
+                raise Garbled
+            self._plain = view[:nbytes] if nbytes <= len(view) else memoryview(bytearray(nbytes))
+            self._room = self._inward.room_for(self._plain)
+            self._awaited += self._room
+        if not pump(self._socket, self._awaited, False, flags):
+            return None
         plain, room, self._plain, self._room = self._plain, self._room, EMPTY, []
         if not self._inward.open(room, plain):
             plain[:] = bytes(len(plain))
             raise Garbled
+        self._inward.rest()
         self._awaited.append(self._header)
-        if len(plain) > len(views[0]):
-            self._spare = plain
-        elif rest := views.popleft()[len(plain) :]:
-            views.appendleft(rest)
+        return plain
 
 
 def _take_record(views: deque[memoryview]) -> memoryview:

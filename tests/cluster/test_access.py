@@ -18,6 +18,7 @@ from streamq.net import frames as f
 from streamq.net.bulk import BulkConnection
 from streamq.net.excerpts import ExcerptView
 from streamq.net.handshake import HELLO, OFFER_BYTES, Handshake
+from streamq.net.records import LENGTH
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 from tests import support
@@ -42,7 +43,7 @@ class Control:
         assert self._file.read(p.GREETING.size) == p.greeting()
 
     def next(self):
-        (length,) = f.LENGTH.unpack(self._file.read(f.LENGTH.size))
+        (length,) = LENGTH.unpack(self._file.read(LENGTH.size))
         return msgspec.msgpack.decode(self._file.read(length), type=p.Notice | m.Joined)
 
     def ask(self, request):
@@ -116,7 +117,7 @@ def rest_of(sock):
 
 
 def framed(body):
-    return f.LENGTH.pack(len(body)) + body
+    return LENGTH.pack(len(body)) + body
 
 
 @pytest.mark.parametrize("host", [1, 3], ids=["beside-a-store", "elsewhere"])
@@ -249,11 +250,11 @@ async def test_a_writer_fills_only_the_space_that_it_was_granted(peer, table):
 MALFORMED = {
     "empty": framed(b""),
     "noise": framed(random.Random(0).randbytes(999)),
-    "too-long": f.LENGTH.pack(p.MESSAGE_BYTES_MAX + 1),
+    "too-long": LENGTH.pack(p.MESSAGE_BYTES_MAX + 1),
     "unknown": framed(msgspec.msgpack.encode(["Nonsense", 1])),
     "deep": framed(b"\x95\xa4Done\xc2" + b"\x91" * 100_000),
     "negative": framed(msgspec.msgpack.encode(["Pull", [[0, -8, 8]]])),
-    "cut-short": framed(p.frame(f.Open(bytes(99), bytes(32)))[f.LENGTH.size : 40]),
+    "cut-short": framed(p.frame(f.Open(bytes(99), bytes(32)))[LENGTH.size : 40]),
 }
 
 

@@ -11,6 +11,7 @@ from streamq.client.batch.contents import Contents
 from streamq.client.connection.link import Hold
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import in_thread
+from streamq.client.read.from_nodes import Grants, open_ahead
 from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
@@ -29,11 +30,16 @@ def slot_for(into: torch.Tensor | None, copy: bool) -> UserSlot | None:
     return None if into is None else UserSlot(into)
 
 
-def _is_heavy(plan: p.Plan) -> bool:
+def _is_heavy(plan: p.Plan, grants: Grants) -> bool:
     """Whether landing it on the event loop could hold that up. Many rows may share one blob."""
-    if not all(type(unit) is p.InArena for unit in plan.units):
-        return True
-    sizes = [unit.nbytes for unit in plan.units]  # type: ignore[union-attr]
+    sizes = []
+    for unit in plan.units:
+        if type(unit) is p.InArena:
+            sizes.append(unit.nbytes)
+        elif type(unit) is p.AtNode and unit.holder in grants and (opened := grants[unit.holder].opened).inline:
+            sizes.append(sum([len(head.cells) for head in opened.heads[unit.excerpt : unit.excerpt + 1]]))
+        else:
+            return True
     return sum(sizes) + sum(sizes[index] for index in plan.shared) * len(plan.keys) > ON_LOOP_BYTES_MAX
 
 
@@ -49,11 +55,16 @@ async def read(
             if not isinstance(plan := await channel.call(request), p.Plan):
                 return None
             hold = Hold(channel.link, p.Release(plan.id))
-            land = partial(reader.land, hold, plan, slot, copy, **options)
-            blocks = card is not None or plan.holders or _is_heavy(plan)
+            grants: Grants = {}
+            land = partial(reader.land, hold, plan, slot, copy, grants=grants, **options)
             try:
+                if plan.holders and not (card or reader.router.fabric) and (network := hold.link.welcome.network):
+                    await open_ahead(reader.bulk, network, plan, grants)
+                blocks = card is not None or _is_heavy(plan, grants)
                 return recovery.landed(await in_thread(reader.threads, land) if blocks else land())
             except BaseException:
+                for grant in grants.values():
+                    grant.close()
                 hold.end()
                 raise
         except StreamqError as error:

@@ -19,7 +19,7 @@ from streamq.client.batch.resolve import Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
 from streamq.client.read.from_disk import read_spilled
-from streamq.client.read.from_nodes import open_excerpts
+from streamq.client.read.from_nodes import Grants, open_excerpts
 from streamq.client.read.leaves import LeafLanding
 from streamq.client.read.slots import Slot
 from streamq.devices import Device
@@ -108,6 +108,7 @@ class Reader:
         copy: bool,
         layouts: Mapping[str, Layout] | None = None,
         wanted: Sequence[Field] | None = None,
+        grants: Grants | None = None,
     ) -> Contents:
         """`hold` pins the plan's units, and ends when they are no longer needed."""
         link = hold.link
@@ -122,7 +123,7 @@ class Reader:
             near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
             if not plan.holders:
                 return _reported(hold, self._copy(link, plan, near, [], slot, layouts, wanted))
-            with open_excerpts(self.bulk, link.welcome.network, plan) as far:
+            with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
                 return _reported(hold, self._copy(link, plan, near, far, slot, layouts, wanted))
         finally:
             hold.end()

@@ -27,7 +27,7 @@ from streamq.errors import AuthError, ProtocolError, Replan, SampleLost, Streamq
 from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES, is_sealed
 from streamq.net.excerpts import Cutting
-from streamq.net.records import Garbled, Records, pump
+from streamq.net.records import DONTWAIT, Garbled, Records, pump
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, format_size
 from streamq.units.format import UnitView
@@ -37,7 +37,6 @@ _ON_THE_LOOP_BYTES_MAX = 1280 * KiB
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
 _THREADS = 16
 _SLOW_READ_S = 1.0
-_DONTWAIT = int(socket.MSG_DONTWAIT)
 T = TypeVar("T")
 
 
@@ -85,7 +84,9 @@ class _Caller:
         self.address = address
         self._server = server
         self._tiers = server.tiers
-        self._socket = sock
+        self._socket, self._fd = sock, sock.fileno()
+        self._frame: asyncio.Future[memoryview] | None = None  # the next request's, while that is awaited
+        self._listening = False
         self._loop = asyncio.get_running_loop()
         self._timeout_s = server.timeout_s
         self._pin: Pin[Copy] = server.tiers.inventory.pins.take(())
@@ -108,6 +109,7 @@ class _Caller:
             _log.exception("a bulk request failed inside the engine")
         finally:
             self._server.connections -= 1
+            self._loop.remove_reader(self._fd)
             f.hang_up(self._socket)
             self._let_go()
 
@@ -116,7 +118,7 @@ class _Caller:
 
         async def move(data: bytes | bytearray, sending: bool) -> None:
             views = deque([memoryview(data)])
-            while not pump(self._socket, views, sending, _DONTWAIT):
+            while not pump(self._socket, views, sending, DONTWAIT):
                 await self._ready(sending)
 
         handshake, proof = Handshake(b"holder", self._server.key, self._server.encrypt), bytes(SEAL_BYTES)
@@ -150,14 +152,30 @@ class _Caller:
             await self._send(p.Failure.of(0, error))
 
     async def _receive(self) -> f.Request:
-        (length,) = f.LENGTH.unpack(await self._read(f.LENGTH.size))
-        if length > p.MESSAGE_BYTES_MAX:
-            raise ProtocolError(f"a bulk frame of {length} bytes is over the limit of {p.MESSAGE_BYTES_MAX}")
+        frame = self._records.receive_frame(p.MESSAGE_BYTES_MAX, DONTWAIT) if self._records.has_spare else None
+        if frame is None:
+            self._frame = self._loop.create_future()
+            if not self._listening:
+                self._listening = True
+                self._loop.add_reader(self._fd, self._readable)
+            frame = await self._frame
         try:
-            request: f.Request = f.decode_request(await self._read(length))
+            request: f.Request = f.decode_request(frame)
         except (msgspec.DecodeError, RecursionError, ValueError) as error:
             raise ProtocolError(f"malformed bulk frame: {error}") from None
         return request
+
+    def _readable(self) -> None:
+        """It stays with the loop from one request to the next, unless bytes come while none is awaited."""
+        if self._frame is None or self._frame.done():
+            self._listening = False
+            self._loop.remove_reader(self._fd)
+            return
+        try:
+            if (frame := self._records.receive_frame(p.MESSAGE_BYTES_MAX, DONTWAIT)) is not None:
+                self._frame.set_result(frame)
+        except Exception as error:  # noqa: BLE001 - it is raised where the frame is awaited
+            self._frame.set_exception(error)
 
     async def _open(self, request: f.Open) -> None:
         self._let_go()
@@ -193,7 +211,7 @@ class _Caller:
         for copy, cutting in cuttings:
             offset, memory = None if copy.offset == NOWHERE else copy.offset, memories[copy]
             if cutting is None:
-                heads.append(f.Head(0, b"", b"", copy.nbytes, offset, copy.kept))
+                heads.append(f.Head(0, b"", bytearray(), copy.nbytes, offset, copy.kept))
             else:
                 layout = layouts.setdefault(cutting.layout.encoded, len(layouts))
                 heads.append(f.Head(layout, cutting.table, cutting.cells(inline), copy.nbytes, offset))
@@ -225,7 +243,7 @@ class _Caller:
         def beat() -> None:
             nonlocal timer
             with contextlib.suppress(OSError):
-                self._records.send(deque([memoryview(p.frame(f.Busy()))]), _DONTWAIT)
+                self._records.send(deque([memoryview(p.frame(f.Busy()))]), DONTWAIT)
             timer = self._loop.call_later(self._timeout_s / 4, beat)
 
         timer = self._loop.call_later(self._timeout_s / 4, beat)
@@ -268,10 +286,6 @@ class _Caller:
             self._loan = None
         self._pin.release()
 
-    async def _read(self, nbytes: int) -> bytearray:
-        await self._move([memoryview(data := bytearray(nbytes))], False)
-        return data
-
     async def _send(self, message: p.Message, payload: Iterable[memoryview] = ()) -> None:
         await self._move([memoryview(p.frame(message)), *payload], True)
 
@@ -279,18 +293,19 @@ class _Caller:
         views, large = deque(vectors), sum(map(len, vectors)) > _ON_THE_LOOP_BYTES_MAX
         move = self._records.send if sending else self._records.receive
         while not (
-            await self._loop.run_in_executor(self._server.threads, move, views) if large else move(views, _DONTWAIT)
+            await self._loop.run_in_executor(self._server.threads, move, views) if large else move(views, DONTWAIT)
         ):
             await self._ready(sending)
 
     async def _ready(self, sending: bool) -> None:
         loop, ready = self._loop, self._loop.create_future()
         add, remove = (loop.add_writer, loop.remove_writer) if sending else (loop.add_reader, loop.remove_reader)
-        add(self._socket, lambda: None if ready.done() else ready.set_result(None))
+        self._listening &= sending
+        add(self._fd, lambda: None if ready.done() else ready.set_result(None))
         try:
             await ready
         finally:
-            remove(self._socket)
+            remove(self._fd)
 
 
 def _grant_in(request: f.Open) -> f.Grant:
