@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,11 @@ def versions() -> dict[str, str]:
 def physical_cores() -> int:
     lists = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
     return len({siblings.read_text() for siblings in lists}) or 1
+
+
+def cpu_s(pid: int) -> float:
+    """Of another process, by the clock that `clock_getcpuclockid` would name."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def link_bytes() -> tuple[int, int]:

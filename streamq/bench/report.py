@@ -21,6 +21,7 @@ from streamq.bench.systems import (
     PINNED_COPY,
     RAW_SOCKET,
     STREAMQ,
+    UNENCRYPTED,
 )
 from streamq.bench.workloads.samples import MEMORY, SPEED
 
@@ -36,7 +37,8 @@ SPEEDUP_OVER_TRANSFER_QUEUE = {
     **{("backend", size): 1 for size in _SIZES},
     ("bulk", "288 MB"): 4,
     ("durable", "48 KB samples"): 10,
-    **{(f"{at}_roundtrip", size): 4 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
+    **{(f"{at}_roundtrip", size): 10 for at in _WRITERS for size in ["32 KB", "100 KB", "250 KB"]},
+    **{(f"{at}_roundtrip", "1 MB"): 7 for at in _WRITERS},
     **{(f"{at}_roundtrip", size): 3 for at in _WRITERS for size in ["10 MB", "40 MB"]},
     **{(f"{at}_rollout", "48 KB samples"): 20 for at in _WRITERS},
     **{(name, SPEED): goal for name, goal in _SAMPLE_GOALS.items()},
@@ -48,10 +50,11 @@ SPEEDUP_OVER_BASELINE = {
     **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
     **{("h2d", size): (PINNED_COPY, 0.85) for size in ["10 MB", "40 MB"]},
     ("h2d", "rollout batch"): (PER_FIELD, 5),
-    **{(f"{at}_read", size): (RAW_SOCKET, 0.8) for at in _WRITERS for size in ["10 MB", "40 MB"]},
+    **{(f"{at}_read", size): (RAW_SOCKET, 0.7) for at in _WRITERS for size in ["10 MB", "40 MB"]},
 }
 # What streamq's figure must stay under.
 CEILINGS = {
+    ("far_read", "32 KB"): 1,
     ("backlog", "memory at 1,000,000"): 600,
     ("spill", "peak memory"): 256 + 150,
     ("prefetch", "waiting"): 5,
@@ -108,6 +111,9 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
     if baseline in case:
         ratio = speedup(ours, case[baseline])
         yield Target(f"{name}: speed relative to {baseline}", f"at least {least}", ratio, ratio >= least)
+    if baseline == RAW_SOCKET and baseline in case and UNENCRYPTED in case:
+        ratio = speedup(case[UNENCRYPTED], case[baseline])
+        yield Target(f"{name}, unencrypted: speed relative to {baseline}", "at least 0.9", ratio, ratio >= 0.9)
     if name == "roundtrip, 40 MB" and COPIES in case:
         ratio = ours.value / case[COPIES].value
         yield Target(f"{name}: time relative to {COPIES}", "at most 1.2", ratio, ratio <= 1.2)

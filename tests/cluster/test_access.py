@@ -188,7 +188,8 @@ async def test_a_reader_tells_nothing_to_a_holder_without_the_token(shared):
 async def test_a_reader_gets_only_the_rows_and_fields_of_its_grant(peer, table):
     holder = peer.holder(table, ["k1"], ["x"])
     connection, opened = peer.opened(holder)
-    start, end = ExcerptView(opened, 0).span(0)
+    view = ExcerptView(opened, 0)
+    start, end = max(map(view.span, range(len(view.layout.columns))), key=lambda span: span[1] - span[0])
     assert b"other" not in msgspec.msgpack.encode(opened)
     connection.send(f.Pull([(0, start, end - start)]))
     connection.expect(f.Ready)

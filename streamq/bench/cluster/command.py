@@ -20,6 +20,7 @@ from streamq.bench.systems import SYSTEMS
 _WORKLOADS = [*transfers.WORKLOADS, "crowd"]
 _METHODS = {
     "far_roundtrip": "The writer is on the far host, beside the servers, so only the read crosses the link.",
+    "far_read_cpu": "Processor time of the reader, the nodes and their kernel calls, on both hosts together.",
     "near_roundtrip": "The writer is the reader, on the near host, so the put and the read both cross the link.",
 }
 
@@ -34,8 +35,8 @@ def main(arguments: list[str]) -> int:
     add("--path", choices=["tcp", "fabric"], default="tcp", help="how streamq reads")
     add("--fabric", metavar="KIND", default="rdma", help="for --path fabric: rdma, ascend or tcp")
     add("--device", type=accelerator.present, default="cpu", help="where round trips land, such as npu:0 or cuda:0")
-    add("--clients", type=int, default=2000, help="in the crowd")
-    add("--stores", type=int, nargs="+", default=[16, 0], help="that the crowd is spread over; 0 for none")
+    add("--clients", type=int, default=8192, help="in the crowd")
+    add("--stores", type=int, nargs="+", default=[64], help="that the crowd is spread over; 0 for none")
     add("--quick", action="store_true", help="fewer repeats")
     add("--json", type=Path, metavar="FILE", help="also write the figures, hardware and versions here")
     add("--sandboxed", action="store_true", help=argparse.SUPPRESS)

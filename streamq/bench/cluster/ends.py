@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from abc import abstractmethod
 from contextlib import AsyncExitStack
 from functools import partial
@@ -12,15 +13,24 @@ import numpy as np
 import torch
 
 import streamq
-from streamq.bench import data
+from streamq.bench import data, machine
 from streamq.bench.data import BATCH_SIZE
 from streamq.bench.drivers import Buffer, Queue, Store
-from streamq.bench.systems import DROP_IN, RAW_SOCKET, STREAMQ, SYSTEMS, TRANSFER_QUEUE, TRANSFER_QUEUE_SHARDED
+from streamq.bench.systems import (
+    DROP_IN,
+    RAW_SOCKET,
+    STREAMQ,
+    SYSTEMS,
+    TRANSFER_QUEUE,
+    TRANSFER_QUEUE_SHARDED,
+    UNENCRYPTED,
+)
 from streamq.bench.systems.copies import CopiedSamples
 from streamq.bench.systems.streamq import Landing, Rollouts, Samples, host_slot
 
 LABELS = {
     "streamq": STREAMQ,
+    "unencrypted": UNENCRYPTED,
     "drop_in": DROP_IN,
     "transferqueue": TRANSFER_QUEUE,
     "transferqueue_sharded": TRANSFER_QUEUE_SHARDED,
@@ -39,7 +49,7 @@ def end_of(system: str, options: Options) -> "End":
     if system.startswith("transferqueue"):
         os.environ.update(SYSTEMS[system].environment)
         return TransferQueue(options, 2 if system.endswith("sharded") else 1)
-    return {"streamq": Streamq, "drop_in": DropIn, "socket": RawSocket}[system](options)
+    return {"streamq": Streamq, "unencrypted": Unencrypted, "drop_in": DropIn, "socket": RawSocket}[system](options)
 
 
 class End(Store):
@@ -60,6 +70,10 @@ class End(Store):
     async def begin(self, table: data.Table) -> None:
         """Get ready to put or to read this table."""
 
+    async def cpu_s(self) -> float:
+        """Of this end's processes. TransferQueue's servers are Ray's, and are not counted."""
+        return time.process_time()
+
     async def queue(self, stack: AsyncExitStack, batches_held: int) -> Queue:
         """A producer holds no batches."""
         raise NotImplementedError
@@ -70,16 +84,28 @@ class End(Store):
 
 
 class Streamq(End, Landing):
+    _ENCRYPT = True
+    _node_pid: int | None = None
+
     async def serve(self, stack: AsyncExitStack, ip: str) -> str:
-        await self._open(stack, streamq.start(memory=_MEMORY, listen=f"tcp://{ip}:0", fabric=self.options.fabric))
+        await self._start(stack, listen=f"tcp://{ip}:0")
         return self.client.address
 
     async def attach(self, stack: AsyncExitStack, contact: str) -> None:
         if self.options.with_store:
-            await self._open(stack, streamq.start(memory=_MEMORY, join=contact, fabric=self.options.fabric))
+            await self._start(stack, join=contact)
         else:
             paths = ["fabric" if self.options.fabric else "tcp"]
             await self._open(stack, streamq.connect(contact, paths=paths, fabric=self.options.fabric))
+
+    async def cpu_s(self) -> float:
+        return time.process_time() + (machine.cpu_s(self._node_pid) if self._node_pid else 0)
+
+    async def _start(self, stack: AsyncExitStack, **role: Any) -> None:
+        await self._open(
+            stack, streamq.start(memory=_MEMORY, fabric=self.options.fabric, encrypt=self._ENCRYPT, **role)
+        )
+        self._node_pid = [*(await self.client.stats())["cluster"]["nodes"].values()][-1]["pid"]
 
     async def _open(self, stack: AsyncExitStack, opening: Any) -> None:
         self.client = await stack.enter_async_context(opening)
@@ -95,6 +121,10 @@ class Streamq(End, Landing):
 
     def buffer(self, room_bytes: int) -> Buffer:
         return Samples(self.client, room_bytes)
+
+
+class Unencrypted(Streamq):
+    _ENCRYPT = False
 
 
 class DropIn(Streamq):

@@ -39,6 +39,9 @@ class Agent:
         _, put_s = await timed(self._end.put(self._table.keys, self._table.columns))
         return self._end.meta, put_s
 
+    async def cpu_s(self) -> float:
+        return await self._end.cpu_s()
+
     async def delete(self) -> None:
         await self._end.delete(self._table.keys)
 

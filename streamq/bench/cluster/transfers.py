@@ -14,11 +14,12 @@ from streamq.bench import accelerator, data, heavy, machine
 from streamq.bench.cluster import ends, hosts
 from streamq.bench.drivers import Buffer, Queue
 from streamq.bench.results import Figure
-from streamq.bench.systems import DROP_IN, RAW_SOCKET, STREAMQ
+from streamq.bench.systems import DROP_IN, RAW_SOCKET, STREAMQ, UNENCRYPTED
 from streamq.bench.workloads import host, samples
 from streamq.bench.workloads.timing import repeat, timed
 
 _STEPS_PER_TURN = 4  # the first only wakes the system
+_WEIGHED_BYTES_MIN, _WEIGHED_READS = 10_000_000, 5
 _MOST_SHRINKING = 16  # equal values and wide integers cross the link in fewer bytes than were put
 
 
@@ -57,10 +58,21 @@ class Pair:
         read_s = perf_counter() - start
         self._check_link(before, self._nbytes)
         table.check(self.near.rows(batch))
-        self.paths.update(choice.path for choice in (batch.paths if self.label == STREAMQ else ()))
+        self.paths.update(choice.path for choice in (batch.paths if self.label.startswith(STREAMQ) else ()))
         del batch
         await self.near.delete(table.keys) if self.visiting else self.far("delete")
         return put_s * 1e3, read_s * 1e3
+
+    async def cpu_s_per_gb(self) -> float:
+        """Of both hosts together, over several reads of what the far one has put."""
+        self._table.advance()
+        self.near.meta, _ = self.far("put")
+        before = self.far("cpu_s") + await self.near.cpu_s()
+        for _ in range(_WEIGHED_READS):
+            await self.near.get(self._table.keys)
+        used_s = await self.near.cpu_s() + self.far("cpu_s") - before
+        self.far("delete")
+        return float(used_s / (_WEIGHED_READS * self._nbytes / 1e9))
 
     async def rollout_rate(self, queue: Queue) -> float:
         """From the word to start until the last batch has landed, and then the time to free them all."""
@@ -91,7 +103,7 @@ class Pair:
 
     def _check_link(self, before: tuple[int, int], nbytes: int) -> None:
         received, sent = (now - then for now, then in zip(machine.link_bytes(), before, strict=True))
-        by_passes_kernel = self.label in (STREAMQ, DROP_IN) and self.near.options.fabric not in (None, "tcp")
+        by_passes_kernel = self.label.startswith(STREAMQ) and self.near.options.fabric not in (None, "tcp")
         if not by_passes_kernel and (received < nbytes or (self.visiting and sent < nbytes)):
             raise data.WrongResult(f"{self.label}: of {nbytes} bytes, {received} came over the link and {sent} went")
 
@@ -123,6 +135,10 @@ async def roundtrip(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterato
             if pair.label != RAW_SOCKET:
                 yield Figure.of(f"{prefix}_roundtrip", pair.label, case, "ms", [put + read for put, read in times])
             yield Figure.of(f"{prefix}_read", pair.label, case, "ms", [read for _, read in times], note)
+        weighed = {x: x.cpu_s_per_gb for x in pairs if x.label in (STREAMQ, UNENCRYPTED, RAW_SOCKET)}
+        if nbytes >= _WEIGHED_BYTES_MIN and prefix == "far":
+            for pair, costs in (await _in_turns(weighed, quick, warmups=0, least=6, fill_s=0)).items():
+                yield Figure.of("far_read_cpu", pair.label, case, "s/GB", costs)
 
 
 async def rollout(pairs: list[Pair], prefix: str, quick: bool) -> AsyncIterator[Figure]:

@@ -12,6 +12,7 @@ from streamq.bench import machine
 from streamq.bench.heavy import SHAPES
 
 STREAMQ = "streamq"
+UNENCRYPTED = "streamq, `encrypt=False`"
 IN_PLACE = "streamq, written in place, `copy=False`"
 DROP_IN = "streamq's drop-in"
 TRANSFER_QUEUE = "TransferQueue, 1 storage unit"

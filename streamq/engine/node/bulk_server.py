@@ -55,6 +55,7 @@ class BulkServer:
         self.reading: dict[_Caller, float] = {}  # those that have units pinned, and since when, the oldest first
 
     async def run(self) -> None:
+        bytes(2048 * KiB)  # once it has freed such a block, glibc keeps the pages of smaller ones, such as answers'
         with self.threads:
             while True:
                 try:
