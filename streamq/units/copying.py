@@ -37,9 +37,9 @@ Job = Callable[[], object]
 T = TypeVar("T")
 
 _helpers = Helpers(_THREADS_MAX - 1)
-_move_locked, _move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
-_move_locked.argtypes = _move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-_move_locked.restype = _move_unlocked.restype = None
+move_locked, _move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
+move_locked.argtypes = _move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+move_locked.restype = _move_unlocked.restype = None
 _move_ranges = ctypes.CDLL(None).process_vm_readv
 _move_ranges.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
 _move_ranges.restype = ctypes.c_ssize_t
@@ -199,7 +199,7 @@ def _take(queue: deque[T]) -> T | None:
 
 def _work(moves: deque[Move], joins: deque[Join]) -> None:
     while move := _take(moves):
-        (_move_locked if move[2] < UNLOCKED_BYTES_MIN else _move_unlocked)(*move)
+        (move_locked if move[2] < UNLOCKED_BYTES_MIN else _move_unlocked)(*move)
     if not joins:
         return
     with OneThread(), torch.inference_mode():  # the one mode that takes any tensor, whatever mode it was made in

@@ -26,8 +26,8 @@ from streamq.sizes import round_up
 VERSION = 2  # version 1 lacks the kinds from INDEX on, and is read as it is
 BLOB = ""  # the name of a blob's columns, which no field can have
 ALIGN = 64
-_MAGIC = b"SQUN"
-_HEADER = struct.Struct("<4sHHIIQ")
+MAGIC = b"SQUN"
+HEADER = struct.Struct("<4sHHIIQ")
 
 
 class Kind(enum.IntEnum):
@@ -75,8 +75,8 @@ def parse_layout(encoded: bytes) -> Layout:
         raise ProtocolError(f"malformed unit layout: {error}") from None
 
 
-def _table_offset(layout_bytes: int) -> int:
-    return round_up(_HEADER.size + layout_bytes, 8)
+def table_offset(layout_bytes: int) -> int:
+    return round_up(HEADER.size + layout_bytes, 8)
 
 
 def checked_bounds(bounds: list[int], count: int, nbytes: int) -> list[int]:
@@ -94,7 +94,7 @@ class Blueprint:
         self.rows = rows
         self.regions: list[tuple[int, int]] = []
         self._table: list[int] = []
-        end = _table_offset(len(layout.encoded)) + 8 * len(layout.columns) * (rows + 1)
+        end = table_offset(len(layout.encoded)) + 8 * len(layout.columns) * (rows + 1)
         for column in sizes:
             start = -(-end // ALIGN) * ALIGN
             self._table += accumulate(column, initial=start)
@@ -104,9 +104,9 @@ class Blueprint:
 
     def write_head(self, memory: memoryview) -> None:
         encoded = self.layout.encoded
-        _HEADER.pack_into(memory, 0, _MAGIC, VERSION, len(self.regions), self.rows, len(encoded), self.nbytes)
-        memory[_HEADER.size : _HEADER.size + len(encoded)] = encoded
-        start = _table_offset(len(encoded))
+        HEADER.pack_into(memory, 0, MAGIC, VERSION, len(self.regions), self.rows, len(encoded), self.nbytes)
+        memory[HEADER.size : HEADER.size + len(encoded)] = encoded
+        start = table_offset(len(encoded))
         memory[start : start + 8 * len(self._table)] = array("q", self._table).tobytes()
 
 
@@ -117,14 +117,14 @@ class UnitView:
 
     def __init__(self, memory: memoryview, tail_bytes: int = 0) -> None:
         """The unit may go on for `tail_bytes` beyond `memory`, on a card."""
-        if len(memory) < _HEADER.size:
+        if len(memory) < HEADER.size:
             raise ProtocolError("malformed unit: it is shorter than a header")
-        magic, version, columns, rows, layout_bytes, nbytes = _HEADER.unpack_from(memory)
-        if magic != _MAGIC:
+        magic, version, columns, rows, layout_bytes, nbytes = HEADER.unpack_from(memory)
+        if magic != MAGIC:
             raise ProtocolError("malformed unit: it has no header")
         if not 1 <= version <= VERSION:
             raise ProtocolError(f"unit format version {version} is not one that this streamq reads, 1 to {VERSION}")
-        start = _table_offset(layout_bytes)
+        start = table_offset(layout_bytes)
         end = start + 8 * columns * (rows + 1)
         if end > len(memory):
             raise ProtocolError("malformed unit: its table is cut short")
@@ -132,7 +132,7 @@ class UnitView:
         self.rows: int = rows
         self.stride: int = rows + 1
         self.nbytes: int = min(nbytes, len(memory) + tail_bytes)
-        self.layout = parse_layout(bytes(memory[_HEADER.size : _HEADER.size + layout_bytes]))
+        self.layout = parse_layout(bytes(memory[HEADER.size : HEADER.size + layout_bytes]))
         self.table = memory[start:end].cast("q")
         if len(self.layout.columns) != columns:
             raise ProtocolError("malformed unit: its header and its layout disagree")

@@ -40,6 +40,12 @@ class ValueCodec:
         leaves: list[Leaf] = []
         return Encoded(Lowering(self._allow_pickle, leaves).encode(value), leaves)
 
+    def without_leaves(self, value: object) -> bytes | None:
+        """Its cell, if that is known with no walk that `split` would have to repeat."""
+        if type(value) is Encoded:
+            return None if value.leaves else value.data
+        return pack_flat(value)
+
     def encode_plain(self, values: Sequence[object], types: set[type]) -> list[bytes] | None:
         """The cells of values of these types, if they are all plain and none is a leaf."""
         if not types <= PLAIN or (bytes in types and max(map(length_hint, values)) >= LEAF_BYTES_MIN):

@@ -27,6 +27,7 @@ from streamq.errors import BlobsMissing, Repeated, SchemaError, StorageError, St
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
+from streamq.units.blocks import draft_of
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROWING_MAX
 from streamq.units.pack import Draft
 from streamq.units.private_memory import HostPool
@@ -91,8 +92,8 @@ class _Ticket:
 
 
 @lru_cache(maxsize=256)
-def _field_names(names: tuple[str, ...]) -> list[str]:
-    return check_names(names, "field name")
+def _field_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(check_names(names, "field name"))
 
 
 class Coalescer:
@@ -114,6 +115,7 @@ class Coalescer:
         self._latest: dict[str, Write] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
+        self._lone = False  # writes have been coming one by one, so the next does not wait a turn for company
         self._reserving = self._committing = self._writing = 0
 
     @property
@@ -121,7 +123,7 @@ class Coalescer:
         return not (self._reserving or self._committing or self._behind is not None)
 
     def write(self, write: Write, timeout: float | None) -> Awaitable[Any]:
-        self.add(write)
+        self.add(write, at_once=self._lone and not self._queue and self.idle)
         return self._outcome(write, timeout)
 
     def commit(self, commit: p.Commit, timeout: float | None) -> Awaitable[Any]:
@@ -143,7 +145,7 @@ class Coalescer:
                 await outlast(write.packing)
             raise
 
-    def add(self, write: Write) -> None:
+    def add(self, write: Write, at_once: bool = False) -> None:
         latest, write.permit = self._latest, current_permit(self._channel, self._stream)
         for key in write.order:
             earlier = latest.get(key)
@@ -151,7 +153,11 @@ class Coalescer:
             if earlier is not None and earlier not in (write.before or ()):
                 write.before = {earlier, *(write.before or ())}
                 earlier.after = [*(earlier.after or ()), write]
-        if not write.before:
+        if write.before:
+            return
+        if at_once:
+            self._start([write])
+        else:
             self._queue.append(write)
             if not self._scheduled:
                 self._schedule()
@@ -164,6 +170,7 @@ class Coalescer:
     def _flush(self) -> None:
         self._scheduled = False
         queue, self._queue = self._queue, []
+        self._lone = len(queue) == 1 and self.idle
         groups: dict[object, list[Write]] = {}
         for write in queue:
             groups.setdefault((write.names, write.create) if write.single else write, []).append(write)
@@ -263,10 +270,15 @@ class Coalescer:
 
     def _draft(self, writes: list[Write]) -> Draft:
         first = writes[0]
-        columns = zip(*[write.values for write in writes], strict=True) if first.single else first.values
+        rows = len(writes) if first.single or first.shared else len(first.keys)
         try:
-            named = zip(_field_names(first.names), columns, strict=True)
-            return Draft(len(writes) if first.single or first.shared else len(first.keys), named, self._codec)
+            names = _field_names(first.names)
+            if len(writes) == 1 and (
+                draft := draft_of(names, first.values, None if first.single else rows, self._codec)
+            ):
+                return draft
+            columns = zip(*[write.values for write in writes], strict=True) if first.single else first.values
+            return Draft(rows, zip(names, columns, strict=True), self._codec)
         except SchemaError as error:
             where = f"{name_some(first.keys)} of stream {self._stream!r}"
             raise SchemaError(f"cannot put {where}: {error}", first.keys) from error.__cause__
