@@ -266,6 +266,24 @@ async def test_what_a_task_writes_after_its_block_has_raised_is_abandoned_too(st
         assert list(await stream.list_abandoned()) == ["e"]
 
 
+async def test_a_late_write_is_abandoned_after_a_sweep_has_found_nothing(stream):
+    async def late():
+        await go.wait()
+        await append(stream, [1], [2])
+
+    go = asyncio.Event()
+    async with consume(stream, max_staleness=0):
+        with pytest.raises(KeyError):
+            async with stream.pace():
+                sibling = asyncio.create_task(late())
+                raise KeyError
+        with pytest.raises(streamq.Timeout):
+            await stream.wait_drops(0, timeout=0.6)  # the engine sweeps meanwhile
+        go.set()
+        await sibling
+        assert list(await stream.list_abandoned()) == ["e"]
+
+
 @pytest.mark.parametrize("how", ["rewind", "restore"])
 @pytest.mark.parametrize("granted", [0, 5])
 async def test_a_block_that_the_job_went_back_on_writes_no_more(sq, tmp_path, how, granted):

@@ -111,6 +111,7 @@ class Sweeper:
         graces = (consumer.options.finish_grace for task in tasks for consumer in task.consumers)
         is_over = table.closed and table.now - table.written_at >= min(graces, default=math.inf)
         table.swept_at, pause = table.now, max(_SWEEP_EVERY_S, pause_s(stream))
+        reasons = table.authors.some_gone  # more may come between the slices
         found = yield from _find(stream)
         old, table.abandoned = table.abandoned, found
         yield from empty(old)
@@ -132,4 +133,6 @@ class Sweeper:
             if some_gone := any(sample.is_stranded for sample in some):
                 break
             yield len(some)
-        table.authors.some_gone, self._due = some_gone, table.now + pause
+        if not some_gone and table.authors.some_gone == reasons:
+            table.authors.some_gone = 0
+        self._due = table.now + pause

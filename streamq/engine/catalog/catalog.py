@@ -560,7 +560,7 @@ class Catalog:
     def _replace(self, stream: Stream) -> None:
         if (old := self.streams.get(stream.name)) is not None:
             stream.succeed(old)
-        stream.table.authors.some_gone = True
+        stream.table.authors.some_gone += 1
         self.installs += 1
         self._enter(stream)
         self._retain(stream)

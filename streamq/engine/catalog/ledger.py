@@ -97,7 +97,7 @@ class Ledger:
                     table.drops.add(drop)
             for sample in samples if dropped != "evicted" else ():
                 sample.refused |= self.bit
-            table.authors.some_gone = True
+            table.authors.some_gone += 1
         for counts in (self.attempts, self.uses, self.doomed):
             for sample in samples if counts else ():
                 counts.pop(sample, None)

@@ -138,4 +138,5 @@ class Silence:
             for sample in silent:
                 sample.author = SILENT
             self._witnesses = self._witnesses[-_WITNESSES:] + [(s, s.mask, self._since) for s in islice(silent, 4)]
-            table.authors.some_gone, self._since = True, table.now
+            table.authors.some_gone += 1
+            self._since = table.now

@@ -67,7 +67,7 @@ class Authors:
         self._raised: dict[int, dict[int, Author]] = {}  # by peer and permit: tasks that they started may write on
         self.beheaded: dict[str, Author] = {}  # keys whose unsealed chunks are gone, and who may still append to them
         self.granted = self.promised = 0  # over all permits
-        self.some_gone = False  # whether it is worth looking for abandoned samples
+        self.some_gone = 0  # reasons to look for abandoned samples, since a look last found none
 
     def of(self, peer: int, commit: Commit) -> list[Author]:
         """One for each row."""
@@ -79,6 +79,7 @@ class Authors:
         authors = {id: self._block(client, id) for id in set(commit.permits) if id is not None}
         for author in authors.values():
             author.writer = client.writer
+            self.some_gone += author.fate is Fate.LOST
         return [client if id is None else authors[id] for id in commit.permits]
 
     def began(self, authors: Iterable[Author | None]) -> None:
@@ -102,7 +103,8 @@ class Authors:
             self.promised -= author.promised
             author.fate, author.promised = fate, 0
             if fate is Fate.LOST:
-                self._raised.setdefault(peer, {})[id], self.some_gone = author, True
+                self._raised.setdefault(peer, {})[id] = author
+                self.some_gone += 1
 
     def go_back(self, version: int, cut_off: Container[Author | None]) -> None:
         """Void the blocks that work for a later version, and those whose episodes are gone and would lack a start."""
@@ -117,7 +119,8 @@ class Authors:
 
     def leave(self, peer: int, fate: Fate) -> None:
         if (client := self._clients.pop(peer, None)) is not None:
-            client.fate, self.some_gone = fate, True
+            client.fate = fate
+            self.some_gone += 1
             for _, id in [ticket for ticket in self._permits if ticket[0] == peer]:
                 self.end(peer, id, Fate.LOST)
             self._raised.pop(peer, None)

@@ -60,7 +60,7 @@ class Backlog:
                 self.dismiss([sample], self.ledger.doomed[sample])
             yield 1
         self.enforce()
-        self.table.authors.some_gone = True
+        self.table.authors.some_gone += 1
 
     def _file_afresh(self, held: Iterable[Sample]) -> Work[list[Sample]]:
         """Samples that were dropped before their groups were known take their places once more, and break them.
