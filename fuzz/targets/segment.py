@@ -1,4 +1,4 @@
-"""A unit on disk: written in stripes, then checked and read by a place that may be wrong, from a file that may be too.
+"""A unit on disk: written, then checked and read by a place that may be wrong, from a file that may be too.
 
 An input is bytes to change in the unit before it is written, bytes to change in the file, and a place or nil.
 """
@@ -26,7 +26,7 @@ def seeds() -> Iterator[bytes]:
     with scratch() as directory:
         place = _write(directory / "segment", [])
     yield msgspec.msgpack.encode(([], [], place))
-    yield msgspec.msgpack.encode(([(20_000, 0)], [(6000, 0), (100, 9)], None))
+    yield msgspec.msgpack.encode(([(20_000, 0)], [(6000, 0), (72, 9)], None))
 
 
 def run(data: bytes) -> bool:
@@ -38,7 +38,7 @@ def run(data: bytes) -> bool:
         written = _write(path := directory / "segment", before)
         path.write_bytes(_edited(memoryview(bytearray(path.read_bytes())), after))
         (intact,) = diskio.verify_units(str(path), [place or written])
-        for part in [] if intact is None else [intact, *intact.parts()]:
+        for part in [] if intact is None else [intact, *(intact.only([i]) for i in range(intact.stripe_count))]:
             with refusable(), contextlib.suppress(OSError):  # a place may ask for more memory than there is
                 unit = diskio.read_unit(str(path), part)
                 if place is None and not before:
@@ -51,10 +51,7 @@ def _write(path: Path, edits: _Edits) -> Place:
     blueprint.write_head(unit := diskio.aligned_buffer(blueprint.nbytes)[: blueprint.nbytes])
     for (start, end), cells in zip(blueprint.regions, zip(*_ROWS, strict=True), strict=True):
         unit[start:end] = b"".join(cells)
-    extents = [(0, len(_edited(unit, edits)))]
-    (place,) = diskio.write_units(str(path), 0, 0, unit, extents, False)
-    assert path.stat().st_size <= diskio.written_size_max(unit, extents), "it took more room than it was given"
-    return place
+    return diskio.write_units(str(path), 0, 0, _edited(unit, edits), [(0, len(unit))], False)[0]
 
 
 def _edited(memory: memoryview, edits: _Edits) -> memoryview:

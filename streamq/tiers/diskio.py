@@ -14,33 +14,37 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from operator import eq
 
 from streamq.errors import ProtocolError
 from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
-from streamq.tiers.checksums import BlockSums, Check, block_sums, checksum, is_intact
-from streamq.units import stripes
-from streamq.units.format import ALIGN
+from streamq.tiers.checksums import Check, block_sums, checksum, is_intact
+from streamq.units.cut import join
+from streamq.units.format import ALIGN, UnitView, table_at
 from streamq.units.place import SUMMED_BYTES, Place
+from streamq.units.stripes import checksums as stripe_checksums
+from streamq.units.stripes import stripes_of
 
 BLOCK = 4096
 PRIVATE, BY_UMASK = 0o600, 0o666  # modes of new files
 _SECTOR = 512
 _SHORT_READ_BYTES = 64 * KiB  # below this, whole blocks would add much to a read
-_UNBUFFERED_BYTES_MIN = stripes.IN_PLACE_BYTES_MIN  # less is packed together in a bounce buffer
+_UNBUFFERED_BYTES_MIN = 64 * KiB  # smaller units are packed together in a bounce buffer
 _CHUNK_BYTES = 10 * MiB  # holds a group of small units with the gaps between them
 _IOV_MAX = 1024
 _OUT_OF_REACH = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EPERM, errno.ETIMEDOUT, errno.ENOTCONN}
 _NO_WAIT = contextlib.nullcontext()
 _ZEROS = memoryview(bytes(BLOCK))
-_spare_buffers: deque[memoryview] = deque(maxlen=4)  # fresh pages cost more than the copy into them
+_spare_buffers: deque[memoryview] = deque(maxlen=8)  # fresh pages cost more than the copy into them
 
 Extent = tuple[int, int]  # an offset and a length
 Turn = contextlib.AbstractContextManager[None]  # held while the disk works
 
 
-def aligned_buffer(nbytes: int) -> memoryview:
+def aligned_buffer(nbytes: int, *, sparse: bool = False) -> memoryview:
+    """Only a few parts of a `sparse` one will be used."""
     mapping = mmap.mmap(-1, round_up(max(nbytes, 1), BLOCK), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if nbytes >= HUGE_PAGE_BYTES:
+    if nbytes >= HUGE_PAGE_BYTES and not sparse:
         with contextlib.suppress(OSError):  # a hint: faulting small pages in is slower than the disk
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(mapping)
@@ -58,98 +62,54 @@ def to_read(places: Sequence[Place]) -> Extent:
     return cover(places, _SECTOR) if extent[1] < _SHORT_READ_BYTES else extent
 
 
-def written_size_max(memory: memoryview, extents: Sequence[Extent]) -> int:
-    """How far `write_units` may advance a file."""
-    end = spare = 0
+def written_size(extents: Sequence[Extent]) -> int:
+    """How far `write_units` advances a file."""
+    end = 0
     for offset, nbytes in extents:
-        end += (0 if spare else _padding(end, offset, nbytes)) + nbytes
-        if growth := stripes.growth_max(memory[offset : offset + nbytes]):
-            spare += growth + nbytes // _UNBUFFERED_BYTES_MIN * BLOCK
-        elif spare and nbytes >= _UNBUFFERED_BYTES_MIN:
-            spare += BLOCK
-    return round_up(end + spare, BLOCK)
+        end += _padding(end, offset, nbytes) + nbytes
+    return round_up(end, BLOCK)
 
 
 def write_units(
     path: str, at: int, segment: int, memory: memoryview, extents: Sequence[Extent], sync: bool, mode: int = PRIVATE
 ) -> list[Place]:
-    """Write the units in page-aligned `memory` from block `at` on, in stripes where they have several."""
+    """Write extents of page-aligned `memory` from block `at` on.
+
+    A large unit keeps its position within a block, so all but its first and last block go straight from `memory`.
+    """
+    bounce = aligned_buffer(sum(2 * BLOCK + min(nbytes, _UNBUFFERED_BYTES_MIN) for _, nbytes in extents))
+    buffers: list[memoryview] = []
     places = []
-    with _appending(path, at, sync, mode=mode) as fd, _scratch(_CHUNK_BYTES) as bounce:
-        writer = _Writer(fd, at, bounce)
-        for offset, nbytes in extents:
-            unit = memory[offset : offset + nbytes]
-            if (split := stripes.split(unit)) is not None:
-                written = [(rows, writer.add(segment, pieces, unit, offset)) for rows, pieces in split]
-                places.append(Place.of_stripes(written, round_up(nbytes, ALIGN), None))
-            elif nbytes > SUMMED_BYTES:
-                places.append(writer.add(segment, [b"", slice(0, nbytes)], unit, offset))
-            else:
-                writer.copy(_ZEROS[: _padding(writer.end, offset, nbytes)])
-                places.append(Place(segment, writer.end, nbytes, checksum(unit)))
-                writer.copy(unit)
-        writer.finish()
+    end = filled = sent = 0
+    for offset, nbytes in extents:
+        padding = _padding(end, offset, nbytes)
+        unit = memory[offset : offset + nbytes]
+        places.append(_place_of(unit, segment, at + end + padding))
+        end += padding + nbytes
+        filled += padding
+        if nbytes >= _UNBUFFERED_BYTES_MIN:
+            head = -offset % BLOCK
+            tail = head + (nbytes - head) // BLOCK * BLOCK
+            bounce[filled : filled + head] = unit[:head]
+            buffers += bounce[sent : filled + head], unit[head:tail]
+            sent = filled = filled + head
+            unit = unit[tail:]
+        bounce[filled : filled + len(unit)] = unit
+        filled += len(unit)
+    buffers.append(bounce[sent : round_up(filled, BLOCK)])
+    with _appending(path, at, sync, mode=mode) as fd:
+        _write(fd, buffers, at)
     return places
 
 
-class _Writer:
-    """Appends to a file. Long runs go straight from their memory, and the rest through a bounce buffer."""
-
-    def __init__(self, fd: int, at: int, bounce: memoryview) -> None:
-        self.end = self._at = at
-        self._fd, self._bounce = fd, bounce
-        self._buffers: list[memoryview] = []
-        self._filled = self._listed = 0  # of the bounce buffer
-
-    def add(self, segment: int, pieces: list[bytes | slice], unit: memoryview, offset: int) -> Place:
-        """The first slice keeps the position within a block that it has in memory, where `unit` is at `offset`."""
-        head, start = pieces[0], self.end
-        assert isinstance(head, bytes)
-        if len(pieces) == 1:
-            self.copy(view := memoryview(head))
-            return Place(segment, start, len(head), 0, sums=block_sums(view))
-        assert isinstance(pieces[1], slice)
-        if not (padding := (offset + pieces[1].start - len(head) - start) % BLOCK) % ALIGN:
-            self.copy(_ZEROS[:padding])
-        start, sums = self.end, BlockSums()
-        for piece in pieces:
-            sums.update(view := unit[piece] if isinstance(piece, slice) else memoryview(piece))
-            if isinstance(piece, slice) and not (offset + piece.start - self.end) % BLOCK:
-                self._lend(view)
-            else:
-                self.copy(view)
-        return Place(segment, start, self.end - start, 0, sums=sums.digest())
-
-    def copy(self, data: memoryview) -> None:
-        self.end += len(data)
-        while len(data) > (room := len(self._bounce) - self._filled):
-            self._bounce[self._filled :], data = data[:room], data[room:]
-            self._filled += room
-            self._flush()
-        self._bounce[self._filled : self._filled + len(data)] = data
-        self._filled += len(data)
-
-    def finish(self) -> None:
-        self.copy(_ZEROS[: -self.end % BLOCK])
-        self._flush()
-
-    def _lend(self, data: memoryview) -> None:
-        head = -self.end % BLOCK
-        tail = len(data) - (len(data) - head) % BLOCK
-        self.copy(data[:head])
-        self._buffers += self._bounce[self._listed : self._filled], data[head:tail]
-        self._listed, self.end = self._filled, self.end + tail - head
-        self.copy(data[tail:])
-
-    def _flush(self) -> None:
-        buffers = [*self._buffers, self._bounce[self._listed : self._filled]]
-        _write(self._fd, buffers, self._at)
-        self._at += sum(map(len, buffers))
-        self._buffers, self._filled, self._listed = [], 0, 0
+def _place_of(unit: memoryview, segment: int, offset: int) -> Place:
+    if (stripes := stripes_of(unit)) or len(unit) <= SUMMED_BYTES:
+        return Place(segment, offset, len(unit), checksum(unit), stripes=stripes)
+    return Place(segment, offset, len(unit), 0, sums=block_sums(unit))
 
 
 def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
-    """Read `to_read(places)` into page-aligned `memory`. Says which are intact. None of them has stripes."""
+    """Read `to_read(places)` into page-aligned `memory`. Says which are intact. None of them is partial."""
     start, nbytes = to_read(places)
     with _opened(path, os.O_RDONLY) as fd, turn:
         got = _read(fd, memory[:nbytes], start)
@@ -157,87 +117,124 @@ def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Tur
     return [b <= got and is_intact(memory[a:b], place) for place, (a, b) in zip(places, spans, strict=True)]
 
 
-def read_joined(
-    path: str, units: Sequence[tuple[Sequence[Place], memoryview]], turn: Turn = _NO_WAIT
-) -> tuple[list[int | None], int]:
-    """Make each unit in its memory, of the parts given. All the parts ascend in the file.
+def read_stripes(path: str, wanted: Sequence[tuple[Place, memoryview]]) -> tuple[list[int | None], int]:
+    """Make a unit of each of some partial places of one stored unit, in the memory given.
 
-    Returns each one's length, or None if a part is not intact; and how many bytes were read.
+    Returns each one's length, or None if it is not intact; and how many bytes were read.
     """
-    runs: list[list[Place]] = []
-    for part in (part for parts, _ in units for part in parts):
-        if not runs or part.offset - runs[-1][-1].offset - runs[-1][-1].nbytes >= BLOCK:
-            runs.append([])
-        runs[-1].append(part)
-    extents, views, at = list(map(to_read, runs)), deque[memoryview | None](), 0
-    with _scratch(sum(round_up(nbytes, BLOCK) for _, nbytes in extents)) as buffer:
-        for run, (start, nbytes) in zip(runs, extents, strict=True):
-            intact = read_units(path, run, buffer[at:], turn if len(runs) == 1 else _NO_WAIT)
-            views += [
-                buffer[at + part.offset - start :][: part.nbytes] if ok else None
-                for part, ok in zip(run, intact, strict=True)
-            ]
-            at += round_up(nbytes, BLOCK)
-        lengths = [_join([views.popleft() for _ in parts], memory) for parts, memory in units]
-    return lengths, sum(nbytes for _, nbytes in extents)
+    runs_of, nbytes = [place.runs() for place, _ in wanted], sum(len(memory) for _, memory in wanted)
+    with _opened(path, os.O_RDONLY) as fd, _scratch(cover([wanted[0][0]])[1]) as buffer:
+        unit = _Sectors(fd, wanted[0][0], buffer)
+        try:
+            view = unit.view(sorted(run[:2] for runs in runs_of for run in runs), nbytes)
+        except ProtocolError:
+            return [None] * len(wanted), unit.read_bytes
+        lengths: list[int | None] = []
+        for runs, (_, memory) in zip(runs_of, wanted, strict=True):
+            try:
+                intact = all(_check_stripes(view, runs))
+                lengths.append(join([(view, a, b - a) for a, b, _ in runs], memory) if intact else None)
+            except ProtocolError:
+                lengths.append(None)
+    return lengths, unit.read_bytes
 
 
-def _join(parts: list[memoryview | None], memory: memoryview) -> int | None:
-    if len(intact := [part for part in parts if part is not None]) < len(parts):
-        return None
-    if len(intact) == 1 and len(intact[0]) <= len(memory):
-        memory[: len(intact[0])] = intact[0]
-        return len(intact[0])
-    try:
-        return stripes.join(intact, memory)
-    except ProtocolError:
-        return None
+class _Sectors:
+    """A stored unit, of which only some sectors are read into `memory`. They are not checked."""
+
+    def __init__(self, fd: int, place: Place, buffer: memoryview) -> None:
+        self._fd, self._buffer, self._start, self._skip = fd, buffer, cover([place])[0], place.offset % BLOCK
+        self._front = 0  # the buffer is filled up to here
+        self.memory = buffer[self._skip : self._skip + place.nbytes]
+        self.read_bytes = 0
+
+    def view(self, runs: list[tuple[int, int]], nbytes: int) -> UnitView:
+        """With its head and the cells of some runs of rows, which ascend, and take about `nbytes`."""
+        self._fill([(0, max(nbytes // 8, ALIGN))])  # most often this has the whole table, which saves two reads
+        self._fill([(0, table_at(self.memory))])
+        view, at = UnitView(self.memory), table_at(self.memory)
+        if runs[-1][1] > view.rows:
+            raise ProtocolError("malformed unit: it has too few rows")
+        entries = [(base + a, base + b) for base in range(0, len(view.table), view.stride) for a, b in runs]
+        self._fill([(at + 8 * a, at + 8 * b + 8) for a, b in entries])
+        self._fill(sorted((view.table[a], view.table[b]) for a, b in entries))
+        return view
+
+    def _fill(self, spans: list[tuple[int, int]]) -> None:
+        merged: list[list[int]] = []
+        for start, end in spans:
+            first = max((self._skip + start) // _SECTOR * _SECTOR, self._front)
+            last = round_up(self._skip + min(end, len(self.memory)), _SECTOR)
+            if merged and first <= merged[-1][1] + _SECTOR:
+                merged[-1][1] = max(merged[-1][1], last if start < end else 0)
+            elif start < end and first < last:
+                merged.append([first, last])
+        for first, last in merged:
+            self.read_bytes += _read(self._fd, self._buffer[first:last], self._start + first)
+            if first <= self._front + self._skip:
+                self._front = last
+
+
+def _check_stripes(view: UnitView, runs: list[tuple[int, int, int]]) -> list[bool]:
+    firsts, ends, sums = zip(*runs, strict=True)
+    if ends[-1] > view.rows:
+        raise ProtocolError("malformed unit: it has too few rows")
+    return list(map(eq, stripe_checksums(view, firsts, ends), sums))
 
 
 def read_unit(path: str, place: Place) -> memoryview | None:
     """One unit, in a buffer of its own. None if it is not intact."""
-    if place.stripes:
-        (length,), _ = read_joined(path, [(place.parts(), buffer := aligned_buffer(place.unit_bytes))])
+    if place.partial:
+        (length,), _ = read_stripes(path, [(place, buffer := aligned_buffer(place.unit_bytes))])
         return None if length is None else buffer[:length]
     start, nbytes = to_read([place])
     buffer = aligned_buffer(nbytes)
     return buffer[place.offset - start :][: place.nbytes] if read_units(path, [place], buffer)[0] else None
 
 
-def verify_units(
-    path: str, places: Sequence[Place], sink: Callable[[memoryview, int], None] | None = None
-) -> list[Place | None]:
-    """What is intact of some neighbouring units, as by `Place.only`. `sink` gets their cover, a chunk at a time."""
-    (start, nbytes), parts_of = cover(places), [place.parts() for place in places]
-    waiting = deque(part for parts in parts_of for part in parts)
-    check, intact, size = Check(waiting[0]), set(), _size(path)  # it may be far shorter than the places say
-    with _scratch(_CHUNK_BYTES) as buffer:
-        for at in range(start, start + nbytes, _CHUNK_BYTES):
-            chunk = buffer[: min(start + nbytes - at, _CHUNK_BYTES)]
-            if at >= size or not (got := _salvage(path, chunk, at)):
-                break
-            while waiting and (first := waiting[0].offset - at) < got:
-                chunk_has_all = first + waiting[0].nbytes <= got
-                check.update(chunk[max(first, 0) : max(min(first + waiting[0].nbytes, got), 0)])
-                if not chunk_has_all:
-                    break
-                part = waiting.popleft()
-                if check.passes():
-                    intact.add(id(part))
-                check = Check(waiting[0]) if waiting else check
-            if sink is not None:
-                sink(chunk, at - start)
-    return [
-        place.only(part for part in parts if id(part) in intact) for place, parts in zip(places, parts_of, strict=True)
-    ]
+def verify_units(path: str, places: Sequence[Place]) -> list[Place | None]:
+    """What is intact of each of some neighbouring units: its own place, a partial one, or nothing."""
+    return [place if ok else _intact_stripes(path, place, 0) for place, ok in _scan(path, places, None)]
 
 
 def copy_units(
     source: str, places: Sequence[Place], path: str, at: int, sync: bool, mode: int = PRIVATE
 ) -> list[Place | None]:
-    """Copy the cover of `places` to block `at` of another file. Says what is intact in the source."""
+    """Copy the cover of `places` to block `at` of another file. Says what is intact, as `verify_units` does."""
     with _appending(path, at, sync, mode=mode) as fd:
-        return verify_units(source, places, lambda chunk, done: _write(fd, [chunk], at + done))
+        verdicts = _scan(source, places, lambda chunk, done: _write(fd, [chunk], at + done))
+    return [place if ok else _intact_stripes(path, place, at - cover(places)[0]) for place, ok in verdicts]
+
+
+def _scan(
+    path: str, places: Sequence[Place], sink: Callable[[memoryview, int], None] | None
+) -> list[tuple[Place, bool]]:
+    """Whether each is wholly intact. `sink` gets their cover, a chunk at a time."""
+    (start, nbytes), checks = cover(places), list(map(Check, places))
+    with _scratch(_CHUNK_BYTES) as buffer:
+        for at in range(start, min(start + nbytes, _size(path)), _CHUNK_BYTES):  # the file may be far shorter
+            got = _salvage(path, chunk := buffer[: min(start + nbytes - at, _CHUNK_BYTES)], at)
+            for place, check in zip(places, checks, strict=True):
+                first = place.offset - at
+                check.update(chunk[max(first, 0) : max(min(first + place.nbytes, got), 0)])
+            if sink is not None:
+                sink(chunk[: round_up(got, BLOCK)], at - start)
+    return [(place, check.passes() and not place.partial) for place, check in zip(places, checks, strict=True)]
+
+
+def _intact_stripes(path: str, place: Place, shift: int) -> Place | None:
+    """The unit is `shift` bytes further on in this file than its place says."""
+    start, nbytes = cover([place])
+    if not place.stripes or (nbytes := min(nbytes, round_up(_size(path), BLOCK) - start - shift)) <= 0:
+        return None
+    _salvage(path, buffer := aligned_buffer(nbytes), start + shift)
+    try:
+        verdicts = _check_stripes(UnitView(buffer[place.offset - start :][: place.nbytes]), place.runs())
+    except ProtocolError:
+        return None
+    if place.partial and all(verdicts):
+        return place
+    return place.only(index for index, ok in enumerate(verdicts) if ok) if any(verdicts) else None
 
 
 def _salvage(path: str, memory: memoryview, at: int) -> int:
@@ -270,7 +267,7 @@ def _size(path: str) -> int:
 @contextlib.contextmanager
 def _scratch(nbytes: int) -> Iterator[memoryview]:
     if nbytes > _CHUNK_BYTES:
-        yield aligned_buffer(nbytes)
+        yield aligned_buffer(nbytes, sparse=True)
         return
     try:
         buffer = _spare_buffers.pop()

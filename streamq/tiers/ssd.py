@@ -64,11 +64,9 @@ class Segments:
         return segment
 
     async def append(self, memory: memoryview, extents: Sequence[diskio.Extent]) -> list[Place]:
-        with self._room(diskio.written_size_max(memory, extents)) as (segment, at):
+        with self._room(diskio.written_size(extents)) as (segment, at):
             arguments = segment.path, at, segment.id, memory, extents, self._sync, self._mode
-            places = await off_loop(diskio.write_units, *arguments)
-            self._resize(segment, sum(diskio.cover(places)))
-        return places
+            return await off_loop(diskio.write_units, *arguments)
 
     async def copy(self, source: str, places: Sequence[Place]) -> list[tuple[Place, Place] | None]:
         """Copy neighbouring units from another file. For each: what is intact of it there, and where that is here."""

@@ -1,12 +1,16 @@
-"""Removes rows, and values of rows, from a unit, in place."""
+"""Removes rows and values from a unit, in place; and makes a unit of some rows of others."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from operator import sub
 
 from streamq.errors import ProtocolError
+from streamq.sizes import MiB
 from streamq.units.format import Blueprint, UnitView
+
+_COPY_BYTES_MAX = 4 * MiB  # at once, since a copy holds the GIL
 
 
 def cut(memory: memoryview, rows: Sequence[int], blank: Mapping[str, Sequence[int]] | None = None) -> int:
@@ -33,6 +37,25 @@ def cut(memory: memoryview, rows: Sequence[int], blank: Mapping[str, Sequence[in
             nbytes = ends[last] - ends[first]
             memory[at : at + nbytes] = memory[ends[first] : ends[last]]
             at += nbytes
+    return blueprint.nbytes
+
+
+def join(runs: Sequence[tuple[UnitView, int, int]], memory: memoryview) -> int:
+    """Make a unit at the front of `memory`, and return its length. Each run is a unit, a first row and a count."""
+    layout = runs[0][0].layout
+    if any(view.layout.encoded != layout.encoded for view, _, _ in runs):
+        raise ProtocolError("malformed unit: its parts differ in their columns")
+    columns = [[view.bounds(column, row, count) for view, row, count in runs] for column in range(len(layout.columns))]
+    sizes = (chain.from_iterable([map(sub, ends[1:], ends) for ends in column]) for column in columns)
+    blueprint = Blueprint(layout, sum([count for _, _, count in runs]), sizes)
+    if blueprint.nbytes > len(memory):
+        raise ProtocolError("malformed unit: its columns overlap, or it is cut short")
+    blueprint.write_head(memory)
+    for column, (at, _) in zip(columns, blueprint.regions, strict=True):
+        for (view, _, _), ends in zip(runs, column, strict=True):
+            for start in range(ends[0], ends[-1], _COPY_BYTES_MAX):
+                cells = view.memory[start : min(start + _COPY_BYTES_MAX, ends[-1])]
+                memory[at : (at := at + len(cells))] = cells
     return blueprint.nbytes
 
 

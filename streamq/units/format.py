@@ -79,6 +79,11 @@ def table_offset(layout_bytes: int) -> int:
     return round_up(HEADER.size + layout_bytes, 8)
 
 
+def table_at(memory: memoryview) -> int:
+    """Where a unit's header says that its layout ends, and its table begins."""
+    return _table_offset(_HEADER.unpack_from(memory)[4]) if len(memory) >= _HEADER.size else 0
+
+
 def checked_bounds(bounds: list[int], count: int, nbytes: int) -> list[int]:
     """Readers allocate and copy by these offsets, so they must ascend, and lie inside the unit."""
     if len(bounds) != count + 1 or bounds[0] < 0 or bounds[-1] > nbytes or bounds != sorted(bounds):

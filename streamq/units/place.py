@@ -1,14 +1,14 @@
 """Where a copy of a unit is on disk, and how its bytes are checked.
 
-A unit of many rows is stored as *stripes*: short runs of rows, each a unit of its own. So a row is read in one piece,
-and a bad byte spoils one stripe. The index is here and not in the file, where finding a row would cost a second read.
+A unit is stored as it is in memory. Its rows are also checked by *stripe*, which is one row or a run of small ones. So a
+few rows can be read without the rest, and a bad byte spoils one stripe.
 """
 
 from __future__ import annotations
 
 import struct
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -17,8 +17,8 @@ from streamq.sizes import KiB
 from streamq.units.format import ALIGN
 
 SUMMED_BYTES = 64 * KiB  # for each of `Place.sums`
+STRIPE = struct.Struct("<IIQQ")  # the place's rows up to its end, its first row in the stored unit, length, checksum
 _STRIPE_ROWS_MAX = 1 << 16
-_ENTRY = struct.Struct("<IIQQ")  # a stripe: the rows up to its end, the number of its first sum, its offset, its length
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 56)]  # sums of these are still a file's offsets
@@ -30,69 +30,56 @@ class Place(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_default
     nbytes: _Bytes
     checksum: int  # XXH3-64 of all the bytes, unless there are `sums`
     kept: list[int] | None = None  # which of the unit's rows this copy has, if not all
-    sums: bytes = b""  # XXH3-64 of each `SUMMED_BYTES`, of one stripe after another
-    stripes: bytes = b""  # an `_ENTRY` for each; none if the unit is stored as it is in memory
-    joined_bytes: _Bytes = 0  # what the stripes take at most, as one unit again
+    sums: bytes = b""  # XXH3-64 of each `SUMMED_BYTES`, for a large unit with no stripes
+    stripes: bytes = b""  # a `STRIPE` for each
+    partial: bool = False  # it stands for just those stripes: the others are damaged, or not wanted
 
     def __post_init__(self) -> None:
-        if not self.stripes:
-            return
-        if len(self.stripes) % _ENTRY.size or self.joined_bytes % ALIGN:
+        if len(self.stripes) % STRIPE.size or (self.partial and not self.stripes):
             raise ValueError("a place has a part of a stripe")
         rows = end = 0
-        for rows_end, _, offset, nbytes in _ENTRY.iter_unpack(self.stripes):
-            if not 0 < rows_end - rows <= _STRIPE_ROWS_MAX or offset < end or not nbytes or (offset | nbytes) % ALIGN:
+        for rows_end, first, nbytes, _ in STRIPE.iter_unpack(self.stripes):
+            if not 0 < rows_end - rows <= _STRIPE_ROWS_MAX or first < end or not nbytes or nbytes % ALIGN:
                 raise ValueError("a place has an impossible stripe")
-            rows, end = rows_end, offset + nbytes
-        if end > self.nbytes or (self.kept is not None and len(self.kept) != rows):
-            raise ValueError("a place's stripes do not fit it")
-
-    @classmethod
-    def of_stripes(cls, stripes: Sequence[tuple[int, Place]], joined_bytes: int, kept: list[int] | None) -> Place:
-        """From each one's count of rows, and its place. They ascend in one segment."""
-        first, last, entries, rows, sums = stripes[0][1], stripes[-1][1], [], 0, 0
-        for count, stripe in stripes:
-            rows += count
-            entries.append(_ENTRY.pack(rows, sums, stripe.offset - first.offset, stripe.nbytes))
-            sums += len(stripe.sums) // 8
-        nbytes, all_sums = last.offset + last.nbytes - first.offset, b"".join([stripe.sums for _, stripe in stripes])
-        return cls(first.segment, first.offset, nbytes, 0, kept, all_sums, b"".join(entries), joined_bytes)
+            rows, end = rows_end, first + rows_end - rows
+        if rows and self.kept is not None and len(self.kept) != rows:
+            raise ValueError("a place's stripes are not its rows")
 
     @property
     def unit_bytes(self) -> int:
-        """What it needs in memory."""
-        return self.joined_bytes if self.stripes else self.nbytes
+        """What it needs in memory, at most."""
+        return min(sum(memoryview(self.stripes).cast("Q")[1::3]), self.nbytes) if self.partial else self.nbytes
 
     @property
     def stripe_count(self) -> int:
-        return len(self.stripes) // _ENTRY.size
+        return len(self.stripes) // STRIPE.size
 
-    def stripe(self, index: int) -> Place:
-        """Its `kept` is always given."""
-        end, sum, offset, nbytes = _ENTRY.unpack_from(self.stripes, index * _ENTRY.size)
-        start = _ENTRY.unpack_from(self.stripes, (index - 1) * _ENTRY.size)[0] if index else 0
-        rows = list(range(start, end)) if self.kept is None else self.kept[start:end]
-        sums = self.sums[8 * sum : 8 * (sum - -nbytes // SUMMED_BYTES)]
-        return Place(self.segment, self.offset + offset, nbytes, 0, rows, sums)
+    def runs(self) -> list[tuple[int, int, int]]:
+        """For each stripe: its first row in the stored unit, the row after its last, and its checksum."""
+        runs, rows = [], 0
+        for rows_end, first, _, checksum in STRIPE.iter_unpack(self.stripes):
+            runs.append((first, first + rows_end - rows, checksum))
+            rows = rows_end
+        return runs
 
-    def parts(self) -> list[Place]:
-        """What is checked, and lost, as one: each stripe, or else the unit."""
-        return list(map(self.stripe, range(self.stripe_count))) or [self]
+    def rows_of(self, index: int) -> list[int]:
+        """The original numbers of a stripe's rows."""
+        end = STRIPE.unpack_from(self.stripes, index * STRIPE.size)[0]
+        start = STRIPE.unpack_from(self.stripes, (index - 1) * STRIPE.size)[0] if index else 0
+        return list(range(start, end)) if self.kept is None else self.kept[start:end]
 
     def stripes_with(self, row: int, count: int) -> range:
         """The indexes of those that have any of these rows."""
         start, end = row, row + count
         if self.kept is not None:
             start, end = bisect_left(self.kept, start), bisect_left(self.kept, end)
-        ends = memoryview(self.stripes).cast("I")[:: _ENTRY.size // 4]
+        ends = memoryview(self.stripes).cast("I")[:: STRIPE.size // 4]
         return range(bisect_right(ends, start), min(bisect_left(ends, end) + 1, len(ends)) if start < end else 0)
 
-    def only(self, parts: Iterable[Place]) -> Place | None:
-        """With just these of its `parts`: itself if they are all, and None if there are none."""
-        parts = list(parts)
-        if len(parts) == (self.stripe_count or 1):
-            return self
-        if not parts:
-            return None
-        kept = [row for part in parts for row in part.kept or ()]
-        return Place.of_stripes([(len(part.kept or ()), part) for part in parts], self.joined_bytes, kept)
+    def only(self, indexes: Iterable[int]) -> Place:
+        """With just these stripes, of which there is at least one."""
+        kept, entries = list[int](), []
+        for index in indexes:
+            kept += self.rows_of(index)
+            entries.append(STRIPE.pack(len(kept), *STRIPE.unpack_from(self.stripes, index * STRIPE.size)[1:]))
+        return Place(self.segment, self.offset, self.nbytes, 0, kept, b"", b"".join(entries), True)

@@ -46,8 +46,8 @@ def test_version_2_has_the_fields_that_it_added():
     added = "TaskImage.reasons TaskImage.unseen TaskImage.grouping ChunksImage.author SampleImage.newest Put.writer"
     added += " Put.permits Edit.restart Dealt.grouping Rejected.reason Drop.detail TaskImage.fields"
     added += " StreamImage.id StreamImage.own ChunksImage.restarted"
-    added += " Place.sums Place.stripes Place.joined_bytes"
     added += " Put.blobs SampleImage.blobs UnitImage.digest UnitImage.put_bytes"
+    added += " Place.sums Place.stripes"
     assert set(added.split()) <= set(fields_given(records_of(2)))
 
 

@@ -17,7 +17,7 @@ def write(path, sizes, seed=0):
     for size in sizes:
         extents.append((sum(extents[-1] if extents else ()) + 64 * rng.randrange(64), size))
     places = diskio.write_units(str(path), 0, 0, memory, extents, False)
-    assert path.stat().st_size == diskio.written_size_max(memory, extents)
+    assert path.stat().st_size == diskio.written_size(extents)
     return places, [bytes(memory[at : at + size]) for at, size in extents]
 
 
@@ -73,17 +73,17 @@ def test_a_unit_comes_back_whole_and_by_stripes_and_a_bad_byte_costs_one_stripe(
             unit[start:end] = b"".join(column)
         units.append(rows)
     places = diskio.write_units(path, 0, 0, memory, extents, False)
-    assert os.path.getsize(path) <= diskio.written_size_max(memory, extents)
     assert diskio.verify_units(path, places) == places
     for place, rows in zip(places, units, strict=True):
         assert cells_of(diskio.read_unit(path, place)) == rows
         for row in range(len(rows)):
             (index,) = place.stripes_with(row, 1)
-            stripe = place.stripe(index)
+            stripe = place.only([index])
             assert cells_of(diskio.read_unit(path, stripe))[stripe.kept.index(row)] == rows[row]
-            assert stripe.nbytes < max(sum(map(len, rows[row])), 8 * KiB) + KiB
-    victim = rng.choice(places[1].parts())
-    flip_byte(path, victim.offset + rng.randrange(victim.nbytes))
+            assert stripe.unit_bytes < max(sum(map(len, rows[row])), 8 * KiB) + KiB
+    row = rng.choice([row for row, cells in enumerate(units[1]) if cells[0]])
+    flip_byte(path, places[1].offset + UnitView(memory[extents[1][0] :]).table[row])
     first, intact, last = diskio.verify_units(path, places)
     assert (first, last) == (places[0], places[2]) and diskio.read_unit(path, places[1]) is None
-    assert cells_of(diskio.read_unit(path, intact)) == [r for i, r in enumerate(units[1]) if i not in victim.kept]
+    lost = places[1].rows_of(*places[1].stripes_with(row, 1))
+    assert cells_of(diskio.read_unit(path, intact)) == [r for i, r in enumerate(units[1]) if i not in lost]

@@ -192,9 +192,10 @@ class Inventory:
             _log.error("a unit of %d rows in %s is damaged", copy.live, self.segment_of(place).path)
             self.set_place(copy, intact if copy.offset == NOWHERE else None)
             if copy.disk is not None:
-                self.lost_units += 1
-                had = (row for part in place.parts() for row in part.kept or ())
-                self._report_rows(copy, set(had).difference(copy.kept or ()))
+                had = (row for index in range(place.stripe_count) for row in place.rows_of(index))
+                if rows := set(had).difference(copy.kept or ()):
+                    self.lost_units += 1
+                    self._report_rows(copy, rows)
             else:
                 self.lost_units += self.report_if_lost(copy)
 
@@ -224,8 +225,8 @@ class Inventory:
         if (known := self.stripes.get(copy)) and index in known:
             return known[index]
         assert copy.disk is not None
-        place = copy.disk.stripe(index)
-        return Stripe(NO_ID, copy.rows, place.nbytes, NOWHERE, place.kept, place, whole=copy, index=index)
+        place = copy.disk.only([index])
+        return Stripe(NO_ID, copy.rows, place.unit_bytes, NOWHERE, place.kept, place, whole=copy, index=index)
 
     def pin(self, copies: Iterable[Copy]) -> Pin[Copy]:
         """As `pins.take`, for copies and stripes."""

@@ -11,7 +11,6 @@ from streamq.protocol.messages import Piece, Plan
 from streamq.sizes import KiB
 
 Run = tuple[int, int]  # a first row and a count
-_JOINED_STRIPE_BYTES_MAX = 256 * KiB  # on average. Larger ones cost more to join than to hand out one by one
 _SMALL_BYTES = 16 * KiB
 
 
@@ -100,13 +99,10 @@ class Needs:
         return [[stripes[index] for index in some] for some in indexes]
 
     def _is_whole(self, copy: Copy, runs: list[Run]) -> bool:
-        place = copy.disk
-        assert place is not None
-        if copy in self._loading:
+        """Each stripe costs a read for each column, and its reader some time, so a whole unit is far quicker."""
+        if copy in self._loading or copy in self._soon:
             return True
-        if copy in self._inventory.stripes or place.nbytes > _JOINED_STRIPE_BYTES_MAX * place.stripe_count:
-            return False
-        return copy in self._soon or 8 * _rows_in(runs) >= 7 * len(copy.kept or range(copy.rows))
+        return copy not in self._inventory.stripes and 8 * _rows_in(runs) >= 7 * len(copy.kept or range(copy.rows))
 
 
 def _rows_in(runs: Iterable[Run]) -> int:

@@ -238,8 +238,8 @@ class Spill:
         assert spill is not None
         for chosen in work:
             group = list(self._still_dirty(chosen))
-            room, memory = self.limit_bytes - self.disk_bytes, inventory.arena.memory
-            while group and diskio.written_size_max(memory, [(copy.offset, copy.nbytes) for copy in group]) > room:
+            room = self.limit_bytes - self.disk_bytes
+            while group and diskio.written_size([(copy.offset, copy.nbytes) for copy in group]) > room:
                 del group[len(group) * 3 // 4 :]
             if not group:
                 continue

@@ -8,7 +8,7 @@ import errno
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,14 +16,15 @@ from msgspec.structs import replace
 
 from streamq.engine.node.tiers.copies import NO_ID, NOWHERE, Copy, Inventory, Stripe, any_live
 from streamq.engine.node.tiers.hbm import Hbm
-from streamq.engine.node.tiers.needs import Needs, is_striped_on_disk
+from streamq.engine.node.tiers.needs import Needs
 from streamq.engine.pins import Pin
 from streamq.errors import CapacityError, DeviceError, SampleLost, StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop
 from streamq.tiers.turns import Turns
-from streamq.units import stripes
+from streamq.units.cut import join
+from streamq.units.format import UnitView
 from streamq.units.place import Place
 
 _GROUP_BYTES_MAX = 8 * MiB
@@ -31,7 +32,7 @@ _GROUP_UNITS_MAX = 2048
 _GAP_BYTES_MAX = 2 * diskio.BLOCK
 _READ_BYTES_MAX = 20 * MiB  # in flight
 _READERS = 8  # the other threads stay free for writes and syncs
-_READS_PER_LOAD_MAX = 32  # short reads share a thread's turn, but leave work for the other threads
+_READS_PER_LOAD_MAX = 16  # short reads share a thread's turn, but leave work for the other threads
 _RETRY_S = 0.1
 _LULL_S = 0.1
 
@@ -78,11 +79,11 @@ _Landed = tuple[int, int, list[int] | None]  # a copy's offset in the arena, its
 
 @dataclass(slots=True)
 class _Read:
-    """Neighbours in one file, and their room in the arena."""
+    """Whole neighbours in one file, or parts of one unit; and their room in the arena."""
 
     copies: list[Copy]
-    places: list[Place]
-    dead: list[bytes | None] | None  # for those that are joined from stripes: the rows that need not be read
+    places: list[Place]  # that they had when it began
+    wanted: list[Place]  # the same, but for dead rows
     path: str
     offset: int
     nbytes: int
@@ -90,8 +91,12 @@ class _Read:
     def run(self, arena: memoryview, turns: Turns) -> tuple[Sequence[_Landed | None], int]:
         """Blocking. Says where each has landed, or None if it may be damaged; and how many bytes were read."""
         try:
-            if self.dead is not None:
-                return self._join(arena, turns, self.dead)
+            if self.wanted[0].partial:
+                ends = list(accumulate((place.unit_bytes for place in self.wanted), initial=self.offset))
+                memories = [arena[start:end] for start, end in pairwise(ends)]
+                lengths, nbytes = diskio.read_stripes(self.path, list(zip(self.wanted, memories, strict=True)))
+                spots = zip(ends, lengths, self.wanted, strict=False)
+                return [(at, length, place.kept) if length else None for at, length, place in spots], nbytes
             memory, shift = arena[self.offset :], self.offset - diskio.to_read(self.places)[0]
             intact = diskio.read_units(self.path, self.places, memory, turns.take(self.nbytes))
             pairs = zip(self.places, intact, strict=True)
@@ -101,27 +106,24 @@ class _Read:
                 raise
             return [None] * len(self.copies), 0
 
-    def _join(self, arena: memoryview, turns: Turns, dead: list[bytes | None]) -> tuple[list[_Landed | None], int]:
-        units, spots, at = [], [], self.offset
-        for place, marks in zip(self.places, dead, strict=True):
-            parts, kept = place.parts(), place.kept
-            if marks and 0 < len(live := [part for part in parts if any_live(part.kept, marks)]) < len(parts):
-                parts, kept = live, [row for part in live for row in part.kept or ()]
-            units.append((parts, arena[at : at + place.unit_bytes]))
-            spots.append((at, kept))
-            at += place.unit_bytes
-        lengths, nbytes = diskio.read_joined(self.path, units, turns.take(self.nbytes))
-        return [(at, n, kept) if n else None for (at, kept), n in zip(spots, lengths, strict=True)], nbytes
+
+def _rows_of(copy: Copy) -> set[int]:
+    return set((copy.disk and copy.disk.kept) or range(copy.rows))
 
 
-def _read_together(copies: Iterable[Copy], bytes_max: int) -> Iterator[list[Copy]]:
-    """Joining stripes takes a copy, which a large unit beside them is spared."""
-    for group in groups(in_disk_order(copies), bytes_max):
-        if any(map(is_striped_on_disk, group)):
-            runs = groupby(group, lambda copy: is_striped_on_disk(copy) or copy.nbytes < stripes.IN_PLACE_BYTES_MIN)
-            yield from (list(run) for _, run in runs)
-        else:
-            yield group
+def _read_together(wanted: dict[Copy, Place], bytes_max: int) -> Iterator[list[Copy]]:
+    """Whole neighbours, and the parts of one unit, about in their order."""
+    parts: dict[tuple[int, int], list[Copy]] = {}
+    for copy, place in wanted.items():
+        if place.partial:
+            parts.setdefault((place.segment, place.offset), []).append(copy)
+    for partial, run in groupby(wanted, lambda copy: wanted[copy].partial):
+        if not partial:
+            yield from groups(in_disk_order(run), bytes_max)
+        for copy in run if partial else ():
+            some = parts.pop((wanted[copy].segment, wanted[copy].offset), [])
+            step = max(min(bytes_max // copy.nbytes, _GROUP_UNITS_MAX), 1)
+            yield from (some[first : first + step] for first in range(0, len(some), step))
 
 
 class Transfers:
@@ -149,8 +151,11 @@ class Transfers:
         """
         absent = [copy for copy in dict.fromkeys(copies) if copy.offset == NOWHERE and copy.disk is not None]
         reads, nbytes = list[_Read](), 0
-        for group in _read_together((copy for copy in absent if copy not in self.loading), self.group_bytes):
-            if (bytes_max is not None and self.loading_bytes >= bytes_max) or not (read := self._plan(group, ceiling)):
+        wanted = {copy: self._wanted(copy) for copy in absent if copy not in self.loading}
+        for group in _read_together(wanted, self.group_bytes):
+            if bytes_max is not None and self.loading_bytes >= bytes_max:
+                break
+            if (read := self._plan(group, [wanted[copy] for copy in group], ceiling)) is None:
                 break
             reads.append(read)
             nbytes += read.nbytes
@@ -199,7 +204,8 @@ class Transfers:
         joined = {}
         for some in {tuple(some) for some in wanted if len(some) > 1}:
             buffer = diskio.aligned_buffer(sum(part.nbytes for part in some))
-            nbytes = await off_loop(stripes.join, [reach(part)[1] for part in some], buffer)
+            views = [UnitView(reach(part)[1]) for part in some]
+            nbytes = await off_loop(join, [(view, 0, view.rows) for view in views], buffer)
             kept = [row for part in some for row in part.kept or ()]
             joined[some] = Copy(NO_ID, some[0].rows, nbytes, NOWHERE, kept), buffer[:nbytes]
         if any(part.offset == NOWHERE and part not in aside for part in parts):  # with its card, during a wait
@@ -215,7 +221,7 @@ class Transfers:
                     raise StorageError(f"a unit cannot be read from disk: {error}") from None
                 unit = None
             if unit is not None:
-                self.read_bytes += place.nbytes
+                self.read_bytes += len(unit)
                 return Copy(NO_ID, copy.rows, len(unit), NOWHERE, place.kept), unit
             if await self.check(copy):
                 raise StorageError("a unit cannot be read from disk, though its checksums are right")
@@ -225,8 +231,9 @@ class Transfers:
         """A reader could not read this copy or stripe. Returns whether the engine can."""
         segments = [disk.all[place.segment] for disk in self._inventory.disks if place.segment in disk.all]
         for copy in [copy for segment in segments if segment.path == path for copy in segment.copies]:
-            if 0 <= place.offset - copy.disk.offset < copy.disk.nbytes and place in (copy.disk, *copy.disk.parts()):
-                return await self.check(copy)
+            if copy.disk.offset == place.offset:  # its place may have been narrowed since, by this same damage
+                is_current = place == copy.disk or (place.partial and set(place.kept or ()) <= _rows_of(copy))
+                return await self.check(copy) and is_current
         return False
 
     async def check(self, copy: Copy) -> bool:
@@ -239,21 +246,27 @@ class Transfers:
             self._inventory.damaged(copy, place, intact)
         return intact is place
 
-    def _plan(self, group: list[Copy], ceiling: int) -> _Read | None:
+    def _wanted(self, copy: Copy) -> Place:
+        """A copy that is mostly dead is read without those stripes, unless a plan or a snapshot may still name them."""
+        place = copy.disk
+        assert place is not None
+        if not copy.dead or 2 * copy.live > len(copy.kept or copy.dead) or self._inventory.is_in_use(copy):
+            return place
+        live = [index for index in range(place.stripe_count) if any_live(place.rows_of(index), copy.dead)]
+        return place.only(live) if 0 < 2 * len(live) <= place.stripe_count else place
+
+    def _plan(self, group: list[Copy], wanted: list[Place], ceiling: int) -> _Read | None:
         inventory, places = self._inventory, places_of(group)
-        if any(place.stripes for place in places):  # a plan or a snapshot may still name dead rows
-            dead = [None if inventory.is_in_use(copy) else copy.dead for copy in group]
-            nbytes = sum(place.unit_bytes for place in places)
-        else:
-            dead, nbytes = None, diskio.to_read(places)[1]
+        nbytes = sum(place.unit_bytes for place in wanted) if wanted[0].partial else diskio.to_read(places)[1]
         try:
-            offset = inventory.allocate(nbytes, diskio.BLOCK) if inventory.used_bytes + nbytes <= ceiling else None
+            fits, align = inventory.used_bytes + nbytes <= ceiling, 1 if wanted[0].partial else diskio.BLOCK
+            offset = inventory.allocate(nbytes, align) if fits else None
         except CapacityError:
             offset = None
         if offset is None:
             return None
         self.loading_bytes += nbytes
-        return _Read(group, places, dead, inventory.segment_of(places[0]).path, offset, nbytes)
+        return _Read(group, places, wanted, inventory.segment_of(places[0]).path, offset, nbytes)
 
     def _start(self, reads: list[_Read]) -> None:
         pin = self._inventory.pin(copy for read in reads for copy in read.copies)
