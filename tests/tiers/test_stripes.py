@@ -93,3 +93,28 @@ async def test_damage_in_a_checkpoint_or_a_data_directory_is_named_by_sample(no_
         await check_rows(stream, [key for key in keys if key != "k5"])
         await stream.put("k5", {"x": torch.arange(3)})
         assert (await stream.get(keys))["x"][5].tolist() == [0, 1, 2]
+
+
+async def test_a_damaged_shared_value_loses_only_its_samples_and_is_not_shared_again(no_leaks, tmp_path):
+    images = {name: payload(name, 600 * KiB) for name in "ab"}
+
+    async def put(stream, *keys):
+        await stream.put_many(keys, {"x": [images[key[0]] for key in keys], "n": [*keys]})
+
+    async def check(stream, *keys):
+        with pytest.raises(streamq.SampleLost) as caught:
+            await stream.get(["a0", "b0", "a1", "b1"])
+        assert caught.value.keys == ["a0", "a1"] and (await stream.get(["a0"], ["n"]))["n"] == ["a0"]
+        assert all(x.equal(images[key[0]]) for key, x in zip(keys, (await stream.get(keys))["x"], strict=True))
+
+    async with streamq.start(memory="16MiB", data_dir=tmp_path) as sq:
+        await put(await sq.stream("s", durable=True, keep=True), "a0", "b0", "a1", "b1")
+    assert damage_row(tmp_path, images["a"])
+    async with streamq.start(memory="16MiB", data_dir=tmp_path) as sq:
+        await put(stream := await sq.stream("s"), "b2")
+        await check(stream, "b0", "b1", "b2")
+        await put(stream, "a2")
+        await check(stream, "a2")
+    async with streamq.start(memory="16MiB", data_dir=tmp_path) as sq:
+        await put(stream := await sq.stream("s"), "a3")
+        await check(stream, "a2", "a3", "b0")

@@ -22,8 +22,11 @@ class Blobs:
             del self._by_digest[unit.digest]
 
     def find(self, digest: bytes, beside: Unit, saved: bool) -> Unit | None:
-        """The blob on the node that took this unit in. It must have a durable copy if that is `saved`."""
-        near = (unit for unit in self._by_digest.get(digest, ()) if set(beside.nodes[:1]) <= set(unit.nodes))
+        """The blob on the node that took this unit in. It must have a durable copy if that is `saved`.
+
+        The newest comes first: it may have been put because an older one is damaged, which a restart forgets.
+        """
+        near = (unit for unit in reversed(self._by_digest.get(digest, ())) if set(beside.nodes[:1]) <= set(unit.nodes))
         return next((unit for unit in near if unit.place is not None or not saved), None)
 
     def choose(self, blobs: Sequence[Blob], brought: Sequence[Unit | None], beside: Unit, saved: bool) -> list[Unit]:
