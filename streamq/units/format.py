@@ -81,7 +81,7 @@ def table_offset(layout_bytes: int) -> int:
 
 def table_at(memory: memoryview) -> int:
     """Where a unit's header says that its layout ends, and its table begins."""
-    return _table_offset(_HEADER.unpack_from(memory)[4]) if len(memory) >= _HEADER.size else 0
+    return table_offset(HEADER.unpack_from(memory)[4]) if len(memory) >= HEADER.size else 0
 
 
 def checked_bounds(bounds: list[int], count: int, nbytes: int) -> list[int]:

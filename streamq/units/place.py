@@ -1,7 +1,7 @@
 """Where a copy of a unit is on disk, and how its bytes are checked.
 
-A unit is stored as it is in memory. Its rows are also checked by *stripe*, which is one row or a run of small ones. So a
-few rows can be read without the rest, and a bad byte spoils one stripe.
+A unit is stored as it is in memory. Its rows are also checked by *stripe*, which is one row or a run of small ones. So
+a few rows can be read without the rest, and a bad byte spoils one stripe.
 """
 
 from __future__ import annotations

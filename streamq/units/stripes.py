@@ -17,7 +17,7 @@ _UNLOCKED_BYTES_MIN = 512 * KiB  # in a stripe, on average
 
 
 def stripes_of(memory: memoryview) -> bytes:
-    """For `Place.stripes`. There are none if it would be one, or if the unit is malformed, which its readers will say."""
+    """For `Place.stripes`. None if there would be one, or if the unit is malformed, which its readers will say."""
     if len(memory) <= _STRIPE_BYTES_MIN:
         return b""
     try:
