@@ -200,6 +200,8 @@ class Stream:
     def follow(self, key: str, field: str, *, offset: int = 0, timeout: float | None = None) -> Iterator[Appended]:
         return self._portal.iterate(self._twin.follow(key, field, offset=offset, timeout=timeout))
 
+    export = _called(_stream.Stream.export)
+    import_from = _called(_stream.Stream.import_from)
     seal = _called(_stream.Stream.seal)
     mark_failed = _called(_stream.Stream.mark_failed)
     flush = _called(_stream.Stream.flush)

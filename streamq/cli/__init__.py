@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -13,6 +12,8 @@ import click
 import streamq
 from streamq.address import default_address
 from streamq.cli.bench import bench
+from streamq.cli.flags import option_flags, seconds, timeout_flag
+from streamq.cli.look import COMMANDS
 from streamq.cli.run import run as run_switched
 from streamq.config.options import OPTIONS
 from streamq.config.sources import configure
@@ -34,25 +35,12 @@ def main() -> None:
     logging.basicConfig(format="streamq: %(message)s")
 
 
-main.add_command(bench)
-main.add_command(run_switched)
-
-
-def _flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Flags for some of the options, and for the file of them."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for name in reversed(names):
-            option, flag = OPTIONS[name], f"--{name.replace('_', '-')}"
-            help = option.help + (f"  [default: {option.default:g}]" if option.from_text is float else "")
-            command = click.option(flag, type=option.from_text, metavar=option.form, help=help)(command)
-        return click.option("--config", metavar="FILE", help="A TOML file of options.")(command)
-
-    return decorate
+for command in bench, run_switched, *COMMANDS:
+    main.add_command(command)
 
 
 @main.command()
-@_flags(*OPTIONS)
+@option_flags(*OPTIONS)
 def serve(**flags: Any) -> None:
     """Run an engine, or a store that joins one, until SIGINT or SIGTERM.
 
@@ -71,43 +59,37 @@ def serve(**flags: Any) -> None:
     anyio.run(run_engine, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))
 
 
-def _seconds(_context: click.Context, _option: click.Parameter, value: float) -> float:
-    if not 0.05 <= value <= 3600:
-        raise click.BadParameter(f"{value} is not from 0.05 to 3600 seconds")
-    return value
-
-
-_timeout = click.option(
-    "--timeout", default=5.0, callback=_seconds, metavar="SECONDS", help="For the engine's answer.  [default: 5]"
-)
+_stream = click.option("--stream", metavar="NAME", help="Show only this stream.")
 
 
 @main.command()
 @click.argument("address", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print what sq.stats() gives, as JSON.")
-@_timeout
-@_flags("token", "token_file")
-def stats(address: str | None, as_json: bool, timeout: float, **flags: Any) -> None:
+@_stream
+@timeout_flag
+@option_flags("token", "token_file")
+def stats(address: str | None, as_json: bool, stream: str | None, timeout: float, **flags: Any) -> None:
     """Print an engine's rates, backlog, waits and bottleneck."""
-    from streamq.cli.probe import ask_once, locate
+    from streamq.cli.probe import ask_once, locate, narrowed
     from streamq.cli.view import describe
     from streamq.terminal import console
 
-    found, out = ask_once(locate(address, timeout, **flags)), console()
+    found, out = narrowed(ask_once(locate(address, timeout, **flags)), stream, required=True), console()
     click.echo(json.dumps(found, indent=2)) if as_json else out.print(describe(found, out.width))
 
 
 @main.command()
 @click.argument("address", required=False)
-@click.option("--interval", default=1.0, callback=_seconds, metavar="SECONDS", help="Between updates.  [default: 1]")
-@_timeout
-@_flags("token", "token_file")
-def top(address: str | None, interval: float, timeout: float, **flags: Any) -> None:
+@click.option("--interval", default=1.0, callback=seconds, metavar="SECONDS", help="Between updates.  [default: 1]")
+@_stream
+@timeout_flag
+@option_flags("token", "token_file")
+def top(address: str | None, interval: float, stream: str | None, timeout: float, **flags: Any) -> None:
     """Watch an engine's rates, backlog, waits and bottleneck. q quits."""
     from streamq.cli.probe import locate
     from streamq.cli.top import top
 
-    top(locate(address, timeout, **flags), interval)
+    top(locate(address, timeout, **flags), interval, stream)
 
 
 @main.command()

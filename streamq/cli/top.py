@@ -22,7 +22,7 @@ from rich.styled import Styled
 from rich.text import Text
 
 from streamq import terminal
-from streamq.cli.probe import ask
+from streamq.cli.probe import ask, narrowed
 from streamq.cli.view import FAULT, describe, sentence
 from streamq.client.connection.link import Endpoint, Link
 from streamq.errors import StreamqError, UsageError
@@ -33,10 +33,12 @@ _HOME, _END = (b"H", b"1~", b"7~"), (b"F", b"4~", b"8~")
 
 
 class _Watcher:
-    def __init__(self, endpoint: Endpoint, interval_s: float) -> None:
+    def __init__(self, endpoint: Endpoint, interval_s: float, stream: str | None) -> None:
         """Raises if there is no engine to begin with."""
         link = Link(endpoint)
-        self.news: tuple[dict[str, Any], str | None] = ask(link), None  # the latest stats, and why they are old
+        self._stream = stream
+        # The latest stats, and why they are old.
+        self.news: tuple[dict[str, Any], str | None] = narrowed(ask(link), stream, required=True), None
         threading.Thread(target=self._watch, args=(link, interval_s), name="streamq-top", daemon=True).start()
 
     def _watch(self, link: Link, interval_s: float) -> None:
@@ -45,18 +47,19 @@ class _Watcher:
             time.sleep(interval_s)
             try:
                 link = link if link.is_open else Link(link.endpoint)
-                self.news, answered_at = (ask(link), None), time.strftime("%X")
+                self.news, answered_at = (narrowed(ask(link), self._stream, required=False), None), time.strftime("%X")
             except StreamqError as error:
                 link.close()
                 self.news = self.news[0], f"No answer since {answered_at}, and still trying: {error}"
 
 
-def top(endpoint: Endpoint, interval_s: float) -> None:
+def top(endpoint: Endpoint, interval_s: float, stream: str | None) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("top needs a terminal: `streamq stats` prints the same once, and `--json` is for scripts")
     if (console := terminal.console()).is_dumb_terminal:
         raise UsageError("top cannot draw on this terminal: set TERM, or use `streamq stats`")
-    watcher, modes, suspended = _Watcher(endpoint, interval_s), termios.tcgetattr(sys.stdin), threading.Event()
+    watcher = _Watcher(endpoint, interval_s, stream)
+    modes, suspended = termios.tcgetattr(sys.stdin), threading.Event()
     logging.disable()  # a line on standard error would tear the screen
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGTSTP, lambda *_: suspended.set())  # Ctrl-Z gives the terminal back before it stops

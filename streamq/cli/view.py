@@ -55,6 +55,21 @@ def describe(stats: Stats, width: int) -> Iterator[RenderableType]:
         yield from ("", sentence(f"Durable: {sizes}"))
 
 
+def listing(streams: Stats) -> RenderableType:
+    """For `streamq ls`. Names are shown whole, so that they can be copied."""
+    table = Table(box=None, padding=(0, _GAP_CELLS, 0, 0), header_style="reverse")
+    for heading in "STREAM", "STATE", "VERSION", "SAMPLES", "KEPT", "TASKS":
+        table.add_column(
+            heading, justify="right" if heading in ("VERSION", "SAMPLES", "KEPT") else "left", overflow="fold"
+        )
+    for name, stream in streams.items():
+        tasks = ", ".join(f"{task} ({counts['held']:,} to go)" for task, counts in stream["tasks"].items())
+        state = stream["state"] + ", durable" * stream["durable"]
+        counts = (f"{stream[count]:,}" for count in ("samples", "samples_kept"))
+        table.add_row(Text(printable(name)), state, str(stream["version"]), *counts, sentence(tasks or "-"))
+    return table if streams else "There are no streams."
+
+
 def sentence(text: str, style: str = "") -> Text:
     return Text(printable(text if len(text) <= _SENTENCE_CHARS_MAX else text[:_SENTENCE_CHARS_MAX] + "..."), style)
 

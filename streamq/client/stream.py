@@ -12,6 +12,7 @@ from typing_extensions import Unpack
 
 from streamq.client import arguments as check
 from streamq.client import watch
+from streamq.client.archive import calls as archive
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.inside import Field, check_fields
@@ -212,6 +213,16 @@ class Stream:
     ) -> AsyncGenerator[Batch, None]:
         """What the stream holds now, the oldest first, with no effect on any task. A field that is lacking is None."""
         return scan(self._channel, self._read, fields, batch_size, Batch)
+
+    async def export(
+        self, path: archive.File, fields: Iterable[str] | None = None, **options: Unpack[archive.ExportOptions]
+    ) -> int:
+        """Write what `scan` gives to a Parquet file, or with `follow` record into a folder. Returns how many."""
+        return await archive.export(self._channel, self._read, path, fields, **options)
+
+    async def import_from(self, path: archive.File, **options: Unpack[archive.ImportOptions]) -> int:
+        """Put the samples of a Parquet or JSON Lines file, or of a folder of them, in order. Returns how many."""
+        return await archive.import_from(self, self._channel.link.welcome.budget_bytes, path, **options)
 
     async def delete(self, keys: Iterable[str], fields: Iterable[str] | None = None) -> None:
         """Remove samples, and free their keys for reuse; or remove only `fields`. What is absent is ignored.

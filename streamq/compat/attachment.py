@@ -16,12 +16,11 @@ from streamq.compat.membership import Membership, join_job, tell_children
 from streamq.compat.settings import PARENTS_ENGINE, Settings
 from streamq.errors import StreamqError
 from streamq.inner.bridge import Bridge
-from streamq.inner.jobs import TEMPORARY, job_of, prefix_of
+from streamq.inner.jobs import NOTES, TEMPORARY, job_of, prefix_of
 from streamq.inner.tables import Tables, is_deleted
 
 _log = logging.getLogger(__name__)
 _END_PATIENCE_S = 10.0
-_NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
 
 
 class Attachment:
@@ -89,7 +88,7 @@ class Attachment:
             self.stack.close()
 
     async def _open_notes(self, durable: bool = False) -> Stream:
-        return await self.client.stream(prefix_of(self.job) + _NOTES, keep=True, durable=durable or None)
+        return await self.client.stream(prefix_of(self.job) + NOTES, keep=True, durable=durable or None)
 
     async def _leave_job(self) -> None:
         if not self._stays_in_job:

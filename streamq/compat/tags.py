@@ -9,10 +9,10 @@ from typing import Any
 
 from streamq.errors import SchemaError
 from streamq.inner.columns import CODEC, check_tags
+from streamq.inner.jobs import TAG_MARK
 from streamq.units.values import PLAIN
 
 Tags = dict[str, Any]
-_MARK = b"\0streamq value\0"
 _SCALARS = PLAIN - {bytes}
 
 
@@ -35,7 +35,7 @@ def _stored_value(value: Any) -> Any:
             pass
         else:
             return value
-    return _MARK + CODEC.encode(value)
+    return TAG_MARK + CODEC.encode(value)
 
 
 def _is_plain(value: Any, depth: int) -> bool:
@@ -49,8 +49,8 @@ def restore(all_tags: Collection[Tags]) -> None:
     if bytes in _types(all_tags):
         for tags in all_tags:
             for name, value in tags.items():
-                if type(value) is bytes and value.startswith(_MARK):
-                    [tags[name]] = CODEC.decode_rows([value[len(_MARK) :]], 1)
+                if type(value) is bytes and value.startswith(TAG_MARK):
+                    [tags[name]] = CODEC.decode_rows([value[len(TAG_MARK) :]], 1)
 
 
 def copied(all_tags: Collection[Tags]) -> list[Tags]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 SHARED = "shared"  # the job whose streams have plain names
 TEMPORARY = "~"  # begins the name of a job whose streams end with it
 PUBLIC = "__public__"  # the partition whose values the job's other partitions may link to
+NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up
+TAG_MARK = b"\0streamq value\0"  # begins a tag that stands for an encoded value
 _ROOT = "transfer_queue/"
 
 

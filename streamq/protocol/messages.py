@@ -250,6 +250,8 @@ class Page(msgspec.Struct, array_like=True):
     fresh: bool  # the engine did not know of this scan
     closed: bool
     consumed: bool  # the stream has an open consumer
+    nbytes: int = 0  # as in `Scan`, if that asked
+    loose: Loose | None = None
 
 
 class Describe(Call):

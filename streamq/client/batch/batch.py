@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from typing_extensions import Self
 
+from streamq.client.batch import frames, show
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.dense import Packed, Padded
-from streamq.client.batch.gather import Gathered
+from streamq.client.batch.gather import Gathered, values_of
 from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Values
-from streamq.errors import LeaseExpired, SampleNotFound, UsageError, name_some
+from streamq.errors import LeaseExpired, SampleNotFound, SchemaError, UsageError, name_some
 from streamq.paths.router import Choice
 from streamq.protocol.messages import chunks_in
 
@@ -108,6 +109,15 @@ class BatchBase:
     def __repr__(self) -> str:
         return f"Batch({len(self)} samples, fields={self.fields})"
 
+    def __str__(self) -> str:
+        return show.as_text(*self._preview())
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return show.as_html(*self._preview())
+
     def __getitem__(self, name: Any) -> Any:
         """A tensor of shape `(B,)` for 0-d tensors, a `Ragged` for other tensors, and a list for anything else.
 
@@ -184,6 +194,38 @@ class BatchBase:
                 columns[name] = NonTensorStack(*rows) if rows else NonTensorData(data=None, batch_size=[0])
         return TensorDict(columns, batch_size=[len(self)])
 
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table` with key, version, tags and each field, as `export` writes them."""
+        return frames.to_arrow(*self._by_row())
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with key, version, tags and each field. Tensors become NumPy arrays."""
+        return frames.to_pandas(*self._by_row())
+
+    def _by_row(self) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        rows, fields = [(self, row) for row in range(len(self))], {}
+        for name in self.fields:
+            self._check(name)
+            fields[_label(name)] = values_of(rows, name)
+        return {"key": self.keys, "version": self.versions, "tags": self.tags}, fields
+
+    def _preview(self) -> tuple[list[tuple[str, list[Any]]], str]:
+        """Its first rows, by column, and a caption. It does not count as looking, and never raises for a field."""
+        plan, count = self._contents.plan, len(self._contents.plan.keys)
+        rows = [(self, row) for row in range(min(count, show.ROWS_SHOWN))]
+        own = {"key": plan.keys, "version": plan.versions, "tags": [tags or {} for tags in plan.tags[: len(rows)]]}
+        columns: list[tuple[str, list[Any]]] = [(name, list(values[: len(rows)])) for name, values in own.items()]
+        for name in self.fields:
+            try:
+                columns.append((_label(name), ["<released>"] * len(rows) if self._expired else values_of(rows, name)))
+            except SchemaError as error:
+                columns.append((_label(name), [f"<{error}>"] * len(rows)))
+        return columns, f"{count:,} samples" + f", of which the first {len(rows)} are shown" * (count > len(rows))
+
+    @property
+    def _expired(self) -> bool:
+        return self._lease is not None and self._lease.slot is not None and self._lease.stage != "held"
+
     def _column(self, name: Any) -> Any:
         if name not in self._built:
             self._built[name] = self._contents.build(name)
@@ -213,7 +255,7 @@ class BatchBase:
         self._look()
         if name not in self._contents.columns:
             raise _NoSuchField(f"this batch has the fields {self.fields}, not {name!r}")
-        if self._lease is not None and self._lease.slot is not None and self._lease.stage != "held":
+        if self._expired:
             raise LeaseExpired(
                 "this batch was acknowledged or given back, and its slot may hold another: clone what you need first"
             )
@@ -240,6 +282,10 @@ class BatchBase:
 
 class _NoSuchField(SampleNotFound, KeyError):
     __str__ = SampleNotFound.__str__
+
+
+def _label(name: str | tuple[str, ...]) -> str:
+    return name if isinstance(name, str) else ".".join(name)
 
 
 def _rows_named(index: Any, count: int) -> Iterable[int]:

@@ -48,7 +48,7 @@ class Scans:
         if request.begin:
             self._begin(walk, request, fresh)
         self._return_page(walk)
-        self._fill_page(walk, request)
+        nbytes = self._fill_page(walk, request)
         missed, queued = 0, len(walk.ahead)
         if (tap := walk.tap) is not None:
             missed, queued, tap.missed, tap.asked_at = tap.missed, queued + len(tap.queue), 0, table.now
@@ -57,7 +57,8 @@ class Scans:
         columns = [column for column in table.schema.columns.values() if column.kind != Kind.NONE]
         names = list(map(table.schema.names, fieldsets))
         consumed = any(task.consumers for task in self._stream.tasks.values())
-        return Page(found, names, columns, queued, len(table.samples), missed, fresh, table.closed, consumed)
+        state = queued, len(table.samples), missed, fresh, table.closed, consumed
+        return Page(found, names, columns, *state, nbytes, table.schema.loose)
 
     def lookup(self, peer: int, scan: int, keys: Sequence[str]) -> list[Sample]:
         """For a `Get`: among a scan's page, or else among the samples that are held or kept by `keep_last`."""
@@ -99,7 +100,7 @@ class Scans:
             walk.ahead = deque(recent.last.values())
             walk.ahead += table.samples.values()
 
-    def _fill_page(self, walk: _Walk, request: Scan) -> None:
+    def _fill_page(self, walk: _Walk, request: Scan) -> int:
         table, page, tap, nbytes, passed = self._table, walk.page, walk.tap, 0, 0
         walk.page_id, most, newest = request.id, min(request.samples, _PAGE_SAMPLES_MAX), request.order == "newest"
         while len(page) < most and passed < _PASSED_MAX and not (request.nbytes and nbytes >= request.nbytes):
@@ -119,6 +120,7 @@ class Scans:
             page[sample.key] = sample
             if request.nbytes:
                 nbytes += sum(unit.nbytes // unit.rows for unit, _ in sample.rows())
+        return nbytes
 
     def _is_passed_over(self, sample: Sample, tap: Tap | None) -> bool:
         if tap is not None and sample in tap.early:

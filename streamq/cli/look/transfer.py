@@ -1,0 +1,81 @@
+"""`streamq export` and `streamq import`, with their progress on a terminal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from rich import progress as bars
+
+from streamq.cli.look.peek import tag_filter
+from streamq.cli.look.source import Source
+from streamq.client.archive.imports import survey
+from streamq.client.archive.samples import Progress
+from streamq.errors import UsageError
+from streamq.protocol import messages as p
+from streamq.terminal import console
+
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+@contextlib.contextmanager
+def _progress(verb: str) -> Iterator[Progress]:
+    columns = bars.TextColumn(verb), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
+    out = console(stderr=True)
+    with bars.Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
+        task = bar.add_task(verb, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+async def export_stream(
+    source: Source, name: str, file: str, fields: list[str] | None, tags: Sequence[tuple[str, str]], follow: bool
+) -> None:
+    """A signal ends a recording in good order. A second one, or one to a plain export, cancels."""
+    stop, task = asyncio.Event(), asyncio.current_task()
+    assert task is not None
+    for number in _STOPS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: stop.set() if follow and not stop.is_set() else task.cancel()
+            )
+    try:
+        async with source.client(name) as client:
+            stream, said = await client.stream(name, create=False), not follow
+            with _progress("Recording" if follow else "Exporting") as show:
+
+                def progress(done: int, total: int | None) -> None:
+                    nonlocal said
+                    if not said:
+                        said = True
+                        click.echo(f"Recording {name!r} until it ends, or Ctrl-C.", err=True)
+                    show(done, total)
+
+                options: dict[str, Any] = {"follow": True, "stop": stop} if follow else {}
+                count = await stream.export(file, fields, where=tag_filter(tags), progress=progress, **options)
+    except asyncio.CancelledError:
+        raise click.Abort from None
+    click.echo(f"Exported {count:,} samples to {file!r}.")
+
+
+async def import_stream(
+    source: Source, name: str, file: str, dtypes: dict[str, str], finish: bool, options: dict[str, Any]
+) -> None:
+    schema = {field: getattr(torch, dtype.removeprefix("torch."), None) for field, dtype in dtypes.items()}
+    if wrong := [dtypes[field] for field, dtype in schema.items() if not isinstance(dtype, torch.dtype)]:
+        raise UsageError(f"--dtype takes a torch dtype, such as int32 or float32, not {wrong[0]!r}")
+    *_, loose = survey(Path(file))
+    async with source.client(name, allow_pickle=options["allow_pickle"]) as client:
+        if loose and name not in source.streams():  # a partition's rows may differ in type
+            await client._open(p.Attach(0, name, loose=loose))
+        stream = await client.stream(name, schema=schema or None)  # type: ignore[arg-type]
+        with _progress("Importing") as progress:
+            count = await stream.import_from(file, progress=progress, **options)
+        if finish:
+            await stream.finish()
+    click.echo(f"Imported {count:,} samples into stream {name!r}.")

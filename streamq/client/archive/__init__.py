@@ -1,0 +1,1 @@
+"""Export to Parquet, and import from Parquet and JSON Lines."""

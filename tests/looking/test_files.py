@@ -1,0 +1,192 @@
+"""`export` and `import_from`, and batches as other libraries' tables."""
+
+import asyncio
+import datetime
+import json
+import threading
+import uuid
+from collections import OrderedDict
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import streamq
+from streamq.client.archive import exports
+from streamq.protocol.jobs import TAG_MARK
+from streamq.units.values import ValueCodec
+from tests.support import assert_same, drain, eventually, fill, payload
+
+DTYPES = [torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.complex64]
+VALUES = [
+    None, True, 7, 0.5, float("nan"), 1 << 70, 1j, "text", "\udc80", b"\0", bytearray(b"b"), [], {}, (1, 2), {3},
+    [1, 2.5, None], [[1], [], [2, 3]], {"a": 1}, {"b": "x", "a": None}, {1: 2}, {"A": 1, "a": 2}, OrderedDict(z=1),
+    np.float32(1.5), np.array(2), np.arange(6, dtype=np.int16).reshape(2, 3), np.zeros((0, 2)), np.array(["a", "b"]),
+    np.array([1, "a"], object), np.ones(2, ">i4"), np.datetime64("2024-01-02"), torch.Size([2]),
+    {"image": {"pixels": torch.ones(2, 3, dtype=torch.bfloat16)}, "turns": [{"role": "user", "n": 1}]},
+    [torch.arange(2), torch.ones(1, 2)], [torch.tensor(1j)],
+]  # fmt: skip
+
+
+@pytest.fixture
+async def other(client):
+    return await client.stream(uuid.uuid4().hex)
+
+
+async def contents(stream):
+    """Everything about each sample, in order."""
+    found = []
+    for key in (await stream.list_tags()).tags:
+        batch = await stream.get([key])
+        fields = {name: (batch[name][0] if batch.valid(name)[0] else None) for name in sorted(batch.fields)}
+        chunks = {name: (list(map(tuple, batch.chunks(name)[0])), batch.sealed(name)) for name in fields}
+        found.append((key, batch.tags[0], batch.versions[0], fields, chunks))
+    return found
+
+
+@pytest.mark.parametrize("rows_at_a_time", [1, 1000])
+async def test_every_value_comes_back_exactly(stream, other, tmp_path, monkeypatch, rows_at_a_time):
+    """One row at a time, the file's schema has to widen again and again."""
+    monkeypatch.setattr("streamq.client.archive.calls._PAGE_SAMPLES", rows_at_a_time)
+    monkeypatch.setattr(exports, "_GROUP_ROWS", rows_at_a_time)
+    for row, shape in enumerate([(2, 3), (0, 4), (1, 0), None]):
+        tensors = {str(dtype): shape and (4 * torch.rand(shape)).to(dtype) for dtype in DTYPES}
+        scalars = {f"0-d {dtype}": shape and torch.tensor(row).to(dtype) for dtype in DTYPES[::3]}
+        ranks = {"rank": torch.ones((2,) * (row + 1)), "key": row, "tags": [row], "_streamq": "mine"}
+        await stream.put(f"t{row}", tensors | scalars | ranks, tags={"uid": row or "zero", f"only{row % 2}": [b"x"]})
+    await stream.put("alone", {f"v{at}": value for at, value in enumerate(VALUES)}, version=-1)
+    await stream.put("shifted", {f"v{at}": value for at, value in enumerate(VALUES[1:])}, version=1 << 62)
+    await stream.put_many([f"m{at}" for at in range(len(VALUES))], {"mixed": VALUES, "in": [[v] for v in VALUES]})
+    await stream.put("bare", {}, tags={"a": None})
+    for version, ids in enumerate([[1, 1], [5, 5], [7]]):
+        await stream.append("episode", {"ids": torch.tensor(ids), "said": "ab"}, version=version)
+    await stream.seal("episode", ["ids"])
+    count = await stream.export(tmp_path / "all.parquet")
+    assert await other.import_from(tmp_path / "all.parquet") == count == len(VALUES) + 8
+    assert_same(await contents(other), await contents(stream))
+    assert [path.name for path in tmp_path.iterdir()] == ["all.parquet"]
+
+
+async def test_other_readers_see_plain_columns(stream, tmp_path):
+    columns = {"ids": [torch.arange(2), torch.arange(3)], "reward": [0, 0.5], "info": [{"ok": True}, {"ok": False}]}
+    await stream.put_many(["a", "b"], columns | {"lp": torch.ones(2, 1, 2).bfloat16()}, tags={"uid": "p"}, version=3)
+    await stream.put("c", {"reward": 1.0}, tags={"uid": "q"})
+    seen = []
+    where, progress = lambda tags: tags["uid"] == "p", lambda *counts: seen.append(counts)
+    assert await stream.export(tmp_path / "f.parquet", where=where, progress=progress) == 2 and seen[-1] == (2, 2)
+    batch = await stream.get(["a", "b"])
+    for frame in pd.read_parquet(tmp_path / "f.parquet"), batch.to_arrow().to_pandas(), batch.to_pandas():
+        assert list(frame)[:7] == ["key", "version", "tags", "ids", "reward", "info", "lp"]
+        assert (list(frame.key), list(frame.version), list(frame.reward)) == (["a", "b"], [3, 3], [0, 0.5])
+        assert (frame.tags[0], frame["info"][1], list(frame.ids[1])) == ({"uid": "p"}, {"ok": False}, [0, 1, 2])
+        assert frame.reward.dtype == float and frame.lp[0][0].tolist() == [1, 1]
+
+
+async def test_a_batch_shows_itself_as_a_table_in_which_text_stays_text(stream):
+    hostile = "<script>alert(1)</script>\x1b[2J\n"
+    await stream.put_many([f"k{i}" for i in range(30)], {hostile: [hostile] * 30, "ids": torch.ones(30, 500).int()})
+    async with stream.consume([hostile, "ids"], batch_size=30) as batches:
+        async for batch in batches:
+            text, page = str(batch), batch._repr_html_()
+            break
+    assert "int32[500] 1 1 1" in text and "\x1b" not in text and len(text.splitlines()) == 22
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page and page.count("<tr>") == 21
+    assert len(await stream.get(batch.keys)) == 30  # printing it did not count as training on it
+
+
+async def test_a_pickle_is_exported_unopened_and_imported_only_on_request(client, stream, other, tmp_path):
+    async with streamq.connect(client.address, allow_pickle=True) as trusting:
+        value = {"third": Fraction(1, 3), "big": torch.rand(100_000)}
+        await (await trusting.stream(stream.name)).put_many(["a", "b"], {"x": [1, value]})
+        await stream.export(tmp_path / "field.parquet")
+        await stream.put("a", {}, tags={"t": TAG_MARK + ValueCodec(True).encode(Fraction(1))})
+        await stream.export(tmp_path / "tag.parquet", [])
+        target = await trusting.stream(other.name)
+        for file in "field.parquet", "tag.parquet":
+            with pytest.raises(streamq.SchemaError, match="allow_pickle"):
+                await target.import_from(tmp_path / file)
+        await target.import_from(tmp_path / "field.parquet", allow_pickle=True)
+        assert_same((await target.get(["a", "b"]))["x"], [1, value])
+
+
+async def test_a_recording_has_each_sample_once_though_the_engine_is_full_and_it_replays(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(exports, "_FILE_AGE_S", 0)
+    sq = await start(memory="1MiB")
+    stream, begun = await sq.stream("s", tasks=["default"]), asyncio.Event()
+    recording = asyncio.ensure_future(stream.export(tmp_path, follow=True, progress=lambda *_: begun.set()))
+    await begun.wait()
+    await stream.mark_failed("bad", "timed out")
+    await eventually(lambda: list(tmp_path.glob("*.parquet")))
+    draining = asyncio.ensure_future(drain(stream))
+    keys = await fill(stream, 40, 60_000)
+    await stream.finish()
+    assert await draining == keys and await recording == 41
+    frame = pd.read_parquet(tmp_path)
+    assert list(frame.key) == ["bad", *keys] and list(frame.dropped) == [True] + [False] * 40
+    assert frame.x[40].tolist() == payload("k39", 60_000).tolist()
+    replay = await sq.stream("replay", tasks=["default"])
+    draining = asyncio.ensure_future(drain(replay))
+    await replay.import_from(tmp_path)
+    await replay.finish()
+    assert await draining == keys and (await replay.list_drops()).drops[0].detail == "timed out"
+
+
+async def test_a_recording_takes_what_is_deleted_and_at_the_end_what_is_left(client, tmp_path):
+    stream, stop, begun = await client.stream(uuid.uuid4().hex, keep=True), threading.Event(), asyncio.Event()
+    await stream.put_many(list("abcd"), {"x": [1, 2, 3, 4]})
+    options = {"follow": True, "stop": stop, "progress": lambda *_: begun.set()}
+    recording = asyncio.ensure_future(stream.export(tmp_path, **options))
+    await begun.wait()
+    async with stream.consume(["x"], batch_size=2, prefetch=0) as batches:
+        await (await anext(batches)).ack()
+    await stream.put("c", {"late": 5})
+    await stream.delete(["c", "a"])
+    stop.set()
+    assert await recording == 4
+    frame = pd.read_parquet(tmp_path)
+    assert list(frame.key) == list("abcd") and frame.late[2] == 5
+
+
+async def test_foreign_files(client, stream, other, tmp_path):
+    for step in 10, 9:  # as veRL dumps them
+        row = {"input": "1+1 ", "output": "二", "gts": None, "score": float("nan"), "step": step, "ids": [1, 2]}
+        text = "\r\n".join([json.dumps(row, ensure_ascii=False)] * 2 + [""] * 2)
+        (tmp_path / f"{step}.jsonl").write_text(text, "utf-8-sig")
+    await client.stream(stream.name, schema={"ids": torch.int32})
+    assert await stream.import_from(tmp_path, version="step", tags=["input"]) == 4
+    [batch] = [batch async for batch in stream.scan()]
+    assert batch.versions == [9, 9, 10, 10] and batch.tags[0] == {"input": "1+1 "} and batch["output"][0] == "二"
+    assert batch["ids"].dtype == torch.int32 and batch["gts"] == [None] * 4
+    columns = {
+        "key": [5, 6],
+        "ids": pa.array([[1, 2], None], pa.large_list(pa.int16())),
+        "gaps": [[1], [None]],
+        "prompt": [[{"role": "user", "at": datetime.date(2024, 1, 2)}], []],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "data", row_group_size=1)
+    await other.import_from(tmp_path / "data")
+    batch = await other.get(["5", "6"])
+    assert_same(list(batch["ids"]), [torch.tensor([1, 2], dtype=torch.int16), None])
+    assert (batch["gaps"], batch["prompt"]) == ([[1], [None]], [[{"role": "user", "at": "2024-01-02"}], []])
+
+
+async def test_a_bad_file_or_path_is_named_with_its_fault(stream, tmp_path):
+    faults = {
+        b'{"a": 1}\n{"a": ': "line 2 is not JSON",
+        b'[{"a": 1}]': "line 1 is not an object",
+        b'{"key": "a"}\n{"key": "a"}': "'a' comes twice",
+        '{"a": 1}'.encode("utf-16"): "UTF-8",
+        b"PAR1 and no more": "Parquet",
+    }
+    for data, fault in faults.items():
+        (tmp_path / "bad").write_bytes(data)
+        with pytest.raises(streamq.StreamqError, match=f"cannot import .*bad.*{fault}"):
+            await stream.import_from(tmp_path / "bad")
+    for path in tmp_path, tmp_path / "no" / "f.parquet":
+        with pytest.raises(streamq.StorageError, match="folder"):
+            await stream.export(path)
+    assert await stream.export(tmp_path / "empty") == await stream.import_from(tmp_path / "empty") == 0
