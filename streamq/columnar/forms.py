@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from streamq.units.dtypes import dtype_name
-from streamq.units.values import is_utf8
+from streamq.units.values import NUMERIC, is_utf8
 
 _DEPTH_MAX = 8
 _KEYS_MAX = 256
@@ -57,7 +57,7 @@ def _form_of_alike(values: Sequence[Any], depth: int) -> Form:
         found = {(value.dtype, value.ndim) for value in values}
         return reduce(widest, (Form("tensor", dtype_name(dtype), rank) for dtype, rank in found))
     if isinstance(first, np.ndarray | np.generic):
-        if all(value.dtype.char in "?bBhHiIlLqQefdFD" for value in values):
+        if all(value.dtype.char in NUMERIC for value in values):
             return reduce(widest, (Form("array", *each) for each in {(v.dtype.name, v.ndim) for v in values}))
         listable = depth < _DEPTH_MAX and all(v.dtype.kind in ("OSU" if v.ndim else "SU") for v in values)
         return form_of([value.tolist() for value in values], depth + 1) if listable else TEXT

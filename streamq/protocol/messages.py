@@ -225,7 +225,7 @@ class Scan(Call):
     scan: Positive
     begin: bool
     samples: Positive
-    nbytes: Positive | None = None  # roughly, as they are stored
+    nbytes: Positive | None = None  # roughly, as they were put
     order: Literal["oldest", "newest", "leaving"] = "oldest"  # "leaving" has no end, until it begins as "oldest"
     keys: Annotated[list[Name], msgspec.Meta(max_length=1024)] | None = None
     standings: bool = False

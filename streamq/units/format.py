@@ -28,6 +28,7 @@ BLOB = ""  # the name of a blob's columns, which no field can have
 ALIGN = 64
 MAGIC = b"SQUN"
 HEADER = struct.Struct("<4sHHIIQ")
+ARRAYS = "arrays"  # the dtype of an OBJECT column whose rows are NumPy arrays of numbers, and so have lengths
 
 
 class Kind(enum.IntEnum):
@@ -45,6 +46,10 @@ class Column(NamedTuple):
     name: str
     kind: Kind
     dtype: str = ""
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.kind == Kind.RAGGED or self.dtype == ARRAYS
 
     def describe(self) -> str:
         kinds = {Kind.SCALAR: f"0-d {self.dtype} tensors", Kind.RAGGED: f"{self.dtype} tensors of rank 1 and up"}

@@ -13,9 +13,9 @@ import torch
 from streamq.errors import SchemaError
 from streamq.units.copying import OneThread
 from streamq.units.dtypes import dtype_name
-from streamq.units.format import Column, Kind
+from streamq.units.format import ARRAYS, Column, Kind
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, WIDE, Leaf
-from streamq.units.values import ValueCodec, check_dense
+from streamq.units.values import NIL, ValueCodec, check_dense
 
 _dtype, _ndim, _nbytes, _is_cpu = map(attrgetter, ("dtype", "ndim", "nbytes", "is_cpu"))
 _pack = msgspec.msgpack.Encoder().encode
@@ -98,6 +98,8 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
 def _object_region(name: str, rows: Sequence[Any], codec: ValueCodec) -> Region:
     values = list(map(codec.split, rows))
     region, apart = encoded(name, Kind.OBJECT, [value.data for value in values]), [value.leaves for value in values]
+    if all(value.length is not None or value.data == NIL for value in values):
+        region = region._replace(column=Column(name, Kind.OBJECT, ARRAYS), lengths=[v.length or 0 for v in values])
     return region._replace(apart=apart) if any(apart) else region
 
 

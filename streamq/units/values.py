@@ -6,22 +6,26 @@ from collections.abc import Mapping, Sequence
 from operator import length_hint
 from typing import Any
 
+import numpy as np
+
 from streamq.units.leaves import LEAF_BYTES_MIN, Leaf, check_dense, tensor_bytes
 from streamq.units.lowering import DEPTH_MAX, PLAIN, Lowering, is_utf8, pack, pack_flat
 from streamq.units.raising import Landed, Raising
 
 __all__ = ["DEPTH_MAX", "NIL", "PLAIN", "Encoded", "ValueCodec", "check_dense", "is_utf8", "tensor_bytes"]
 NIL = b"\xc0"
+NUMERIC = "?bBhHiIlLqQefdFD"  # the codes of the NumPy dtypes that torch has too
 
 
 class Encoded:
     """A value's cell and its leaves. Later changes to its containers do not matter, but its leaves are not copies."""
 
-    __slots__ = ("data", "leaves")
+    __slots__ = ("data", "leaves", "length")
 
-    def __init__(self, data: bytes, leaves: Sequence[Leaf] = ()) -> None:
+    def __init__(self, data: bytes, leaves: Sequence[Leaf] = (), length: int | None = None) -> None:
         self.data = data
         self.leaves = leaves
+        self.length = length  # if it is a NumPy array of numbers that has a first dimension
 
 
 class ValueCodec:
@@ -38,7 +42,8 @@ class ValueCodec:
         if flat := pack_flat(value):
             return Encoded(flat)
         leaves: list[Leaf] = []
-        return Encoded(Lowering(self._allow_pickle, leaves).encode(value), leaves)
+        length = len(value) if type(value) is np.ndarray and value.ndim and value.dtype.char in NUMERIC else None
+        return Encoded(Lowering(self._allow_pickle, leaves).encode(value), leaves, length)
 
     def without_leaves(self, value: object) -> bytes | None:
         """Its cell, if that is known with no walk that `split` would have to repeat."""

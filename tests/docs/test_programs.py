@@ -38,6 +38,7 @@ COMMANDS = [
     block("performance.md", "--workloads tiers"),
     block("performance.md", "--workloads verl"),
     block("performance.md", "tests.verl.benchmark"),
+    block("performance.md", "tests.looking.benchmark"),
 ]
 
 

@@ -18,7 +18,9 @@ def _peak_mib():
 
 def command(*words):
     from streamq.cli import main
-    from streamq.cli.look import transfer  # noqa: F401 - imports are not timed
+    from streamq.cli.look import transfer  # imports are not timed
+
+    transfer._travel_light()
     from streamq.client.archive import exports  # noqa: F401
 
     before, started = _peak_mib(), time.perf_counter()

@@ -87,9 +87,10 @@ async def test_kept_samples_give_way_to_writers_and_are_left_out_of_a_checkpoint
     await stream.finish()
     assert await draining == keys
     assert 5 < len(kept := await keys_in(stream)) < 21 and kept == keys[-len(kept) :]
+    await sq.checkpoint(tmp_path / "saved")
+    assert sum(file.stat().st_size for file in (tmp_path / "saved").iterdir()) < 100_000
     await (await sq.stream("other")).put("big", {"x": payload("big", 3_000_000)}, timeout=30)
     await sq.delete_stream("other")
-    await sq.checkpoint(tmp_path / "saved")
     await sq.restore(tmp_path / "saved")
     assert await keys_in(stream) == []
     await eventually(lambda: _is_empty(sq))

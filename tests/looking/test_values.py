@@ -145,3 +145,29 @@ async def test_clients_that_are_never_closed_flush_and_exit_in_silence(client, s
     done = python("-c", _FORGETFUL, client.address, stream.name)
     assert (done.returncode, done.stderr) == (0, "")
     assert (await stream.get(["a", "b"]))["x"] == [1, 2]
+
+
+async def test_numpy_rows_are_laid_out_and_measured(client):
+    stream, rows = await client.stream(uuid.uuid4().hex, keep=True), [np.arange(n) % 99 for n in (3, 200_000, 0, 4)]
+    await stream.put_many(list("abc"), {"ids": rows[:3], "other": [rows[0], [1], None]})
+    await stream.append("d", {"ids": rows[3][:1], "other": "x"})
+    await stream.append("d", {"ids": rows[3][1:]})
+    await stream.seal("d")
+    await stream.submit("e", {"ids": None, "other": rows[0]})
+    await stream.finish()
+    assert_same((await stream.get(list("abcde")))["ids"], [*rows, None])
+    async with stream.consume(["ids", "other"], layout="padded", max_tokens=100, length_field="ids") as batches:
+        found = [batch async for batch in batches]
+    assert [batch.keys for batch in found] == [["a"], ["b"], ["c", "d", "e"]]
+    assert_same([row for batch in found for row in batch["ids"]], [*map(torch.from_numpy, rows), None])
+    assert found[2]["ids"].values.shape == (3, 4) and type(found[0]["other"]) is list
+    with pytest.raises(streamq.UsageError, match="holds Python values"):
+        await anext(stream.consume(["ids"], task="other", max_tokens=100, length_field="other"))
+
+
+async def test_a_state_dict_of_many_parameters_is_one_value(stream):
+    weights = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(600))).state_dict()
+    await stream.put("v1", {"weights": weights})
+    assert_same((await stream.get(["v1"]))["weights"], [weights])
+    with pytest.raises(streamq.CapacityError, match="as one dict"):
+        await stream.put("v2", weights)

@@ -19,7 +19,7 @@ class Decoder:
     """Without a name, it decodes nothing."""
 
     def __init__(self, name: str | None) -> None:
-        self._tokenizer = None
+        self._tokenizer: Any = None
         if name is None:
             return
         need("tokenizers", "--tokenizer", "tokenizers")
@@ -28,9 +28,10 @@ class Decoder:
         try:
             if os.path.exists(path := os.path.expanduser(name)):
                 file = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
-                self._tokenizer = Tokenizer.from_file(file)
+                loaded = Tokenizer.from_file(file)
             else:
-                self._tokenizer = Tokenizer.from_pretrained(name)
+                loaded = Tokenizer.from_pretrained(name)
+            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # from release 1.0 on
         except Exception as error:  # noqa: BLE001 - the library raises plain exceptions
             raise UsageError(
                 f"cannot load the tokenizer {name!r}: give a folder that has tokenizer.json, or a model's name on the "

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import mmap
+import os
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ import click
 import torch
 from rich import progress as bars
 
+from streamq import Client
 from streamq.cli.look.peek import tag_filter
 from streamq.cli.look.source import Source
 from streamq.client.archive.imports import survey
@@ -20,23 +24,37 @@ from streamq.client.archive.samples import Progress
 from streamq.errors import UsageError
 from streamq.protocol import messages as p
 from streamq.terminal import console
+from streamq.tiers.pages import advise
 
 _STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
+def _travel_light() -> None:
+    """pyarrow would load pandas only to ask whether a list is a Series, and its own allocator hoards memory."""
+    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
 @contextlib.contextmanager
-def _progress(verb: str) -> Iterator[Progress]:
+def _progress(verb: str, client: Client) -> Iterator[Progress]:
+    def show(done: int, total: int | None) -> None:
+        bar.update(task, completed=done, total=total)
+        if (link := client._channel.link).attached:  # or the engine's pages that were touched would count as ours
+            with contextlib.suppress(OSError):
+                advise(link.arena.writable, mmap.MADV_DONTNEED)
+
     columns = bars.TextColumn(verb), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
     out = console(stderr=True)
     with bars.Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
         task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield show
 
 
 async def export_stream(
     source: Source, name: str, file: str, fields: list[str] | None, tags: Sequence[tuple[str, str]], follow: bool
 ) -> None:
     """A signal ends a recording in good order. A second one, or one to a plain export, cancels."""
+    _travel_light()
     stop, task = asyncio.Event(), asyncio.current_task()
     assert task is not None
     for number in _STOPS:
@@ -47,7 +65,7 @@ async def export_stream(
     try:
         async with source.client(name) as client:
             stream, said = await client.stream(name, create=False), not follow
-            with _progress("Recording" if follow else "Exporting") as show:
+            with _progress("Recording" if follow else "Exporting", client) as show:
 
                 def progress(done: int, total: int | None) -> None:
                     nonlocal said
@@ -69,12 +87,13 @@ async def import_stream(
     schema = {field: getattr(torch, dtype.removeprefix("torch."), None) for field, dtype in dtypes.items()}
     if wrong := [dtypes[field] for field, dtype in schema.items() if not isinstance(dtype, torch.dtype)]:
         raise UsageError(f"--dtype takes a torch dtype, such as int32 or float32, not {wrong[0]!r}")
+    _travel_light()
     *_, loose = survey(Path(file))
     async with source.client(name, allow_pickle=options["allow_pickle"]) as client:
         if loose and name not in source.streams():  # a partition's rows may differ in type
             await client._open(p.Attach(0, name, loose=loose))
         stream = await client.stream(name, schema=schema or None)  # type: ignore[arg-type]
-        with _progress("Importing") as progress:
+        with _progress("Importing", client) as progress:
             count = await stream.import_from(file, progress=progress, **options)
         if finish:
             await stream.finish()

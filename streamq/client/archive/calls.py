@@ -21,7 +21,7 @@ from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
 File = str | os.PathLike[str]
-_PAGE_BYTES = 2 * MiB  # as stored, which may be an eighth of what lands
+_PAGE_BYTES = 2 * MiB
 _PAGE_SAMPLES = 1024
 
 

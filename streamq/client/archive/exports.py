@@ -22,7 +22,7 @@ from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
 _log = logging.getLogger(__name__)
-_GROUP_BYTES = 12 * MiB
+_GROUP_BYTES = 4 * MiB
 _GROUP_ROWS = 16384
 _FILE_BYTES = 256 * MiB
 _FILE_AGE_S = 5.0
@@ -45,8 +45,7 @@ class _Export:
     async def read_page(self) -> None:
         seen = await self.scanner.next_page()
         page = self.scanner.page
-        landed = sum(choice.nbytes for part in {each.part for each in seen} for choice in part.paths)
-        nbytes = landed + 4 * max(page.nbytes * len(seen) // max(len(page.found), 1) - landed, 0)  # as Python values
+        nbytes = page.nbytes * len(seen) // max(len(page.found), 1)
         self._seen += seen
         self._nbytes, self.unpublished_bytes = self._nbytes + nbytes, self.unpublished_bytes + nbytes + len(seen)
         self.count += len(seen)

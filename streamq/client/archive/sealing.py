@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from streamq.client.archive.samples import Sealed
-from streamq.errors import SchemaError
+from streamq.units.raising import Landed, Raising
 from streamq.units.values import ValueCodec
+
+
+class _Describing(Raising):
+    pickles = 0
+
+    def _unpickle(self, data: memoryview) -> str:
+        self.pickles += 1
+        return "<pickled>"
 
 
 class SealingCodec(ValueCodec):
     def __init__(self) -> None:
         super().__init__(allow_pickle=False)
 
+    def decode(self, cell: bytes | memoryview, leaves: Mapping[int, Landed] | None = None) -> Any:
+        value = (raising := _Describing(False, leaves)).decode(cell)
+        if not raising.pickles:
+            return value
+        return Sealed(bytes(cell), {number: _bytes_of(leaf) for number, leaf in (leaves or {}).items()}, value)
+
     def decode_rows(self, cells: Sequence[bytes], rows: int) -> list[Any]:
-        try:
-            return super().decode_rows(cells, rows)
-        except SchemaError:
-            if rows == 1:
-                return [Sealed(b"".join(cells), {}, "<pickled>")]
-        each = msgspec.msgpack.decode(b"".join((b"\xdd", rows.to_bytes(4, "big"), *cells)), type=list[msgspec.Raw])
-        return [self.decode_rows([bytes(cell)], 1)[0] for cell in each]
+        values: list[Any] | Sealed = super().decode_rows(cells, rows)
+        if not isinstance(values, Sealed):
+            return values
+        return [self.decode(bytes(cell)) for cell in msgspec.msgpack.decode(values.cell, type=list[msgspec.Raw])]
+
+
+def _bytes_of(leaf: Landed) -> bytes:
+    return leaf if isinstance(leaf, bytes) else bytes(leaf[0][leaf[1] : leaf[1] + leaf[2]])
 
 
 def unsealed(value: Sealed, codec: ValueCodec) -> Any:
-    return codec.decode_rows([value.cell], 1)[0]
+    leaves = {number: (memoryview(bytearray(leaf)), 0, len(leaf)) for number, leaf in value.leaves.items()}
+    return codec.decode(value.cell, leaves)

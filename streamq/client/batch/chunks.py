@@ -81,6 +81,10 @@ class _FoldedValues(Values):
                 raise folding.unjoinable(len(distinct), error) from None
         return [distinct[value] for value in folding.index]
 
+    def outlined_cells(self, rows: int) -> list[list[tuple[int, Any]]]:
+        cuts, cells = self._folding.cuts, list(chain.from_iterable(super().outlined_cells(self._folding.cuts[-1])))
+        return [cells[cuts[value] : cuts[value + 1]] for value in self._folding.index]
+
     def leaf_span(self, row: int, number: int) -> Span:
         return super().leaf_span(self._folding.cuts[self._folding.index[row]], number)
 

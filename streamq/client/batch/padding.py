@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,13 @@ from streamq.client.batch.dense import Packed, Padded
 from streamq.client.batch.leaves import Span
 from streamq.client.batch.padding_options import INT32_MAX, Layout
 from streamq.client.batch.resolve import Cutter, TensorAt, Tensors, Values, literal
-from streamq.errors import CapacityError, SchemaError, name_some
+from streamq.errors import CapacityError, ProtocolError, SchemaError, name_some
 from streamq.protocol.messages import Plan
 from streamq.sizes import KiB, round_up
-from streamq.units.format import Kind
+from streamq.units.dtypes import dtype_named
+from streamq.units.format import ARRAYS, Kind
+from streamq.units.lowering import Code
+from streamq.units.raising import LeafRef
 from streamq.units.values import tensor_bytes
 
 _FILLER_BYTES = 256 * KiB
@@ -139,11 +143,45 @@ def _filler(name: str, dtype: torch.dtype, value: float, spelling: str) -> Span:
     return literal(tensor_bytes(element).numpy().tobytes() * (_FILLER_BYTES // dtype.itemsize))
 
 
+def _as_tensors(name: str, column: Values, keys: list[str]) -> Values | Tensors:
+    """A column of NumPy arrays, as if they had been put as tensors. One of None alone has no dtype, and stays."""
+    spans, shapes, dtypes = list[Span](), dict[int, Sequence[int] | None](), dict[Any, str]()
+    for row, cells in enumerate(column.outlined_cells(len(keys))):
+        shapes[row] = None
+        for cell, part in (each for each in cells if each[1] is not None):
+            if type(part) is LeafRef and part.code == Code.ARRAY:
+                dtype, span = np.lib.format.descr_to_dtype(part.dtype), column.leafy[cell].leaves[part.number][0]
+            elif type(part) is np.ndarray:
+                dtype, span = part.dtype, literal(part.tobytes())
+            else:
+                return column
+            if not part.shape or span[2] != math.prod(part.shape) * dtype.itemsize:
+                raise ProtocolError(f"malformed unit: a shape of field {name!r} does not fit its bytes")
+            dtypes.setdefault(dtype, keys[row])
+            spans += [span] * bool(span[2])
+            shapes[row] = ((shapes[row] or [0])[0] + part.shape[0], *part.shape[1:])
+    if len(dtypes) > 1 or not all(dtype.isnative for dtype in dtypes):
+        raise SchemaError(
+            f"field {name!r} cannot be laid out, as it has arrays of {sorted(map(str, dtypes))}: declare one dtype "
+            "with stream(schema=)",
+            list(dtypes.values()),
+        )
+    if not dtypes:
+        return column
+    tensors = Tensors(dtype_named(next(iter(dtypes)).name))
+    tensors.spans, tensors.shapes = spans, shapes
+    tensors.bounds = list(accumulate((math.prod(shape or [0]) for shape in shapes.values()), initial=0))
+    return tensors
+
+
 def lay_out(plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[str, Layout]) -> None:
     blank = {name for name, kind, _ in plan.columns if kind == Kind.NONE}
+    arrays = {name for name, _, dtype in plan.columns if dtype == ARRAYS}
     for name, layout in layouts.items():
         if (column := columns.get(name)) is None or name in blank:
             continue
+        if name in arrays and isinstance(column, Values):
+            column = _as_tensors(name, column, plan.keys)
         if isinstance(column, Tensors) and column.bounds is not None:
             columns[name] = _Laid(name, column, layout, plan.keys)
         elif layout.named and not column.is_blank:

@@ -89,6 +89,10 @@ class Values:
         """The values as `Outline` gives them, before their leaves have landed."""
         return self.decode(_Outlining(allow_pickle=False), rows)
 
+    def outlined_cells(self, rows: int) -> list[list[tuple[int, Any]]]:
+        """For each row, the number and the outline of each cell that is a part of it."""
+        return [[cell] for cell in enumerate(Values.decode(self, _Outlining(allow_pickle=False), rows))]
+
     def leaf_span(self, row: int, number: int) -> Span:
         return self.leafy[row].leaves[number][0]
 
@@ -215,7 +219,7 @@ def written_type(name: str, pieces: Sequence[Piece], units: Units) -> tuple[int,
     for piece in pieces:
         layout = units[piece.unit][0].layout
         rows.setdefault(layout.columns[layout.values[name]], []).extend(range(piece.at, piece.at + piece.count))
-    typed = [column[1:] for column in rows if column.kind != Kind.NONE]
+    typed = list({(c.kind, "" if c.kind == Kind.OBJECT else c.dtype) for c in rows if c.kind != Kind.NONE})
     if len(typed) > 1:
         raise MixedField(name, list(rows.values()))
     return typed[0] if typed else (Kind.NONE, "")

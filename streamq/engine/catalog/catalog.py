@@ -375,7 +375,7 @@ class Catalog:
         self._effects.append(Deliver(peer, self.stream(request.stream).get(request, peer)))
         return _LATER
 
-    def _scan(self, peer: int, request: p.Scan) -> p.Page:
+    def _scan(self, peer: int, request: p.Scan) -> Work[p.Page]:
         stream = self.stream(request.stream)
         self._used[peer].add(stream.name)
         if request.order == "leaving":

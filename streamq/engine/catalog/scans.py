@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from streamq.engine.catalog.samples.authors import Ticket
 from streamq.engine.catalog.samples.recent import Tap
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
+from streamq.engine.slices import SLICE, Work
 from streamq.errors import CapacityError, SampleNotFound, UsageError, name_some
 from streamq.protocol.messages import Found, Page, Scan
 from streamq.units.format import Kind
@@ -21,6 +23,7 @@ from streamq.units.format import Kind
 _PAGE_SAMPLES_MAX = 1024
 _PASSED_MAX = 16384  # samples that have gone, in one turn
 _SCANS_MAX = 256
+_REFERENCES_PER_SAMPLE = 64  # that can be copied in the time that other work takes for one sample
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +40,7 @@ class Scans:
         self._table = stream.table
         self._walks: dict[Ticket, _Walk] = {}
 
-    def next_page(self, peer: int, request: Scan) -> Page:
+    def next_page(self, peer: int, request: Scan) -> Work[Page]:
         table, walk = self._table, self._walks.get((peer, request.scan))
         if walk is None and not request.begin:
             raise UsageError(f"stream {table.name!r} was restored, or its engine restarted, during this scan")
@@ -46,7 +49,7 @@ class Scans:
         if fresh := walk is None:
             walk = self._walks[peer, request.scan] = _Walk()
         if request.begin:
-            self._begin(walk, request, fresh)
+            yield from self._begin(walk, request, fresh)
         self._return_page(walk)
         nbytes = self._fill_page(walk, request)
         missed, queued = 0, len(walk.ahead)
@@ -85,7 +88,7 @@ class Scans:
         for ticket in [ticket for ticket in self._walks if ticket[0] == peer]:
             self._end(ticket)
 
-    def _begin(self, walk: _Walk, request: Scan, fresh: bool) -> None:
+    def _begin(self, walk: _Walk, request: Scan, fresh: bool) -> Work[None]:
         table, recent = self._table, self._table.recent
         if request.order == "leaving":
             if fresh:
@@ -93,12 +96,12 @@ class Scans:
                 recent.taps.append(walk.tap)
         elif walk.tap is not None:  # a recorder ends with what is held now. Its tap catches those that leave first
             walk.tap.until = table.seq
-            walk.ahead += table.samples.values()
+            yield from _extend(walk.ahead, table.samples.values())
         elif request.keys is not None:
             walk.ahead = deque(filter(None, (table.samples.get(key) or recent.last.get(key) for key in request.keys)))
         else:
             walk.ahead = deque(recent.last.values())
-            walk.ahead += table.samples.values()
+            yield from _extend(walk.ahead, table.samples.values())
 
     def _fill_page(self, walk: _Walk, request: Scan) -> int:
         table, page, tap, nbytes, passed = self._table, walk.page, walk.tap, 0, 0
@@ -119,7 +122,7 @@ class Scans:
                     tap.early.add(sample)
             page[sample.key] = sample
             if request.nbytes:
-                nbytes += sum(unit.nbytes // unit.rows for unit, _ in sample.rows())
+                nbytes += sum(unit.put_bytes // unit.live for unit in sample.units())
         return nbytes
 
     def _is_passed_over(self, sample: Sample, tap: Tap | None) -> bool:
@@ -146,6 +149,14 @@ class Scans:
     def _unlend(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
             self._table.unlend(sample)
+
+
+def _extend(ahead: deque[Sample], samples: Iterable[Sample]) -> Work[None]:
+    """The stream's other requests wait meanwhile, so the samples stay as they are."""
+    rest = iter(samples)
+    while some := list(islice(rest, _REFERENCES_PER_SAMPLE * SLICE)):
+        ahead += some
+        yield len(some) // _REFERENCES_PER_SAMPLE
 
 
 def _standing(task: Task, sample: Sample) -> str:

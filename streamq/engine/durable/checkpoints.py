@@ -141,6 +141,9 @@ class Checkpoints:
             streams, named = selection.to_save(request, self._catalog.streams), bool(request.streams or request.job)
             taken = (Snapshot(stream, own=named or peer in stream.openers) for stream in streams)
             snapshots = [undo.enter_context(contextlib.closing(snapshot)) for snapshot in taken]
+            for stream, snapshot in zip(streams, snapshots, strict=True):
+                if looked_at := stream.table.recent.own_units():
+                    snapshot.units = [unit for unit in snapshot.units if unit not in looked_at]
             units = [unit for snapshot in snapshots for unit in snapshot.units]
             places = await export_units(units, disk, self._node, self._roster, self._replication)
             for snapshot in snapshots:

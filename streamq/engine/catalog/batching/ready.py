@@ -175,8 +175,8 @@ class ReadyItems(ReadySet):
     @property
     def fault(self) -> str | None:
         column = self._table.schema.columns.get(self.options.length_field or "")
-        if column is not None and column.kind in (Kind.SCALAR, Kind.OBJECT):
-            return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors of rank 1 and up"
+        if column is not None and column.kind != Kind.NONE and not column.has_lengths:
+            return f"length_field={column.name!r} holds {column.describe()}: name a field of tensors or NumPy arrays"
         return self._selector.fault
 
     @property

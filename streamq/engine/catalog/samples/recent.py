@@ -5,11 +5,12 @@ None of this is journalled, so a restart or a restore forgets them.
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from streamq.engine.catalog.samples.sample import Sample
+from streamq.engine.catalog.unit import Unit
 
 _STALLED_S = 10.0  # a recorder that has not asked for this long no longer holds writers back
 _STEP_MAX = 1024  # samples that give way at a time
@@ -59,6 +60,11 @@ class Recent:
                 self._lend(sample)
                 tap.queue.append(sample)
             (tap.early.discard if leaving and tap.until is None else tap.early.add)(sample)
+
+    def own_units(self) -> set[Unit]:
+        """Those that no other sample refers to."""
+        counts = Counter(unit for sample in self.last.values() for unit in sample.units())
+        return {unit for unit, count in counts.items() if count == unit.live}
 
     def give_way(self, now: float) -> bool:
         """Let go of some of the oldest, and return whether there were any. A recorder that is running loses none."""

@@ -14,7 +14,7 @@ _LAYOUTS_CACHED = 1024
 
 @lru_cache(maxsize=_LAYOUTS_CACHED)
 def measured_fields(layout: bytes) -> tuple[str, ...]:
-    return tuple(column.name for column in parse_layout(layout).columns if column.kind == Kind.RAGGED)
+    return tuple(column.name for column in parse_layout(layout).columns if column.has_lengths)
 
 
 class Schema:
@@ -41,7 +41,10 @@ class Schema:
         unique = dict.fromkeys(names)
         new = [name for name in unique if name not in self.bits]
         if len(self.bits) + len(new) > FIELDS_MAX:
-            raise CapacityError(f"stream {self.stream!r} would have more than {FIELDS_MAX} fields, the limit")
+            raise CapacityError(
+                f"stream {self.stream!r} would have more than {FIELDS_MAX} fields, the limit: put many values, such as "
+                "a state dict's, as one dict in one field"
+            )
         for name in new:
             self.bits[name] = 1 << len(self.bits)
             self.columns[name] = Column(name, Kind.NONE)
@@ -74,14 +77,17 @@ class Schema:
                 )
         for column in () if self.loose else typed:
             known = self.columns.get(column.name, column)
-            if known.kind != Kind.NONE and known != column:
+            if known.kind != Kind.NONE and known != column and not known.kind == column.kind == Kind.OBJECT:
                 raise SchemaError(
                     f"field {column.name!r} of stream {self.stream!r} holds {known.describe()}, not "
                     f"{column.describe()}: convert the value first, since nothing is cast"
                 )
         mask = self.mask_of(column.name for column in columns)
         for column in typed:
-            if (known := self.columns[column.name]).dtype and column.dtype and known.dtype != column.dtype:
+            if (known := self.columns[column.name]).kind == column.kind == Kind.OBJECT:
+                self.columns[column.name] = known if known == column else Column(column.name, Kind.OBJECT)
+                continue
+            if known.dtype and column.dtype and known.dtype != column.dtype:
                 self._masks.clear()
             if column.dtype or not known.dtype:
                 self.columns[column.name] = column
