@@ -1,4 +1,4 @@
-"""Samples' values as Arrow columns, and back. Only `arrays` and `table` import pyarrow, which is an extra."""
+"""Samples' values as Arrow columns, and back. Only `arrays` imports pyarrow, which is an extra."""
 
 from __future__ import annotations
 

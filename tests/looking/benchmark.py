@@ -20,8 +20,8 @@ def command(*words):
     from streamq.cli import main
     from streamq.cli.look import transfer  # imports are not timed
 
-    transfer._travel_light()
-    from streamq.client.archive import exports  # noqa: F401
+    with transfer.travelling_light():
+        from streamq.client.archive import exports  # noqa: F401
 
     before, started = _peak_mib(), time.perf_counter()
     main(words, standalone_mode=False)

@@ -99,5 +99,16 @@ async def test_kept_samples_give_way_to_writers_and_are_left_out_of_a_checkpoint
             await sq.stream("s", **option)
 
 
+async def test_a_checkpoint_has_a_heavy_value_that_a_kept_sample_shares_with_one_that_is_held(client, tmp_path):
+    stream, image = await client.stream(uuid.uuid4().hex, tasks=["default"], keep_last=4), torch.rand(300_000)
+    for key in "ab":
+        await stream.put(key, {"x": {"image": image}})
+    await stream.drop(["a"])
+    await client.checkpoint(tmp_path / "saved", streams=[stream.name])
+    await client.delete_stream(stream.name)
+    await client.restore(tmp_path / "saved")
+    assert torch.equal((await (await client.stream(stream.name)).get(["b"]))["x"][0]["image"], image)
+
+
 async def _is_empty(sq):
     return not await used_bytes(sq)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import sys
 from collections.abc import Callable
@@ -100,9 +101,10 @@ def export(stream: str, file: str, fields: tuple[str, ...], tags: Any, follow: b
     if follow and flags["checkpoint"]:
         raise click.UsageError("a checkpoint does not change: leave out --follow")
     name = (source := Source(**flags)).resolve(stream, wait=follow)
-    from streamq.cli.look.transfer import export_stream
+    from streamq.cli.look.transfer import export_stream, travelling_light
 
-    asyncio.run(export_stream(source, name, file, list(fields) or None, tags, follow))
+    with travelling_light():
+        asyncio.run(export_stream(source, name, file, list(fields) or None, tags, follow))
 
 
 @click.command("import")
@@ -122,9 +124,10 @@ def import_(stream: str, file: str, dtypes: Any, finish: bool, **flags: Any) -> 
 
     options = {name: flags.pop(name) for name in ("key", "version", "tags", "skip_dropped", "allow_pickle")}
     name = (source := Source(checkpoint=None, **flags)).resolve(stream, create=True)
-    from streamq.cli.look.transfer import import_stream
+    from streamq.cli.look.transfer import import_stream, travelling_light
 
-    asyncio.run(import_stream(source, name, file, dict(dtypes), finish, options))
+    with contextlib.nullcontext() if options["allow_pickle"] else travelling_light():  # a pickle may hold a DataFrame
+        asyncio.run(import_stream(source, name, file, dict(dtypes), finish, options))
 
 
 @click.command()

@@ -29,10 +29,22 @@ from streamq.tiers.pages import advise
 _STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def _travel_light() -> None:
+class _NoPandas:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("this command does without pandas", name=name)
+
+
+@contextlib.contextmanager
+def travelling_light() -> Iterator[None]:
     """pyarrow would load pandas only to ask whether a list is a Series, and its own allocator hoards memory."""
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    sys.meta_path.insert(0, _NoPandas)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(_NoPandas)
 
 
 @contextlib.contextmanager
@@ -54,7 +66,6 @@ async def export_stream(
     source: Source, name: str, file: str, fields: list[str] | None, tags: Sequence[tuple[str, str]], follow: bool
 ) -> None:
     """A signal ends a recording in good order. A second one, or one to a plain export, cancels."""
-    _travel_light()
     stop, task = asyncio.Event(), asyncio.current_task()
     assert task is not None
     for number in _STOPS:
@@ -87,7 +98,6 @@ async def import_stream(
     schema = {field: getattr(torch, dtype.removeprefix("torch."), None) for field, dtype in dtypes.items()}
     if wrong := [dtypes[field] for field, dtype in schema.items() if not isinstance(dtype, torch.dtype)]:
         raise UsageError(f"--dtype takes a torch dtype, such as int32 or float32, not {wrong[0]!r}")
-    _travel_light()
     *_, loose = survey(Path(file))
     async with source.client(name, allow_pickle=options["allow_pickle"]) as client:
         if loose and name not in source.streams():  # a partition's rows may differ in type

@@ -122,7 +122,7 @@ class Scans:
                     tap.early.add(sample)
             page[sample.key] = sample
             if request.nbytes:
-                nbytes += sum(unit.put_bytes // unit.live for unit in sample.units())
+                nbytes += sum(unit.put_bytes // unit.live for unit, _ in sample.rows())
         return nbytes
 
     def _is_passed_over(self, sample: Sample, tap: Tap | None) -> bool:

@@ -63,7 +63,7 @@ class Recent:
 
     def own_units(self) -> set[Unit]:
         """Those that no other sample refers to."""
-        counts = Counter(unit for sample in self.last.values() for unit in sample.units())
+        counts = Counter(unit for sample in self.last.values() for unit, _ in sample.rows())
         return {unit for unit, count in counts.items() if count == unit.live}
 
     def give_way(self, now: float) -> bool:

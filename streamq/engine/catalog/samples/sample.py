@@ -159,10 +159,6 @@ class Sample(msgspec.Struct, gc=False, eq=False):
         rows = iter(self.own_rows()) if self.chunked else self.whole_rows()
         return chain(rows, ((unit, 0) for units in self.blobs.values() for unit in units)) if self.blobs else rows
 
-    def units(self) -> Iterator[Unit]:
-        """Each as often as it counts among the unit's `live`, blobs included."""
-        return chain((unit for unit, _ in self.rows()), *(self.blobs or {}).values())
-
     def ready_seq(self, need: int) -> int:
         """The position of the write that gave it the last of these fields."""
         seq = self.seq
