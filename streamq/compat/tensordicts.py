@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from streamq import Ragged
 from streamq.compat import containers
 from streamq.errors import SchemaError, UsageError
-from streamq.inner.columns import CODEC, Contents, as_columns, captured, flat_lengths, has_none, rows_in
+from streamq.inner.columns import (
+    CODEC,
+    CollectorPaused,
+    Contents,
+    as_columns,
+    captured,
+    flat_lengths,
+    has_none,
+    rows_in,
+)
 from streamq.units.copying import OneThread
 
 Parser = Callable[[Any], Any]
@@ -51,7 +60,7 @@ def _parsed(columns: dict[str, Any], rows: int, parser: Parser) -> dict[str, Any
     """As in a storage unit, the parser has its own copy of the data, on the CPU, and a thread with no event loop."""
     if not callable(parser):
         raise UsageError(f"data_parser must be callable, not a {type(parser).__qualname__}")
-    given = {name: _copied(_rows(name, column, rows)) for name, column in columns.items()}
+    given = {name: _copied(_for_parser(name, column, rows)) for name, column in columns.items()}
     with ThreadPoolExecutor(1, "streamq-parser") as thread:
         parsed = thread.submit(parser, given).result()
     if not isinstance(parsed, dict) or parsed.keys() != columns.keys():
@@ -59,24 +68,38 @@ def _parsed(columns: dict[str, Any], rows: int, parser: Parser) -> dict[str, Any
     return parsed
 
 
+def _for_parser(name: str, column: Any, rows: int) -> Any:
+    if _has_rows(column, rows):
+        return column.data
+    return column if type(column) is TensorDict else _rows(name, column, rows)
+
+
 def _copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
-    if type(value) is dict:
-        return {name: _copied(item) for name, item in value.items()}
-    return list(map(_copied, value)) if type(value) is list else copy.deepcopy(value)
+    if type(value) is list and any(isinstance(row, torch.Tensor) for row in value):
+        return list(map(_copied, value))
+    return CODEC.decode(CODEC.encode(value))
 
 
 def _is_nested(column: Any) -> bool:
     return isinstance(column, torch.Tensor) and column.is_nested
 
 
+def _has_rows(column: Any, rows: int) -> bool:
+    """TensorDict takes an array of strings for one value that all rows share. TransferQueue gives each row an item."""
+    data = column.data if type(column) is NonTensorData else None
+    return (isinstance(data, list) or (isinstance(data, np.ndarray) and data.ndim > 0)) and len(data) == rows
+
+
 def _rows(name: str, column: Any, rows: int) -> Any:
     """A dense tensor, or a list."""
-    if type(column) is NonTensorStack:
+    if isinstance(column, NonTensorStack):
         column = containers.values_of(column)
     elif _is_nested(column):
         column = containers.rows_of(column)
+    elif _has_rows(column, rows):
+        column = column.data
     elif type(column) is torch.Tensor and column.shape[:1] == (rows,):
         return column
     return column if type(column) is list and len(column) == rows else as_columns({name: column}, rows)[name]
@@ -106,7 +129,8 @@ def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]], dense: boo
 
     With `dense`, rows of equal shape make a plain tensor, and not a jagged one.
     """
-    columns = {name: _built(contents, name, dense) for name in contents.columns}
+    with CollectorPaused():
+        columns = {name: _built(contents, name, dense) for name in contents.columns}
     columns.update({name: _packed(name, rows, dense) for name, rows in mixed.items()})
     return containers.tensordict(dict(sorted(columns.items())), len(contents.plan.keys) if columns else 0)
 

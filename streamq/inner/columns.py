@@ -11,13 +11,14 @@ from streamq.client.arguments import as_columns, check_integer, check_names, che
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.ragged import Ragged
 from streamq.client.batch.resolve import Tensors
+from streamq.client.read.collector import CollectorPaused
 from streamq.client.write.capture import capture
 from streamq.devices import cards_in_use
 from streamq.units.values import ValueCodec
 
 __all__ = [
-    "CODEC", "Contents", "as_columns", "captured", "cards_in_use", "check_integer", "check_names", "check_tags",
-    "flat_lengths", "has_none", "rows_in",
+    "CODEC", "CollectorPaused", "Contents", "as_columns", "captured", "cards_in_use", "check_integer", "check_names",
+    "check_tags", "flat_lengths", "has_none", "rows_in",
 ]  # fmt: skip
 CODEC = ValueCodec(allow_pickle=True)
 

@@ -39,6 +39,9 @@ def gather(copies: Sequence[Copy], memory: memoryview) -> None:
         return
     if span <= _ONE_CALL_BYTES_MAX and span // len(copies) in _MIDDLING_COPY_BYTES and _copy_at_once(copies, memory):
         return
+    if max([copy[3] for copy in copies]) < _UNLOCKED_COPY_BYTES:
+        _copy_locked(copies, memory)
+        return
     first, moves, joins = 0, list[Move](), list[Join]()
     for index, (_, _, at, nbytes) in enumerate(copies, 1):
         if index == len(copies) or copies[index][2] != at + nbytes or max(nbytes, copies[index][3]) >= _ALONE_BYTES:

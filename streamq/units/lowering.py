@@ -59,6 +59,10 @@ class Code(enum.IntEnum):
 COLLECTIONS: dict[type, Code] = {tuple: Code.TUPLE, set: Code.SET, frozenset: Code.FROZENSET, torch.Size: Code.SIZE}
 
 
+class _TooDeep(SchemaError):
+    """Only a pickle can hold it."""
+
+
 class _Boxed:
     """An extension whose content is encoded last, once the whole value is known to be of a bearable size."""
 
@@ -122,7 +126,15 @@ class Lowering:
         self._weight_max = VALUE_BYTES_MAX
 
     def encode(self, value: object, depth: int = 0) -> bytes:
-        data: bytes = _pack_lowered(self._lower(value, depth))
+        try:
+            lowered = self._lower(value, depth)
+        except _TooDeep:
+            if depth or not self._allow_pickle:
+                raise
+            del (self._leaves or [])[:]
+            self._seen, self._weight, self._weight_max = {}, 0, VALUE_BYTES_MAX
+            lowered = self._pickle(value, 1)
+        data: bytes = _pack_lowered(lowered)
         return data
 
     def _weigh(self, nbytes: int) -> None:
@@ -149,7 +161,7 @@ class Lowering:
             self._weigh(seen[1])
             return seen[0]
         if depth >= DEPTH_MAX and kind is not bytes:
-            raise SchemaError(f"the value nests more than {DEPTH_MAX} deep, or contains itself")
+            raise _TooDeep(f"the value nests more than {DEPTH_MAX} deep, or contains itself")
         before = self._weight
         lowered = self._lower_container(value, depth + 1)
         self._seen[id(value), depth] = lowered, self._weight - before + 1, value
@@ -198,6 +210,8 @@ class Lowering:
         kind = type(value)
         if kind is complex:
             return _ext(Code.COMPLEX, struct.pack("<dd", value.real, value.imag))
+        if kind is memoryview:
+            return self._lower_single(value.tobytes(), depth)
         if kind is bytes or kind is bytearray:
             if self._leaves is not None and len(value) >= LEAF_BYTES_MIN:
                 return (

@@ -1,6 +1,10 @@
 """The key-value functions and the client, with no TransferQueue installed."""
 
 import asyncio
+import copy
+import enum
+import functools
+import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -281,6 +285,81 @@ def test_a_stack_is_opened_however_it_was_made(value):
         pickle.loads(pickle.dumps(public)),
     ):
         assert repr(containers.values_of(column)) == repr(column.tolist())
+
+
+def locked(fields):
+    with fields.lock_():
+        return fields[:2]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda fields: (fields["x"], len(fields.get("x")), fields.get("x")[1].data, list(fields.get("x"))[2]),
+        lambda fields: [fields[[3, 1]], fields[5:7], fields[torch.arange(128) < 2], fields.chunk(64)[1]],
+        lambda fields: [fields.clone(), fields.to("cpu"), fields.contiguous(), fields.select("x"), fields.to_dict()],
+        lambda fields: [pickle.loads(pickle.dumps(fields)), b"streamq" in pickle.dumps(fields)],
+        lambda fields: copy.deepcopy(fields),
+        lambda fields: copy.copy(fields.get("x")),
+        lambda fields: torch.cat([fields, fields[:2]]),
+        lambda fields: torch.cat([fields.get("x")] * 2),
+        lambda fields: torch.stack([fields.get("x")] * 2),
+        lambda fields: torch.stack([fields, fields]),
+        lambda fields: fields.repeat_interleave(2),
+        lambda fields: TensorDict({"y": fields.get("x")}, 128),
+        lambda fields: (fields["x"].__setitem__(0, "new"), fields),
+        lambda fields: (fields.get("x").__setitem__(0, "new"), fields),
+        lambda fields: (fields.get("x").tolist().clear(), fields),
+        locked,
+    ],
+)
+def test_a_long_stack_whose_items_are_made_late_behaves_as_any_other(use):
+    def seen(value):
+        if isinstance(value, TensorDict):
+            return {name: seen(column) for name, column in value.items()}
+        if isinstance(value, NonTensorStack | NonTensorData):
+            return isinstance(value, NonTensorStack), value.batch_size, value.tolist()
+        return list(map(seen, value)) if isinstance(value, list | tuple) else value
+
+    values = [{"n": row} if row % 2 else str(row) for row in range(128)]
+    ours = containers.tensordict({"x": containers.stack(list(values))}, 128)
+    assert ours["x"] == values and type(ours.get("x")) is not NonTensorStack
+    assert seen(use(ours)) == seen(use(TensorDict({"x": NonTensorStack(*values)}, 128)))
+
+
+def test_many_lone_puts_come_back_in_any_order(tq, part):
+    rows = [{"x": torch.arange(row % 3), "n": {"row": row}, "maybe": row % 5 or None} for row in range(130)]
+    rows[7]["wide"] = torch.arange(10_000)
+    for row, fields in enumerate(rows):
+        tq.kv_put(str(row), part, fields)
+    tq.kv_batch_put(["8", "9"], part, TensorDict({"x": torch.ones(2, 1, dtype=torch.int64)}, 2))
+    rows[8]["x"] = rows[9]["x"] = torch.tensor([1])
+    order = [8, 9, *np.random.default_rng(0).permutation(130).tolist()]
+    got = tq.kv_batch_get(list(map(str, order)), part)
+    tq.kv_batch_put([f"copy-{row}" for row in range(132)], part, got)
+    for fields in got, tq.kv_batch_get([f"copy-{row}" for row in range(132)], part):
+        for name, column in fields.items():
+            assert_same(list(column.unbind()) if name == "x" else column.tolist(), [rows[row][name] for row in order])
+    assert gc.isenabled()
+
+
+def test_whatever_transferqueue_can_carry_is_carried(tq, part):
+    class Local(enum.Enum):
+        A = 1
+
+    step, loop = 3, [1]
+    loop.append(loop)
+    nested = torch.nested.as_nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    deep = functools.reduce(lambda inner, _: [inner], range(100), 1)
+    value = {"f": lambda x: x + step, "enum": Local.A, "nested": nested, "view": memoryview(b"ab")}
+    tq.kv_put("a", part, {"x": value, "loop": loop, "deep": deep}, {"f": value["f"]})
+    got = tq.kv_batch_get("a", part)
+    [value], [loop] = got["x"], got["loop"]
+    assert (value["f"](1), value["enum"].value, value["view"], got["deep"]) == (4, 1, b"ab", [deep])
+    assert value["nested"].offsets().tolist() == [0, 1, 3] and loop[1] is loop
+    assert tq.kv_list(part)[part]["a"]["f"](1) == 4
+    tq.kv_batch_put(["a", "b"], part, TensorDict({"text": np.array(["one", "two"])}, 2))
+    assert tq.kv_batch_get(["a", "b"], part, "text")["text"] == ["one", "two"]
 
 
 def test_stacks_share_no_state():

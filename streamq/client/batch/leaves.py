@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 
 import msgspec
 
+from streamq.client.batch.scattered import PIECES_MIN, Scattered
 from streamq.errors import ProtocolError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import NO_MEMORY, Narrow, Source
@@ -27,6 +28,16 @@ class Units(list[Opened]):
     def __init__(self, units: Iterable[Opened]) -> None:
         super().__init__(units)
         self.any_leaves = any(layout.apart for layout in {view.layout for view, _ in self})
+        self._scattered: list[Scattered] = []
+
+    def scattered(self, name: str, pieces: Sequence[Piece]) -> tuple[list[Source], list[int], list[int]] | None:
+        """Each row's source, offset and length, if the quick way for many short pieces can find them."""
+        if len(pieces) < PIECES_MIN:
+            return None
+        if (rows := next((known for known in self._scattered[-8:] if known.pieces == pieces), None)) is None:
+            self._scattered.append(rows := Scattered(pieces, self))
+        found = rows.find(name)
+        return found and (rows.sources, *found)
 
     def leaves(self, name: str, piece: Piece) -> list[list[tuple[Span, str]]]:
         """With their dtypes, of each of the piece's rows, whose unit has an index for this field."""

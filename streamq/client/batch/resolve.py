@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import msgspec
@@ -67,6 +67,10 @@ class Values:
     def __init__(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         self.cells: list[bytes] = []
         self.leafy: dict[int, LeafyRow] = {}
+        if found := units.scattered(name, pieces):
+            cells = [source.memory[at : at + nbytes] for source, at, nbytes in zip(*found, strict=True)]
+            self.cells.append(b"".join(cells))
+            return
         for piece in pieces:
             view = units[piece.unit][0]
             column = view.layout.values[name]
@@ -143,7 +147,13 @@ class Tensors:
     def add_ragged(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         itemsize, nbytes = self.dtype.itemsize, 0
         self.bounds = bounds = [0]
-        for piece in pieces:  # runs once per unit and field of every batch, so it is kept flat
+        if found := units.scattered(name, pieces):
+            if math.gcd(*found[2]) % itemsize:
+                raise ProtocolError(f"malformed unit: field {name!r} has a part of an element")
+            self.spans += compress(zip(*found, strict=True), found[2])
+            bounds += [end // itemsize for end in accumulate(found[2])]
+            nbytes = bounds[-1] * itemsize
+        for piece in () if found else pieces:  # runs once per unit and field of every batch, so it is kept flat
             view, source = units[piece.unit]
             layout = view.layout
             column = layout.values[name]

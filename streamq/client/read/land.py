@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from streamq.client.batch.padding_options import Layout
 from streamq.client.batch.resolve import Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
+from streamq.client.read.collector import CollectorPaused
 from streamq.client.read.from_disk import read_spilled
 from streamq.client.read.from_nodes import Grants, open_excerpts
 from streamq.client.read.leaves import LeafLanding
@@ -36,6 +38,7 @@ from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
 
 _ELEMENT_BYTES_MAX = 16
+_MANY_PIECES = 128
 _VIEWS = (Choice("view", "copy=False", 0),)
 
 
@@ -119,12 +122,13 @@ class Reader:
                 hold.until_collected(source.memory)
             return _reported(hold, self._view(link, plan, Units(units), wanted))
         try:
-            pinnable = link.arena if link.attached and slot is not None and slot.card else None
-            near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
-            if not plan.holders:
-                return _reported(hold, self._copy(link, plan, near, [], slot, layouts, wanted))
-            with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
-                return _reported(hold, self._copy(link, plan, near, far, slot, layouts, wanted))
+            with CollectorPaused() if len(plan.pieces) >= _MANY_PIECES else nullcontext():
+                pinnable = link.arena if link.attached and slot is not None and slot.card else None
+                near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
+                if not plan.holders:
+                    return _reported(hold, self._copy(link, plan, near, [], slot, layouts, wanted))
+                with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
+                    return _reported(hold, self._copy(link, plan, near, far, slot, layouts, wanted))
         finally:
             hold.end()
 

@@ -78,11 +78,13 @@ def step(keys):
 def main(prompts):
     tq.init({"backend": {"StreamQ": {"memory": "2GiB"}}})
     random = np.random.default_rng(0)
-    keys = [put_trajectory(random, index, session) for index in range(prompts) for session in range(8)]
-    step(random.permutation(keys).tolist())  # as balancing by length leaves them
+    for number in 1, 2:  # the first step's batches land in fresh pages
+        keys = [put_trajectory(random, index, session) for index in range(prompts) for session in range(8)]
+        seconds.clear()
+        step(random.permutation(keys).tolist())  # as balancing by length leaves them
+        parts = ", ".join(f"{name} {spent:.2f}" for name, spent in seconds.most_common())
+        print(f"step {number}: {seconds.total():.2f} s ({parts})")
     tq.close()
-    for name, spent in [*seconds.most_common(), ("all", seconds.total())]:
-        print(f"{spent:6.2f} s  {name}")
 
 
 if __name__ == "__main__":
