@@ -32,6 +32,7 @@ _SUBMODULES = (  # whose names the drop-in has at its top
     "sampler.rank_aware_sampler", "sampler.sequential_sampler",
 )  # fmt: skip
 _UTILS = ("utils", "utils.common", "utils.logging_utils")
+_LOADERS = ("dataloader", "dataloader.streaming_dataloader", "dataloader.streaming_dataset")
 _SHIM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
 _RAY_HOOK, _RAY_UV = "RAY_RUNTIME_ENV_HOOK", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 SUBMIT_HOOK = "RAY_JOB_SUBMIT_HOOK"
@@ -150,6 +151,7 @@ class _Replacer(MetaPathFinder, Loader):
         self._targets = {name: target for name, target in _REPLACEMENTS.items() if name in names}
         self._targets.update({f"transfer_queue.{name}": DROP_IN for name in _SUBMODULES})
         self._targets.update({f"transfer_queue.{name}": f"{DROP_IN}.{name}" for name in _UTILS})
+        self._targets.update({f"transfer_queue.{name}": f"{DROP_IN}.dataloader" for name in _LOADERS})
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if fullname in self._targets:
@@ -163,7 +165,7 @@ class _Replacer(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         target = importlib.import_module(self._targets[module.__name__])
-        if module.__name__.removeprefix("transfer_queue.") in _SUBMODULES:
+        if module.__name__.removeprefix("transfer_queue.") in (*_SUBMODULES, *_LOADERS):
             vars(module).update({name: getattr(target, name) for name in target.__all__})
         else:
             sys.modules[module.__name__] = target

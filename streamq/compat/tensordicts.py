@@ -135,6 +135,13 @@ def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]], dense: boo
     return containers.tensordict(dict(sorted(columns.items())), len(contents.plan.keys) if columns else 0)
 
 
+def in_slices(data: TensorDict, slices: Sequence[slice]) -> list[TensorDict]:
+    """torch cannot slice a nested tensor by rows."""
+    nested = {name: containers.rows_of(column) for name, column in data.items() if _is_nested(column)}
+    others = data.exclude(*nested)
+    return [others[at].update({name: _packed(name, rows[at], False) for name, rows in nested.items()}) for at in slices]
+
+
 def _built(contents: Contents, name: str, dense: bool) -> Any:
     if has_none(contents, name):
         return containers.stack(rows_in(contents, name))

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 BACKEND_HINT = "To keep TransferQueue's own, run it with storage_backend: StreamQ, and without `streamq run`"
 _NAMES = {
-    "StreamingDataset": "streamq.integrations.torch.StreamDataset",
-    "StreamingDataLoader": "streamq.integrations.torch.StreamLoader",
-    "dataloader": "streamq.integrations.torch",
     "SeqlenBalancedSampler": "stream.consume(rank=, world_size=, length_field=)",
     "sampler.seqlen_balanced_sampler": "stream.consume(rank=, world_size=, length_field=)",
     "AsyncTransferQueueClient": "streamq.connect()",

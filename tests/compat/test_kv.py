@@ -258,11 +258,11 @@ def test_rows_without_keys_are_not_listed(tq, part):
 
 
 def test_what_is_not_offered_names_its_equivalent(tq):
-    with pytest.raises(AttributeError, match="StreamDataset"):
-        tq.StreamingDataset  # noqa: B018
+    with pytest.raises(AttributeError, match="length_field"):
+        tq.SeqlenBalancedSampler  # noqa: B018
     with pytest.raises(AttributeError, match="save_checkpoint"):
         tq.get_client().async_save_storage_checkpoint  # noqa: B018
-    assert not hasattr(tq, "StreamingDataset")
+    assert not hasattr(tq, "SeqlenBalancedSampler")
     assert not hasattr(tq, "no_such_name")
 
 

@@ -15,8 +15,10 @@ import os, sys, pytest, transfer_queue as tq
 from transfer_queue.metadata import BatchMeta
 from streamq.compat import transfer_queue
 assert tq is transfer_queue and BatchMeta is tq.BatchMeta
-with pytest.raises(ImportError, match="StreamDataset"):
-    from transfer_queue import StreamingDataset
+with pytest.raises(ImportError, match="length_field"):
+    from transfer_queue import SeqlenBalancedSampler
+from transfer_queue.dataloader.streaming_dataset import StreamingDataset, chunk_batch_fn
+assert StreamingDataset is tq.StreamingDataset
 with pytest.raises(ImportError, match="storage_backend"):
     import transfer_queue.utils.zmq_utils
 from transfer_queue.sampler.grpo_group_n_sampler import GRPOGroupNSampler
@@ -26,7 +28,7 @@ assert GRPOGroupNSampler is tq.GRPOGroupNSampler and get_logger("a").name == "a"
 import importlib.resources, yaml
 tq.init(yaml.safe_load((importlib.resources.files("transfer_queue") / "config.yaml").read_text()))
 tq.get_client().close()
-assert tq.kv_list() == {} and not hasattr(tq, "StreamingDataset")
+assert tq.kv_list() == {} and not hasattr(tq, "SeqlenBalancedSampler")
 tq.close()
 from streamq.compat import switch
 assert os.environ["RAY_RUNTIME_ENV_HOOK"] == "streamq.compat.switch.add_to_runtime_env"

@@ -88,6 +88,29 @@ def test_groups_are_whole_and_ranks_share_a_batch_in_every_process(init):
         fetch(client, 3)
 
 
+@pytest.mark.parametrize(("sampler", "workers"), [("RankAwareSampler", 0), ("RankAwareSampler", 2), (None, 0)])
+def test_a_loader_gives_each_row_once_with_its_own_meta_and_to_a_late_rank_too(init, sampler, workers):
+    client = init(sampler=sampler, polling_mode=True)
+    for row in range(8):
+        tq.kv_put(str(row), "p", {"x": torch.arange(row + 1), "text": str(row)})
+
+    def loader():
+        return tq.StreamingDataLoader(tq.StreamingDataset(None, 4, 3, ["x", "text"], "p", "train", 0, True), workers)
+
+    def seen(loader):
+        batches = [(data, client.kv_retrieve_keys(meta.global_indexes, "p")) for data, meta in loader]
+        assert all(data["text"] == keys == [str(len(x) - 1) for x in data["x"].unbind()] for data, keys in batches)
+        return ["".join(keys) for _, keys in batches]
+
+    first, expected = loader(), ["012", "3", "456", "7"]
+    assert seen(first) == expected
+    assert seen(loader()) == (expected if sampler else [])
+    first.reset()
+    assert seen(first) == expected
+    first.step("next")
+    assert first.get_buffer() == []
+
+
 def test_a_sampler_of_the_users_is_sent_to_the_storage_backend(init):
     for sampler in type("Own", (tq.SequentialSampler,), {})(), "SeqlenBalancedSampler":
         with pytest.raises(ValueError, match="storage_backend: StreamQ"):

@@ -255,16 +255,21 @@ def task_calls(draw, partition, size, may_clear):
 @pytest.mark.parametrize(
     ("sampler", "options"), [("SequentialSampler", ()), ("GRPOGroupNSampler", (2,)), ("RankAwareSampler", ())]
 )
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=int(__import__("os").environ.get("EXAMPLES", 8)), phases=[Phase.generate])
 @given(data=st.data())
 def test_sequences_of_task_calls_have_the_same_outcomes(theirs, ray, sampler, options, data):
-    """TransferQueue's order follows its indexes, so it is kept from using one twice."""
+    def steady(own):
+        """TransferQueue's order follows its indexes, which it reuses. Its status of rows just inserted may raise."""
+        own.index_manager.reusable_indexes.clear()
+        if (rows := own.partitions.get(partition)) is not None:
+            rows.ensure_samples_capacity(max(rows.global_indexes, default=0) + 1)
+
     controller, made = ray.get_actor("TransferQueueController", "transfer_queue"), getattr(theirs, sampler)(*options)
     ray.get(controller.__ray_call__.remote(lambda own: vars(own).update(sampler=made, polling_mode=True)))
     attached().conventions = Conventions(**policy_of(getattr(ours, sampler)(*options)), polling_mode=True)
     partition, size = f"p{next(numbers)}", data.draw(st.sampled_from([2, 4]))
     for _ in range(20):
-        ray.get(controller.__ray_call__.remote(lambda own: own.index_manager.reusable_indexes.clear()))
+        ray.get(controller.__ray_call__.remote(steady))
         call = data.draw(task_calls(partition, size, may_clear=sampler == "SequentialSampler"))
         compare(lambda tq, call=call: call(tq, tq.get_client()), theirs)
 

@@ -6,6 +6,7 @@ from streamq.compat.transfer_queue import utils as utils
 from streamq.compat.transfer_queue.batch_meta import BatchMeta
 from streamq.compat.transfer_queue.checkpoints import load_checkpoint, save_checkpoint
 from streamq.compat.transfer_queue.client import TransferQueueClient, get_client
+from streamq.compat.transfer_queue.dataloader import StreamingDataLoader, StreamingDataset
 from streamq.compat.transfer_queue.kv import (
     async_kv_batch_get,
     async_kv_batch_get_by_meta,
@@ -35,6 +36,8 @@ __all__ = [
     "RankAwareSampler",
     "SequentialSampler",
     "StorageKeyNotFoundError",
+    "StreamingDataLoader",
+    "StreamingDataset",
     "TransferQueueClient",
     "async_kv_batch_get",
     "async_kv_batch_get_by_meta",

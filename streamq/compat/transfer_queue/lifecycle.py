@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from streamq.compat import conventions, switch
+from streamq.compat import controller, conventions, switch
 from streamq.compat.attachment import Attachment
 from streamq.compat.membership import Membership
 from streamq.compat.settings import read_settings, section
@@ -74,6 +74,8 @@ def _attach(conf: Any, may_start: bool) -> Attachment:
         _forget_interrupted()
     if on_ray():
         switch.check_job()
+        if switch.is_active():
+            controller.answer_look_ups(_current_conventions)
     with contextlib.ExitStack() as stack:
         attachment = Attachment(settings, may_start, _interrupted, describing=True)
         stack.callback(attachment.close, stay_in_job=_interrupted is not None)
@@ -94,6 +96,10 @@ def _conventions(conf: Any) -> dict[str, Any]:
     given = conventions.from_environment() | policy_of(controller.get("sampler") or defaults["sampler"])
     given["polling_mode"] = bool(controller.get("polling_mode"))
     return {name: value for name, value in given.items() if value != defaults[name]}
+
+
+def _current_conventions() -> conventions.Conventions:
+    return attached().conventions
 
 
 def _forget_interrupted() -> None:

@@ -65,8 +65,9 @@ def main() -> None:
         parser.error(str(sandbox.NotIsolated()))
     if args.last_group:
         for system in args.systems:
-            times = [1e3 * seconds for seconds in run_job(prefix, "last_group", system, args.prompts, 1)]
-            print(f"{system}: mean {statistics.mean(times):.1f} ms, of {', '.join(f'{ms:.1f}' for ms in times)}")
+            for buffer, times in run_job(prefix, "last_group", system, args.prompts, 1).items():
+                mean, least, most = (1e3 * of(times) for of in (statistics.mean, min, max))
+                print(f"{system}, {buffer}: mean {mean:.1f} ms ({least:.1f} to {most:.1f})")
         return
     runs = {system: run_job(prefix, "job", system, args.prompts, args.steps) for system in args.systems}
     print(f"| {args.prompts:,} prompts by 8 | {' | '.join(runs)} |\n|{'---|' * (len(runs) + 1)}")

@@ -42,16 +42,22 @@ def seconds_to_return(buffer, prompts, delay_s):
     return seconds
 
 
+def times(kind, interval, prompts):
+    """At ten moments, spread over a period of the polling. A period includes a listing, so it exceeds the interval."""
+    buffer = kind("sync", {}, None, "drop", {}, poll_interval=interval)
+    return [seconds_to_return(buffer, prompts, 0.35 + tenth * max(interval, 0.5) / 9.5) for tenth in range(10)]
+
+
 def main(options, report):
-    kind = ReplayBuffer
+    kinds = {f"veRL's buffer at {interval} s": (ReplayBuffer, interval) for interval in (2, 0.1)}
     if options["no_polling"]:
-        from streamq.integrations.verl.replay_buffer import ReplayBuffer as kind
+        from streamq.integrations.verl.replay_buffer import ReplayBuffer as Woken
+
+        kinds["streamq's buffer"] = Woken, 0.1
     ray.init(**OWN_RAY)
     tq.init(OmegaConf.create({"backend": {"SimpleStorage": {"num_data_storage_units": 1}}}))
     try:
-        buffer = kind("sync", {}, None, "drop", {})
-        delays = [0.35 + tenth / 5 for tenth in range(10)]  # evenly over veRL's period of 2 s
-        report.write_bytes(pickle.dumps([seconds_to_return(buffer, options["prompts"], delay) for delay in delays]))
+        report.write_bytes(pickle.dumps({name: times(*buffer, options["prompts"]) for name, buffer in kinds.items()}))
     finally:
         tq.close()
 
