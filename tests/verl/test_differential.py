@@ -5,6 +5,7 @@ The sequences stay clear of TransferQueue's faults. Each of those has a test bel
 
 import asyncio
 import itertools
+import random
 from fractions import Fraction
 
 import numpy as np
@@ -205,12 +206,11 @@ def test_kv_batch_metas_behave_alike(theirs, keys, others, order, chunks, infos)
         compare(call, theirs)
 
 
-@st.composite
-def task_calls(draw, partition, size, may_clear):
+def task_call(chance, partition, size, may_clear):
     """Rows are told apart by their tags, since each system numbers them in its own way."""
-    fields = draw(st.lists(st.sampled_from("xy"), min_size=1, unique=True))
-    task, rows, keys = draw(st.sampled_from("AB")), draw(st.integers(1, 3)), draw(KEYS)
-    config = {"dp_rank": draw(st.integers(0, 1)), "batch_index": draw(st.integers(0, 1))}
+    task, rows, keys = chance.choice("AB"), chance.randint(1, 3), chance.sample("abcé", chance.randint(1, 4))
+    config = {"dp_rank": chance.randrange(2), "batch_index": chance.randrange(3)}
+    fields = [["x", "y"], ["x"], ["y"]][config["batch_index"]]  # those who share a batch ask for the same
     config |= {"task_name": task, "partition_id": partition}
 
     def data(rows):
@@ -249,16 +249,14 @@ def task_calls(draw, partition, size, may_clear):
         "clear": lambda tq, c: tq.kv_clear(keys[0], partition),
     }
     names = [*list(calls)[: 11 if may_clear else 9], "put", "keys", "fetch", "fetch", "fetch"]
-    return calls[draw(st.sampled_from(names))]
+    return calls[chance.choice(names)]
 
 
 @pytest.mark.parametrize(
     ("sampler", "options"), [("SequentialSampler", ()), ("GRPOGroupNSampler", (2,)), ("RankAwareSampler", ())]
 )
-@settings(max_examples=int(__import__("os").environ.get("EXAMPLES", 8)), phases=[Phase.generate])
-@given(data=st.data())
-def test_sequences_of_task_calls_have_the_same_outcomes(theirs, ray, sampler, options, data):
-    def steady(own):
+def test_sequences_of_task_calls_have_the_same_outcomes(theirs, ray, sampler, options, monkeypatch):
+    def steady(own, partition):
         """TransferQueue's order follows its indexes, which it reuses. Its status of rows just inserted may raise."""
         own.index_manager.reusable_indexes.clear()
         if (rows := own.partitions.get(partition)) is not None:
@@ -266,12 +264,14 @@ def test_sequences_of_task_calls_have_the_same_outcomes(theirs, ray, sampler, op
 
     controller, made = ray.get_actor("TransferQueueController", "transfer_queue"), getattr(theirs, sampler)(*options)
     ray.get(controller.__ray_call__.remote(lambda own: vars(own).update(sampler=made, polling_mode=True)))
-    attached().conventions = Conventions(**policy_of(getattr(ours, sampler)(*options)), polling_mode=True)
-    partition, size = f"p{next(numbers)}", data.draw(st.sampled_from([2, 4]))
-    for _ in range(20):
-        ray.get(controller.__ray_call__.remote(steady))
-        call = data.draw(task_calls(partition, size, may_clear=sampler == "SequentialSampler"))
-        compare(lambda tq, call=call: call(tq, tq.get_client()), theirs)
+    conventions = Conventions(**policy_of(getattr(ours, sampler)(*options)), polling_mode=True)
+    monkeypatch.setattr(attached(), "conventions", conventions)
+    for seed in range(6):
+        chance, partition, size = random.Random(f"{sampler}{seed}"), f"p{next(numbers)}", 2 + seed % 2 * 2
+        for _ in range(24):
+            ray.get(controller.__ray_call__.remote(steady, partition))
+            call = task_call(chance, partition, size, may_clear=sampler == "SequentialSampler")
+            compare(lambda tq, call=call: call(tq, tq.get_client()), theirs)
 
 
 def test_batch_metas_made_by_hand_behave_alike(theirs):
