@@ -46,6 +46,7 @@ def serve(**flags: Any) -> None:
 
     A flag such as --spill-dir beats the variable STREAMQ_SPILL_DIR, which beats spill_dir in the file.
     """
+    from streamq.engine.garbage import spare_survivors
     from streamq.engine.main import serve as run_engine
     from streamq.engine.output import never_block_on_output
 
@@ -54,6 +55,8 @@ def serve(**flags: Any) -> None:
         configuration.values.setdefault("listen", default_address())
     engine = configuration.engine()
     never_block_on_output()
+    if engine.join is None:
+        spare_survivors()
     logging.basicConfig(format="%(asctime)s %(levelname)s streamq: %(message)s", level=engine.log_level, force=True)
     verb, memory = "is serving at" if engine.join is None else "has joined", format_size(engine.memory_bytes)
     anyio.run(run_engine, engine, lambda up: click.echo(f"streamq {verb} {up.address} with {memory} of memory"))

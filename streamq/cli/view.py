@@ -36,7 +36,8 @@ _PATH_COLUMNS = {"READS/S": 2, "BYTES/S": 3, "BYTES": 1}
 def describe(stats: Stats, width: int) -> Iterator[RenderableType]:
     engine, activity, nodes = stats["engine"], stats["activity"], nodes_in(stats)
     uptime = datetime.timedelta(seconds=int(engine["uptime_s"]))
-    facts = f"up {uptime}, cpu {activity['cpu_share']:.0%}, {engine['connections']} connections"
+    heap = _use(engine["heap_bytes"], engine["heap_limit_bytes"])
+    facts = f"up {uptime}, cpu {activity['cpu_share']:.0%}, heap {heap}, {engine['connections']} connections"
     yield from (sentence(f"streamq at {engine['address']}: {facts}"), "")
     yield from (sentence(f"Fault: {fault}", FAULT) for fault in _faults(stats, nodes))
     first, *others = [found["text"] for found in stats["bottlenecks"][:_BOTTLENECKS_SHOWN]] or [None]

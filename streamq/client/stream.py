@@ -345,7 +345,7 @@ class Stream:
     def _merge(self, key: str, fields: dict[str, Any], edit: p.Edit, refused: Callable[[], None]) -> None:
         write = self._single(key, fields, create=False)
         write.edit = edit
-        write.future.add_done_callback(lambda future: future.exception() and refused())
+        write.future.add_done_callback(lambda future: refused() if future.exception() else None)
         self._coalescer.add(write)
 
     async def _compare(self, key: str, edit: p.Edit, values: dict[str, Any], asked: SchemaError) -> None:

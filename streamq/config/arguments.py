@@ -28,6 +28,7 @@ class ConnectOptions(ClientOptions, SharedOptions): ...
 
 class LaunchOptions(SharedOptions, total=False):
     memory: int | str | None
+    heap_limit: int | str | None
     spill_dir: Directory | None
     spill_limit: int | str | None
     full_timeout: float | None

@@ -16,7 +16,7 @@ from streamq.errors import UsageError
 from streamq.metrics.endpoint import parse_endpoint
 from streamq.net.access import key_of
 from streamq.net.fabric import Spec, parse_fabric
-from streamq.sizes import MiB, format_size, parse_size
+from streamq.sizes import GiB, MiB, format_size, parse_size
 from streamq.tiers.host_memory import HostMemory, default_budget_bytes, free_huge_bytes
 
 _MEMORY_BYTES_MIN = MiB // 4
@@ -113,6 +113,9 @@ class EngineOptions:
         "The DRAM budget, such as 4GiB.  [default: what the host has free]",
         default_budget_bytes,
     )
+    heap_bytes: int | None = _option(
+        "heap_limit", parse_size, "SIZE", "For keys, tags and records.  [default: half of memory, and at least 1GiB]"
+    )
     spill_dir: bytes | None = _option("spill_dir", absolute_path, "DIR", "Where to put what does not fit in memory.")
     spill_bytes: int | None = _option(
         "spill_limit", parse_size, "SIZE", "The most to spill.  [default: under a third of the free space]"
@@ -155,6 +158,10 @@ class EngineOptions:
     may_restart: bool = False  # another engine may take this one's place at its address, so clients wait for that
     local: str | None = None  # where every node listens for the clients on its host; by default the catalog chooses
 
+    @property
+    def heap_limit_bytes(self) -> int:
+        return self.heap_bytes or max(GiB, self.memory_bytes // 2)
+
     @classmethod
     def parse(cls, **options: Any) -> EngineOptions:
         """From options under their users' names. One that is None keeps its default."""
@@ -171,6 +178,8 @@ class EngineOptions:
                 raise UsageError(f"{name}= is for a cluster: give listen='tcp://...' or join=")
         if "spill_limit" in given and "spill_dir" not in given:
             raise UsageError("spill_limit= bounds the files in spill_dir=: give that too")
+        if "heap_limit" in given and "join" in given:
+            raise UsageError("heap_limit= is for the catalog, which has all the keys and tags: a store has none")
         if "metrics" in given and "join" in given:
             raise UsageError("metrics= is for the catalog, which reports on every node: a store serves none")
         values: dict[str, Any] = {_FIELDS[name].name: value for name, value in checked.items()}

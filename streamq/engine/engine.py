@@ -29,8 +29,9 @@ from streamq.engine.node.tiers.tiers import directories
 from streamq.engine.selectors import load_selector
 from streamq.engine.services import Services
 from streamq.engine.session import Session
-from streamq.engine.stats.activity import Activity
-from streamq.engine.stats.bottlenecks import bottlenecks
+from streamq.engine.slices import Work
+from streamq.engine.stats.activity import STREAM_COST, Activity
+from streamq.engine.stats.bottlenecks import of_nodes, of_stream, ranked
 from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable
 from streamq.protocol import messages as p
@@ -46,7 +47,7 @@ class Engine:
     def __init__(self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None) -> None:
         self.options = options
         self._started = time.monotonic()
-        self.catalog = catalog = Catalog(secrets.token_hex(8), load_selector, self._started)
+        self.catalog = catalog = Catalog(secrets.token_hex(8), load_selector, self._started, options.heap_limit_bytes)
         grace_s = _GRACE_PER_TIMEOUT * options.node_timeout_s if is_tcp(options.address) else 0.0
         self.roster = roster = Roster(self._submit, grace_s)
         journal, turn = Journal(os.fsdecode(options.data_dir or b""), catalog), Turn()
@@ -99,26 +100,34 @@ class Engine:
                 send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
         self.node.hang_up()
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Work[dict[str, Any]]:
         self._submit(inputs.Wake())  # which brings the catalog's clock up to date
-        nodes = self.roster.node_stats()
+        catalog, nodes = self.catalog, self.roster.node_stats()
         node = next(iter(nodes.values()))
         activity = self.activity.stats(nodes, time.process_time())
+        streams, found = {}, list(of_nodes(catalog, nodes, activity))
+        for name in list(catalog.streams):
+            if (stream := catalog.streams.get(name)) is not None:
+                streams[name], activity["streams"][name] = stream.stats(), self.activity.of_stream(name)
+                found += of_stream(stream, activity["streams"][name])
+            yield STREAM_COST
         return {
             "engine": {
                 "address": self.address,
                 "pid": os.getpid(),
                 "uptime_s": time.monotonic() - self._started,
                 "cpu_s": time.process_time(),
+                "heap_bytes": sum(stream["heap_bytes"] for stream in streams.values()),
+                "heap_limit_bytes": self.options.heap_limit_bytes,
                 "connections": len(self.node.peers),
                 "metrics": self.metrics_url,
             },
             **{tier: node[tier] for tier in ("memory", "hbm", "spill")},
             "data": self.durable.stats(),
             "cluster": self.hub and {"nodes": nodes, **self.hub.stats()},
-            "streams": {name: stream.stats() for name, stream in self.catalog.streams.items()},
+            "streams": streams,
             "activity": activity,
-            "bottlenecks": bottlenecks(self.catalog, nodes, activity),
+            "bottlenecks": ranked(found),
         }
 
     def _wake(self) -> None:

@@ -20,6 +20,7 @@ import msgspec
 from streamq.address import is_tcp, unique_address
 from streamq.config.options import EngineOptions, Started
 from streamq.engine.engine import running_engine
+from streamq.engine.garbage import spare_survivors
 from streamq.engine.node.connection import Connection, OpenSession
 from streamq.engine.node.node import Node
 from streamq.engine.output import never_block_on_output
@@ -136,6 +137,8 @@ def embedded() -> None:
     """The process behind `streamq.start`. It reads its options, and answers with one line: addresses, or a failure."""
     owner, options = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, EngineOptions])
     never_block_on_output()
+    if options.join is None:
+        spare_survivors()
     logging.basicConfig(format="streamq engine: %(message)s", level=options.log_level)
     signal.signal(signal.SIGUSR1, lambda *_: logging.disable(logging.WARNING))  # its whole cluster is being stopped
 

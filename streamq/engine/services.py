@@ -14,6 +14,7 @@ from streamq.engine.dispatcher import Dispatcher
 from streamq.engine.durable.checkpoints import Checkpoints
 from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
+from streamq.engine.slices import Work
 from streamq.engine.stats.activity import Activity
 from streamq.protocol.messages import Alarm
 
@@ -29,6 +30,6 @@ class Services:
     durable: DurableStreams
     checkpoints: Checkpoints
     activity: Activity
-    stats: Callable[[], dict[str, Any]]
+    stats: Callable[[], Work[dict[str, Any]]]
     writers: dict[str, Callable[[], None]] = field(default_factory=dict)  # how to hang up on each one's connection
     alarms: dict[str, Alarm] = field(default_factory=dict)  # each job's latest

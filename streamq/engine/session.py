@@ -14,6 +14,9 @@ from streamq.engine.commits import Commits
 from streamq.engine.node.outbox import LocalRead
 from streamq.engine.node.session import LATER, NODE_HANDLERS, NodeSession
 from streamq.engine.services import Services
+from streamq.engine.slices import at_once, is_long
+from streamq.engine.stats.activity import STREAM_COST
+from streamq.engine.turn import in_turns
 from streamq.errors import CapacityError, ProtocolError, SampleLost, StreamqError, UsageError
 from streamq.protocol import messages as p
 from streamq.protocol.cluster import CATALOG_NODE
@@ -188,8 +191,10 @@ class Session(NodeSession):
 
         return self.answer_later(request.id, account)
 
-    def _stats(self, _: p.Stats) -> dict[str, Any]:
-        return self._services.stats()
+    def _stats(self, request: p.Stats) -> object:
+        if is_long(STREAM_COST * len(self._catalog.streams)):
+            return self.answer_later(request.id, partial(in_turns, self._services.stats()))
+        return at_once(self._services.stats())
 
     def _why_waiting(self, _: p.WhyWaiting) -> str:
         facts = [self._catalog.explain(self.peer)]

@@ -29,6 +29,8 @@ class Metric(NamedTuple):
 _ENGINE = [
     Metric("uptime_seconds", "uptime_s", "Since the engine started"),
     Metric("cpu_seconds_total", "cpu_s", "CPU time of the engine's process"),
+    Metric("heap_bytes", "heap_bytes", "The engine's own memory for keys, tags and records"),
+    Metric("heap_limit_bytes", "heap_limit_bytes", "At which puts of new keys wait"),
     Metric("connections", "connections", "Connections of clients and consumers"),
 ]
 _CLUSTER = [

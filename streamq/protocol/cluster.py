@@ -131,6 +131,7 @@ class Hints(p.Message):
 
     wanted: list[tuple[int, int, int]]  # by tasks that have consumers
     upcoming: list[tuple[int, int, int]]
+    strain: str | None = None  # why the catalog takes no new keys
 
 
 class Save(p.Call):

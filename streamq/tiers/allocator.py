@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 
@@ -50,18 +50,33 @@ class Extents:
         self.nbytes -= end - start
         return end
 
-    def take(self, nbytes: int, align: int = 1) -> int | None:
-        """Cut `nbytes` from the front of the smallest range that has them at a multiple of `align`."""
+    def find(self, nbytes: int, align: int) -> int | None:
+        """The start of the smallest range that has `nbytes` at a multiple of `align`."""
         for index in range(bisect_left(self._by_size, (nbytes, 0)), len(self._by_size)):
             size, start = self._by_size[index]
-            if (skip := -start % align) + nbytes <= size:
-                self.add(start + skip + nbytes, self.remove(start))
-                self.add(start, start + skip)
-                return start + skip
+            if -start % align + nbytes <= size:
+                return start
         return None
+
+    def take(self, nbytes: int, align: int = 1) -> int | None:
+        """Cut them from the front of that range."""
+        if (start := self.find(nbytes, align)) is None:
+            return None
+        first = round_up(start, align)
+        self.add(first + nbytes, self.remove(start))
+        self.add(start, first)
+        return first
 
     def largest_first(self) -> Iterator[tuple[int, int]]:
         return ((start, start + size) for size, start in reversed(self._by_size))
+
+
+class Growth(NamedTuple):
+    """The work on pages that makes a new range usable. Until it is done, the whole range counts as in use."""
+
+    released: list[tuple[int, int]]  # first, to stay within the budget. Each has a start and an end
+    start: int
+    end: int
 
 
 class Allocator:
@@ -78,6 +93,7 @@ class Allocator:
         self._cold = Extents()
         self._end = span_bytes // page_bytes * page_bytes
         self._cold.add(0, self._end)
+        self._growths: list[Growth] = []
 
     @property
     def resident_bytes(self) -> int:
@@ -92,6 +108,29 @@ class Allocator:
             self.used_bytes += nbytes
         return start
 
+    def begin_growth(self, nbytes: int, align: int = 1) -> Growth | None:
+        """For a caller that sees to the pages itself. With None, `allocate` has no new ones to wait for, or no room."""
+        if self._warm.find(nbytes, align) is not None or self.used_bytes + nbytes > self.budget_bytes:
+            return None
+        if (released := self._room_for(nbytes)) is None:
+            return None
+        if (grown := self._take_cold(nbytes)) is None:
+            for start, end in released:
+                self._warm.add(start, end)
+            return None
+        self._growths.append(growth := Growth(released, *grown))
+        self.used_bytes += growth.end - growth.start
+        return growth
+
+    def end_growth(self, growth: Growth, *, backed: bool) -> None:
+        """If it has its pages, its range is the caller's to use or to free."""
+        self._growths.remove(growth)
+        for start, end in growth.released:
+            self._cold.add(start, end)
+        if not backed:
+            self.used_bytes -= growth.end - growth.start
+            self._cold.add(growth.start, growth.end)
+
     def free(self, start: int, nbytes: int) -> None:
         self.used_bytes -= nbytes
         self._warm.add(start, start + nbytes)
@@ -100,12 +139,14 @@ class Allocator:
         """After the budget was lowered, release the warm pages beyond it, whole huge ones only."""
         page = max(HUGE_PAGE_BYTES, self._page_bytes)
         excess = round_up(min(self.resident_bytes - self.budget_bytes, most_bytes), page)
-        while excess > 0 and not self._shrink(excess, page):
+        while excess > 0 and (released := self._take_warm_pages(excess, page)) is None:
             excess = excess // 2 // page * page
+        self._release(released if excess > 0 and released else [])
 
     def backed_around(self, offset: int) -> tuple[int, int]:
         """The start and the end of the run of pages that a byte in use lies in."""
-        cold = list(self._cold.largest_first())
+        changing = (span for growth in self._growths for span in (*growth.released, growth[1:]))
+        cold = [*self._cold.largest_first(), *changing]
         first = max((end for _, end in cold if end <= offset), default=0)
         return first, min((start for start, _ in cold if start > offset), default=self._end)
 
@@ -115,29 +156,45 @@ class Allocator:
         return self._warm.take(nbytes, align) if start is None else start
 
     def _grow(self, nbytes: int) -> bool:
-        needed, spare = round_up(nbytes, self._page_bytes), self.budget_bytes - self.resident_bytes
-        huge = max(HUGE_PAGE_BYTES, self._page_bytes)
-        # To make room, release whole huge pages if possible. Splitting one slows copies and disk I/O from then on.
-        if needed > spare and not (
-            self._shrink(round_up(round_up(needed, huge) - spare, huge), huge)
-            or self._shrink(needed - spare, self._page_bytes)
-        ):
+        if (released := self._room_for(nbytes)) is None:
             return False
+        self._release(released)
+        if (grown := self._take_cold(nbytes)) is None:
+            return False
+        try:
+            self._pages.back(grown[0], grown[1] - grown[0])
+        except OSError:
+            self._cold.add(*grown)
+            raise
+        self._warm.add(*grown)
+        return True
+
+    def _room_for(self, nbytes: int) -> list[tuple[int, int]] | None:
+        """Take the warm pages that must be released, for the budget to allow this many new ones."""
+        needed, spare = round_up(nbytes, self._page_bytes), self.budget_bytes - self.resident_bytes
+        if needed <= spare:
+            return []
+        # Whole huge pages if possible. Splitting one slows copies and disk I/O from then on.
+        huge = max(HUGE_PAGE_BYTES, self._page_bytes)
+        whole = self._take_warm_pages(round_up(round_up(needed, huge) - spare, huge), huge)
+        return whole or self._take_warm_pages(needed - spare, self._page_bytes)
+
+    def _take_cold(self, nbytes: int) -> tuple[int, int] | None:
+        needed, huge = round_up(nbytes, self._page_bytes), max(HUGE_PAGE_BYTES, self._page_bytes)
         grain = min(huge, self._growth_bytes) if self.gentle else self._growth_bytes
         step = min(round_up(self.resident_bytes + needed, grain), self.budget_bytes) - self.resident_bytes
         start = self._cold.take(step, huge if step >= huge else 1)
         if start is None and (start := self._cold.take(step)) is None:
-            return False
-        try:
-            self._pages.back(start, step)
-        except OSError:
-            self._cold.add(start, start + step)
-            raise
-        self._warm.add(start, start + step)
-        return True
+            return None
+        return start, start + step
 
-    def _shrink(self, excess: int, page: int) -> bool:
-        """Release `excess` bytes of whole warm pages, or nothing if there are not that many."""
+    def _release(self, ranges: list[tuple[int, int]]) -> None:
+        for start, end in ranges:
+            self._pages.release(start, end - start)
+            self._cold.add(start, end)
+
+    def _take_warm_pages(self, excess: int, page: int) -> list[tuple[int, int]] | None:
+        """`excess` bytes of whole ones, or nothing if there are not that many."""
         chosen = []
         for start, end in self._warm.largest_first():
             if excess <= 0 or end - start < page:
@@ -148,11 +205,9 @@ class Allocator:
                 chosen.append((start, first, last))
                 excess -= last - first
         if excess > 0:
-            return False
+            return None
         for start, first, last in chosen:
             end = self._warm.remove(start)
             self._warm.add(start, first)
             self._warm.add(last, end)
-            self._pages.release(first, last - first)
-            self._cold.add(first, last)
-        return True
+        return [(first, last) for _, first, last in chosen]

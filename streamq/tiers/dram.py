@@ -12,19 +12,23 @@ import mmap
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from streamq.errors import CapacityError
 from streamq.sizes import HUGE_PAGE_BYTES, GiB, MiB, format_size, round_up
-from streamq.tiers.allocator import Allocator
+from streamq.tiers.allocator import Allocator, Growth
 from streamq.tiers.host_memory import HostMemory, free_huge_bytes
 from streamq.tiers.pages import MADV_COLLAPSE, advise, map_arena, memory_file, size_arena
+from streamq.tiers.ssd import off_loop
 
 _SPAN_PER_BUDGET = 8
 _CHUNK_BYTES_MAX = 16 * MiB
 _SPAN_BYTES_AMPLE = 1024 * GiB
 _LOOK_EVERY_S = 0.25
-_RETURNED_BYTES_MAX = 256 * MiB  # at a time, since the engine waits while the kernel takes pages back
+_RETURNED_BYTES_MAX = 64 * MiB  # at a time, since the engine waits while the kernel takes pages back
+_ON_LOOP_BYTES_MAX = 16 * MiB  # of fresh pages, which cost up to a few milliseconds a megabyte
+_PIECE_BYTES = 8 * MiB  # that a thread sees to at a time, with the file locked
 _COLLAPSE_PAUSE_S = 30.0  # a host that is short of huge pages makes each request wait while it compacts memory
 
 
@@ -41,6 +45,12 @@ def _open_huge(budget_bytes: int) -> int | None:
 def _span_bytes(budget_bytes: int) -> int:
     """A client maps the span twice, in 128 TiB of address space, so a large budget gets a smaller multiple."""
     return min(_SPAN_PER_BUDGET * budget_bytes, max(_SPAN_BYTES_AMPLE, 2 * budget_bytes))
+
+
+def _pieces(start: int, end: int) -> Iterator[tuple[int, int]]:
+    """They meet on the boundaries of huge pages."""
+    firsts = range(start // _PIECE_BYTES * _PIECE_BYTES, end if end > start else 0, _PIECE_BYTES)
+    return ((max(first, start), min(first + _PIECE_BYTES, end)) for first in firsts)
 
 
 class Arena:
@@ -88,25 +98,67 @@ class Arena:
         try:
             return self.space.allocate(nbytes, align)
         except OSError as error:
-            raise CapacityError(
-                f"the host has no shared memory beyond {format_size(self.space.resident_bytes)} ({error.strerror}), "
-                f"though the budget is {format_size(self.space.budget_bytes)}: lower memory="
-            ) from error
+            raise self._shortage(error) from error
+
+    def begin_growth(self, nbytes: int, align: int = 1) -> Growth | None:
+        """If that much would take long to `allocate`: a range for it, which is usable after `grow`."""
+        growth = self.space.begin_growth(nbytes, align) if nbytes > _ON_LOOP_BYTES_MAX else None
+        for start, end in growth.released if growth else ():
+            self._forget_pages(start, end)
+        return growth
+
+    async def grow(self, growth: Growth, nbytes: int, is_wanted: Callable[[], bool] = lambda: True) -> bool:
+        """See to its pages in another thread. Returns whether its first `nbytes` are now allocated."""
+        start, end = growth.start, growth.end
+        for released in growth.released:
+            for piece in _pieces(*released):
+                await off_loop(self._punch, *piece)
+        shortage, backed = None, start
+        try:
+            for piece in takewhile(lambda _: is_wanted(), _pieces(start, end)):
+                await off_loop(self._fill, *piece)
+                backed = piece[1]
+        except OSError as error:
+            shortage = error
+        for piece in _pieces(start, backed) if backed < end else ():
+            await off_loop(self._punch, *piece)
+        self.space.end_growth(growth, backed=backed == end)
+        if shortage is not None:
+            raise self._shortage(shortage) from shortage
+        if backed == end:
+            self._count(start, end, 1)
+            self.space.free(start + nbytes, end - start - nbytes)
+        return backed == end
 
     def back(self, start: int, nbytes: int) -> None:
-        try:
-            self._collapse(start, start + nbytes)
-            # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
-            os.posix_fallocate(self.fd, start, nbytes)
-        except OSError:
-            advise(self.memory[start : start + nbytes], mmap.MADV_REMOVE)
-            raise
+        self._fill(start, start + nbytes)
         self._count(start, start + nbytes, 1)
 
     def release(self, start: int, nbytes: int) -> None:
-        self.on_release(start, start + nbytes)
-        advise(self.memory[start : start + nbytes], mmap.MADV_REMOVE)
-        self._count(start, start + nbytes, -1)
+        self._forget_pages(start, start + nbytes)
+        self._punch(start, start + nbytes)
+
+    def _shortage(self, error: OSError) -> CapacityError:
+        return CapacityError(
+            f"the host has no shared memory beyond {format_size(self.space.resident_bytes)} ({error.strerror}), "
+            f"though the budget is {format_size(self.space.budget_bytes)}: lower memory="
+        )
+
+    def _fill(self, start: int, end: int) -> None:
+        try:
+            self._collapse(start, end)
+            # Claiming the pages now makes a shortage an error here, not a SIGBUS in whoever touches them first.
+            os.posix_fallocate(self.fd, start, end - start)
+        except OSError:
+            self._punch(start, end)
+            raise
+
+    def _punch(self, start: int, end: int) -> None:
+        advise(self.memory[start:end], mmap.MADV_REMOVE)
+
+    def _forget_pages(self, start: int, end: int) -> None:
+        self.on_release(start, end)
+        self._count(start, end, -1)
         self._epoch += 1
 
     def _collapse(self, start: int, end: int) -> None:

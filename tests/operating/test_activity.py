@@ -6,7 +6,7 @@ from streamq.engine.catalog import inputs
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.stats.activity import WINDOW_S, Activity
-from streamq.engine.stats.bottlenecks import bottlenecks
+from streamq.engine.stats.bottlenecks import of_nodes, of_stream, ranked
 from streamq.protocol import messages as p
 from streamq.units.format import Column, Kind, layout_of
 from tests.catalog.driver import Driver
@@ -36,10 +36,12 @@ class Job(Driver):
             self.activity.note({}, self.cpu_s)
 
     def recent(self):
-        return self.activity.stats({}, self.cpu_s)["streams"]["s"]
+        self.activity.stats({}, self.cpu_s)
+        return self.activity.of_stream("s")
 
     def found(self):
-        found = bottlenecks(self.catalog, {}, self.activity.stats({}, self.cpu_s))
+        found = [*of_nodes(self.catalog, {}, self.activity.stats({}, self.cpu_s))]
+        found = ranked([*found, *of_stream(self.stream, self.activity.of_stream("s"))])
         return [(one["kind"], one["text"].removeprefix("task 'train' of stream 's' ")) for one in found]
 
 

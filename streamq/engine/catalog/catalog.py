@@ -35,6 +35,7 @@ from streamq.engine.catalog.receipts import Receipts
 from streamq.engine.catalog.samples import indexed, links
 from streamq.engine.catalog.samples.authors import Fate
 from streamq.engine.catalog.samples.changelog import list_in_parts
+from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
@@ -44,11 +45,22 @@ from streamq.engine.catalog.turns.rota import Rota
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.catalog.waits import parts_to
 from streamq.engine.slices import Work, each, slices
-from streamq.errors import UNIT_LOST, EngineUnavailable, ProtocolError, StreamqError, UsageError, stream_deleted
+from streamq.errors import (
+    UNIT_LOST,
+    CapacityError,
+    EngineUnavailable,
+    ProtocolError,
+    StreamqError,
+    UsageError,
+    name_some,
+    stream_deleted,
+)
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
+from streamq.sizes import GiB, format_size
 
 _LATER = object()  # a handler's result when an effect will answer the request
+_HEAP_OVERRUN = 1.25
 _REQUEST_COST = 4  # in samples, beside its keys
 
 
@@ -66,7 +78,7 @@ class _Stored(Struct, gc=False):
 
 
 class Catalog:
-    def __init__(self, id: str, load_selector: SelectorLoader, now: float = 0.0) -> None:
+    def __init__(self, id: str, load_selector: SelectorLoader, now: float = 0.0, heap_limit_bytes: int = GiB) -> None:
         """`id` must differ from that of any earlier catalog that its clients may have known."""
         self.id = id
         self.clock = Clock(now)
@@ -86,6 +98,9 @@ class Catalog:
         self.waited: set[str] = set()  # the streams whose waits are to be looked at, since they have changed
         self.chores = Chores()
         self.rota = Rota()
+        self.heap_bytes = 0  # as of each stream's last tick
+        self._heap_limit_bytes = heap_limit_bytes
+        self._heap_of: dict[str, int] = {}
         self.retaining: set[str] = set()  # those that may hold samples which have left
 
     def handle(self, peer: int, request: inputs.Input, now: float) -> list[Effect]:
@@ -209,6 +224,12 @@ class Catalog:
             raise UsageError(f"there is no stream {name!r}: open it with `stream({name!r})` first")
         return stream
 
+    @property
+    def strain(self) -> str | None:
+        if self.heap_bytes < self._heap_limit_bytes:
+            return None
+        return f"its records of keys and tags have reached heap_limit={format_size(self._heap_limit_bytes)}"
+
     def is_consumer(self, peer: int) -> bool:
         return peer in self._seats or peer in self._unseated or peer in self._joining
 
@@ -229,6 +250,8 @@ class Catalog:
 
     def deadlock(self, completions_blocked: bool) -> str | None:
         if any(self.streams[name].table.recent for name in self.retaining):  # those will be recorded, or give way
+            return None
+        if not any(task.starved() for task in self._open_tasks()):
             return None
         return stalls.deadlock(self.streams.values(), completions_blocked)
 
@@ -340,6 +363,7 @@ class Catalog:
             names.discard(name)
         del self.streams[name]
         self.rota.forget(name)
+        self.heap_bytes -= self._heap_of.pop(name, 0)
         yield from self._free(stream)
 
     def _write(self, peer: int, request: inputs.Write) -> _Stored:
@@ -348,6 +372,8 @@ class Catalog:
             if self.receipts.is_late(commit):
                 raise EngineUnavailable("the put was not applied: its writer has connected again")
             stream = self.stream(commit.stream, commit.stream_id)
+            if commit.tags and self.heap_bytes > self._heap_limit_bytes * _HEAP_OVERRUN:
+                self._check_tags_fit(stream, commit)
             (self._used if commit.permits else self._opened)[peer].add(commit.stream)
             stream.commit(commit, request.unit, peer, request.blobs)
         except StreamqError:
@@ -356,6 +382,16 @@ class Catalog:
         if (receipt := self.receipts.note(commit)) and stream.table.journalled:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
         return _Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
+
+    def _check_tags_fit(self, stream: Stream, commit: p.Commit) -> None:
+        """Writes to samples that exist never wait for the heap, as only they may free it. So heavy ones are refused."""
+        is_heavy = sent_bytes(commit.tags) > LIGHT_TAG_BYTES * len(commit.keys)
+        if is_heavy and all(key in stream.table.samples for key in commit.keys):
+            raise CapacityError(
+                f"the tags of {name_some(commit.keys)} do not fit in the engine, as {self.strain}: put large tags as "
+                "fields, or raise heap_limit=",
+                commit.keys,
+            )
 
     def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[_Stored]:
         stream = self.stream(request.stream)
@@ -602,6 +638,8 @@ class Catalog:
             if stream.name not in self.chores.queues:
                 self.chores.add(stream.name, self._remove(stream))
         for name in self.rota.due(self.streams):
+            before, self._heap_of[name] = self._heap_of.get(name, 0), self.streams[name].table.heap_bytes
+            self.heap_bytes += self._heap_of[name] - before
             if name in self.chores.queues or self.streams[name].is_attended:
                 self.rota.touched[name] = None
             if name not in self.chores.queues:

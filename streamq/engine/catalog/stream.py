@@ -239,6 +239,7 @@ class Stream:
             links.apply_link(table, request.keys, intent)
         elif intent is not None and not intent.final:
             links.hide(table, request.keys, unit.mask)
+        table.weigh_written(request, written)
         if blobs:
             table.link(request, blobs)
         if not (request.edits and all(edit and edit.merge for edit in request.edits)):
@@ -461,6 +462,7 @@ class Stream:
             "version": table.version,
             "samples": len(table.samples),
             "samples_kept": len(table.recent.last),
+            "heap_bytes": table.heap_bytes,
             "bytes_put": table.put_bytes,
             "bytes_held": table.held_bytes,
             "samples_being_made": table.authors.granted,

@@ -72,12 +72,9 @@ class Stores:
 
     def _hint(self) -> None:
         """Tell each store that may spill or prefetch which of its units will be read next."""
-        if not (
-            windows := {member: x.report.window_bytes for member, x in self.proxies.items() if x.report.window_bytes}
-        ):
-            return
+        windows = {member: x.report.window_bytes for member, x in self.proxies.items() if x.report.window_bytes}
         hints = {member.number: m.Hints([], []) for member in windows}
-        for open_only in (True, False):
+        for open_only in (True, False) if windows else ():
             nbytes = sum(windows.values())
             for unit, row, count in self.upstream.upcoming_units(open_only=open_only):
                 for hint in filter(None, map(hints.get, unit.nodes)):
@@ -85,8 +82,8 @@ class Stores:
                     nbytes -= unit.nbytes * count // unit.rows
                 if nbytes <= 0:
                     break
-        for member in windows:
-            self.proxies[member].hint(hints[member.number])
+        for member, proxy in self.proxies.items():
+            proxy.hint(replace(hints.get(member.number) or m.Hints([], []), strain=self.upstream.strain))
 
 
 class StoreLink(Conversation[m.FromStore]):

@@ -27,6 +27,10 @@ class LocalCatalog:
         self._journal_synced = journal_synced
         self.uses = 0
 
+    @property
+    def strain(self) -> str | None:
+        return self._catalog.strain
+
     def known(self, request: Reserve) -> int:
         return self._catalog.known(request)
 

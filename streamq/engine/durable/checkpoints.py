@@ -24,7 +24,7 @@ from streamq.engine.durable.exports import export_units
 from streamq.engine.durable.imports import Import
 from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
-from streamq.engine.turn import until
+from streamq.engine.turn import in_turns, until
 from streamq.errors import StorageError, UsageError, name_some
 from streamq.protocol.messages import Checkpoint, Restore
 from streamq.sizes import GiB
@@ -79,6 +79,7 @@ class Checkpoints:
             if sum(unit.nbytes for stream in streams for unit in stream.table.units) > self._node.room_bytes:
                 self._submit(inputs.GiveWay(everything=True))
             with Import(path, streams, self._submit, self._node, self._roster, self._replication) as incoming:
+                await in_turns(incoming.adopt())
                 incoming.in_place = request.in_place and not durable
                 for stream in () if incoming.in_place else streams:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)

@@ -17,6 +17,7 @@ from streamq.engine.cluster.roster import Roster
 from streamq.engine.node.node import Node
 from streamq.engine.node.tiers.copies import NOWHERE, Copy
 from streamq.engine.node.tiers.transfers import groups, places_of
+from streamq.engine.slices import Work
 from streamq.errors import CapacityError, StorageError
 from streamq.protocol.cluster import CATALOG_NODE
 from streamq.sizes import format_size
@@ -26,7 +27,7 @@ from streamq.units.place import Place
 
 
 class Import:
-    """Inside `with`, the catalog's node has each unit as a copy in the checkpoint's files. An error frees them all."""
+    """After `adopt`, the catalog's node has each unit as a copy in the checkpoint's files. An error frees them all."""
 
     def __init__(
         self,
@@ -50,15 +51,18 @@ class Import:
 
     def __enter__(self) -> Import:
         """The segments get fresh names, since the same checkpoint may have been restored before."""
-        names = {id: secrets.randbits(63) for id in {place.segment for place in self._places.values()}}
-        for old, new in names.items():
+        self._names = {id: secrets.randbits(63) for id in {place.segment for place in self._places.values()}}
+        for old, new in self._names.items():
             self._files.add(new, path=segment_path(self._path, old))
         self._inventory.disks.append(self._files)
+        return self
+
+    def adopt(self) -> Work[None]:
         for unit, place in self._places.items():
-            self._inventory.keep_on_disk(unit.id, unit.rows, replace(place, segment=names[place.segment]))
+            self._inventory.keep_on_disk(unit.id, unit.rows, replace(place, segment=self._names[place.segment]))
             self._roster.add_copy(unit, self._roster.members[CATALOG_NODE])
             self._submit(inputs.Saved(unit, None))
-        return self
+            yield 2
 
     def __exit__(self, error: object, *_: object) -> None:
         for unit in self._places if error else ():

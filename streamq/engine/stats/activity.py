@@ -9,6 +9,7 @@ from typing import Any
 from streamq.engine.catalog.catalog import Catalog
 
 WINDOW_S = 10
+STREAM_COST = 8  # of one's stats, in samples
 _PATHS_MAX = 64
 
 Nodes = Mapping[str, Mapping[str, Any]]  # each one's stats, by name
@@ -49,18 +50,13 @@ class Activity:
         self._notes.append((catalog.clock.now, self._totals(nodes, cpu_s), self._streams.copy()))
 
     def stats(self, nodes: Nodes, cpu_s: float) -> dict[str, Any]:
+        """With `streams` left empty, for the caller to fill from `of_stream`."""
         if self.is_due:
             self.note(nodes, cpu_s)
-        (since, before, streams_before), totals = self._notes[0], self._totals(nodes, cpu_s)
-        before = before.copy()
-        for name in self._catalog.streams:
-            before |= streams_before.get(name, {})
-            totals |= self._totals_of(name)
-        window_s = self._catalog.clock.now - since
-        stats: dict[str, Any] = {"window_s": window_s, "nodes": {}, "paths": {}, "streams": {}}
-        for key, total in totals.items():
-            old = before.get(key, {})
-            rate = {name: _ratio(value - old.get(name, 0), window_s) for name, value in total.items()}
+        since, before, _ = self._notes[0]
+        stats: dict[str, Any] = {"window_s": self._catalog.clock.now - since, "nodes": {}, "paths": {}, "streams": {}}
+        for key, total in self._totals(nodes, cpu_s).items():
+            rate = self._rates(total, before.get(key, {}))
             match key:
                 case ("engine",):
                     stats["cpu_share"] = rate["cpu_s"]
@@ -73,24 +69,35 @@ class Activity:
                     }
                 case ("path", name):
                     stats["paths"][name] = {**total, "reads_per_s": rate["reads"], "bytes_per_s": rate["bytes"]}
-                case ("stream", name, _):
-                    stats["streams"][name] = {
-                        "samples_written_per_s": rate["samples"],
-                        "bytes_written_per_s": rate["bytes"],
-                        "pace_wait_s": total["pace"],
-                        "pace_wait_share": min(rate["pace"], 1.0),
-                        "tasks": {},
-                    }
-                case ("task", stream, _, name):
-                    stats["streams"][stream]["tasks"][name] = {
-                        "acked_per_s": rate["acked"],
-                        "consumer_s": total["open"],
-                        "sample_wait_s": total["samples"],
-                        "sample_wait_share": min(_ratio(rate["samples"], rate["open"]), 1.0),
-                        "transfer_wait_s": total["transfer"],
-                        "transfer_wait_share": min(_ratio(rate["transfer"], rate["open"]), 1.0),
-                    }
         return stats
+
+    def of_stream(self, name: str) -> dict[str, Any]:
+        stats: dict[str, Any] = {}
+        before = self._notes[0][2].get(name, {})
+        for key, total in self._totals_of(name).items():
+            rate = self._rates(total, before.get(key, {}))
+            if key[0] == "stream":
+                stats = {
+                    "samples_written_per_s": rate["samples"],
+                    "bytes_written_per_s": rate["bytes"],
+                    "pace_wait_s": total["pace"],
+                    "pace_wait_share": min(rate["pace"], 1.0),
+                    "tasks": {},
+                }
+            else:
+                stats["tasks"][key[-1]] = {
+                    "acked_per_s": rate["acked"],
+                    "consumer_s": total["open"],
+                    "sample_wait_s": total["samples"],
+                    "sample_wait_share": min(_ratio(rate["samples"], rate["open"]), 1.0),
+                    "transfer_wait_s": total["transfer"],
+                    "transfer_wait_share": min(_ratio(rate["transfer"], rate["open"]), 1.0),
+                }
+        return stats
+
+    def _rates(self, total: dict[str, float], old: dict[str, float]) -> dict[str, float]:
+        window_s = self._catalog.clock.now - self._notes[0][0]
+        return {name: _ratio(value - old.get(name, 0), window_s) for name, value in total.items()}
 
     def _totals(self, nodes: Nodes, cpu_s: float) -> _Totals:
         totals: _Totals = {("engine",): {"cpu_s": cpu_s}}

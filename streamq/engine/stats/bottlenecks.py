@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from heapq import nsmallest
 from typing import Any, NamedTuple
 
 from streamq.engine.catalog.catalog import Catalog
@@ -19,7 +20,7 @@ _FIELDS_NAMED = 3
 _LISTED_MAX = 16
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     kind: str
     text: str
     share: float  # of the time that was spent waiting for it
@@ -27,25 +28,21 @@ class _Found(NamedTuple):
     task: str | None = None
 
 
-def bottlenecks(catalog: Catalog, nodes: Nodes, activity: Mapping[str, Any]) -> list[dict[str, Any]]:
+def ranked(found: Iterable[Found]) -> list[dict[str, Any]]:
     """The likeliest root cause first."""
-    found = list(_of_nodes(catalog, nodes, activity))
-    for name, stream in catalog.streams.items():
-        found += _of_stream(stream, activity["streams"][name])
-    found.sort(key=lambda one: (_KINDS.index(one.kind), -one.share))
-    return [one._asdict() for one in found[:_LISTED_MAX]]
+    return [one._asdict() for one in nsmallest(_LISTED_MAX, found, lambda one: (_KINDS.index(one.kind), -one.share))]
 
 
-def _of_nodes(catalog: Catalog, nodes: Nodes, activity: Mapping[str, Any]) -> Iterator[_Found]:
+def of_nodes(catalog: Catalog, nodes: Nodes, activity: Mapping[str, Any]) -> Iterator[Found]:
     if activity["cpu_share"] >= _BUSY_SHARE and activity["window_s"] >= 2:
-        yield _Found("engine", f"the engine is busy: it uses {activity['cpu_share']:.0%} of a core", 0.0)
+        yield Found("engine", f"the engine is busy: it uses {activity['cpu_share']:.0%} of a core", 0.0)
     shares = {name: activity["nodes"][name]["room_wait_share"] for name in nodes}
     waiting = {name for name, node in nodes.items() if node["memory"]["waiting_writes"]}  # or about to be granted
     if full := [name for name, share in shares.items() if share >= _NOTABLE_SHARE or (share and name in waiting)]:
         name = max(full, key=shares.__getitem__)
         where = f" on node {name!r}" * (len(nodes) > 1) + f" and {len(full) - 1} more" * (len(full) > 1)
         text = f"puts wait for room{where}: {_fullness(nodes[name])}; {catalog.holders()}"
-        yield _Found("room", text, shares[name])
+        yield Found("room", text, shares[name])
 
 
 def _fullness(node: Mapping[str, Any]) -> str:
@@ -57,31 +54,31 @@ def _fullness(node: Mapping[str, Any]) -> str:
     return f"{text}, where writing fails ({spill['error']!r})" if spill["error"] else text
 
 
-def _of_stream(stream: Stream, activity: Mapping[str, Any]) -> Iterator[_Found]:
+def of_stream(stream: Stream, activity: Mapping[str, Any]) -> Iterator[Found]:
     if (share := activity["pace_wait_share"]) >= _NOTABLE_SHARE:
         text = f"producers of stream {stream.name!r} wait in pace() for the trainer, at version {stream.table.version}"
-        yield _Found("pace", text, share, stream.name)
+        yield Found("pace", text, share, stream.name)
     if (held := len(stream.table.samples)) and not (stream.tasks or stream.keep):
-        yield _Found("no_consumer", f"stream {stream.name!r} has no task, and holds {_samples(held)}", 0.0, stream.name)
+        yield Found("no_consumer", f"stream {stream.name!r} has no task, and holds {_samples(held)}", 0.0, stream.name)
     for name, task in stream.tasks.items():
         if (found := _of_task(stream, task, activity["tasks"][name])) is not None:
             yield found._replace(text=f"{task.label} {found.text}", stream=stream.name, task=name)
 
 
-def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> _Found | None:
+def _of_task(stream: Stream, task: Task, activity: Mapping[str, float]) -> Found | None:
     if not task.consumers:
         held = task.ledger.held
-        return _Found("no_consumer", f"has no consumer, and holds {_samples(held)}", 0.0) if held else None
+        return Found("no_consumer", f"has no consumer, and holds {_samples(held)}", 0.0) if held else None
     starved, landing = activity["sample_wait_share"], activity["transfer_wait_share"]
     ready, size = len(task.backlog.ready), task.backlog.ready.batch_samples(task.consumers[0].options) or 1
     is_fed = ready >= size and not task.starved()  # whatever it waited for earlier in the window has come
     if starved >= max(landing, _NOTABLE_SHARE) and not is_fed:
-        return _Found(*_why_starved(stream, task, size), starved)
+        return Found(*_why_starved(stream, task, size), starved)
     if landing >= max(1 - landing - starved, _NOTABLE_SHARE):  # it spends longer on that than on its own work
-        return _Found("transfer", "waits on transfers: its batches are ready, and take time to land", landing)
+        return Found("transfer", "waits on transfers: its batches are ready, and take time to land", landing)
     if is_fed:
         rate = activity["acked_per_s"]
-        return _Found("consumers", f"is behind: it has {_samples(ready)} ready, and takes {rate:,.1f} a second", 0.0)
+        return Found("consumers", f"is behind: it has {_samples(ready)} ready, and takes {rate:,.1f} a second", 0.0)
     return None
 
 

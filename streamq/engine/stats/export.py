@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
+from streamq.engine.slices import Work
+from streamq.engine.turn import in_turns
 from streamq.errors import EngineUnavailable
 from streamq.metrics.endpoint import serving
 
@@ -16,7 +18,7 @@ _log = logging.getLogger(__name__)
 _PATIENCE_S = 5.0
 
 
-Stats = Callable[[], dict[str, Any]]
+Stats = Callable[[], Work[dict[str, Any]]]
 
 
 @contextlib.contextmanager
@@ -28,7 +30,7 @@ def exporting(endpoint: tuple[str, int] | None) -> Iterator[Callable[[Stats], st
     loop, sources = asyncio.get_running_loop(), list[Stats]()
 
     async def read(source: Stats) -> dict[str, Any]:
-        return source()
+        return await in_turns(source())
 
     def stats() -> dict[str, Any]:
         for source in sources:

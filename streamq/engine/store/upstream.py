@@ -28,6 +28,10 @@ class RemoteCatalog:
         self.uses = counsel.uses
         return counsel.moved
 
+    @property
+    def strain(self) -> str | None:
+        return self.hints.strain
+
     def known(self, request: p.Reserve) -> int:
         _, known = self._known.get(id(request), (request, 0))
         if isinstance(known, p.Failure):

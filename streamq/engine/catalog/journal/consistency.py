@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from operator import le, lt
 
 from streamq.engine.catalog.samples.appends import LENGTH_MAX
@@ -24,7 +25,7 @@ def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
         row for sample in [*table.samples.values(), *table.lent] if not sample.is_plain for row in sample.own_rows()
     }
 
-    for sample in [*table.samples.values(), *(sample for sample in table.lent if sample.gone)]:
+    for sample in _all_samples(table):
         if (
             sample.done & ~tasks
             or (sample.done == table.free_when and not sample.gone)
@@ -49,6 +50,8 @@ def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
             return "unit"
     if not repeats.keys() <= forked or (counted and repeats != table.shared_rows.extra):
         return "shared row"
+    if counted and table.weight != sum(sample.weight for sample in _all_samples(table)):
+        return "weight"
     return None
 
 
@@ -65,6 +68,10 @@ def _has_fields(table: Table, sample: Sample, fields: int, counted: bool) -> boo
         unit.blank and any(unit.blank.get(name, b"")[row : row + 1]) for (unit, row), name in cells
     )
     return not (whole or is_cut) and all(sample.mask & table.schema.bits.get(name, 0) for name in extra.links)
+
+
+def _all_samples(table: Table) -> Iterator[Sample]:
+    return chain(table.samples.values(), (sample for sample in table.lent if sample.gone))
 
 
 def _has_chunks(sample: Sample) -> bool:

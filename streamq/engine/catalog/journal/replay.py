@@ -175,6 +175,7 @@ class Replay:
             for unit, _ in sample.rows():
                 unit.live += 1
             table.samples[sample.key] = sample
+            table.weigh([sample])
 
     def _chunks(self, c: r.ChunksImage) -> Chunks:
         rows = [(self._image[index], row) for index, row in c.rows]

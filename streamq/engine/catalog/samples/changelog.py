@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 from operator import attrgetter
 from typing import cast
 
+from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.slices import Work, empty, is_long, ordered, slices
 from streamq.protocol.messages import Drop, Drops, Listing, Tags
@@ -76,20 +77,25 @@ def list_in_parts(samples: Iterable[Sample], send: SendPart) -> Work[dict[str, T
     return part
 
 
+def _keys_of(drop: Drop) -> int:
+    """Heavy tags count as more keys, so the log is bounded in bytes too."""
+    return 1 + max(len(drop.keys), sent_bytes(drop.tags) // LIGHT_TAG_BYTES)
+
+
 class DropLog:
     """The latest drops, numbered from the stream's first."""
 
     def __init__(self, recent: Iterable[Drop] = (), count: int = 0) -> None:
         self.recent = deque(recent)
         self.count = count
-        self._keys = sum(len(drop.keys) + 1 for drop in self.recent)
+        self._keys = sum(map(_keys_of, self.recent))
 
     def add(self, drop: Drop) -> None:
         self.recent.append(drop)
         self.count += 1
-        self._keys += len(drop.keys) + 1
+        self._keys += _keys_of(drop)
         while self._keys > _DROPPED_KEYS_MAX and len(self.recent) > 1:
-            self._keys -= len(self.recent.popleft().keys) + 1
+            self._keys -= _keys_of(self.recent.popleft())
 
     def since(self, cursor: int) -> Drops:
         wanted = max(self.count - cursor, 0)

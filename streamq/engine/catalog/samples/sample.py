@@ -106,6 +106,7 @@ class Sample(msgspec.Struct, gc=False, eq=False):
     newest: int | None = None  # version, if it was written again
     blobs: dict[str, tuple[Unit, ...]] | None = None  # by field: its large values. Replaced, never changed
     extra: Extra = _NO_EXTRA
+    weight: int = 0  # what it takes of the heap, in grains
 
     @property
     def is_plain(self) -> bool:

@@ -17,6 +17,7 @@ from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.blobs import Blobs
 from streamq.engine.catalog.samples.changelog import DropLog, TagLog
 from streamq.engine.catalog.samples.claims import Claims
+from streamq.engine.catalog.samples.heap import GRAIN_BYTES, UNIT_BYTES, mean_weight, weight_of
 from streamq.engine.catalog.samples.recent import Recent
 from streamq.engine.catalog.samples.rows import Row, SharedRows
 from streamq.engine.catalog.samples.sample import Sample
@@ -84,6 +85,7 @@ class Table:
         self.schema = Schema(name)
         self.samples: dict[str, Sample] = {}
         self.units: dict[Unit, None] = {}  # oldest first
+        self.weight = 0  # of the samples, those that are only lent included
         self.blobs = Blobs()
         self.shared_rows = SharedRows(self.schema)
         self.neighbours: Mapping[str, Neighbour] = {}  # all the streams, by name
@@ -266,6 +268,25 @@ class Table:
         if self._watchers:
             self._preserve(sample)
 
+    def weigh(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            before, sample.weight = sample.weight, weight_of(sample)
+            self.weight += sample.weight - before
+
+    def weigh_written(self, commit: Commit, written: Written) -> None:
+        if commit.edits or commit.intent or (mean := mean_weight(commit.keys, commit.tags)) is None:
+            self.weigh(written.created)
+        else:
+            for sample in written.created:
+                sample.weight = mean
+            self.weight += mean * len(written.created)
+        if written.updated and (commit.edits or commit.tags):
+            self.weigh(sample for sample, _ in written.updated)
+
+    @property
+    def heap_bytes(self) -> int:
+        return self.weight * GRAIN_BYTES + len(self.units) * UNIT_BYTES
+
     def lookup(self, keys: Sequence[str]) -> list[Sample]:
         try:
             return [self.samples[key] for key in keys]
@@ -417,6 +438,7 @@ class Table:
                 self._let_go(unit, 0)
 
     def _release(self, sample: Sample) -> None:
+        self.weight -= sample.weight
         if sample.blobs:
             self.unlink(sample, -1)
         if sample.chunked:

@@ -7,6 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 
+from anyio.abc import TaskGroup
 from msgspec import Struct
 
 from streamq.engine.node.tiers.copies import Inventory
@@ -17,6 +18,7 @@ from streamq.errors import AuthError, CapacityError, ProtocolError, StreamqError
 from streamq.protocol.calls import Pending
 from streamq.protocol.messages import Failure, Message, Recall, Reply, Reserve, Stalled
 from streamq.sizes import format_size
+from streamq.tiers.allocator import Growth
 from streamq.units.format import ALIGN
 
 _HEADROOM_SHARE = 8  # new keys leave an eighth of the budget to the writes that complete samples
@@ -38,13 +40,16 @@ class Admission:
         peers: Mapping[int, Callable[[Message], None]],
         explain_node: Callable[[], str],
         full_timeout_s: float,
+        tasks: TaskGroup,
     ) -> None:
+        self._tasks = tasks
         self._peers = peers
         self._patience = Patience(full_timeout_s)
         self._explain_node = explain_node
         self._upstream = upstream
         self._inventory = inventory
         self.waiting: dict[tuple[int, int], Reserve] = {}  # by peer and ticket, in arrival order
+        self._growing: set[tuple[int, int]] = set()  # they have room, and wait for its fresh pages
         self.stopwatch = Stopwatch("room")  # runs while any write waits
         self._grants: dict[int, dict[int, Grant]] = {}  # by peer, then offset
         self._slab_holders: set[int] = set()
@@ -95,14 +100,15 @@ class Admission:
         return offset
 
     def withdraw(self, peer: int, ticket: int) -> None:
-        if self.waiting.pop((peer, ticket), None) is not None:
+        if self.waiting.pop((peer, ticket), None) is not None or (peer, ticket) in self._growing:
+            self._growing.discard((peer, ticket))
             self._send(peer, Reply(ticket))
 
     def take_slab(self, peer: int, nbytes: int) -> int | None:
         """Space ahead of need is given only while there is plenty, since its holder may be slow to give it back."""
         _check_aligned(nbytes)
         inventory = self._inventory
-        if self.waiting or self.slab_bytes + nbytes > inventory.budget_bytes // _SLAB_SHARE:
+        if self.waiting or self._upstream.strain or self.slab_bytes + nbytes > inventory.budget_bytes // _SLAB_SHARE:
             return None
         if inventory.used_bytes + nbytes > self.new_key_bytes_max - inventory.budget_bytes // _SLAB_SHARE:
             return None
@@ -145,6 +151,7 @@ class Admission:
     def leave(self, peer: int, *, gone: bool) -> None:
         """Until a peer is `gone` it may still be writing into its grants."""
         self.waiting = {key: request for key, request in self.waiting.items() if key[0] != peer}
+        self._growing = {ticket for ticket in self._growing if ticket[0] != peer}
         if gone:
             for offset in list(self._grants.get(peer, ())):
                 self.give_back(peer, offset)
@@ -165,7 +172,7 @@ class Admission:
                 new_keys.append((ticket, known > 0 and request.divisible))
             elif not self._grant(ticket, self._inventory.budget_bytes):
                 self.completions_blocked = True
-        blocked = self.completions_blocked
+        blocked = self.completions_blocked or self._upstream.strain is not None
         for ticket, mixed in new_keys:
             huge = self.waiting[ticket].nbytes > self.new_key_bytes_max
             blocked = blocked or not self._grant(
@@ -175,11 +182,16 @@ class Admission:
                 self._refuse(ticket, CapacityError("the engine is full"))
         self._time_wait()
         if self.waiting:
-            for peer in self._slab_holders:
-                self._send(peer, Recall())
-            self._slab_holders.clear()
+            self._recall_slabs()
+
+    def _recall_slabs(self) -> None:
+        for peer in self._slab_holders:
+            self._send(peer, Recall())
+        self._slab_holders.clear()
 
     def explain(self) -> str:
+        if self._upstream.strain is not None:
+            return f"the engine is full: {self._upstream.strain}; {self._upstream.holders()}"
         inventory, holes = self._inventory, self.fragmented
         squeezed = " (all that the node's other processes leave)" * self._is_squeezed()
         return (
@@ -196,6 +208,8 @@ class Admission:
     def tick(self, now: float, disk_busy: bool) -> None:
         self._time_wait()  # a writer may have given up
         self.completions_blocked &= bool(self.waiting)
+        if self._upstream.strain is not None:
+            self._recall_slabs()
         self._end_deadlock(now, disk_busy)
         self._end_standstill(now)
 
@@ -228,6 +242,8 @@ class Admission:
         return self._inventory.budget_bytes < self._inventory.arena.full_budget_bytes
 
     def _remedy(self) -> str:
+        if self._upstream.strain is not None:
+            return "raise heap_limit=, put large tags as fields, or hold fewer samples at a time"
         memory = "free some of the node's memory" if self._is_squeezed() else "raise memory="
         return f"{memory}, give a spill_dir= with room, or hold fewer samples at a time"
 
@@ -240,7 +256,8 @@ class Admission:
         elif self._stuck_since is None:
             self._stuck_since = now
         elif now - self._stuck_since >= _DEADLOCK_GRACE_S:
-            why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise memory= or lower batch_size"
+            option = "memory" if self._upstream.strain is None else "heap_limit"
+            why = f"{self.explain()}. A consumer can never get its batch ({stuck}): raise {option}= or lower batch_size"
             for ticket, request in list(self.waiting.items()):
                 self._refuse(ticket, CapacityError(why, request.keys))
 
@@ -252,6 +269,12 @@ class Admission:
         nbytes = self.waiting[ticket].nbytes
         if self._inventory.used_bytes + nbytes > ceiling:
             return False
+        if (growth := self._inventory.arena.begin_growth(nbytes)) is not None:
+            self._end_wait(ticket)
+            self._growing.add(ticket)
+            self.reserved_bytes += nbytes
+            self._tasks.start_soon(self._grant_once_grown, ticket, nbytes, growth)
+            return True
         try:
             offset = self._inventory.allocate(nbytes)
         except CapacityError as error:
@@ -260,12 +283,32 @@ class Admission:
         if offset is None:
             self._found_only_holes = True
             return False
+        self._end_wait(ticket)
+        self._hand_over(ticket, offset, nbytes)
+        return True
+
+    async def _grant_once_grown(self, ticket: tuple[int, int], nbytes: int, growth: Growth) -> None:
+        try:
+            if await self._inventory.arena.grow(growth, nbytes, lambda: ticket in self._growing):
+                if ticket in self._growing:
+                    self._hand_over(ticket, growth.start, nbytes)
+                else:
+                    self._inventory.free(growth.start, nbytes)
+        except CapacityError as error:
+            if ticket in self._growing:
+                self._send(ticket[0], Failure.of(ticket[1], error))
+        self._growing.discard(ticket)
+        self.reserved_bytes -= nbytes
+        self._inventory.changed()
+
+    def _end_wait(self, ticket: tuple[int, int]) -> None:
         del self.waiting[ticket]
         self._stuck_since = None
         self._patience.granted(ticket)
+
+    def _hand_over(self, ticket: tuple[int, int], offset: int, nbytes: int) -> None:
         self._add_grant(ticket[0], offset, Grant(nbytes, slab=False))
         self._send(ticket[0], Reply(ticket[1], (offset, self._inventory.arena.epoch_of(offset, nbytes))))
-        return True
 
     def _refuse(self, ticket: tuple[int, int], error: StreamqError) -> None:
         del self.waiting[ticket]

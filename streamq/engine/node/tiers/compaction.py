@@ -27,6 +27,7 @@ _QUIET_S = 0.5
 _REMOVAL_DELAY_S_MAX = 5.0
 _TURN_S = 0.002  # of copying, before the loop gets a turn
 _REPACK_BYTES_MAX = 4 * MiB  # a larger unit fills most of its pages, and would hold up the loop
+_IDLE_CUT_BYTES_MAX = 64 * MiB  # that are moved, on the loop, for room that no write is waiting for
 _REPACK_PAUSE_S = 2.0  # after a pass that did not help; longer than it takes to report a deadlock
 _WASTE_BYTES_MIN = 16 * KiB
 
@@ -86,7 +87,9 @@ class Compaction:
         inventory.thinned.update(inventory.segment_of(copy.disk) for copy in active if copy.disk is not None)
         self._copies = {copy for copy in self._copies | active if copy.offset != NOWHERE}
         async for copy in _in_turns(self._copies if pressed else self._copies - active):
-            if pressed or copy.blank or 4 * copy.live <= 3 * _rows_held(copy, copy.kept):
+            rows = _rows_held(copy, copy.kept)
+            is_quick = copy.nbytes * copy.live <= _IDLE_CUT_BYTES_MAX * rows
+            if pressed or (is_quick and (copy.blank or 4 * copy.live <= 3 * rows)):
                 self._cut(copy)
         if self._admission.fragmented and time.monotonic() >= self._repack_after:
             await self._repack()

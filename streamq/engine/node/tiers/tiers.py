@@ -53,8 +53,9 @@ class Tiers:
         turn: Turn,
     ) -> None:
         self.tasks = tasks
+        self._upstream = upstream
         self.inventory = inventory = Inventory(Arena(options.memory_bytes), upstream, turn.changed)
-        self.admission = Admission(upstream, inventory, peers, self._explain, options.full_timeout_s)
+        self.admission = Admission(upstream, inventory, peers, self._explain, options.full_timeout_s, tasks)
         self.hbm = Hbm(inventory, self.admission, tasks)
         self.transfers = Transfers(inventory, self.hbm, tasks)
         self.spill: Spill = Spill(upstream, inventory, self.admission, self.transfers)
@@ -97,7 +98,9 @@ class Tiers:
 
     def victims(self) -> list[int]:
         """Units that had best move to another node, since writes wait and spilling will not make room for them."""
-        return [] if self.spill.has_room else [copy.id for copy in self.spill.last_needed(self.admission.demand_bytes)]
+        if self.spill.has_room or self._upstream.strain is not None:
+            return []
+        return [copy.id for copy in self.spill.last_needed(self.admission.demand_bytes)]
 
     def _give_out_space(self) -> None:
         """Space that was freed in this turn goes to the next batches, then to waiting writers."""

@@ -21,6 +21,7 @@ from streamq.engine.pins import Pin
 from streamq.errors import CapacityError, DeviceError, SampleLost, StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
+from streamq.tiers.allocator import Growth
 from streamq.tiers.ssd import Segments, off_loop
 from streamq.tiers.turns import Turns
 from streamq.units.cut import join
@@ -87,6 +88,7 @@ class _Read:
     path: str
     offset: int
     nbytes: int
+    growth: Growth | None  # if that room is yet to get its pages
 
     def run(self, arena: memoryview, turns: Turns) -> tuple[Sequence[_Landed | None], int]:
         """Blocking. Says where each has landed, or None if it may be damaged; and how many bytes were read."""
@@ -258,15 +260,17 @@ class Transfers:
     def _plan(self, group: list[Copy], wanted: list[Place], ceiling: int) -> _Read | None:
         inventory, places = self._inventory, places_of(group)
         nbytes = sum(place.unit_bytes for place in wanted) if wanted[0].partial else diskio.to_read(places)[1]
+        if inventory.used_bytes + nbytes > ceiling:
+            return None
         try:
-            fits, align = inventory.used_bytes + nbytes <= ceiling, 1 if wanted[0].partial else diskio.BLOCK
-            offset = inventory.allocate(nbytes, align) if fits else None
+            growth = inventory.arena.begin_growth(nbytes, align := 1 if wanted[0].partial else diskio.BLOCK)
+            offset = inventory.allocate(nbytes, align) if growth is None else growth.start
         except CapacityError:
             offset = None
         if offset is None:
             return None
         self.loading_bytes += nbytes
-        return _Read(group, places, wanted, inventory.segment_of(places[0]).path, offset, nbytes)
+        return _Read(group, places, wanted, inventory.segment_of(places[0]).path, offset, nbytes, growth)
 
     def _start(self, reads: list[_Read]) -> None:
         pin = self._inventory.pin(copy for read in reads for copy in read.copies)
@@ -275,8 +279,17 @@ class Transfers:
         self.loads += 1
         self._tasks.start_soon(self._load, pin, reads, done)
 
+    async def _has_pages(self, read: _Read) -> bool:
+        try:
+            return read.growth is None or await self._inventory.arena.grow(read.growth, read.nbytes)
+        except CapacityError:
+            self.loading_bytes -= read.nbytes
+            await anyio.sleep(_RETRY_S)
+            return False
+
     async def _load(self, pin: Pin[Copy], reads: list[_Read], done: asyncio.Future[None]) -> None:
         inventory, suspects = self._inventory, list[Copy]()
+        reads = [read for read in reads if await self._has_pages(read)]
         try:
             async with self._readers:
                 results = await off_loop(lambda: [read.run(inventory.arena.memory, self._turns) for read in reads])

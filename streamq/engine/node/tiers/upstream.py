@@ -12,6 +12,10 @@ from streamq.units.place import Place
 class Upstream(Protocol):
     uses: int  # how often samples have been read or cleared, on any node
 
+    @property
+    def strain(self) -> str | None:
+        """Why the catalog takes no new keys, if its own memory is full."""
+
     def known(self, request: Reserve) -> int:
         """How many of a write's keys exist. Raises if they cannot be written."""
 

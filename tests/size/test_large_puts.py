@@ -1,0 +1,66 @@
+"""A large put's fresh pages are claimed off the engine's loop."""
+
+import asyncio
+import errno
+import os
+import threading
+
+import pytest
+import torch
+
+import streamq
+from streamq.sizes import MiB
+from tests.durability.inprocess import engine_here
+from tests.support import check_accounts, payload, until_equal, used_bytes
+
+
+class Kernel:
+    """Watches the claims on pages. Those of other threads than the loop's wait while `open` is clear."""
+
+    def __init__(self, monkeypatch):
+        self.on_loop_bytes, self.is_short = 0, False
+        self.open, self.reached, self._claim = threading.Event(), threading.Event(), os.posix_fallocate
+        self.open.set()
+        monkeypatch.setattr(os, "posix_fallocate", self.claim)
+
+    def claim(self, fd, start, nbytes):
+        if threading.current_thread() is threading.main_thread():
+            self.on_loop_bytes += nbytes
+        else:
+            self.reached.set()
+            assert self.open.wait(60)
+            if self.is_short:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        self._claim(fd, start, nbytes)
+
+
+@pytest.mark.parametrize("outcome", ["put", "cancelled", "short"])
+async def test_others_are_served_while_a_large_put_gets_its_pages(monkeypatch, outcome):
+    kernel, value = Kernel(monkeypatch), payload("a", 24 * MiB)
+    async with engine_here(memory="64MiB") as sq:
+        stream, other = await sq.stream("s"), await sq.stream("other")
+        kernel.open.clear()
+        put = asyncio.ensure_future(stream.put("a", {"x": value}))
+        await until_equal(kernel.reached.is_set, True)
+        await other.put("small", {"x": 1})
+        assert (await other.get(["small"]))["x"][0] == 1 and not put.done()
+        kernel.is_short = outcome == "short"
+        if outcome == "cancelled":
+            put.cancel()
+            await asyncio.wait([put])
+            await sq.stats()
+        kernel.open.set()
+        if outcome == "short":
+            with pytest.raises(streamq.CapacityError, match="no shared memory"):
+                await put
+        if outcome != "put":
+
+            async def is_given_back():
+                return await used_bytes(sq) < 8 * MiB
+
+            await until_equal(is_given_back, True)
+            kernel.is_short, put = False, stream.put("a", {"x": value})
+        await put
+        assert torch.equal((await stream.get(["a"]))["x"][0], value)
+        assert kernel.on_loop_bytes < 8 * MiB
+        check_accounts(await sq.stats())
