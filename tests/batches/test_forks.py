@@ -1,6 +1,7 @@
 """Forks, chunks that follow a prefix, and deleted fields."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ async def test_a_prefix_that_waits_for_a_batch_may_grow_and_one_in_a_batch_may_n
 
 
 async def test_a_deleted_field_stays_for_the_tasks_that_are_yet_to_get_it(sq):
-    stream = await sq.stream("s", tasks=["score", "train"])
+    stream = await sq.stream("s", tasks=["score", "late", "train"])
     keys, images = list("abcd"), [noise(256 * KiB, seed) for seed in range(4)]
     await stream.put_many(keys, {"image": images, "x": torch.arange(4)})
     async with stream.consume(["image"], task="score", batch_size=4, ack="manual") as batches:
@@ -132,11 +133,35 @@ async def test_a_deleted_field_stays_for_the_tasks_that_are_yet_to_get_it(sq):
         await batch.retry()
         assert_same(list((batch := await anext(batches))["image"]), images)
         await batch.ack()
-    await until_under(sq, 64 * KiB)
-    await stream.put("a", {"image": images[1]})
-    await has(stream, "a", {"image": images[1], "x": torch.tensor(0)})
+    async with stream.consume(["image"], task="late", batch_size=4) as batches:
+        assert_same(list((await anext(batches))["image"]), images)
     async with stream.consume(["x"], task="train", batch_size=4) as batches:
+        await until_under(sq, 64 * KiB)
+        await stream.put("a", {"image": images[1]})
+        await has(stream, "a", {"image": images[1], "x": torch.tensor(0)})
         assert (await anext(batches))["x"].tolist() == [0, 1, 2, 3]
+
+
+async def test_large_values_inside_a_prefix_are_shared_by_forks_and_by_what_keep_last_keeps(sq):
+    stream = await sq.stream("s", tasks=["train"], keep_last=2)
+    turns = [{"image": noise(1024 * KiB, 1), "ids": torch.arange(16 * KiB)}, {"image": noise(32 * KiB, 2)}]
+    await stream.put("root", {"turns": turns[:1], "inputs": turns[0], "x": 0})
+    await stream.fork("root", ["a", "b"])
+    await stream.append("a", {"turns": turns[1:]}, seal=True)
+    await stream.delete(["root"])
+    async with stream.consume(["turns"], task="train", batch_size=2) as batches:
+        batch = await anext(batches)
+        assert_same(dict(zip(batch.keys, batch["turns"], strict=True)), {"b": turns[:1], "a": turns})
+    assert await used(sq) < 1280 * KiB
+    await stream.delete(["a", "b"], ["inputs"])
+    await stream.delete(["b"], ["turns"])
+    await has(stream, "a", {"turns": turns, "x": 0})
+    async with contextlib.aclosing(stream.scan(batch_size=1)) as scan:
+        await anext(scan)
+        await stream.delete(["a"], ["turns"])
+        assert [batch["x"] async for batch in scan] == [[0]]
+    await until_under(sq, 16 * KiB)
+    await has(stream, "a", {"x": 0})
 
 
 async def test_a_value_is_stored_once_until_its_last_sample_deletes_it_even_across_a_restart(start, tmp_path):

@@ -13,12 +13,12 @@ CALL = 1 << 30  # the id of every request that is answered at once
 
 
 class Driver:
-    def __init__(self, tasks=None):
+    def __init__(self, tasks=None, keep_last=None):
         self.now = 0.0
         self.effects = []  # other than answers to `ask`
         self.peers = count(1)
         self.catalog = Catalog("first", load_selector)
-        self.ask(p.Attach(CALL, STREAM, tasks))
+        self.ask(p.Attach(CALL, STREAM, tasks, keep_last=keep_last))
 
     @property
     def stream(self):

@@ -10,6 +10,7 @@ import pytest
 from streamq.errors import LeaseExpired
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked, has_ranks
+from streamq.units.format import BLOB
 from tests.catalog.driver import CALL, STREAM
 from tests.catalog.model import Model
 
@@ -53,8 +54,8 @@ class Trainer:
 
 class Run:
     def __init__(self, seed, options):
-        self.random = Random(seed)
-        self.model = Model(["other", "train"], self.on_plan, self.on_notice)
+        self.random = Random(f"{seed} {options}")
+        self.model = Model(["other", "train"], self.on_plan, self.on_notice, self.random.choice([None, 3]))
         common = {"on_incomplete": "drop", "lease_timeout": 50, "slots": 4}
         self.trainers = [Trainer(checked(p.ConsumeOptions(fields=["y"], task="other", batch_size=5, **common)))]
         seats = [
@@ -218,7 +219,12 @@ class Run:
             return
         if kind in ("put", "shared", "untagged"):
             common |= {"tags": None} if kind == "untagged" else {}
-            model.write(keys, names, lengths, shared=kind == "shared", **common)
+            cells = [(row, name) for row in range(1 if kind == "shared" else len(keys)) for name in names]
+            blobs = [
+                p.Blob(bytes([digest] * 16), random.choice([64, 64, 64, 0]), 64, random.choices(cells, k=2))
+                for digest in random.sample(range(12), random.choice([0, 0, 1, 2]) if cells else 0)
+            ]
+            model.write(keys, names, lengths, shared=kind == "shared", blobs=blobs, **common)
             return
         edit = p.Edit(seal_all=True) if kind == "seal" else p.Edit(failure="boom")
         if kind == "append":
@@ -238,13 +244,13 @@ class Run:
         elif action == "delete":
             model.ask(p.Delete(CALL, STREAM, random.sample(list(model.lives), min(len(model.lives), 2))))
         elif action == "prune":
-            keys = random.sample(list(model.lives), min(len(model.lives), 3))
+            keys = random.sample(list(lives := model.kept | model.lives), min(len(lives), 3))
             model.delete_fields(keys, random.choice([["x"], ["y"], ["z"], ["x", "z"]]))
         elif action == "get" and model.lives:
-            keys = random.choices(list(model.lives), k=2)
+            keys = random.choices(list(lives := model.kept | model.lives), k=2)
             model.check_plan(read := model.stream.get(p.Get(0, STREAM, keys, None), 0))
-            one, other = (model.lives[key].cells.keys() - model.lives[key].doomed for key in keys)
-            assert {name for name, _, _ in read.plan.columns} == one & other
+            one, other = (lives[key].cells.keys() - lives[key].doomed for key in keys)
+            assert {name for name, _, _ in read.plan.columns if name != BLOB} == one & other
         elif action == "advance":
             self.version += 1
             model.ask(p.Advance(CALL, STREAM, self.version))
@@ -275,6 +281,8 @@ class Run:
                     self.take(trainer)
                 model.apply_effects()
             model.tick(model.now + 1)
+        model.ask(p.Delete(CALL, STREAM, list(model.kept)))
+        model.apply_effects()
         model.check()
         assert all(trainer.ended for trainer in self.trainers)
         assert not model.lives and not model.units

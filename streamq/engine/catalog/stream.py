@@ -66,6 +66,7 @@ class Stream:
         self.units_written = self.samples_written = self.bytes_written = 0
         self.openers: dict[int, int] = {}  # the peers that have it open, and the latest version that each knows of
         self._sweeper = Sweeper()
+        self._unheard: list[Task] = []  # tasks that deleted fields are kept for, until they say which they need
 
     @property
     def is_replicated(self) -> bool:
@@ -287,8 +288,9 @@ class Stream:
         self._prune([(sample, mask) for sample in found if sample is not None])
 
     def _prune(self, asked: Iterable[tuple[Sample, int]]) -> None:
-        """Delete each sample's fields: at once, but for those that a task needs and is not done with."""
-        table, needs = self.table, [(task.ledger.bit, task.backlog.expected) for task in self.tasks.values()]
+        """Delete each sample's fields: at once, but for those that a task may need and is not done with."""
+        table, needs = self.table, [(task.ledger.bit, task.backlog.expected or -1) for task in self.tasks.values()]
+        self._unheard = [task for task in self.tasks.values() if task in self._unheard or not task.backlog.expected]
         alike: dict[tuple[int, int], list[Sample]] = {}
         for sample, fields in asked:
             fields &= table.readable(sample) | sample.extra.doomed | sample.extra.unfinal
@@ -441,6 +443,10 @@ class Stream:
     def tick(self) -> Work[None]:
         self.table.forget_freed(everything=False)
         yield from self._sweeper.tick(self)
+        if any(task.backlog.expected for task in self._unheard):
+            self._unheard = []
+            doomed = yield from gather(self.table.samples.values(), lambda sample: bool(sample.extra.doomed))
+            self.table.ripe |= dict.fromkeys(doomed)
         if self.table.ripe:
             ripe, self.table.ripe = self.table.ripe, {}
             yield from each(ripe, self._prune_ripe)
