@@ -47,6 +47,7 @@ def test_version_2_has_the_fields_that_it_added():
     added += " Put.permits Edit.restart Dealt.grouping Rejected.reason Drop.detail TaskImage.fields"
     added += " StreamImage.id StreamImage.own ChunksImage.restarted"
     added += " Put.blobs SampleImage.blobs UnitImage.digest UnitImage.put_bytes"
+    added += " Put.intent Edit.prefixes Deleted.fields SampleImage.extra ChunksImage.base"
     added += " Place.sums Place.stripes"
     assert set(added.split()) <= set(fields_given(records_of(2)))
 
@@ -66,6 +67,8 @@ async def test_it_opens_whole(start, tmp_path, kind, version):
     if version >= 2:
         assert "removed" not in (await sq.stats())["streams"]
         await check_heavy(sq, await sq.stream("heavy"))
+        forks = await (await sq.stream("forked")).get(["imaged", "logged"])
+        assert (forks.fields, forks["x"]) == (["x"], [[1, "imaged"], [1, "logged"]])
         await check_attempts(sq, await sq.stream("attempts"))
         await check_filtered(await sq.stream("filtered"))
         await check_striped(await sq.stream("striped", keep=True))
