@@ -109,8 +109,8 @@ class Model(Driver):
             row = 0 if shared else index
             self._apply(self.lives[key], names, (number, row, lengths[row]), edit or p.Edit())
             life = self.lives[key]
-            for blob, name in [(blob, name) for blob in blobs for at, name in blob.users if at == row]:
-                life.blobs[name] = life.blobs.get(name, set()) | {blob.digest}
+            for digest, name in [(blob.digest, name) for blob in blobs for at, name in blob.users if at == row]:
+                life.blobs[name] = life.blobs.get(name, set()) | {digest}
             life.tags |= (tags and tags[index]) or {}
             life.version = min({life.version, version} - {None}, default=None)
         return True
