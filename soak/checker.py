@@ -7,7 +7,7 @@ import numpy as np
 
 from soak import events as e
 from soak.job.checker import JobChecker
-from soak.plan import DURABLE_GRACE_S, NODES, STREAMS, TASKS, Ids, Violation, scores
+from soak.plan import NODES, STREAMS, TASKS, Ids, Violation, scores
 
 _BEGUN, _OWED, _REFUSED, _SCORED = 1, 2, 4, 8
 _DELIVERED = {task: 16 << 3 * index for index, task in enumerate(TASKS)}
@@ -26,7 +26,7 @@ class Account:
         self.unanswered: dict[int, int] = {}  # the sizes of puts that may or may not have been applied
         self.in_doubt: set[int] = set()  # those that were still so when a catalog died, perhaps before syncing them
         self.wiped_below = 0  # these may have gone with a catalog
-        self.at_risk_below = 0  # and these with a store
+        self.at_risk_below = 0  # and these with a store that died
 
     def begin(self, first: int, checksums: list[int]) -> None:
         end = first + len(checksums)
@@ -61,8 +61,8 @@ class Checker:
         self.progressed: set[tuple[str, str]] = set()  # each worker and stream, since this was last cleared
         self.observed: e.Observed | None = None
         self.whole_at = 0.0  # when every node and every copy was last seen to be there
-        self.lost_nodes = self.nbytes = self.redelivered = 0
-        self._nodes_lost_since_audit = 0
+        self.nbytes = self.redelivered = 0
+        self._deaths_since_audit = 0
 
     def apply(self, event: e.Event) -> None:
         match event:
@@ -87,11 +87,21 @@ class Checker:
             case e.Raised():
                 self.errors[event.error] += 1
             case e.Observed():
-                self._observed(event)
+                self.observed = event
+                if _is_whole(event.stats["cluster"]):
+                    self.whole_at = event.asked_at
             case _:
                 self.job.apply(event)
 
+    def store_died(self) -> None:
+        """Only this excuses a reported loss. Its data directory comes back, so a durable stream never has one."""
+        self._deaths_since_audit += 1
+        for stream, options in STREAMS.items():
+            if not options.get("durable") and self._deaths_since_audit >= options.get("replicas", 1):
+                self.accounts[stream].at_risk_below = self.accounts[stream].count
+
     def catalog_died(self) -> None:
+        self.store_died()
         self.job.catalog_died()
         for stream, account in self.accounts.items():
             account.in_doubt.update(account.unanswered)
@@ -108,7 +118,7 @@ class Checker:
 
     def audit(self, since: dict[str, int], until: dict[str, int]) -> None:
         """Everything between two marks has had its time, and the cluster is whole."""
-        self._nodes_lost_since_audit = 0
+        self._deaths_since_audit = 0
         for (stream, task), ids in self.owed(since, until).items():
             self._forbid("unreported loss", stream, task, ids)
         for stream, account in self.accounts.items():
@@ -157,24 +167,6 @@ class Checker:
         self._forbid("never put", event.stream, event.task, unknown)
         return not len(unknown)
 
-    def _observed(self, event: e.Observed) -> None:
-        """Work out which samples the documentation now allows to be lost."""
-        before, self.observed, cluster = self.observed, event, event.stats["cluster"]
-        if before is not None:
-            restarted = before.stats["engine"]["pid"] != event.stats["engine"]["pid"]
-            lost = cluster["lost_nodes"] - (0 if restarted else before.stats["cluster"]["lost_nodes"])
-            self.lost_nodes += lost
-            self._nodes_lost_since_audit += lost + restarted
-        for stream, account in self.accounts.items():
-            options = STREAMS[stream]
-            outlasted = not options.get("durable") or event.asked_at - self.whole_at > DURABLE_GRACE_S - 1
-            if outlasted and self._nodes_lost_since_audit >= options.get("replicas", 1):
-                account.at_risk_below = account.count
-                if options.get("durable"):  # as the job's stream is
-                    self.job.may_lose()
-        if _is_whole(cluster):
-            self.whole_at = event.asked_at
-
     def _forbid(self, kind: str, stream: str, task: str | None, ids: Ids) -> None:
         if len(ids):
             whose = f"stream {stream}" if task is None else f"task {task} of stream {stream}"
@@ -182,4 +174,5 @@ class Checker:
 
 
 def _is_whole(cluster: dict[str, Any]) -> bool:
-    return len(cluster["nodes"]) == NODES and not (cluster["awaited_units"] or cluster["units_short_of_replicas"])
+    lacking = "awaited_units", "units_short_of_replicas", "draining_nodes"
+    return len(cluster["nodes"]) == NODES and not any(cluster[what] for what in lacking)

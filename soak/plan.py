@@ -18,7 +18,7 @@ TASKS = {"score": ["payload"], "train": ["payload", "score"], "audit": ["payload
 JOB = "job"  # the stream of `soak.job`
 NODES = 3
 NODE_TIMEOUT_S = 2.0
-DURABLE_GRACE_S = 3 * NODE_TIMEOUT_S
+PAUSE_S = 5 * NODE_TIMEOUT_S, 8 * NODE_TIMEOUT_S  # beyond the workers' engine_timeout, and their leases
 
 
 def options_of(stream: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Process:
         self.name, self.role, self.host, self.log, self.spared = name, role, host, log, spared
         self._main = main
         self.pid: int | None = None
+        self.draining = False  # so it will end by itself, and be started again
 
     def start(self) -> None:
         parent = os.getpid()
@@ -46,6 +47,10 @@ class Process:
     def signal(self, number: int) -> None:
         if self.pid is not None:
             os.kill(self.pid, number)
+
+    def drain(self) -> None:
+        self.draining = True
+        self.signal(signal.SIGTERM)
 
     def kill(self) -> None:
         if self.pid is not None:

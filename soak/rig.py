@@ -66,6 +66,11 @@ class Rig:
         self._seeds.random()
         process.start()
 
+    def ended(self, node: Process) -> None:
+        """It was killed, or has said that its drain left something behind."""
+        self.hear()
+        self.checker.catalog_died() if node.role == "catalog" else self.checker.store_died()
+
     def start_nodes(self) -> None:
         for index, host in enumerate(self.hosts[:NODES]):
             role = "store" if index else "catalog"
@@ -117,6 +122,8 @@ class Rig:
             "listen" if role == "catalog" else "join": self._address,
             "node-name": host.name,
             "node-timeout": NODE_TIMEOUT_S,
+            "rejoin-timeout": self.settings.patience,  # beyond any fault, so that giving a node up excuses nothing
+            "drain-timeout": self.settings.patience / 2,
             "bulk-port": BULK_PORT,
             "memory": _MEMORY,
             "spill-limit": _SPILL_LIMIT,

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from soak.faults import Fault, rounds
 from soak.growth import Growth
 from soak.plan import JOB, STREAMS, Violation
+from soak.processes import Process
 from soak.rig import JOB_ROLES, Rig
 
 _TICK_S = 0.05
@@ -30,6 +31,8 @@ class Run:
         self._start = self._settled = self._checker.mark()
         self._may_end: set[str] = {"finisher"}
         self._read_at = self._slowest_recovery_s = 0.0
+        self._round: list[Fault] = []
+        self._failed_drains = 0
         self._spilled: dict[int, int] = {}  # bytes, by the node's process
 
     def run(self) -> dict[str, Any]:
@@ -57,7 +60,7 @@ class Run:
         self._idle_until(end)
 
     def _inflict(self, faults: list[Fault]) -> None:
-        began, active = time.monotonic(), list[Fault]()
+        began, active, self._round = time.monotonic(), list[Fault](), faults
         moments = [(fault.after_s + lasted_s, fault) for fault in faults for lasted_s in (0, fault.lasts_s)]
         for offset_s, fault in sorted(moments, key=lambda moment: moment[0]):
             while time.monotonic() < began + offset_s:
@@ -75,6 +78,7 @@ class Run:
                 self._note(f"{fault.kind} {fault.target}")
 
     def _recover(self) -> None:
+        self._require(lambda: [f"{each.name} does not stop" for each in self._rig.processes if each.draining])
         healed_at, checker = time.monotonic(), self._checker
         self._require(lambda: self._unhealed(healed_at))
         checker.progressed.clear()
@@ -112,7 +116,7 @@ class Run:
 
     def _audit(self, since: dict[str, int], until: dict[str, int]) -> None:
         now = time.monotonic()
-        self._require(lambda: self._unhealed(now))  # so that the checker knows of every node that was lost
+        self._require(lambda: self._unhealed(now))
         self._checker.audit(since, until)
 
     # What is still wrong.
@@ -173,7 +177,9 @@ class Run:
             rig.hear()
             time.sleep(0.005)  # events are cheaper in bunches
         for process in rig.processes:
-            if (status := process.reap()) is not None and (status or process.role not in self._may_end):
+            if (status := process.reap()) in (0, 1) and process.draining:
+                self._drained(process, wholly=not status)
+            elif status is not None and (status or process.role not in self._may_end):
                 self._checker.violations.append(
                     Violation("crash", f"{process.name} ended with {status}: {process.log}")
                 )
@@ -185,6 +191,16 @@ class Run:
                     self._growth.read(process.name, process.pid)
             for node in self._stats()["cluster"]["nodes"].values() if self._checker.observed else ():
                 self._spilled[node["pid"]] = max(self._spilled.get(node["pid"], 0), node["spill"]["written_bytes"])
+
+    def _drained(self, store: Process, *, wholly: bool) -> None:
+        self._note(f"{store.name} has stopped, and handed over {'all' if wholly else 'only some'}")
+        if not wholly:
+            self._failed_drains += 1
+            self._rig.ended(store)
+            if not any(fault.kind == "kill-catalog" for fault in self._round):
+                self._checker.violations.append(Violation("failed drain", f"{store.name}: {store.log}"))
+        store.draining = False
+        self._rig.start(store)
 
     def _stats(self) -> dict[str, Any]:
         assert self._checker.observed is not None
@@ -205,7 +221,7 @@ class Run:
             "job": checker.job.totals(),
             "redelivered": checker.redelivered,
             "faults": dict(sorted(self._faults.items())),
-            "lost_nodes": checker.lost_nodes,
+            "failed_drains": self._failed_drains,
             "errors": dict(checker.errors.most_common()),
             "slowest_recovery_s": round(self._slowest_recovery_s, 1),
             "processes": {

@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Any
 
 from streamq.config.options import EngineOptions
 from streamq.engine.engine import Engine, running_engine
@@ -21,9 +22,9 @@ def scratch() -> Iterator[Path]:
 
 
 @contextlib.asynccontextmanager
-async def engine_here(data_dir: Path | None = None) -> AsyncIterator[Engine]:
+async def engine_here(data_dir: Path | None = None, **more: Any) -> AsyncIterator[Engine]:
     options = EngineOptions(
-        address="ipc://@unbound", memory_bytes=1 << 20, data_dir=bytes(data_dir) if data_dir else None
+        address="ipc://@unbound", memory_bytes=1 << 20, data_dir=bytes(data_dir) if data_dir else None, **more
     )
     async with running_engine(options) as engine:
         yield engine

@@ -17,8 +17,7 @@ _BEGUN, _OWED, _TRAINED, _DROPPED, _ABANDONED = 1, 2, 4, 8, 16
 _MAYBE_TRAINED = 32  # the job was killed while its step was being acknowledged
 _MAYBE_DROPPED = 64  # a catalog has died since, perhaps before syncing the drop
 _ACCOUNTED = _TRAINED | _DROPPED | _MAYBE_TRAINED | _MAYBE_DROPPED
-_LOSSES = "lost", "unreadable"
-_REASONS = "filtered", "stale", "abandoned", "rewound", "group_failed", "group_late", *_LOSSES
+_REASONS = "filtered", "stale", "abandoned", "rewound", "group_failed", "group_late"
 _LAST_REASONS = "incomplete", "group_unfinished"  # only once the stream is finished
 
 
@@ -46,8 +45,7 @@ class JobChecker:
         self.drops: Counter[str] = Counter()
         self._violations = violations
         self._now, self._saving, self._saved = _History(), _History(), _History()
-        self._at_risk_below = 0  # these may have gone with a store
-        self._short_below = 0  # and these may be in a short step
+        self._short_below = 0  # these may be in a short step
         self._is_finishing = False
         self._begin_life()
 
@@ -89,10 +87,6 @@ class JobChecker:
         flags[flags & _DROPPED != 0] |= _MAYBE_DROPPED
         for step in self._now.steps.values():
             step.may_change = True
-
-    def may_lose(self) -> None:
-        self._at_risk_below = self.count
-        self._short_below = self.count
 
     def finishing(self) -> None:
         self._is_finishing, self._short_below = True, self.count
@@ -151,9 +145,7 @@ class JobChecker:
         flags, ids = self._now.flags, self._known(event.ids)
         ids = ids[flags[ids] & _DROPPED == 0]
         self._forbid("dropped yet trained", ids[flags[ids] & _TRAINED != 0])
-        if event.reason in _LOSSES:
-            self._forbid("needless loss", ids[ids >= self._at_risk_below])
-        elif event.reason == "filtered":
+        if event.reason == "filtered":
             self._forbid("needless loss", [id for id in ids.tolist() if not plan.is_filtered(id)])
         elif event.reason not in _REASONS and not (self._is_finishing and event.reason in _LAST_REASONS):
             self._violate("needless loss", f"{ids[:5].tolist()} were dropped as {event.reason!r}")

@@ -15,7 +15,7 @@ def option_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for name in reversed(names):
             option, flag = OPTIONS[name], f"--{name.replace('_', '-')}"
-            help = option.help + (f"  [default: {option.default:g}]" if option.from_text is float else "")
+            help = option.help + (f"  [default: {option.default:g}]" if isinstance(option.default, float) else "")
             command = click.option(flag, type=option.from_text, metavar=option.form, help=help)(command)
         return click.option("--config", metavar="FILE", help="A TOML file of options.")(command)
 

@@ -116,6 +116,8 @@ def _faults(stats: Stats, nodes: Stats) -> Iterator[str]:
             yield f"node {name!r} has lost {lost:,} units from a disk or a card"
     if (cluster := stats["cluster"]) and cluster["lost_nodes"]:
         yield f"nodes lost so far: {cluster['lost_nodes']}, with {cluster['lost_units']:,} units"
+    for state in ("absent", "draining") if cluster else ():
+        yield from (f"node {name!r} is {state}" for name in cluster[f"{state}_nodes"])
     if cluster and cluster["units_short_of_replicas"]:
         yield f"{cluster['units_short_of_replicas']:,} units are short of replicas"
 

@@ -37,6 +37,8 @@ class LaunchOptions(SharedOptions, total=False):
     bulk_port: int | None
     encrypt: bool | None
     node_timeout: float | None
+    rejoin_timeout: float | None
+    drain_timeout: float | None
     metrics: int | str | None
     log_level: str | None
 

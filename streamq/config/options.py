@@ -135,7 +135,17 @@ class EngineOptions:
         "encrypt", _switch, "true|false", "If false, payload between hosts has only a checksum.  [default: true]", True
     )
     node_timeout_s: float = _option(
-        "node_timeout", partial(_seconds, 0.1), "SECONDS", "Until a silent peer is lost.", 10.0
+        "node_timeout", partial(_seconds, 0.1), "SECONDS", "Until a silent peer is absent.", 10.0
+    )
+    rejoin_timeout_s: float | None = _option(
+        "rejoin_timeout",
+        partial(_seconds, 0),
+        "SECONDS",
+        "That reads wait for an absent store.  [default: 3 node timeouts]",
+    )
+    # The default ends before Kubernetes, Slurm or Ray follow SIGTERM with SIGKILL, which is after 30 s.
+    drain_timeout_s: float = _option(
+        "drain_timeout", partial(_seconds, 0), "SECONDS", "For a store that is stopped to hand over its samples.", 25.0
     )
     fabric: Spec | None = _option(  # noqa: RUF009
         "fabric", _unnamed(parse_fabric), "KIND", "Open memory to rdma, ascend or tcp by Mooncake, with no credentials."
@@ -161,6 +171,12 @@ class EngineOptions:
     @property
     def heap_limit_bytes(self) -> int:
         return self.heap_bytes or max(GiB, self.memory_bytes // 2)
+
+    @property
+    def rejoin_wait_s(self) -> float:
+        if self.rejoin_timeout_s is not None:
+            return self.rejoin_timeout_s
+        return 3 * self.node_timeout_s if is_tcp(self.address) else 0.0
 
     @classmethod
     def parse(cls, **options: Any) -> EngineOptions:
@@ -190,7 +206,7 @@ _FIELDS = {each.metadata["option"].name: each for each in fields(EngineOptions) 
 OPTIONS: dict[str, Option] = {name: each.metadata["option"] for name, each in _FIELDS.items()}
 # `configure` turns it into the token.
 OPTIONS["token_file"] = Option("token_file", absolute_path, "FILE", "A file that holds the token.")
-FOR_CLUSTERS = ("node_name", "bulk_port", "node_timeout", "fabric")
+FOR_CLUSTERS = ("node_name", "bulk_port", "node_timeout", "rejoin_timeout", "drain_timeout", "fabric")
 
 
 def is_networked(options: dict[str, Any]) -> bool:

@@ -1,7 +1,8 @@
 """One client's commits, from a node's memory into the catalog.
 
 A unit gets the copies that its stream promises first: a second replica, then a place in a data directory. Only then
-is it applied. So a failed copy changes nothing, and the journal never names bytes that are not on disk.
+is it applied. So a failed copy changes nothing, and the journal never names bytes that are not on disk. Nor is a unit
+applied while it is on a node that is draining.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from functools import partial
 import anyio
 
 from streamq.engine.catalog.inputs import Write
+from streamq.engine.cluster.replication import unit_groups
 from streamq.engine.services import Services
 from streamq.errors import EngineUnavailable, PathError, StorageError, Timeout, name_some
 from streamq.protocol import messages as p
@@ -28,6 +30,7 @@ _ROOM_PATIENCE_S = (0.25, 5.0)  # on each other node: at first, and once they ha
 class Commits:
     def __init__(self, services: Services, peer: int, send: Callable[[p.Message], None]) -> None:
         self._services = services
+        self._draining = services.drains.nodes
         self._peer = peer
         self._send = send
         self._copying: dict[int, Timeout | None] = {}  # by request: why it waits, if that is for room
@@ -37,7 +40,8 @@ class Commits:
 
     def submit(self, write: Write) -> None:
         stream = self._services.catalog.streams.get(write.commit.stream)
-        if stream is not None and (stream.durable or stream.is_replicated):
+        leaving = self._draining and not self._draining.isdisjoint(write.unit.nodes)
+        if stream is not None and (stream.durable or stream.is_replicated or leaving):
             self._copying[write.id] = None
             earlier = {self._bringing[b.digest] for b in write.commit.blobs if b.digest in self._bringing}
             done = anyio.Event()
@@ -124,13 +128,15 @@ class Commits:
                 services.roster.free(unit)
                 write.blobs[index] = None
         units = write.units if parse_layout(request.layout).columns else []
-        if stream.is_replicated and (lone := [unit for unit in units if len(unit.nodes) == 1]):
+        await services.drains.forward(units, patience_s)
+        for lone in unit_groups(unit for unit in units if stream.is_replicated and len(unit.nodes) == 1):
             await services.replication.replicate(lone, patience_s)
         if (stream := services.catalog.stream(request.stream, request.stream_id)).durable:
             try:
                 await services.durable.prepare_write(stream.name, stream.id, units, patience_s)
             except StorageError as error:
                 raise StorageError(f"{error}; the put was not applied") from error
+        await services.drains.forward(units, patience_s)  # a drain may have begun meanwhile
 
     def _was_paused(self) -> bool:
         """Now or just now, as by a thread that holds its GIL. Its HBM is then silent with it, though it is not dead."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections import deque
 from functools import partial
 from typing import Protocol, cast
@@ -59,7 +58,7 @@ class Dispatcher:
     def submit(self, request: inputs.Input, peer: int = inputs.NO_PEER) -> None:
         self._turn.changed()
         try:
-            self._effects += self._catalog.handle(peer, request, time.monotonic())
+            self._effects += self._catalog.handle(peer, request, self._roster.uptime.now())
         finally:
             if self._catalog.chores.queues and not self._proceeding:
                 self._proceeding = True

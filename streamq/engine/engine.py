@@ -17,6 +17,7 @@ from streamq.address import is_tcp
 from streamq.config.options import EngineOptions
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
 from streamq.engine.cluster.upstream import LocalCatalog
@@ -40,16 +41,13 @@ from streamq.protocol.cluster import CATALOG_NODE
 if TYPE_CHECKING:
     from streamq.engine.cluster.hub import Hub
 
-_GRACE_PER_TIMEOUT = 3  # how long a store with durable units is waited for, in units of `node_timeout`
-
 
 class Engine:
     def __init__(self, options: EngineOptions, tasks: TaskGroup, spill_path: str | None) -> None:
         self.options = options
         self._started = time.monotonic()
         self.catalog = catalog = Catalog(secrets.token_hex(8), load_selector, self._started, options.heap_limit_bytes)
-        grace_s = _GRACE_PER_TIMEOUT * options.node_timeout_s if is_tcp(options.address) else 0.0
-        self.roster = roster = Roster(self._submit, grace_s)
+        self.roster = roster = Roster(self._submit, options.rejoin_wait_s)
         journal, turn = Journal(os.fsdecode(options.data_dir or b""), catalog), Turn()
         self.dispatcher = Dispatcher(catalog, roster, journal, turn)
         turn.steps.append(self._wake)
@@ -62,8 +60,9 @@ class Engine:
         self.durable = DurableStreams(catalog, self._submit, journal, node, roster, replication)
         self.checkpoints = Checkpoints(catalog, self._submit, self.durable, node, roster, replication)
         self.activity = Activity(catalog)
+        drains = Drains(catalog, roster, replication, upstream.give_way)
         self.services = Services(
-            catalog, self.dispatcher, upstream, node, roster, replication,
+            catalog, self.dispatcher, upstream, node, roster, replication, drains,
             self.durable, self.checkpoints, self.activity, self.stats,
         )  # fmt: skip
         self.hub: Hub | None = None
@@ -98,6 +97,8 @@ class Engine:
         if self.hub is not None and not self.node.tiers.data_dir.present:
             for send in list(self.node.peers.values()):
                 send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
+        if self.hub is not None:
+            self.hub.stop()
         self.node.hang_up()
 
     def stats(self) -> Work[dict[str, Any]]:
@@ -153,7 +154,9 @@ async def running_engine(options: EngineOptions) -> AsyncIterator[Engine]:
             from streamq.engine.cluster.hub import open_hub  # ZeroMQ loads only for those who use it
 
             parts = engine.services
-            hub = open_hub(parts.node, parts.upstream, parts.roster, parts.replication, engine.open_session)
+            hub = open_hub(
+                parts.node, parts.upstream, parts.roster, parts.replication, parts.drains, engine.open_session
+            )
             engine.hub = resources.enter_context(hub)
         await engine.durable.recover(in_cluster=engine.hub is not None)
         async with tasks:

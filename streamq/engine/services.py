@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
 from streamq.engine.cluster.upstream import LocalCatalog
@@ -27,6 +28,7 @@ class Services:
     node: Node
     roster: Roster
     replication: Replication
+    drains: Drains
     durable: DurableStreams
     checkpoints: Checkpoints
     activity: Activity

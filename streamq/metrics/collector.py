@@ -36,6 +36,7 @@ _ENGINE = [
 _CLUSTER = [
     Metric("lost_nodes_total", "lost_nodes", "Stores that were lost"),
     Metric("lost_node_units_total", "lost_units", "Units that were lost with their stores"),
+    Metric("awaited_units", "awaited_units", "Units whose only copy is on an absent store"),
     Metric("units_short_of_replicas", "units_short_of_replicas", "Units with fewer copies than their stream asks for"),
 ]
 _DATA = [

@@ -3,7 +3,8 @@
 `Dealer` speaks to the catalog. A store drives it on its event loop, as a `Tunnel`, which saves two wake-ups a round
 trip. A client gets one end of a socket pair from `dial`, and a thread drives the dealer at the other end.
 
-ZeroMQ's own thread answers heartbeats, so a process whose GIL is busy does not look dead.
+ZeroMQ's own thread answers heartbeats, so a process whose GIL is busy does not look dead. Only the catalog sends
+them. Its peers rely on TCP's, which its kernel answers, so they keep their connections while it is paused.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ from streamq.net.frames import hang_up
 
 CHUNK_BYTES = 1 << 18
 _LINGER_MS = 2000
+_REJECTIONS_MAX = 3
+_REJECTED_PAUSE_S = 0.05
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # plain integers are quicker than pyzmq's enums
 _REFUSED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 _REJECTED = (
@@ -127,7 +130,7 @@ class Tunnel:
 
 
 def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socket.socket:
-    """Blocking. The socket reads as closed once the catalog has gone, or has been silent for `timeout_s`."""
+    """Blocking. The socket reads as closed once the catalog has gone, or its host is silent for `timeout_s`."""
     dealer = connect(address, key, timeout_s, patience_s)
     try:
         theirs, ours = socket.socketpair()
@@ -141,12 +144,23 @@ def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socke
 
 
 def connect(address: str, key: bytes, timeout_s: float, patience_s: float) -> Dealer:
-    """Blocking."""
+    """Blocking. A catalog that dies in the handshake looks like one that rejects the token, but only once."""
+    for _ in range(_REJECTIONS_MAX - 1):
+        with contextlib.suppress(AuthError):
+            return _connect(address, key, timeout_s, patience_s)
+        time.sleep(_REJECTED_PAUSE_S)
+    return _connect(address, key, timeout_s, patience_s)
+
+
+def _connect(address: str, key: bytes, timeout_s: float, patience_s: float) -> Dealer:
     with contextlib.ExitStack() as undo:
         try:
             family, host, port = resolve(address)
             dealer = undo.enter_context(_context(os.getpid()).socket(zmq.DEALER))
             tune(dealer, timeout_s)
+            dealer.tcp_keepalive, dealer.tcp_maxrt = 1, dealer.heartbeat_timeout
+            dealer.tcp_keepalive_idle = dealer.tcp_keepalive_intvl = 2
+            dealer.heartbeat_ivl = 0
             dealer.ipv6, dealer.reconnect_ivl, dealer.handshake_ivl = family == socket.AF_INET6, -1, 0
             dealer.curve_publickey, dealer.curve_secretkey = curve_pair(key, b"client")
             dealer.curve_serverkey = curve_pair(key, b"server")[0]

@@ -40,6 +40,10 @@ class Join(p.Message):
     segments: list[int] | None  # in its data directory, if it has one
     owner: str | None  # the identity of the catalog that those were written for
     process: str = ""  # the same each time that it joins
+    attempt: int = 0  # which rises, so that one that was held up on its way is known
+    catalog: str = ""  # that it was last joined to, and that these are from:
+    units: list[int] = []  # noqa: RUF012 - all that it has. It is told to forget those that are not taken
+    saved: dict[int, Place] = {}  # noqa: RUF012 - where those are that are in its data directory
 
 
 class Up(p.Message):
@@ -63,8 +67,14 @@ class Moved(p.Message):
     place: Place
 
 
+class Drain(p.Message):
+    """Move its units to other nodes, and keep it empty."""
+
+    then_leave: bool
+
+
 class Goodbye(p.Message):
-    """It was told to stop. The catalog answers by hanging up."""
+    """It can wait no longer. Answered with a `Farewell`."""
 
 
 class Sync(p.Call):
@@ -103,6 +113,16 @@ class Joined(p.Message):
     network: p.Network
     adopted: list[Adoption]
     bound: str  # the address that the catalog listens on, which may be a wildcard
+
+
+class Farewell(p.Message):
+    """It may exit. Then the catalog hangs up."""
+
+    leftovers: str | None  # what only it has
+
+
+class Reset(p.Message):
+    """The catalog that its units belong to has stopped. It is to start afresh, with only its data directory."""
 
 
 class Down(p.Message):
@@ -155,11 +175,11 @@ class Fetch(p.Call):
 
 
 class Probe(p.Call):
-    pass
+    """Either side answers at once."""
 
 
-FromStore = Join | Up | Left | Report | Damaged | Moved | Goodbye | Sync | Full | p.Reply | p.Failure
-FromCatalog = Joined | Down | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply | p.Failure
+FromStore = Join | Up | Left | Report | Damaged | Moved | Drain | Goodbye | Sync | Full | Probe | p.Reply | p.Failure
+FromCatalog = Joined | Farewell | Reset | Down | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply | p.Failure
 _BYTES_MAX = (1 << 32) - 1
 
 

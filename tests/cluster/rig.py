@@ -103,6 +103,12 @@ class Node:
             self.process.kill()
         self.killed = True
 
+    async def ended(self):
+        """Its exit status."""
+        status = await asyncio.to_thread(self.process.wait, 120)
+        self.kill()
+        return status
+
     async def restart(self, **options):
         self.kill()
         self.options |= options

@@ -277,13 +277,14 @@ async def test_a_peer_that_speaks_out_of_turn_or_another_version_is_told(peer, t
     assert "malformed" in peer.control(m.GREETING).ask(MALFORMED["noise"]).message
 
 
-async def test_a_store_that_sends_a_malformed_frame_is_lost_and_no_other(shared, peer, table):
+async def test_a_store_that_sends_a_malformed_frame_is_put_out_and_no_other(shared, peer, table):
     store = peer.control(m.GREETING)
     assert isinstance(
         store.ask(m.Join("odd", m.BulkAddress("127.0.0.1", 1, b""), m.Report(0, 0, {}), None, None)), m.Joined
     )
     assert "malformed" in store.ask(MALFORMED["noise"]).message
-    assert await shared.counter("last_lost") == ["odd: it sent a message that the catalog refused"]
+    assert await shared.counter("absent_nodes") == ["odd"]
+    assert "it sent a message that the catalog refused" in shared.nodes[0].log.read_text()
 
 
 async def test_a_refused_client_of_a_store_leaves_no_unit_there(shared):

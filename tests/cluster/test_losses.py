@@ -7,13 +7,13 @@ import torch
 
 import streamq
 from tests import support
-from tests.cluster.rig import BRIEF_S, TOKEN, KiB, checked, consume_all
+from tests.cluster.rig import TOKEN, KiB, checked, consume_all
 from tests.support import drain, fill
 from tests.tiers.helpers import files_in, flip_byte
 
 
 async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(cluster):
-    _, a, b = await cluster.start()
+    _, a, b = await cluster.start(rejoin_timeout=0.5)
     doomed, safe, reader = await cluster.streams(a.host, b.host, cluster.hosts[3], tasks=["default"])
     gone, kept = await fill(doomed, 6, 256 * KiB, "gone"), await fill(safe, 6, 256 * KiB, "kept")
     await doomed.put(kept[0], {"unread": 1})
@@ -47,7 +47,7 @@ async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):
 
 @pytest.mark.parametrize("writer", [1, 3], ids=["store", "bare"])
 async def test_replicas_survive_the_loss_of_one_store_after_another(cluster, writer):
-    _, *stores = await cluster.start(catalog={"memory": "32MiB"})
+    _, *stores = await cluster.start(catalog={"memory": "32MiB"}, rejoin_timeout=0)
     writing, reader = await cluster.streams(cluster.hosts[writer], cluster.hosts[3], replicas=2, keep=True)
     keys = await fill(writing, 8, 256 * KiB)
     await writing.finish()
@@ -105,7 +105,7 @@ async def test_after_the_catalog_restarts_other_streams_give_a_clear_error(clust
 
 
 async def test_durable_samples_are_lost_if_their_store_stays_away(cluster):
-    _, store = await cluster.start(1, data_dir=True, node_timeout=BRIEF_S / 2)
+    _, store = await cluster.start(1, data_dir=True, rejoin_timeout=0.5)
     away, here = await cluster.streams(store.host, cluster.hosts[0], tasks=["default"], durable=True)
     keys = await fill(away, 4)
     store.kill()
@@ -129,7 +129,7 @@ async def test_a_store_may_come_back_after_its_reader_and_the_rest_of_that_read_
     await here.delete(gone)
     await cluster.until("nodes", b.name, "memory", "used_bytes", equals=0)
     b.kill()
-    await cluster.until("lost_nodes", equals=2)
+    await cluster.until("absent_nodes", equals=[a.name, b.name])
     await a.restart()
     assert checked(await here.get(kept)) == kept
 

@@ -12,72 +12,49 @@ from tests.cluster.rig import BRIEF_S, BULK_PORT, PORT, KiB, MiB, checked, consu
 from tests.support import drain, fill, payload
 
 
-async def test_a_store_that_is_cut_off_is_lost_and_returns_empty(cluster):
-    _, a, b = await cluster.start(node_timeout=BRIEF_S)
+async def test_reads_wait_for_a_store_that_is_cut_off_and_it_returns_with_its_samples(cluster):
+    _, a, b = await cluster.start(node_timeout=BRIEF_S / 2, rejoin_timeout=120)
     patient, other = await cluster.streams(a.host, b.host, name="s", tasks=["default"])
     hasty, bare = await cluster.streams(a.host, cluster.hosts[3], name="s", connect={"engine_timeout": 3})
-    gone, kept = await fill(patient, 4, prefix="gone"), await fill(other, 4, prefix="kept")
+    keys = await fill(patient, 4, prefix="away") + await fill(other, 4, prefix="here")
     a.host.cut()
     cluster.hosts[3].cut()
-    putting = asyncio.ensure_future(fill(patient, 1, prefix="during"))
-    outcomes = await asyncio.gather(fill(hasty, 1), fill(bare, 1), other.get(gone), return_exceptions=True)
-    assert list(map(type, outcomes)) == [streamq.EngineUnavailable, streamq.EngineUnavailable, streamq.SampleLost]
+    putting, reading = asyncio.ensure_future(fill(patient, 1, prefix="during")), other.get(keys)
+    outcomes = await asyncio.gather(fill(hasty, 1), fill(bare, 1), return_exceptions=True)
+    assert all(isinstance(outcome, streamq.EngineUnavailable) for outcome in outcomes), outcomes
+    await cluster.until("absent_nodes", equals=[a.name])
+    assert not reading.done()
     a.host.heal()
-    kept += await putting
-    with pytest.raises(streamq.SampleLost):  # though the node that had them is back, and this reader is on it
-        await patient.get(gone)
+    assert checked(await reading) == keys
+    keys += await putting
     await other.finish()
-    assert await consume_all(patient) == (kept, gone)
+    assert await consume_all(patient) == (keys, [])
+    assert await cluster.counter("lost_nodes") == 0
     await cluster.until_empty()
 
 
-async def test_a_frozen_store_is_fenced_and_its_consumers_batch_goes_to_another(cluster):
-    head, store = await cluster.start(1, node_timeout=BRIEF_S)
-    stale, other = await cluster.streams(store.host, head.host, tasks=["default"])
-    keys = await fill(other, 4)
+async def test_a_consumer_keeps_its_batch_while_it_holds_its_gil_but_not_once_it_or_its_store_is_silent(cluster):
+    head, store = await cluster.start(1, node_timeout=BRIEF_S - 1)
+    *streams, other = await cluster.streams(store.host, bare := cluster.hosts[3], head.host, tasks=["default"])
+    keys = await fill(other, 16)
     await other.finish()
-    async with stale.consume(["x"], batch_size=4, ack="manual", timeout=30) as batches:
-        batch = await anext(batches)
-        store.process.send_signal(signal.SIGSTOP)
-        assert await drain(other) == keys
-        store.process.send_signal(signal.SIGCONT)
-        with pytest.raises(streamq.LeaseExpired):
-            await batch.ack()
-        assert [batch async for batch in batches] == []
-    assert await cluster.task(other, "acked") == 4
-
-
-async def test_a_consumer_that_holds_its_gil_is_alive_and_one_that_is_cut_off_is_not(cluster):
-    (head,) = await cluster.start(0, node_timeout=BRIEF_S / 2)
-    remote, other = await cluster.streams(bare := cluster.hosts[3], head.host, tasks=["default"])
-    keys = await fill(other, 8)
-    await other.finish()
-    async with remote.consume(["x"], batch_size=4, ack="manual", timeout=30) as batches:
-        batch = await anext(batches)
+    options = {"batch_size": 2, "ack": "manual", "timeout": 30}
+    async with streams[0].consume(["x"], **options) as near, streams[1].consume(["x"], **options) as far:
+        used = [await anext(near), await anext(far)]
         ctypes.PyDLL(None).sleep(BRIEF_S)
-        await batch.ack()
-        batch = await anext(batches)
-        bare.cut()
-        assert await drain(other) == keys[4:]
-        bare.heal()
-        with pytest.raises(streamq.LeaseExpired):
+        for batch in used:
             await batch.ack()
-        assert [batch async for batch in batches] == []
-    assert await cluster.task(other, "acked") == 8
-
-
-async def test_a_frozen_catalog_gives_an_error_and_its_cluster_forms_again(cluster):
-    head, store = await cluster.start(1, node_timeout=BRIEF_S)
-    hasty = await cluster.streams(store.host, cluster.hosts[3], name="s", keep=True, connect={"engine_timeout": 3})
-    (patient,) = await cluster.streams(store.host, name="s")
-    keys = await fill(hasty[1], 2)
-    support.freeze(head.process.pid)
-    outcomes = await asyncio.gather(*(stream.get(keys) for stream in hasty), return_exceptions=True)
-    assert list(map(type, outcomes)) == [streamq.EngineUnavailable] * 2
-    await support.eventually(lambda: "lost the catalog" in store.log.read_text())
-    head.process.send_signal(signal.SIGCONT)
-    keys += await fill(patient, 1, prefix="after")
-    assert checked(await patient.get(keys)) == keys
+        held = [await anext(near), await anext(far)]
+        store.process.send_signal(signal.SIGSTOP)
+        bare.cut()
+        assert sorted([*await drain(other), *used[0].keys, *used[1].keys]) == sorted(keys)
+        store.process.send_signal(signal.SIGCONT)
+        bare.heal()
+        for batch, batches in zip(held, (near, far), strict=True):
+            with pytest.raises(streamq.LeaseExpired):
+                await batch.ack()
+            assert [batch async for batch in batches] == []
+    assert await cluster.task(other, "acked") == 16
 
 
 async def test_a_replica_goes_to_a_node_that_can_reach_the_writers(cluster):
@@ -92,23 +69,6 @@ async def test_a_replica_goes_to_a_node_that_can_reach_the_writers(cluster):
     assert checked(await reader.get(keys)) == keys == list((await reader.list_tags()).tags)
 
 
-async def test_a_reader_that_cannot_reach_a_live_node_takes_a_replica_or_gets_a_path_error(cluster):
-    _, a, _ = await cluster.start(node_timeout=BRIEF_S / 2)
-    single, reader = await cluster.streams(a.host, bare := cluster.hosts[3], tasks=["default"])
-    twice, twice_reader = await cluster.streams(a.host, bare, tasks=["default"], replicas=2)
-    keys = await fill(single, 4)
-    await fill(twice, 4)
-    bare.cut(a.host)
-    async with reader.consume(["x"], batch_size=4, timeout=30) as batches:
-        calls = anext(batches), reader.get(keys), twice_reader.get(keys)
-        *errors, batch = await asyncio.gather(*calls, return_exceptions=True)
-        assert all(isinstance(error, streamq.PathError) and a.name in str(error) for error in errors), errors
-        assert checked(batch) == keys
-        bare.heal()
-        assert checked(await anext(batches)) == keys
-    assert await cluster.task(reader, "dropped") == {} and await cluster.counter("lost_nodes") == 0
-
-
 async def test_a_replica_is_read_when_the_catalogs_own_copy_is_out_of_reach(cluster):
     head, store = await cluster.start(1)
     writer, reader = await cluster.streams(store.host, bare := cluster.hosts[3], keep=True, replicas=2)
@@ -119,32 +79,53 @@ async def test_a_replica_is_read_when_the_catalogs_own_copy_is_out_of_reach(clus
         assert checked(await reader.get(keys)) == keys
 
 
-async def test_a_read_that_is_cut_in_the_middle_gives_the_bytes_or_an_error(cluster):
-    _, store = await cluster.start(1, node_timeout=BRIEF_S / 2)
-    writer, reader = await cluster.streams(store.host, bare := cluster.hosts[3], keep=True)
-    keys = await fill(writer, 1, 24 * MiB)
-    for verdict in ("reject with tcp reset", "drop"):
-        bare.filter(("input", f"ip saddr {store.host.ip} meta l4proto tcp quota over 2 mbytes {verdict}"))
-        with pytest.raises(streamq.PathError, match=store.name):
-            await reader.get(keys)
-        if verdict != "drop":
-            bare.heal()
-            assert checked(await reader.get(keys)) == keys
-    await writer.delete(keys)
-    await cluster.until_empty()  # though the holder never hears from that reader again
+async def test_payload_that_cannot_get_through_gives_a_path_error_and_loses_nothing(cluster):
+    """The three cases run at once, as each waits for timeouts."""
+    head, a, b = await cluster.start(node_timeout=BRIEF_S / 2, rejoin_timeout=120)
+    bare = cluster.hosts[3]
+    single, twice = [(await cluster.streams(a.host, tasks=["default"], replicas=n))[0] for n in (1, 2)]
+    reader, twice_reader = [
+        (await cluster.streams(b.host, name=stream.name, connect={"paths": ["tcp"]}))[0] for stream in (single, twice)
+    ]
+    writer, remote = await cluster.streams(a.host, bare, keep=True)
+    keys, large = await fill(single, 4), await fill(writer, 1, 8 * MiB)
+    await fill(twice, 4)
 
+    async def a_live_node_is_out_of_reach():
+        b.host.cut(a.host)
+        async with reader.consume(["x"], batch_size=4, timeout=30) as batches:
+            calls = anext(batches), reader.get(keys), twice_reader.get(keys)
+            *errors, batch = await asyncio.gather(*calls, return_exceptions=True)
+            assert all(isinstance(error, streamq.PathError) and a.name in str(error) for error in errors), errors
+            assert checked(batch) == keys
+            b.host.heal()
+            assert checked(await anext(batches)) == keys
+        assert await cluster.task(reader, "dropped") == {}
+        await twice.delete(keys)
 
-async def test_a_push_that_is_cut_in_the_middle_is_not_applied(cluster):
-    (head,) = await cluster.start(0, node_timeout=BRIEF_S / 2)
-    (writer,) = await cluster.streams(cluster.hosts[3], keep=True)
-    head.host.filter(("input", f"tcp dport {BULK_PORT} quota over 2 mbytes drop"))
-    with pytest.raises(streamq.PathError):
-        await writer.put("k", {"x": payload("k", 16 * MiB)})
-    head.host.heal()
-    with pytest.raises(streamq.SampleNotFound):
-        await writer.get(["k"])
-    await cluster.until_empty()
-    assert checked(await writer.get(await fill(writer, 1, 16 * MiB))) == ["k0"]
+    async def a_read_is_cut_in_the_middle():
+        for verdict in ("reject with tcp reset", "drop"):
+            bare.filter(("input", f"ip saddr {a.host.ip} meta l4proto tcp quota over 1 mbytes {verdict}"))
+            with pytest.raises(streamq.PathError, match=a.name):
+                await remote.get(large)
+            if verdict != "drop":
+                bare.heal()
+                assert checked(await remote.get(large)) == large
+        await writer.delete(large)
+
+    async def a_push_is_cut_in_the_middle():
+        head.host.filter(("input", f"ip saddr {bare.ip} tcp dport {BULK_PORT} quota over 1 mbytes drop"))
+        with pytest.raises(streamq.PathError):
+            await fill(remote, 1, 8 * MiB, "pushed")
+        head.host.heal()
+        with pytest.raises(streamq.SampleNotFound):
+            await remote.get(["pushed0"])
+        assert checked(await remote.get(await fill(remote, 1, 8 * MiB, "pushed"))) == ["pushed0"]
+        await remote.delete(["pushed0"])
+
+    await asyncio.gather(a_live_node_is_out_of_reach(), a_read_is_cut_in_the_middle(), a_push_is_cut_in_the_middle())
+    await cluster.until_empty()  # though the holder never hears from the reader that was cut off
+    assert await cluster.counter("lost_nodes") == 0
 
 
 def control_socket(store):
@@ -189,6 +170,6 @@ async def test_a_commit_that_arrives_after_its_writer_has_moved_on_is_refused(cl
     await store.restart()  # the kernel goes on trying to deliver what the dead process sent
     await putting
     head.host.heal()
-    await cluster.until("lost_nodes", equals=1)
+    await cluster.until("absent_nodes", equals=[store.name])
     assert checked(await reader.get(["k"])) == ["k"]
     assert (await cluster.stats())["streams"]["s"]["units_written"] == 1

@@ -63,7 +63,7 @@ async def test_serve_joins_a_catalog_that_starts_later_and_leaves_when_told(clus
     store.process.send_signal(signal.SIGTERM)
     assert await asyncio.to_thread(store.process.wait) == 0 and not list(store.options["spill_dir"].iterdir())
     store.kill()
-    await cluster.until("last_lost", equals=[f"{store.name}: it was stopped"])  # with samples that only it had
+    assert await cluster.counter("last_lost") == []
 
 
 async def test_a_stopped_store_is_not_lost_and_its_hosts_next_client_says_that_it_is_on_tcp(cluster, caplog):

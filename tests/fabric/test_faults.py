@@ -44,7 +44,7 @@ async def test_a_read_from_a_frozen_peer_is_fenced_before_tcp_takes_over(cluster
 
 
 async def test_a_peer_killed_in_a_read_loses_only_what_has_no_replica(cluster, watch):
-    _, store = await cluster.start(stores=1, **ON)
+    _, store = await cluster.start(stores=1, rejoin_timeout=0, **ON)
     safe, unsafe = [(await cluster.streams(store.host, name=f"s{n}", replicas=n))[0] for n in (2, 1)]
     client = await cluster.connect(cluster.hosts[2], **ON)
     (other,) = await cluster.streams(cluster.hosts[0], name="s1")

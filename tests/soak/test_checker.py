@@ -6,7 +6,7 @@ import pytest
 from soak import events as e
 from soak.checker import Checker
 from soak.growth import Growth, Usage
-from soak.plan import DURABLE_GRACE_S, STREAMS, TASKS, scores
+from soak.plan import STREAMS, TASKS, scores
 
 START = dict.fromkeys(STREAMS, 0)
 
@@ -23,15 +23,15 @@ def lose(stream):
     return [e.Lost("c", stream, task, [0, 1]) for task in TASKS]
 
 
-def seen(at, lost_nodes=0):
-    cluster = {"nodes": "abc", "lost_nodes": lost_nodes, "awaited_units": 0, "units_short_of_replicas": 0}
-    return [e.Observed("o", "", at, {"engine": {"pid": 1}, "cluster": cluster})]
+KILL, WIPE = [Checker.store_died], [Checker.catalog_died]
+_LACKS_A_NODE = {"nodes": "ab", "lost_nodes": 1, "awaited_units": 0, "units_short_of_replicas": 0, "draining_nodes": []}
+GIVEN_UP = [e.Observed("o", "", 1.0, {"cluster": _LACKS_A_NODE})]
 
 
 def verdict(events):
     checker = Checker()
-    for event in [*seen(0.0), *events]:
-        checker.catalog_died() if event == "catalog dies" else checker.apply(event)
+    for event in events:
+        event(checker) if callable(event) else checker.apply(event)
     checker.audit(START, checker.mark())
     return {violation.kind for violation in checker.violations}
 
@@ -42,27 +42,27 @@ CASES = {
     "delivered again": (put("plain") + 2 * deliver("plain"), None),
     "one missing": (put("plain") + deliver("plain", [1]), "unreported loss"),
     "one task missed": (put("plain") + deliver("plain")[1:], "unreported loss"),
-    "missing after a lost store": (put("plain") + seen(1, 1), "unreported loss"),
+    "missing after a lost store": (put("plain") + KILL, "unreported loss"),
     "unanswered, not applied": (put("plain", "unknown"), None),
     "unanswered, applied in part": (put("plain", "unknown") + deliver("plain", [0]), "unreported loss"),
     "refused, yet delivered": (put("plain", "refused") + deliver("plain"), "refused put applied"),
     "never put": (put("plain", first=2) + deliver("plain", [2, 3]) + deliver("plain"), "never put"),
     "acknowledged twice": ([*put("plain"), *deliver("plain"), ACK, ACK], "acknowledged twice"),
-    "wiped": ([*put("replicated"), "catalog dies"], None),
-    "durable, yet wiped": ([*put("durable"), "catalog dies"], "unreported loss"),
-    "durable, seen but unanswered": ([*put("durable", "unknown"), *deliver("durable", [0]), "catalog dies"], None),
+    "wiped": ([*put("replicated"), *WIPE], None),
+    "durable, yet wiped": ([*put("durable"), *WIPE], "unreported loss"),
+    "durable, seen but unanswered": ([*put("durable", "unknown"), *deliver("durable", [0]), *WIPE], None),
     "durable, answered after a restart": (
-        [put("durable")[0], "catalog dies", put("durable")[1], *deliver("durable", [0])],
+        [put("durable")[0], *WIPE, put("durable")[1], *deliver("durable", [0])],
         "unreported loss",
     ),
-    "missing since the wipe": (["catalog dies", *put("plain")], "unreported loss"),
-    "lost with its store": (put("plain") + seen(1, 1) + lose("plain"), None),
+    "missing since the wipe": ([*WIPE, *put("plain")], "unreported loss"),
+    "lost with its store": (put("plain") + KILL + lose("plain"), None),
     "lost with no fault": (put("plain") + lose("plain"), "needless loss"),
-    "put after the store was lost": (seen(1, 1) + put("plain") + lose("plain"), "needless loss"),
-    "replicated, one store lost": (put("replicated") + seen(1, 1) + lose("replicated"), "needless loss"),
-    "replicated, two stores lost": (put("replicated") + seen(1, 2) + lose("replicated"), None),
-    "durable, its store soon back": (put("durable") + seen(1, 1) + lose("durable"), "needless loss"),
-    "durable, its store long away": (put("durable") + seen(DURABLE_GRACE_S + 1, 1) + lose("durable"), None),
+    "lost with a store that was only given up": (put("plain") + GIVEN_UP + lose("plain"), "needless loss"),
+    "put after the store was killed": (KILL + put("plain") + lose("plain"), "needless loss"),
+    "replicated, one store killed": (put("replicated") + KILL + lose("replicated"), "needless loss"),
+    "replicated, two stores killed": (put("replicated") + 2 * KILL + lose("replicated"), None),
+    "durable, every node killed": (put("durable") + 2 * KILL + WIPE + lose("durable"), "needless loss"),
 }
 
 

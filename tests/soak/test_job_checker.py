@@ -67,7 +67,7 @@ def verdict(events, task=None):
 
 
 SAVE = [e.Saving("r", "job"), e.Saved("r", "job", "path", 0)]
-CATALOG_DIES, STORE_LOST = [JobChecker.catalog_died], [JobChecker.may_lose]
+CATALOG_DIES = [JobChecker.catalog_died]
 TOKENS, TURN = row(A[0]).tokens, plan.bounds(A[0])[1]
 RESUMED = row(A[0], TOKENS[:TURN], attempt=2)
 SPLICED = row(A[0], row(A[0], attempt=2).tokens[:TURN] + TOKENS[TURN:])
@@ -104,7 +104,6 @@ CASES = {
     "incomplete too soon": (put(A) + drop(A, "incomplete"), "needless loss"),
     "incomplete at the end": ([*put(A), JobChecker.finishing, *drop(A, "incomplete")], None),
     "lost with no fault": (put(A) + drop(A, "lost"), "needless loss"),
-    "lost with its store": (put(A) + STORE_LOST + drop(A, "lost"), None),
     "filtered, yet trained": (put(A[GROUP:] + FILTERED) + train(0, A[GROUP:] + FILTERED), "dropped yet trained"),
     "dropped, then trained": (put(A) + drop(A, "stale") + train(0, A), "dropped yet trained"),
     "trained, then dropped": (put(A) + train(0, A) + drop(A, "stale"), "dropped yet trained"),

@@ -26,23 +26,25 @@ def verdict(
     held=0,
     paced=0,
     acked=0,
+    draining=False,
 ):
     checker = Checker()
     if steps:
         checker.job.idlers = lambda _: []
     job = {"samples": 0, "samples_being_made": paced, "tasks": {"train": {"held": held, "acked": acked, "dropped": {}}}}
     node = {"pid": 1, "memory": {"used_bytes": memory}, "spill": {"used_bytes": spilled, "written_bytes": 0}}
-    cluster = {"lost_nodes": 0, "awaited_units": 0, "units_short_of_replicas": 0}
+    cluster = {"draining_nodes": [], "awaited_units": 0, "units_short_of_replicas": 0}
     cluster["nodes"] = dict.fromkeys(range(nodes), node)
     stats = {"engine": {"pid": 1}, "cluster": cluster, "streams": {"plain": {"samples": samples}, JOB: job}}
 
     def reap():  # it is called at every step
         checker.apply(e.Observed("observer", "", time.monotonic(), stats))
         checker.progressed.update(("worker", stream) for stream in STREAMS if moves)
-        return status
+        return None if draining and not worker.draining else status
 
     log.write_text(text)
     worker = SimpleNamespace(name="worker", role="producer", pid=None, log=log, reap=reap, signal=lambda _: None)
+    worker.draining = draining
     rig = SimpleNamespace(
         settings=Settings(seed=0, minutes=0, rate=100, faults_per_minute=0, patience=0.01),
         checker=checker,
@@ -51,7 +53,7 @@ def verdict(
         logs=[log],
         having=lambda *roles: [worker] * (worker.role in roles),
         started_at=time.monotonic(),
-        **dict.fromkeys(["start_nodes", "start_workers", "finish_streams"], lambda: None),
+        **dict.fromkeys(["start_nodes", "start_workers", "finish_streams", "start", "ended"], lambda *_: None),
     )
     return [violation["kind"] for violation in Run(rig, io.StringIO()).run()["violations"]]
 
@@ -68,6 +70,9 @@ def verdict(
         ({"paced": 1}, ["leak"]),
         ({"status": -9}, ["crash"]),
         ({"status": 0}, ["crash"]),
+        ({"status": 0, "draining": True}, []),
+        ({"status": 1, "draining": True}, ["failed drain"]),
+        ({"status": -15, "draining": True}, ["crash"]),
         ({"samples": 1}, ["leak"]),
         ({"memory": 64}, ["leak"]),
         ({"spilled": 4096}, ["leak"]),

@@ -18,7 +18,7 @@ def soak(out, *flags):
 
 
 def test_a_minute_of_faults_breaks_no_promise(tmp_path):
-    status, summary = soak(tmp_path, "--seed=3", "--minutes=1", "--faults-per-minute=40")
+    status, summary = soak(tmp_path, "--seed=2336", "--minutes=1", "--faults-per-minute=40")
     assert (status, summary["violations"]) == (0, [])
     assert summary["faults"] and summary["processes"] and summary["spilled_bytes"]
     for totals in summary["streams"].values():

@@ -183,7 +183,7 @@ class Channel:
             try:
                 self.link.tick()
             except EngineUnavailable as error:
-                self._fail(error)
+                self._fail(EngineUnavailable(str(error)))
 
     def _hang_up(self) -> None:
         self.connected = False

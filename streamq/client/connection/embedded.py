@@ -52,7 +52,7 @@ async def engine_process(options: EngineOptions) -> AsyncIterator[tuple[subproce
         if os.getpid() == owner:
             process.terminate()
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(_reap, process)
+                await anyio.to_thread.run_sync(_reap, process, options.drain_timeout_s if options.join else 0.0)
 
 
 def _read_answer(output: IO[bytes]) -> bytes:
@@ -61,9 +61,9 @@ def _read_answer(output: IO[bytes]) -> bytes:
     return output.readline()
 
 
-def _reap(process: subprocess.Popen[bytes]) -> None:
+def _reap(process: subprocess.Popen[bytes], drain_s: float) -> None:
     with process:
         try:
-            process.wait(_EXIT_PATIENCE_S)
+            process.wait(drain_s + _EXIT_PATIENCE_S)
         except subprocess.TimeoutExpired:
             process.kill()

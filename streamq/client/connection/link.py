@@ -47,6 +47,10 @@ class Disconnected(EngineUnavailable):
     """The engine closed the connection, by exiting; or, in a cluster, the way to the catalog is cut."""
 
 
+class Silent(EngineUnavailable):
+    """The engine is paused or starved, or the way to it is cut."""
+
+
 class Link:
     """It stays open until its owner has closed it and every `Hold` has ended."""
 
@@ -91,11 +95,11 @@ class Link:
                 raise notice.error()
         return notices
 
-    def poll(self) -> bool:
-        """Blocking, for `TICK_S` at most. Whether there is something to receive."""
+    def poll(self, *, waiting: bool = True) -> bool:
+        """Blocking, for `TICK_S` at most. Whether there is something to receive. Silence counts while `waiting`."""
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
-        if not (ready := bool(poller.poll(1000 * TICK_S))):
+        if not (ready := bool(poller.poll(1000 * TICK_S))) and waiting:
             self.tick()
         return ready
 
@@ -103,7 +107,7 @@ class Link:
         """Call every `TICK_S` while waiting. Ticks are counted, not clocked, so a pause of this process is no fault."""
         self._silent_s += TICK_S
         if self._silent_s > self.endpoint.timeout_s + TICK_S:
-            raise EngineUnavailable(
+            raise Silent(
                 f"the engine at {self.endpoint.address} has not answered for engine_timeout="
                 f"{self.endpoint.timeout_s:g} s: it may be stopped or starved of CPU"
             )
@@ -221,7 +225,7 @@ def reconnect(endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
         started = time.monotonic()
         try:
             return Link(endpoint, min(left_s, _ATTEMPT_S_MAX))
-        except (EngineUnavailable, AuthError):  # a catalog that dies in the handshake looks like one that refuses it
+        except (EngineUnavailable, AuthError):  # another process may have the address for a moment
             time.sleep(_RECONNECT_S)
             left_s -= min(time.monotonic() - started, _ATTEMPT_S_MAX)
     raise EngineUnavailable(

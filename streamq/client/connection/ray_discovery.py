@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from streamq.errors import AuthError, EngineUnavailable, UsageError
 
 _log = logging.getLogger(__name__)
 _inherited_ray = False
+_PREFIX = "streamq-ray-"
+_WAKING_S = 10.0  # for a store to start on a node that was idle
 
 
 class Directions(NamedTuple):
@@ -45,7 +48,7 @@ def job_name() -> str | None:
     context = ray.get_runtime_context()
     if (node := context.worker.node) is None:  # Ray Client
         return None
-    return "streamq-ray-" + hashlib.sha256(f"{node.session_name} {context.get_job_id()}".encode()).hexdigest()[:16]
+    return _PREFIX + hashlib.sha256(f"{node.session_name} {context.get_job_id()}".encode()).hexdigest()[:16]
 
 
 def supervisor_of(name: str) -> Any:
@@ -67,7 +70,10 @@ def answer_of(call: Any, timeout_s: float) -> Any:
 def reach(address: str | None, dial: Callable[[str], Link], timeout_s: float, shares_memory: bool) -> Link:
     """Blocking. Off Ray, and for an engine that is not the job's, this is `dial`."""
     address = address or os.environ.get("STREAMQ_ADDRESS") or None
-    if (name := job_name()) is None:
+    name = job_name()
+    if (name is None or _inherited_ray) and address is not None and address.startswith(f"ipc://@{_PREFIX}"):
+        return _once_awake(dial, address, timeout_s)
+    if name is None:
         return dial(address or default_address())
     try:
         return dial(address or f"ipc://@{name}")
@@ -83,10 +89,23 @@ def reach(address: str | None, dial: Callable[[str], Link], timeout_s: float, sh
     try:
         return dial(default_address())
     except EngineUnavailable:
+        with contextlib.suppress(EngineUnavailable):
+            if _inherited_ray:
+                return _once_awake(dial, f"ipc://@{name}", timeout_s)
         raise EngineUnavailable(
             f"this Ray job has no engine on this node, and none answers at {default_address()}: "
             "start one with streamq.integrations.ray.start()"
         ) from None
+
+
+def _once_awake(dial: Callable[[str], Link], address: str, timeout_s: float) -> Link:
+    """A worker's child cannot ask for a store, but one is started soon after its node has work."""
+    deadline = time.monotonic() + min(timeout_s, _WAKING_S)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(EngineUnavailable):
+            return dial(address)
+        time.sleep(0.1)
+    return dial(address)
 
 
 def _follow(directions: Directions, timeout_s: float, shares_memory: bool) -> Link:

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from streamq.client.batch.contents import Contents
-from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, reconnect
+from streamq.client.connection.link import TICK_S, Disconnected, Endpoint, Hold, Link, Silent, reconnect
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, PREFETCHER
 from streamq.client.consume.state import ConsumerState, Lease
 from streamq.client.read.land import HbmOutOfReach
@@ -44,7 +44,9 @@ class Prefetcher:
                 state.connected(link, request)
                 self._serve(link)
         except Exception as error:  # noqa: BLE001 - it is raised in the user's thread
-            state.end(error, may_resume=isinstance(error, Disconnected) and link.welcome.may_restart)
+            # Its user may be in a long step, so a cluster that has paused gets another wait when they next ask.
+            paused = isinstance(error, Silent) and state.opened.done() and link.welcome.network is not None
+            state.end(error, may_resume=paused or (isinstance(error, Disconnected) and link.welcome.may_restart))
         else:
             state.end(EngineUnavailable("this consumer is closed"), may_resume=False)
 

@@ -106,10 +106,10 @@ class HbmPool:
 
     def _serve(self) -> None:
         link = self._link
-        # An error means that the engine has gone, and with it its use for the pool.
+        # An error means that the node has gone, and with it its use for the pool. One that is paused still needs it.
         with contextlib.closing(link), contextlib.closing(self._beacon), contextlib.suppress(StreamqError):
             while self._serving:
-                for notice in link.receive() if link.poll() else ():
+                for notice in link.receive() if link.poll(waiting=bool(self._pending.waiting)) else ():
                     self._handle(notice)
         self._offered.set()
 

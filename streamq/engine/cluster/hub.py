@@ -15,6 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamq.address import format_tcp, is_wildcard, split_tcp
+from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel, TunnelListener
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
@@ -32,7 +33,12 @@ _RELIEF_PAUSE_S = 0.2  # after a try that moved nothing
 
 @contextlib.contextmanager
 def open_hub(
-    node: Node, upstream: LocalCatalog, roster: Roster, replication: Replication, open_session: OpenSession
+    node: Node,
+    upstream: LocalCatalog,
+    roster: Roster,
+    replication: Replication,
+    drains: Drains,
+    open_session: OpenSession,
 ) -> Iterator[Hub]:
     options = node.options
     assert options.key is not None
@@ -56,7 +62,7 @@ def open_hub(
         )
         bulk, own = node.network_up(listener, network, split_tcp(address)[0]), roster.members[m.CATALOG_NODE]
         own.name, own.bulk = network.node, m.BulkAddress("", port, bulk.grant_key)
-        yield Hub(tunnels, node, Stores(node, upstream, roster, replication, open_session, network, bound))
+        yield Hub(tunnels, node, Stores(node, upstream, roster, replication, drains, open_session, network, bound))
 
 
 class Hub:
@@ -74,8 +80,12 @@ class Hub:
     def start(self, identity: str | None) -> None:
         """`identity` is what the stores' data directories must be marked with."""
         self._stores.identity = identity
+        self._stores.roster.uptime.watch()
         self._tunnels.open(partial(_Arrival, partial(_RemoteClient, self._node, self._stores), self._stores))
         self._node.tasks.start_soon(self._replication.run)
+
+    def stop(self) -> None:
+        self._stores.reset()
 
     def tick(self, now: float) -> None:
         self._tunnels.tick()

@@ -18,7 +18,6 @@ class StoreProxy:
         """After `changed`, its owner must soon call `flush`."""
         self._send = send
         self._changed = changed
-        self.process = join.process
         self.report = join.report
         self.calls = Calls(self.send)
         self._forgotten: list[int] = []

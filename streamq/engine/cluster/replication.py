@@ -11,7 +11,7 @@ import anyio
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.cluster.roster import Roster
+from streamq.engine.cluster.roster import Member, Roster
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, StreamqError, Timeout
 from streamq.net.frames import Excerpt, Grant
 from streamq.protocol import cluster as m
@@ -19,7 +19,7 @@ from streamq.protocol import messages as p
 from streamq.sizes import MiB
 
 _log = logging.getLogger(__name__)
-_GROUP_BYTES_MAX = 16 * MiB
+GROUP_BYTES_MAX = 16 * MiB
 _GROUP_UNITS_MAX = 2048
 _SAVE_PATIENCE_S = 30.0  # for room
 _BRIEF_PATIENCE_S = 1.0
@@ -27,7 +27,7 @@ _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
 
 
-def unit_groups(units: Iterable[Unit], bytes_max: int = _GROUP_BYTES_MAX) -> Iterator[list[Unit]]:
+def unit_groups(units: Iterable[Unit], bytes_max: int = GROUP_BYTES_MAX) -> Iterator[list[Unit]]:
     """Those that are on the same nodes, a few megabytes at a time."""
     alike: dict[tuple[int, ...], list[Unit]] = {}
     for unit in units:
@@ -48,7 +48,7 @@ class Replication:
         self._catalog = catalog
         self._roster = roster
         self._members = roster.members
-        self._moving: set[Unit] = set()
+        self.moving: set[Unit] = set()
         self._all_replicated = True  # as of the last count
         self.overflowed_bytes = 0
 
@@ -63,7 +63,7 @@ class Replication:
         error: StreamqError | None = None
         for target in self._targets(units[0].nodes):
             try:
-                await self._copy(units, target, patience_s)
+                await self.copy(units, target, patience_s)
                 return
             except Timeout as failure:
                 error = failure
@@ -79,11 +79,11 @@ class Replication:
     async def save(self, units: Iterable[Unit], patience_s: float = _SAVE_PATIENCE_S) -> None:
         """Put held units in a data directory, unless they are in one: that of a node with them, else the catalog's."""
         # It goes round again for a unit that left its node while it was being saved there.
-        while units := [unit for unit in units if unit.nodes and self._roster.keepers.get(unit) is None]:
+        while units := [unit for unit in units if unit.nodes and not self._roster.is_kept(unit)]:
             for group in unit_groups(units):
-                keepers = [number for number in group[0].nodes if self._members[number].has_data_dir]
+                keepers = [number for number in self._roster.staying(group[0]) if self._members[number].has_data_dir]
                 if not keepers:
-                    await self._copy(group, m.CATALOG_NODE, patience_s)
+                    await self.copy(group, m.CATALOG_NODE, patience_s)
                 await self._save_at(group, keepers[0] if keepers else m.CATALOG_NODE)
 
     async def relieve(self, source: int, victims: Iterable[int]) -> bool:
@@ -91,9 +91,9 @@ class Replication:
         for target in self._targets([source]):
             if source not in self._members or target not in self._members:
                 continue
-            room, units = min(self._members[target].node.room_bytes, 4 * _GROUP_BYTES_MAX), []
+            room, units = min(self._members[target].node.room_bytes, 4 * GROUP_BYTES_MAX), []
             for unit in filter(None, map(self._members[source].units.get, victims)):
-                free = unit.live and not (unit in self._roster.reads or unit in self._moving) and unit.nbytes <= room
+                free = unit.live and not (unit in self._roster.reads or unit in self.moving) and unit.nbytes <= room
                 if free and target not in unit.nodes and (unit.place is None or self._members[target].has_data_dir):
                     units.append(unit)
                     room -= unit.nbytes
@@ -127,8 +127,8 @@ class Replication:
     async def repair(self, stream: Stream) -> None:
         """Make the second copies that it lacks, as far as there is room."""
         for group in unit_groups(_single_copies(stream)):
-            group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self._moving]
-            with self._busy(group):
+            group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self.moving]
+            with self.busy(group):
                 try:  # the node that was lost may have had the durable copy too
                     await self.save([unit for unit in group if unit.place is not None], _BRIEF_PATIENCE_S)
                     if group and self._targets(group[0].nodes):
@@ -139,9 +139,9 @@ class Replication:
 
     async def _move(self, units: list[Unit], source: int, target: int) -> bool:
         moved = False
-        with self._busy(units), contextlib.suppress(StreamqError):
+        with self.busy(units), contextlib.suppress(StreamqError):
             for group in unit_groups(units):
-                await self._copy(group, target, _BRIEF_PATIENCE_S)
+                await self.copy(group, target, _BRIEF_PATIENCE_S)
                 if durable := [unit for unit in group if unit.place is not None]:
                     await self._save_at(durable, target)
                 for unit in [unit for unit in group if source in unit.nodes and target in unit.nodes]:
@@ -152,17 +152,29 @@ class Replication:
                         self._roster.remove_copy(unit, self._members[target])
         return moved
 
-    async def _copy(self, units: Sequence[Unit], target: int, patience_s: float) -> None:
+    async def copy(self, units: Sequence[Unit], target: int, patience_s: float) -> None:
         """The units are held, and come from one node."""
         if (member := self._members.get(target)) is None:
             raise EngineUnavailable("a node was lost")
         # A fetch cannot spill until it is whole, so each must fit in the target's memory beside what is there.
-        for group in unit_groups(units, min(_GROUP_BYTES_MAX, member.node.budget_bytes // 4)):
-            await member.node.fetch(self.grant(group), [m.UnitHead(u.id, u.rows, u.nbytes) for u in group], patience_s)
+        for group in unit_groups(units, min(GROUP_BYTES_MAX, member.node.budget_bytes // 4)):
+            await self._fetch(member, group, patience_s)
             if target not in self._members:
                 raise EngineUnavailable(f"node {member.name!r} was lost")
             for unit in group:
                 self._roster.add_copy(unit, member)
+
+    async def _fetch(self, member: Member, units: list[Unit], patience_s: float) -> None:
+        """One that ran out of time while this process was paused is tried again."""
+        uptime, heads = self._roster.uptime, [m.UnitHead(unit.id, unit.rows, unit.nbytes) for unit in units]
+        while True:
+            paused_s = uptime.paused_s
+            try:
+                return await member.node.fetch(self.grant(units), heads, patience_s)
+            except PathError:
+                uptime.now()
+                if uptime.paused_s == paused_s:
+                    raise
 
     async def _save_at(self, units: list[Unit], number: int) -> None:
         """Make a node's copy the durable one, in place of any other."""
@@ -176,17 +188,17 @@ class Replication:
                 self._roster.saved(unit, place, member)
 
     @contextlib.contextmanager
-    def _busy(self, units: list[Unit]) -> Iterator[None]:
-        self._moving.update(units)
+    def busy(self, units: list[Unit]) -> Iterator[None]:
+        self.moving.update(units)
         try:
             with self._roster.holds.take(units):
                 yield
         finally:
-            self._moving.difference_update(units)
+            self.moving.difference_update(units)
 
     def _targets(self, excluded: Sequence[int]) -> list[int]:
         """The few nodes with the most room. Among equals, the catalog's is last."""
-        others = [member for member in self._members.values() if member.number not in excluded]
+        others = [member for member in self._members.values() if not (member.number in excluded or member.draining)]
         others.sort(key=lambda member: (-member.node.room_bytes, member.number == m.CATALOG_NODE))
         return [member.number for member in others[:_TARGETS_TRIED]]
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,7 +14,9 @@ import msgspec
 
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.cluster.absences import Absences
 from streamq.engine.pins import Pins
+from streamq.engine.uptime import Uptime
 from streamq.errors import EngineUnavailable
 from streamq.net.access import seal
 from streamq.net.frames import Grant
@@ -25,7 +26,6 @@ from streamq.units.place import Place
 
 _log = logging.getLogger(__name__)
 _SUSPICION_S = 30.0
-_LOSSES_LISTED = 16
 
 
 class NodeControl(Protocol):
@@ -58,13 +58,20 @@ class Member:
     has_data_dir: bool
     bulk: m.BulkAddress | None = None
     units: dict[int, Unit] = field(default_factory=dict)  # by id
+    process: str = ""
+    seats: frozenset[object] = frozenset()  # what tells a process that is started in its place
+    draining: bool = False
+    emptied: bool = False  # by its drain
+    obstacle: str = "its drain has not had the time"
 
 
 class Roster:
-    def __init__(self, tell: Callable[[inputs.Input], None], grace_s: float) -> None:
-        """`tell` reaches the catalog. A durable unit whose node is away is waited for, for `grace_s`."""
+    def __init__(self, tell: Callable[[inputs.Input], None], rejoin_timeout_s: float) -> None:
+        """`tell` reaches the catalog."""
         self._tell = tell
-        self._grace_s = grace_s
+        self.uptime = Uptime()
+        self.absences = Absences(self.uptime, rejoin_timeout_s)
+        self.arrived = self.absences.arrived
         self.members: dict[int, Member] = {}
         self.reads = Pins(self._unpinned)  # by plans for readers on other nodes: the unit stays on the nodes it is on
         self.holds = Pins(self._unpinned)  # the unit may move, but keeps all its rows
@@ -74,11 +81,7 @@ class Roster:
         self._numbers = itertools.count(m.CATALOG_NODE)
         self._freed: set[Unit] = set()  # but still in use
         self._frayed: set[Unit] = set()  # whose nodes have yet to be told
-        self._awaited: dict[Unit, float] = {}  # and until when
-        self._news = asyncio.Event()
         self._suspected: dict[int, float] = {}  # nodes that a reader could not reach, and until when that counts
-        self._lost: list[str] = []
-        self.lost_nodes = self.lost_units = 0
 
     # Nodes.
 
@@ -87,30 +90,40 @@ class Roster:
         self.members[member.number], self.changed = member, True
         return member
 
+    def reconcile(self, member: Member, ids: Iterable[int], saved: Mapping[int, Place]) -> None:
+        """A store is back with these units, some `saved` in its data directory. Take those that are still wanted."""
+        for unit in filter(None, map(self.absences.missed.get, ids)):
+            keeps = unit.place is not None and self.keepers.get(unit) is None and unit.id in saved
+            if len(unit.nodes) < 2 or keeps:  # else its replica has been made again
+                self.add_copy(unit, member)
+            if keeps and saved[unit.id] == unit.place:
+                self.keepers[unit] = member.number
+            elif keeps:  # it has moved the durable copy, and could not say so
+                self.saved(unit, saved[unit.id], member)
+
     def adopt(self, member: Member, segments: Collection[int]) -> list[m.Adoption]:
         """The durable units that are in these segments of its data directory are that node's again."""
         adopted = []
         for unit, keeper in self.keepers.items():
-            if keeper is None and unit.place is not None and unit.place.segment in segments:
+            if keeper is None and unit.place and unit.place.segment in segments and unit.id not in member.units:
                 adopted.append(m.Adoption(unit.id, unit.rows, unit.place))
                 self.add_copy(unit, member)
                 self.keepers[unit] = member.number
-        self._announce()
+        self.absences.announce()
         return adopted
 
     def leave(self, member: Member, fault: str | None) -> None:
-        """One that was stopped has no `fault`, and counts as lost only if it had the only copy of something."""
+        """With a `fault` it is absent. With none it was stopped, and is lost if it had the only copy of something."""
         del self.members[member.number]
-        why, lost_before = fault or "it was stopped", self.lost_units
-        self.lose(member, list(member.units), may_return=True)
-        if fault is None and self.lost_units == lost_before:
+        units = dict(member.units)
+        self.absences.vacancies += fault is None
+        if fault is not None:
+            self.absences.begin(member.process, member.name, fault, member.seats, units)
+        self.lose(member, units, may_return=True)
+        if fault is None and any(unit.live and self.is_lost(unit) for unit in units.values()):
+            self.absences.count_lost(member.name, "it was stopped", units.values())
+        elif fault is None:
             _log.info("node %r has stopped", member.name)
-            return
-        _log.warning(
-            "node %r is lost, with the only copy of %d units: %s", member.name, self.lost_units - lost_before, why
-        )
-        self._lost = [*self._lost[1 - _LOSSES_LISTED :], f"{member.name}: {why}"]
-        self.lost_nodes += 1
 
     async def is_alive(self, number: int) -> bool:
         """A reader could not reach it. Other copies are preferred for a while."""
@@ -147,8 +160,8 @@ class Roster:
         self.lost_rows.pop(unit, None)
         if unit.place is not None:
             self.keepers.pop(unit, None)
-            if self._awaited.pop(unit, None) is not None:
-                self._announce()
+        if self.absences.missed or self.absences.awaited:
+            self.absences.forget(unit)
 
     def thin(self, units: Iterable[Unit]) -> None:
         self._frayed.update(units)
@@ -157,7 +170,7 @@ class Roster:
         if unit.id not in member.units:
             member.units[unit.id] = unit
             self._tell(inputs.Relocate(unit, (*unit.nodes, member.number)))
-        self._awaited.pop(unit, None)
+        self.absences.awaited.pop(unit, None)
         if unit.dead is not None:
             self._frayed.add(unit)
 
@@ -169,11 +182,12 @@ class Roster:
             self.keepers[unit] = None
 
     def lose(self, member: Member, ids: Iterable[int], *, may_return: bool) -> None:
+        """`may_return` is about its data directory."""
         for unit in filter(None, map(member.units.get, ids)):
             self.remove_copy(unit, member)
-            if may_return and not unit.nodes and unit.place is not None:
-                self.await_keeper(unit)
-            self.lost_units += self.is_lost(unit)
+            if not unit.nodes and ((may_return and unit.place is not None) or self.absences.is_expected(unit)):
+                self.absences.wait_for(unit)
+            self.absences.lost_units += bool(unit.live) and self.is_lost(unit)
         self.changed = True
 
     def damage(self, member: Member, id: int, rows: list[int] | None) -> None:
@@ -200,15 +214,19 @@ class Roster:
             self.saved(unit, place, member)
 
     def await_keeper(self, unit: Unit) -> None:
-        self.keepers[unit], self._awaited[unit] = None, time.monotonic() + self._grace_s
+        self.keepers[unit] = None
+        self.absences.wait_for(unit)
 
     def is_lost(self, unit: Unit) -> bool:
-        return not unit.nodes and unit not in self._awaited
+        return not unit.nodes and unit not in self.absences.awaited
 
-    async def arrived(self, units: Sequence[Unit]) -> None:
-        """Return when none of them is awaited: its node is back, or it is lost."""
-        while any(unit in self._awaited for unit in units):
-            await self._news.wait()
+    def staying(self, unit: Unit) -> list[int]:
+        """Those of its nodes that are not being drained."""
+        return [number for number in unit.nodes if not self.members[number].draining]
+
+    def is_kept(self, unit: Unit) -> bool:
+        """Whether its durable copy is on a node that is staying."""
+        return (keeper := self.keepers.get(unit)) is not None and not self.members[keeper].draining
 
     def source_of(self, unit: Unit, reader: int | None = None) -> int:
         """The node to read a unit from: the reader's own if it can be, else the least suspect."""
@@ -224,20 +242,12 @@ class Roster:
 
     def tick(self, now: float) -> None:
         self._suspected = {number: until for number, until in self._suspected.items() if until > now}
-        if overdue := list(itertools.takewhile(lambda unit: self._awaited[unit] <= now, self._awaited)):
-            for unit in overdue:
-                del self._awaited[unit]
-            self.lost_units += len(overdue)
-            self._announce()
+        self.absences.tick()
         self._send_dead_rows()
 
     def stats(self) -> dict[str, Any]:
-        return {
-            "lost_nodes": self.lost_nodes,
-            "last_lost": self._lost,
-            "lost_units": self.lost_units,
-            "awaited_units": len(self._awaited),
-        }
+        draining = [member.name for member in self.members.values() if member.draining]
+        return {"draining_nodes": draining, **self.absences.stats()}
 
     def _send_dead_rows(self) -> None:
         """A row that a plan or a snapshot still names must stay, so a unit that is in use waits."""
@@ -254,7 +264,3 @@ class Roster:
         if unit in self._freed:
             self._freed.remove(unit)
             self.free(unit)
-
-    def _announce(self) -> None:
-        news, self._news = self._news, asyncio.Event()
-        news.set()

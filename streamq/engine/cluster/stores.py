@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
+import anyio
 from msgspec.structs import replace
 
+from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel
 from streamq.engine.cluster.proxy import StoreProxy
 from streamq.engine.cluster.replication import Replication
@@ -25,6 +28,7 @@ from streamq.protocol import messages as p
 from streamq.protocol.calls import answer_with
 
 _TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's
+_DRAIN_WATCH_S = 0.05
 
 # Of `send`, `hang_up`, and the number of the client's node.
 OpenSession = Callable[[Callable[[p.Message], None], Callable[[], None], int | None], NodeSession]
@@ -36,6 +40,7 @@ class Stores:
     upstream: LocalCatalog
     roster: Roster
     replication: Replication
+    drains: Drains
     open_session: OpenSession
     network: p.Network
     bound: str  # the address that the catalog listens on
@@ -43,8 +48,14 @@ class Stores:
     links: set[StoreLink] = field(default_factory=set)
     proxies: dict[Member, StoreProxy] = field(default_factory=dict)
     at_ip: dict[str, str] = field(default_factory=dict)  # the name of the last one that joined from each address
+    attempts: dict[str, int] = field(default_factory=dict)  # each process's latest `Join`
     _ticked_at: float = 0.0
     _hint_at: float = 0.0
+
+    def reset(self) -> None:
+        """The catalog is stopping, so they need not keep anything for it."""
+        for link in self.links:
+            link.send(m.Reset())
 
     def flush(self) -> None:
         for proxy in self.proxies.values():
@@ -95,6 +106,7 @@ class StoreLink(Conversation[m.FromStore]):
         self._member: Member | None = None
         self._clients: dict[int, Conversation[p.Request]] = {}
         self._silent_s = 0.0
+        self._leaving = False  # once it is drained
         self._why: str | None = "its connection closed, or its heartbeats stopped"  # None once it has said goodbye
         stores.links.add(self)
 
@@ -116,7 +128,7 @@ class StoreLink(Conversation[m.FromStore]):
         member, self._member = self._member, None
         if member is not None:
             self._roster.leave(member, self._why)
-            lost = EngineUnavailable(f"node {member.name!r} is lost: {self._why or 'it was stopped'}")
+            lost = EngineUnavailable(f"node {member.name!r} has gone: {self._why or 'it was stopped'}")
             self._stores.proxies.pop(member).calls.close(lost)
         while self._clients:
             self._clients.popitem()[1].close()
@@ -143,13 +155,37 @@ class StoreLink(Conversation[m.FromStore]):
             self._roster.damage(member, message.unit, message.rows)
         elif isinstance(message, m.Moved):
             self._roster.moved(member, message.unit, message.place)
+        elif isinstance(message, m.Probe):
+            self.send(p.Reply(message.id))
+        elif isinstance(message, m.Drain):
+            self._leaving = message.then_leave
+            if not member.draining:
+                member.draining = True
+                stores.drains.nodes.add(member.number)
+                stores.node.tasks.start_soon(self._drain, member)
         elif isinstance(message, m.Goodbye):
-            self._hang_up(None)
+            self._bid_farewell(member)
         elif isinstance(message, m.Sync | m.Full):
             work = stores.upstream.synced if isinstance(message, m.Sync) else partial(stores.counsel, member, message)
             stores.node.tasks.start_soon(answer_with, proxy.send, message.id, work)
         else:
             raise ProtocolError("this store has joined already")
+
+    async def _drain(self, member: Member) -> None:
+        drains = self._stores.drains
+        while self._member is member:
+            await drains.empty(member)
+            if self._leaving:
+                with contextlib.suppress(StorageError):
+                    await self._stores.upstream.synced()  # until then, a restart would look in its data directory
+                if self._member is member and self._leaving and not drains.needed(member):
+                    self._bid_farewell(member)
+            await anyio.sleep(_DRAIN_WATCH_S)
+        drains.nodes.remove(member.number)
+
+    def _bid_farewell(self, member: Member) -> None:
+        self.send(m.Farewell(self._stores.drains.leftovers(member)))
+        self._hang_up(None)
 
     def _hang_up(self, why: str | None) -> None:
         self._why = why
@@ -158,7 +194,13 @@ class StoreLink(Conversation[m.FromStore]):
     def _join(self, join: m.FromStore) -> None:
         if not isinstance(join, m.Join):
             raise ProtocolError("a store must join first")
-        stores, roster, name = self._stores, self._roster, join.name
+        stores, roster, name, catalog = self._stores, self._roster, join.name, self._stores.node.welcome.catalog
+        if join.catalog not in ("", catalog):  # its ids are another catalog's, and may mean other units here
+            self.send(m.Reset())
+            return self._tunnel.hang_up()
+        if join.attempt < stores.attempts.get(join.process, 0):
+            return self._tunnel.hang_up()
+        stores.attempts[join.process] = join.attempt
         if join.segments and catalog_of(join.owner) != catalog_of(stores.identity):
             raise StorageError(
                 f"the data_dir of node {name!r} holds durable samples of another catalog, which joining would "
@@ -172,15 +214,19 @@ class StoreLink(Conversation[m.FromStore]):
         proxy = StoreProxy(self.send, join, stores.node.turn.changed)
         self._member = member = roster.join(proxy, name, join.segments is not None, join.bulk)
         stores.proxies[member], stores.at_ip[self._tunnel.ip] = proxy, name
+        member.process = join.process
+        member.seats = frozenset([(self._tunnel.ip, join.name), (join.bulk.host, join.bulk.port)])
+        roster.reconcile(member, join.units if join.catalog else (), join.saved)
         network, adopted = replace(stores.network, node=name), roster.adopt(member, set(join.segments or ()))
-        catalog = stores.node.welcome.catalog
+        roster.absences.end(join.process, frozenset() if join.catalog else member.seats)
         self.send(m.Joined(member.number, catalog, stores.identity, network, adopted, stores.bound))
+        proxy.forget(id for id in join.units if id not in member.units)
 
     def _replaces(self, new: m.Join, old: Member) -> bool:
         """A store may be back before its old connection is missed. That must go first, to give up its durable units."""
         assert old.bulk is not None
         same_address = (new.bulk.host, new.bulk.port) == (old.bulk.host, old.bulk.port)
-        if same_address or new.process == self._stores.proxies[old].process:
+        if same_address or new.process == old.process:
             return True
         kept = (unit.place for unit in old.units.values() if self._roster.keepers.get(unit) == old.number)
         return bool(new.segments) and not {place.segment for place in kept if place}.isdisjoint(new.segments or ())

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import errno
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
@@ -68,7 +67,9 @@ class Checkpoints:
         """Replace streams, all or none, and return those left to other jobs. The bytes are copied in."""
         async with self._using(path, "restore", shared=True):
             records, ids = journal_file.read_records(path), self._node.inventory.new_ids
-            replay = await off_loop(Replay, selection.as_loaded(records, request.job), path, time.monotonic(), ids)
+            replay = await off_loop(
+                Replay, selection.as_loaded(records, request.job), path, self._roster.uptime.now(), ids
+            )
             if request.job is not None:
                 selection.add_emptied(request.job, replay, self._catalog.streams)
             choose = partial(selection.to_restore, request, peer, replay, self._catalog.streams)

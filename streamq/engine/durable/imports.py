@@ -107,9 +107,10 @@ class Import:
         """Make room by moving what has been restored so far to other nodes."""
         while self._loaded and self._loaded[0].offset == NOWHERE:
             self._loaded.popleft()
-        return len(self._roster.members) > 1 and await self._replication.relieve(
-            CATALOG_NODE, [copy.id for copy in self._loaded]
-        )
+        while not await self._replication.relieve(CATALOG_NODE, [copy.id for copy in self._loaded]):
+            if not await self._roster.absences.vacancy_filled():
+                return False
+        return True
 
     async def _no_room(self, group: list[Copy]) -> CapacityError:
         """A load also fails if its file cannot be opened. That is raised here, so that memory is not blamed."""

@@ -103,6 +103,7 @@ class DurableStreams:
     async def save(self, units: Iterable[Unit]) -> None:
         try:
             with self._roster.holds.take(units) as held:
+                await self._roster.arrived(list(held.items))
                 await self._replication.save(held.items)
         except (CapacityError, EngineUnavailable, PathError, Timeout) as error:
             raise StorageError(f"a unit on another node cannot be saved: {error}") from error

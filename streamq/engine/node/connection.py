@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -44,7 +45,12 @@ class Connection(Conversation[p.Request]):
             pass
         except OSError as error:
             raise ProtocolError(f"the engine could not hand over its shared memory: {error}") from error
-        return self._open_session(self.send, self.hang_up)
+        return self._open_session(self.send, self._dismiss)
+
+    def _dismiss(self) -> None:
+        """The client reads this as a hang-up. It is still heard, and closes once it has done with the arena."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def hang_up(self) -> None:
         if self.hang_up in self._node.connections:

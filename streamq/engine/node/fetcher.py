@@ -55,8 +55,10 @@ class Fetcher:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._wires.close()
 
-    async def fetch(self, holder: p.Holder, units: Sequence[UnitHead], patience_s: float) -> None:
-        """Keep a copy of each of these whole units."""
+    async def fetch(
+        self, holder: p.Holder, units: Sequence[UnitHead], patience_s: float, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Keep a copy of each of these whole units, if they are still `wanted` when they have come."""
         copies: list[Copy] = []
         try:
             with await self._visit(holder) as visit:
@@ -68,7 +70,7 @@ class Fetcher:
                     with contextlib.suppress(Unreachable):  # the bytes are all here, and checked
                         await self._in_thread(lambda: visit.close(confirm=True))
             for copy in copies:
-                if copy.id not in self._inventory.by_id:
+                if copy.id not in self._inventory.by_id and wanted():
                     self._inventory.keep(copy)
         finally:
             for copy in copies:

@@ -14,10 +14,14 @@ Send = Callable[[p.Message], None]
 
 
 class Relay(NodeSession):
-    def __init__(self, node: Node, send: Send, send_to_catalog: Send, relays: dict[int, Relay]) -> None:
+    def __init__(
+        self, node: Node, send: Send, send_to_catalog: Send, relays: dict[int, Relay], hang_up: Callable[[], None]
+    ) -> None:
         super().__init__(node, send)
         self._send_to_catalog = send_to_catalog
         self._relays = relays
+        self._hang_up = hang_up
+        self._orphaned = False
         self._consuming = False
         self._vendors: dict[int, str | None] = {}  # of the gets that are on their way
         relays[self.peer] = self
@@ -36,6 +40,16 @@ class Relay(NodeSession):
             self._vendors.pop(notice.id, None)
         self.notify(notice)
 
+    def orphan(self) -> None:
+        """The catalog has ended its session, so it must connect again. What it has pinned stays until it lets go.
+
+        A pool of HBM concerns this node alone, and is kept.
+        """
+        if self._pool is None and not self._orphaned:
+            self._orphaned, self._send_to_catalog = True, lambda _: None
+            super().leave()
+            self._hang_up()
+
     def leave(self) -> None:
         self.dispatch(p.Bye(0))
 
@@ -48,6 +62,10 @@ class Relay(NodeSession):
         if isinstance(request, p.Commit):
             copy = self.take_in(request)
             request.unit_id, request.nbytes, request.tail = copy.id, copy.whole_bytes, None
+            if self._orphaned:
+                self._node.forget([copy.id, *(blob.unit_id for blob in request.blobs if blob.nbytes)])
+        elif self._orphaned and not isinstance(request, p.Release | p.GiveBack):
+            return LATER
         elif isinstance(request, p.Get):
             self._vendors[request.id] = request.vendor
         elif isinstance(request, p.Consume):
