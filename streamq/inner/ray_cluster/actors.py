@@ -204,8 +204,13 @@ class StreamqSupervisor:
 
     async def _watch(self) -> None:
         while True:
-            with contextlib.suppress(RayError):  # Ray's control store may be away for a while
+            try:
                 await self._census()
+            except RayError:  # Ray's control store may be away for a while
+                pass
+            except Exception:  # noqa: BLE001 - or no node would get a store or a drain again, in silence
+                _log.exception("streamq cannot tell which of Ray's nodes need a store")
+                await anyio.sleep(_RETRY_S[-1])
             await anyio.sleep(_CENSUS_S)
 
     async def _census(self) -> set[str]:

@@ -7,6 +7,7 @@ only if its store's actor has gone, and an actor is kept only where there is a u
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ def _without_work(nodes: dict[str, dict[str, float]]) -> set[str]:
         node
         for node, totals in nodes.items()
         if all(
-            available.get(node, {}).get(name, 0) > total - 1e-6
+            math.isclose(available.get(node, {}).get(name, 0), total)
             for name, total in totals.items()
             if name != "object_store_memory"
         )
