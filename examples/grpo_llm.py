@@ -51,8 +51,8 @@ def rollout(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> Non
 
 def load_weights(weights: streamq.sync.Stream, parameters: dict[str, torch.Tensor]) -> int:
     latest = weights.get(["latest"], copy=False)
-    for field, parameter in parameters.items():
-        parameter.copy_(latest[field][0])
+    for name, value in latest["parameters"][0].items():
+        parameters[name].copy_(value)
     return latest.tags[0]["version"]
 
 
@@ -91,7 +91,7 @@ def trainer(sq: streamq.sync.Client, name: str, args: argparse.Namespace) -> Non
             optimiser.step()
             optimiser.zero_grad()
             if step < args.steps:
-                weights.put("latest", dict(model.named_parameters()), tags={"version": step})
+                weights.put("latest", {"parameters": dict(model.named_parameters())}, tags={"version": step})
                 rollouts.advance(step)
             rewards.append(batch["reward"].mean().item())
             elapsed_s = time.monotonic() - started_s

@@ -155,6 +155,8 @@ def decode(array: pa.Array, form: Form) -> list[Any]:
 def _decode_tensors(array: pa.Array, form: Form) -> list[Any]:
     bounds, dims = np.arange(len(array) + 1), []
     for _ in range(form.rank + ("complex" in form.dtype)):
+        if pa.types.is_fixed_size_list(array.type):  # in a file that streamq did not write
+            array = array.cast(pa.list_(array.type.value_type))
         counts, offsets = np.diff(bounds), array.offsets.to_numpy()
         bounds, array = offsets[bounds] - offsets[0], array.flatten()
         dims.append(np.diff(bounds) // np.maximum(counts, 1))

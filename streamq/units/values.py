@@ -48,7 +48,7 @@ class ValueCodec:
     def without_leaves(self, value: object) -> bytes | None:
         """Its cell, if that is known with no walk that `split` would have to repeat."""
         if type(value) is Encoded:
-            return None if value.leaves else value.data
+            return None if value.leaves or value.length is not None else value.data
         return pack_flat(value)
 
     def encode_plain(self, values: Sequence[object], types: set[type]) -> list[bytes] | None:

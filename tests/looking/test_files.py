@@ -165,13 +165,26 @@ async def test_foreign_files(client, stream, other, tmp_path):
         "key": [5, 6],
         "ids": pa.array([[1, 2], None], pa.large_list(pa.int16())),
         "gaps": [[1], [None]],
+        "pairs": pa.array([[1, 2], [3, 4]], pa.list_(pa.int32(), 2)),
         "prompt": [[{"role": "user", "at": datetime.date(2024, 1, 2)}], []],
     }
     pq.write_table(pa.table(columns), tmp_path / "data", row_group_size=1)
     await other.import_from(tmp_path / "data")
     batch = await other.get(["5", "6"])
     assert_same(list(batch["ids"]), [torch.tensor([1, 2], dtype=torch.int16), None])
+    assert batch["pairs"].dtype == torch.int32 and batch["pairs"][1].tolist() == [3, 4]
     assert (batch["gaps"], batch["prompt"]) == ([[1], [None]], [[{"role": "user", "at": "2024-01-02"}], []])
+
+
+async def test_an_export_that_pandas_has_filtered_keeps_its_keys_tags_and_drops(stream, other, tmp_path, caplog):
+    await stream.put_many(list("abc"), {"reward": [0.0, 1.0, 2.0]}, tags={"uid": "p"}, version=3)
+    await stream.mark_failed("c", "timed out")
+    await stream.export(tmp_path / "all.parquet", ["reward", "rewrad"])
+    assert "no exported sample has a value of 'rewrad'" in caplog.text
+    pd.read_parquet(tmp_path / "all.parquet").query("reward > 0").to_parquet(tmp_path / "some.parquet")
+    assert await other.import_from(tmp_path / "some.parquet", skip_dropped=True) == 1 and "rewritten" in caplog.text
+    batch = await other.get(["b"])
+    assert (batch.tags, batch.versions, batch["reward"], "dropped" in batch) == ([{"uid": "p"}], [3], [1], False)
 
 
 async def test_a_bad_file_or_path_is_named_with_its_fault(stream, tmp_path):
@@ -189,4 +202,6 @@ async def test_a_bad_file_or_path_is_named_with_its_fault(stream, tmp_path):
     for path in tmp_path, tmp_path / "no" / "f.parquet":
         with pytest.raises(streamq.StorageError, match="folder"):
             await stream.export(path)
+    with pytest.raises(streamq.UsageError, match="is Parquet"):
+        await stream.export(tmp_path / "f.jsonl")
     assert await stream.export(tmp_path / "empty") == await stream.import_from(tmp_path / "empty") == 0

@@ -149,7 +149,9 @@ async def test_clients_that_are_never_closed_flush_and_exit_in_silence(client, s
 
 async def test_numpy_rows_are_laid_out_and_measured(client):
     stream, rows = await client.stream(uuid.uuid4().hex, keep=True), [np.arange(n) % 99 for n in (3, 200_000, 0, 4)]
-    await stream.put_many(list("abc"), {"ids": rows[:3], "other": [rows[0], [1], None]})
+    await stream.submit("a", {"ids": rows[0], "other": rows[0]})
+    await stream.flush()
+    await stream.put_many(list("bc"), {"ids": rows[1:3], "other": [[1], None]})
     await stream.append("d", {"ids": rows[3][:1], "other": "x"})
     await stream.append("d", {"ids": rows[3][1:]})
     await stream.seal("d")
@@ -166,8 +168,9 @@ async def test_numpy_rows_are_laid_out_and_measured(client):
 
 
 async def test_a_state_dict_of_many_parameters_is_one_value(stream):
-    weights = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(600))).state_dict()
-    await stream.put("v1", {"weights": weights})
-    assert_same((await stream.get(["v1"]))["weights"], [weights])
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(600)), torch.nn.Linear(512, 512))
+    await stream.put("v1", {"weights": (weights := model.state_dict()), "parameters": dict(model.named_parameters())})
+    batch = await stream.get(["v1"], copy=False)
+    assert_same([batch["weights"], batch["parameters"]], [[weights], [dict(weights)]])
     with pytest.raises(streamq.CapacityError, match="as one dict"):
         await stream.put("v2", weights)

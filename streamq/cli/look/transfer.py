@@ -48,8 +48,14 @@ def travelling_light() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress(verb: str, client: Client) -> Iterator[Progress]:
+def _progress(verb: str, client: Client, notice: str = "") -> Iterator[Progress]:
+    """The `notice` comes once the work has begun."""
+
     def show(done: int, total: int | None) -> None:
+        nonlocal notice
+        if notice:
+            out.print(notice)
+            notice = ""
         bar.update(task, completed=done, total=total)
         if (link := client._channel.link).attached:  # or the engine's pages that were touched would count as ours
             with contextlib.suppress(OSError):
@@ -75,16 +81,9 @@ async def export_stream(
             )
     try:
         async with source.client(name) as client:
-            stream, said = await client.stream(name, create=False), not follow
-            with _progress("Recording" if follow else "Exporting", client) as show:
-
-                def progress(done: int, total: int | None) -> None:
-                    nonlocal said
-                    if not said:
-                        said = True
-                        click.echo(f"Recording {name!r} until it ends, or Ctrl-C.", err=True)
-                    show(done, total)
-
+            stream = await client.stream(name, create=False)
+            notice = f"Recording {name!r} until it ends, or Ctrl-C." * follow
+            with _progress("Recording" if follow else "Exporting", client, notice) as progress:
                 options: dict[str, Any] = {"follow": True, "stop": stop} if follow else {}
                 count = await stream.export(file, fields, where=tag_filter(tags), progress=progress, **options)
     except asyncio.CancelledError:

@@ -23,6 +23,7 @@ from streamq.units.values import ValueCodec
 File = str | os.PathLike[str]
 _PAGE_BYTES = 2 * MiB
 _PAGE_SAMPLES = 1024
+_NOT_PARQUET = ".csv", ".json", ".jsonl", ".ndjson", ".tsv", ".pt"
 
 
 class Flag(Protocol):
@@ -71,6 +72,8 @@ async def export(
         raise UsageError(f"where= takes a function of a sample's tags, not {where!r:.80}")
     if stop is not None and not follow:
         raise UsageError("stop= ends a recording: give follow=True too")
+    if not follow and (suffix := _path(path).suffix.lower()) in _NOT_PARQUET:
+        raise UsageError(f"an export is Parquet, not {suffix}: name it .parquet. pandas or DuckDB can then convert it")
     need_pyarrow("export")
     from streamq.client.archive import exports
 

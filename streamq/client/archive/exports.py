@@ -17,7 +17,8 @@ from streamq.client.archive.parquet import Writer
 from streamq.client.archive.samples import Progress, Samples
 from streamq.client.connection.waiting import outlast, wait_for
 from streamq.client.read.scan import Scanner, Seen
-from streamq.errors import EngineUnavailable, StorageError, StreamClosed
+from streamq.columnar.forms import NONE
+from streamq.errors import EngineUnavailable, StorageError, StreamClosed, name_some
 from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
@@ -100,6 +101,9 @@ async def export(
         raise StorageError(f"cannot export to {str(path)!r}: {error}") from error
     finally:
         await job.close()
+    if blank := [name for name in scanner.fields or () if job.writer.layout.fields.get(name) == NONE]:
+        known = name_some([column[0] for column in scanner.page.columns], 20)
+        _log.warning("no exported sample has a value of %s: the stream's fields are %s", name_some(blank), known)
     return job.count
 
 

@@ -11,6 +11,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -37,6 +38,18 @@ def batches_in(file: pq.ParquetFile, columns: list[str] | None = None) -> Iterat
         nbytes = group.total_byte_size + sum(8 * group.column(at).num_values for at in range(group.num_columns))
         rows = min(max(_BATCH_BYTES * group.num_rows // max(nbytes, 1), 1), _BATCH_ROWS_MAX)
         yield from file.iter_batches(rows, [index], columns, use_threads=False)
+
+
+def _encodings(schema: pa.Schema) -> dict[str, Any]:
+    """A dictionary of token ids would be built anew for each small row group. Packing their bits is faster."""
+    pq.ParquetWriter(empty := pa.BufferOutputStream(), schema).close()
+    leaves = list(pq.ParquetFile(empty.getvalue()).schema)
+    others = {leaf.path for leaf in leaves if not (leaf.max_repetition_level and leaf.physical_type[:3] == "INT")}
+    return {
+        "use_dictionary": False,
+        "column_encoding": {leaf.path: "DELTA_BINARY_PACKED" for leaf in leaves if leaf.path not in others},
+        "write_statistics": [leaf.path for leaf in leaves if not leaf.max_repetition_level],
+    }
 
 
 class Writer:
@@ -80,7 +93,8 @@ class Writer:
         self._open.close()
         file = self._open.enter_context(open(draft := self._folder / f".streamq-{secrets.token_hex(8)}.tmp", "xb"))  # noqa: SIM115
         self._drafts.append(draft)
-        self._writer = self._open.enter_context(pq.ParquetWriter(file, self.layout.schema))
+        schema = self.layout.schema
+        self._writer = self._open.enter_context(pq.ParquetWriter(file, schema, **_encodings(schema)))
 
     def _write(self, samples: Samples) -> None:
         assert self._writer is not None

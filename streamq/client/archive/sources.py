@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from streamq.errors import SchemaError, name_some
 from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
+_log = logging.getLogger(__name__)
 _SUFFIXES = ".parquet", ".jsonl", ".ndjson"
 _LINES_MAX = 1024
 _LINES_CHARS_MAX = 2 * MiB
@@ -134,11 +136,18 @@ def read_parquet(path: Path, columns: Columns, codec: ValueCodec) -> Iterator[Sa
         if len(set(schema.names)) < len(schema.names):
             raise ValueError("two of its columns have one name")
         names = [name for name in schema.names if name != NOTES and not name.startswith("__index_level_")]
+        if rewritten := NOTES in schema.names:
+            _log.warning("another program has rewritten the export %s, so its values have Parquet's types", path)
+        if has_drops := rewritten and "dropped" in names and schema.field("dropped").type == "bool":
+            names.remove("dropped")
         tensors = {name: form for name in names if name not in columns.tags and (form := _tensor_form(file, name))}
         first = 1
         for batch in parquet.batches_in(file):
             fields = {n: decode(batch[n], tensors[n]) if n in tensors else _values(batch[n]) for n in names}
-            yield columns.samples(fields, path, range(first, first + len(batch)), batch.nbytes)
+            samples = columns.samples(fields, path, range(first, first + len(batch)), batch.nbytes)
+            if has_drops:
+                samples.dropped = batch["dropped"].to_pylist()
+            yield samples
             first += len(batch)
 
 
