@@ -14,9 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tensordict import NonTensorStack, TensorDict
 
 import streamq
+from streamq.cli.probe import named
 from streamq.client.archive import exports
+from streamq.compat import transfer_queue as tq
 from streamq.protocol.jobs import TAG_MARK
 from streamq.units.values import ValueCodec
 from tests.support import assert_same, drain, eventually, fill, payload
@@ -205,3 +208,26 @@ async def test_a_bad_file_or_path_is_named_with_its_fault(stream, tmp_path):
     with pytest.raises(streamq.UsageError, match="is Parquet"):
         await stream.export(tmp_path / "f.jsonl")
     assert await stream.export(tmp_path / "empty") == await stream.import_from(tmp_path / "empty") == 0
+
+
+def test_a_partition_of_the_drop_in_is_replayed_as_it_was(shared_address, tmp_path):
+    part, rows = uuid.uuid4().hex, [torch.arange(3), torch.arange(5)]
+    fields = {"ids": torch.nested.as_nested_tensor(rows, layout=torch.jagged), "score": torch.rand(2)}
+    fields |= {"chat": NonTensorStack([{"role": "user"}], []), "image": TensorDict({"pixels": torch.rand(2, 3)}, [2])}
+    tags = [{"status": "success", "len": np.int64(3)}, {"span": (1, 2)}]
+
+    def read():
+        got = tq.kv_batch_get(["a", "b"], part)
+        return tq.kv_list(part), {name: list(got.get(name)) for name in ("ids", "score")}, got["chat"], got["image"]
+
+    tq.init({"backend": {"StreamQ": {"address": shared_address}}})
+    try:
+        tq.kv_batch_put(["a", "b"], part, TensorDict(fields, [2]), tags)
+        with streamq.sync.connect(shared_address) as sq:
+            stream, before = sq.stream(named(part, sq.streams(), required=True)), read()
+            stream.export(tmp_path / "part.parquet")
+            tq.kv_clear(["a", "b"], part)
+            stream.import_from(tmp_path / "part.parquet")
+        assert repr(read()) == repr(before)
+    finally:
+        tq.close()
