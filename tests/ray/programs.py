@@ -7,10 +7,12 @@ import inspect
 import multiprocessing
 import os
 import signal
+import time
 
 import psutil
 import pytest
 import ray
+from ray.core.generated import autoscaler_pb2
 
 import streamq
 from streamq.client.connection.ray_discovery import job_name, supervisor_of
@@ -130,9 +132,33 @@ def what_ray_shows():
     return repr([ray._private.state.actors(), ray.nodes(), ray.get_runtime_context().runtime_env, ray.timeline()])
 
 
-def attach_in_a_task(number):
+def in_a_task(number, function, *args):
     """It needs the node's only CPU."""
-    return ray.get(ray.remote(attach_blocking).options(num_cpus=1, resources={f"node{number}": 1}).remote())
+    return ray.get(ray.remote(function).options(num_cpus=1, resources={f"node{number}": 1}).remote(*args))
+
+
+def produce_blocking(name):
+    return asyncio.run(produce(None, name))
+
+
+def _as_the_autoscaler_sees(ip):
+    time.sleep(0.2)  # it is polled
+    reply = autoscaler_pb2.GetClusterResourceStateReply.FromString(_gcs().get_cluster_resource_state())
+    return next(node for node in reply.cluster_resource_state.node_states if node.node_ip_address == ip)
+
+
+def _gcs():
+    return ray._private.worker.global_worker.gcs_client
+
+
+def status(ip):
+    return autoscaler_pb2.NodeStatus.Name(_as_the_autoscaler_sees(ip).status)
+
+
+def preempt(ip):
+    """Ray ends the node once nothing runs there."""
+    node, deadline_ms = _as_the_autoscaler_sees(ip).node_id.hex(), int(1000 * (time.time() + 300))
+    assert _gcs().drain_node(node, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, "a test", deadline_ms)[0]
 
 
 def npus_seen_by_a_store(fabric):

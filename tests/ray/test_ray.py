@@ -116,13 +116,20 @@ class TestRunning:
         assert job(programs.outlive, number, ip, whom) == ip
         assert job(on, 1, programs.launch) == (False, running.address)
 
-    def test_a_node_that_joins_gets_a_store_which_takes_none_of_its_cpu(self, cluster, job):
+    def test_a_node_that_joins_gets_a_store_can_be_idle_and_hands_over_when_it_is_drained(self, cluster, job):
+        ip = cluster.hosts[2].ip
         cluster.add(2)
         try:
-            assert job(programs.attach_in_a_task, 2) == cluster.hosts[2].ip
+            assert job(programs.in_a_task, 2, programs.attach_blocking) == ip
             assert len(job(programs.nodes)) == 3
+            eventually_sync(lambda: ip not in job(programs.nodes) and job(programs.status, ip) == "IDLE", 120)
+            keys = job(programs.in_a_task, 2, programs.produce_blocking, "drained")
+            assert job(programs.nodes)[ip]["memory"]["used_bytes"] > 8 << 20
+            job(programs.preempt, ip)
+            eventually_sync(lambda: job(programs.status, ip) == "DEAD", 120)
         finally:
             cluster.remove(2)
+        assert job(programs.consume, None, "drained") == keys
         assert job(on, 1, programs.produce, None, "after") == job(programs.consume, None, "after")
 
     def test_the_token_and_its_key_show_nowhere(self, cluster, job, running):
