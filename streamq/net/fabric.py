@@ -54,7 +54,7 @@ def _rdma_nics() -> list[str]:
 
 @cache
 def load() -> ModuleType:
-    """Importing it opens no socket."""
+    """Importing it opens no port."""
     try:
         with _defaults(MC_LOG_LEVEL="ERROR"):
             return importlib.import_module("mooncake.engine")

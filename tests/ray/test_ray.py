@@ -124,7 +124,7 @@ class TestRunning:
             assert len(job(programs.nodes)) == 3
             eventually_sync(lambda: ip not in job(programs.nodes) and job(programs.status, ip) == "IDLE", 120)
             keys = job(programs.in_a_task, 2, programs.produce_blocking, "drained")
-            assert job(programs.nodes)[ip]["memory"]["used_bytes"] > 8 << 20
+            eventually_sync(lambda: job(programs.nodes)[ip]["memory"]["used_bytes"] > 8 << 20)
             job(programs.preempt, ip)
             eventually_sync(lambda: job(programs.status, ip) == "DEAD", 120)
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import struct
 import threading
 
@@ -26,12 +27,21 @@ def _pooled(thread):
     return "AnyIO" in thread.name or thread.name == "streamq-copy"
 
 
+def _is_for_logs(fd):
+    """Mooncake brings a Go runtime, whose thread opens a socket for journald some time after the import, for good."""
+    borrowed = socket.socket(fileno=fd)
+    try:
+        return (borrowed.family, borrowed.type) == (socket.AF_UNIX, socket.SOCK_DGRAM)
+    finally:
+        borrowed.detach()
+
+
 def resources():
     """This process's threads, sockets and engines. Pooled threads are not a test's to end."""
     found = {("thread", thread.name, thread.ident) for thread in threading.enumerate() if not _pooled(thread)}
     for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):
+        with contextlib.suppress(OSError):
+            if (target := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:") and not _is_for_logs(int(fd)):
                 found.add(("descriptor", target))
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
