@@ -41,7 +41,6 @@ async def test_a_pause_of_the_catalog_costs_no_sample_no_lease_and_no_patient_ca
     assert "absent" not in head.log.read_text() and "lost the catalog" not in store.log.read_text()
 
 
-@pytest.mark.parametrize("runtime", ["npu"], indirect=True)
 async def test_a_paused_store_brings_back_what_is_still_wanted_and_nothing_else(rig, cluster):
     head, store = await cluster.start(1, node_timeout=BRIEF_S / 2, rejoin_timeout=0.5, memory="4MiB", spill_dir=True)
     near, other = await cluster.streams(
