@@ -92,10 +92,10 @@ def test_options_come_from_the_environment_and_a_get_may_exceed_memory(monkeypat
     monkeypatch.setenv("STREAMQ_SPILL_DIR", str(tmp_path))
     tq.init()
     for row in range(40):
-        tq.kv_put(str(row), "p", {"x": torch.full((65536,), row, dtype=torch.int32)})
+        tq.kv_put(str(row), "p", {"x": torch.full((65536,), float(row))})
     assert any(path.is_file() and path.stat().st_size for path in tmp_path.rglob("*"))
     got = tq.kv_batch_get(list(map(str, range(40))), "p")["x"]
-    assert torch.equal(got.values(), torch.arange(40, dtype=torch.int32).repeat_interleave(65536))
+    assert torch.equal(got.values(), torch.arange(40.0).repeat_interleave(65536))
 
 
 def test_a_data_directory_makes_partitions_durable(tmp_path):
@@ -173,7 +173,7 @@ import itertools, streamq, torch
 from streamq.compat import transfer_queue as tq
 try:
     for key in map(str, itertools.count()):
-        tq.kv_put(key, "train", {"x": torch.zeros(1 << 18)})
+        tq.kv_put(key, "train", {"x": torch.rand(1 << 18)})
 except streamq.CapacityError:
     tq.kv_put("0", "train", tag={"status": "failure"})
     print(len(tq.kv_list()["train"]))

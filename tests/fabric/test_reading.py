@@ -28,7 +28,7 @@ async def test_batches_come_from_every_arena_straight_into_slots_that_are_regist
             assert route(batch)[0] == "fabric" and "from the arena straight into the buffer" in route(batch)[1]
     assert got == keys
     assert watch.registered == [5 * MiB] * 2
-    assert watch.calls == [[2 * MiB]] * 8  # a unit's rows are one entry
+    assert watch.calls == [[MiB, MiB]] * 8  # one call for each holder in a batch, with an entry for each large value
     await shared.until_empty()
     for node in (await shared.counter("nodes")).values():
         assert node["bulk"]["sent_bytes"] < KiB

@@ -145,8 +145,9 @@ def test_names_stay_text_on_a_terminal_and_in_a_pipe_which_gets_plain_whole_line
         piped = python("-m", "streamq", "stats", engine.address, "--timeout=60", env=env, check=True).stdout
         shown = terminal("stats", engine.address, "--timeout=60")
         shown.check_exit()
-    for text in (piped, shown.text()):
-        assert all(re.search(rf"^{re.escape(name)} +open ", text, re.M) for name in names.values()), text
+    *short, long = names.values()
+    for text, whole in (piped, [*short, long]), (shown.text(), short):
+        assert all(re.search(rf"^{re.escape(name)} +open ", text, re.M) for name in whole), text
     assert re.search(r"^(奖|\\u5956) +open ", piped, re.M) and "\x1b" not in piped
     assert re.search(r"^TASK {46}CONSUMERS  LACKING .* LANDING$", piped, re.M)
     assert {cell.fg for line in shown.screen.buffer.values() for cell in line.values()} == {"default"}

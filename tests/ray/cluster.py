@@ -41,7 +41,7 @@ class RayCluster:
     def add(self, number):
         """Start a node, and return when Ray has it. Node 0 is the head.
 
-        Some of Ray's waits at its start cannot be set, and a loaded machine can miss them.
+        Some of Ray's waits at its start cannot be set, and a loaded machine can miss them. It then exits or hangs.
         """
         log = self.directory / f"node{number}.log"
         assert self._start(number, log) or self._start(number, log), log.read_text()
@@ -60,9 +60,10 @@ class RayCluster:
                 stdout=output,
                 stderr=output,
             )
-        eventually_sync(
-            lambda: "--block" in log.read_text() or node.poll() is not None, timeout=300, explain=log.read_text
-        )
+        try:
+            eventually_sync(lambda: "--block" in log.read_text() or node.poll() is not None, timeout=120)
+        except AssertionError:
+            self.remove(number)
         return node.poll() is None
 
     def remove(self, number):
