@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from streamq.client.batch.batch import Batch, Chunk, Shared
     from streamq.client.batch.dense import Packed, Padded
     from streamq.client.batch.ragged import Ragged
+    from streamq.client.batch.splits import Ranges
     from streamq.client.client import Client, connect, start
     from streamq.client.consume.batches import BatchStream
     from streamq.client.read.slots import Buffers
@@ -60,6 +61,7 @@ __all__ = [
     "ProducerFailed",
     "ProtocolError",
     "Ragged",
+    "Ranges",
     "SampleLost",
     "SampleNotFound",
     "SchemaError",

@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -185,8 +185,9 @@ class Stream:
         *,
         into: torch.Tensor | None = None,
         copy: bool = True,
+        ranges: Mapping[Any, slice | Sequence[slice]] | None = None,
     ) -> Batch:
-        return Batch(self._portal.call(self._twin._get(keys, fields, slot_for(into, copy), copy)))
+        return Batch(self._portal.call(self._twin._get(keys, fields, slot_for(into, copy), copy, ranges)))
 
     def scan(self, fields: Iterable[str] | None = None, *, batch_size: int = SCAN_BATCH_SIZE) -> Iterator[Batch]:
         return self._portal.iterate(scan(self._twin._channel, self._twin._read, fields, batch_size, Batch))

@@ -16,6 +16,7 @@ from streamq.client.archive import calls as archive
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.contents import Contents
 from streamq.client.batch.inside import Field, check_fields
+from streamq.client.batch.splits import check_ranges, sliced
 from streamq.client.connection.channel import Opened
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.batches import BatchStream
@@ -34,7 +35,7 @@ from streamq.client.write.reserve import Spec, as_blanks, reservation
 from streamq.client.write.streaks import Streaks
 from streamq.client.write.submit import Submitter
 from streamq.devices import cards_in_use
-from streamq.errors import SchemaError, Whole
+from streamq.errors import SampleNotFound, SchemaError, Whole
 from streamq.protocol import messages as p
 
 _FAIL_PATIENCE_S = 1.0  # how long `fail` waits for submitted puts, which a full engine may hold up
@@ -204,9 +205,13 @@ class Stream:
         *,
         into: torch.Tensor | None = None,
         copy: bool = True,
+        ranges: Mapping[Any, slice | Sequence[slice]] | None = None,
     ) -> Batch:
-        """Read samples outside any task, in the order asked. Without `fields`, those that all of them have."""
-        return Batch(await self._get(keys, fields, slot_for(into, copy), copy))
+        """Read samples outside any task, in the order asked. Without `fields`, those that all of them have.
+
+        `ranges` has, for some fields, the slice of each row's first dimension to read: one, or one for each key.
+        """
+        return Batch(await self._get(keys, fields, slot_for(into, copy), copy, ranges))
 
     def scan(
         self, fields: Iterable[str] | None = None, *, batch_size: int = SCAN_BATCH_SIZE
@@ -404,11 +409,17 @@ class Stream:
             yield tensors
 
     async def _get(
-        self, keys: Iterable[str], fields: Iterable[Field] | None, slot: Slot | None, copy: bool
+        self, keys: Iterable[str], fields: Iterable[Field] | None, slot: Slot | None, copy: bool, ranges: object = None
     ) -> Contents:
         names, wanted = (None, None) if fields is None else check_fields(fields)
         request = p.Get(0, self.name, check.check_names(keys, "key"), names)
-        return cast(Contents, await read(self._channel, self._context.reader, request, slot, copy, wanted=wanted))
+        bounds = {} if ranges is None else check_ranges(ranges, wanted or names, len(request.keys))
+        request.ranges, request.ranged = {name: bounds[name] for name in bounds if type(name) is str}, bool(bounds)
+        options = {"wanted": wanted, "layouts": {name: sliced(some) for name, some in bounds.items()}}
+        contents = cast(Contents, await read(self._channel, self._context.reader, request, slot, copy, **options))
+        if request.keys and (absent := [name for name in bounds if name not in contents.columns]):
+            raise SampleNotFound(f"ranges= names the field {absent[0]!r}, which not all of these samples have")
+        return contents
 
     async def _read(self, request: p.Call) -> Contents | None:
         return await read(self._channel, self._context.reader, request, None, True)

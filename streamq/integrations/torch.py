@@ -210,7 +210,7 @@ class StreamLoader(_Source):
             raise UsageError(f"a StreamLoader takes a StreamDataset, not a {type(dataset).__qualname__}")
         if fixed := [name for name in (*_FIXED, "persistent_workers") if options.pop(name, None)]:
             raise UsageError(f"a StreamLoader takes no {fixed[0]}=: the stream forms the batches, once per iteration")
-        if num_workers > 1 and (dataset._options.get("world_size") or dataset._options.get("replica_size")):
+        if num_workers > 1 and any(map(dataset._options.get, ("world_size", "replica_size", "cp_size"))):
             raise UsageError("a rank is one consumer, and each worker would be another: use num_workers=1")
         if num_workers < 1:
             raise UsageError("a StreamLoader needs a worker: with none, iterate over the dataset itself")

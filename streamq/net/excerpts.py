@@ -8,9 +8,7 @@ from functools import lru_cache
 
 from streamq.errors import ProtocolError
 from streamq.net.frames import Opened
-from streamq.units.format import Kind, Layout, UnitView, checked_bounds, layout_of, parse_layout
-
-_TENSORS = (Kind.SCALAR, Kind.RAGGED, Kind.LEAVES, Kind.CARD_LEAVES)
+from streamq.units.format import TENSOR_KINDS, Layout, UnitView, checked_bounds, layout_of, parse_layout
 
 
 @lru_cache(maxsize=1024)
@@ -34,12 +32,12 @@ class Cutting:
         self.table = b"".join([table[first : first + count + 1] for first in firsts])
         self.spans = [(table[first], table[first + count]) for first in firsts]
         pairs = zip(self.layout.columns, self.spans, strict=True)
-        self.tensor_bytes: int = sum([end - start for column, (start, end) in pairs if column.kind in _TENSORS])
+        self.tensor_bytes: int = sum([end - start for column, (start, end) in pairs if column.kind in TENSOR_KINDS])
 
     def cells(self, inline: bool) -> bytearray:
         pairs = zip(self.layout.columns, self.spans, strict=True)
         return bytearray().join(
-            [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in _TENSORS]
+            [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in TENSOR_KINDS]
         )
 
 
@@ -65,7 +63,7 @@ class ExcerptView:
         for index, column in enumerate(self.layout.columns):
             start, end = checked_bounds(list(self.span(index)), 1, self._nbytes)
             self._shifts.append(at - start)
-            at += (end - start) * (opened.inline or column.kind not in _TENSORS)
+            at += (end - start) * (opened.inline or column.kind not in TENSOR_KINDS)
         if at != len(self.memory):
             raise ProtocolError("malformed excerpt: its table and its cells disagree")
 
@@ -74,7 +72,7 @@ class ExcerptView:
         return self.table[column * self.stride], self.table[(column + 1) * self.stride - 1]
 
     def has_cells(self, column: int) -> bool:
-        return self._inline or self.layout.columns[column].kind not in _TENSORS
+        return self._inline or self.layout.columns[column].kind not in TENSOR_KINDS
 
     def bounds(self, column: int, row: int, count: int) -> list[int]:
         first, shift = column * self.stride + row, self._shifts[column]

@@ -31,6 +31,7 @@ class Grant(msgspec.Struct, array_like=True):
 
     fieldsets: list[list[str]]
     excerpts: list[Excerpt]
+    ranged: bool = False  # the reader will pull only some of the tensors' bytes
 
 
 class Open(Message):

@@ -80,6 +80,7 @@ class Source(NamedTuple):
     pool: Pool | None = None
     remote: Remote | None = None
     narrow: Narrow | None = None
+    sparse: Any = None  # the `SparseUnit` whose memory this is. A driver is given only ranges that have been read
 
 
 class Target(NamedTuple):

@@ -20,16 +20,20 @@ _NEEDS = {
     "batches_per_version": "max_staleness",
     "rank": "world_size",
     "replica_rank": "replica_size",
+    "cp_rank": "cp_size",
+    "cp_split": "cp_size",
+    "cp_size": "cp_split",
 }
 _OF_THE_TASK = (
     "group_by", "group_size", "group_deadline", "group_policy", "length_field", "max_staleness", "on_stale",
     "selector", "selector_options", "seed", "max_uses", "capacity", "world_size", "replica_size", "drop_last",
+    "cp_size", "cp_split",
 )  # fmt: skip
 _OF_RANKS = ("batch_size", "max_tokens", "max_attempts")
 
 
 def has_ranks(options: ConsumeOptions) -> bool:
-    return options.world_size is not None or options.replica_size is not None
+    return options.world_size is not None or options.replica_size is not None or options.cp_size is not None
 
 
 def bounds_staleness(options: ConsumeOptions) -> bool:
@@ -47,7 +51,7 @@ def checked(options: ConsumeOptions) -> ConsumeOptions:
     for name, other in _NEEDS.items():
         if _given(options, name) and not _given(options, other):
             raise UsageError(f"{name}={getattr(options, name)!r} needs {other}= as well")
-    for name, bound in (("rank", "world_size"), ("replica_rank", "replica_size")):
+    for name, bound in (("rank", "world_size"), ("replica_rank", "replica_size"), ("cp_rank", "cp_size")):
         index, count = getattr(options, name), getattr(options, bound)
         if count is not None and (index is None or index >= count):
             raise UsageError(f"{bound}={count} needs a {name} from 0 to {count - 1}, not {index}")
@@ -65,7 +69,7 @@ def checked(options: ConsumeOptions) -> ConsumeOptions:
     if options.capacity is not None and (size is None or options.capacity < size):
         raise UsageError(f"capacity={options.capacity} might never hold a batch: give a batch_size that is no larger")
     if options.max_wait is not None and (has_ranks(options) or options.drop_last):
-        raise UsageError("max_wait= gives short batches, so it cannot go with drop_last=, world_size= or replica_size=")
+        raise UsageError("max_wait= gives short batches, so it cannot go with drop_last=, world_size= or other ranks")
     if options.seed is not None and options.selector in ("fifo", "local"):
         raise UsageError(f"seed= does nothing for selector={options.selector!r}: choose 'uniform' or 'priority'")
     return msgspec.structs.replace(options, batch_size=size)

@@ -32,6 +32,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS_MAX)]
 Keys = Annotated[list[Name], msgspec.Meta(min_length=1)]
 Tags = dict[str, Any]
+Bounds = tuple[int | None, int | None]  # of a slice
 # Marks a key-value table, in which a field's rows may differ in kind and dtype. Both values are stored, and mean that.
 Loose = Literal["kinds", "dtypes"]
 
@@ -216,6 +217,8 @@ class Get(Call):
     if_common: bool = False  # leave out the fields that some sample lacks
     scan: int = 0  # whose page the keys are on
     unfinal: bool = False  # also read what an `Update` has hidden
+    ranges: dict[Name, Annotated[list[Bounds], msgspec.Meta(min_length=1)]] = {}  # for all the keys, or for each
+    ranged: bool = False  # as in `Plan`
 
 
 class Scan(Call):
@@ -510,6 +513,9 @@ class ConsumeOptions(msgspec.Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, msgspec.Meta(gt=0, le=65536)] | None = None
     replica_rank: Count | None = None
     replica_size: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
+    cp_rank: Count | None = None
+    cp_size: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
+    cp_split: Literal["contiguous", "zigzag"] | None = None
     max_staleness: Count | None = None
     on_stale: Literal["drop", "keep"] = "drop"
     selector: Name = "fifo"
@@ -753,6 +759,7 @@ class Chunked(msgspec.Struct, array_like=True):
     sealed: bool
     runs: list[int]  # for each run of chunks with one length and one version: where it ends, and that length
     versions: list[int | None]  # of each run
+    left_out: tuple[Count, Count] = (0, 0)  # items before the first piece and after the last, which no range has
 
 
 def chunks_in(runs: Sequence[int], versions: Sequence[int | None], start: int = 0) -> Iterator[tuple[int, int, Any]]:
@@ -781,6 +788,7 @@ class Plan(Message, frozen=True):  # type: ignore[misc]  # msgspec allows what d
     holders: list[Holder] = []  # of the units that are `AtNode`, which come last
     stored: list[int] = []  # for the reader's store: the ids of its own units, which come first
     readers: int = 1  # on the reader's node, that get these same samples
+    ranged: bool = False  # its reader wants only ranges of some rows, so it fetches what it needs of them
 
 
 class Lost(Message):

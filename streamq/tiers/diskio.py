@@ -21,7 +21,7 @@ from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 from streamq.tiers.checksums import Check, block_sums, checksum, is_intact
 from streamq.units.cut import join
 from streamq.units.format import ALIGN, UnitView, table_at
-from streamq.units.place import SUMMED_BYTES, Place
+from streamq.units.place import BY_BLOCK_BYTES_MIN, STRIPE, SUMMED_BYTES, Place
 from streamq.units.stripes import checksums as stripe_checksums
 from streamq.units.stripes import stripes_of
 
@@ -103,9 +103,16 @@ def write_units(
 
 
 def _place_of(unit: memoryview, segment: int, offset: int) -> Place:
-    if (stripes := stripes_of(unit)) or len(unit) <= SUMMED_BYTES:
+    stripes = stripes_of(unit)
+    if len(unit) <= max(BY_BLOCK_BYTES_MIN * (len(stripes) // STRIPE.size), SUMMED_BYTES):
         return Place(segment, offset, len(unit), checksum(unit), stripes=stripes)
-    return Place(segment, offset, len(unit), 0, sums=block_sums(unit))
+    return Place(segment, offset, len(unit), 0, sums=block_sums(unit), stripes=stripes)
+
+
+def read_into(path: str, memory: memoryview, at: int) -> int:
+    """Whole blocks, unchecked. Returns how many bytes there were."""
+    with _opened(path, os.O_RDONLY) as fd:
+        return _read(fd, memory, at)
 
 
 def read_units(path: str, places: Sequence[Place], memory: memoryview, turn: Turn = _NO_WAIT) -> list[bool]:
@@ -240,8 +247,7 @@ def _intact_stripes(path: str, place: Place, shift: int) -> Place | None:
 def _salvage(path: str, memory: memoryview, at: int) -> int:
     """Read, with zeros for the blocks that cannot be. Returns how far the file goes."""
     try:
-        with _opened(path, os.O_RDONLY) as fd:
-            return _read(fd, memory, at)
+        return read_into(path, memory, at)
     except FileNotFoundError:
         return 0
     except OSError as error:

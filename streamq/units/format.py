@@ -42,6 +42,9 @@ class Kind(enum.IntEnum):
     CARD_LEAVES = 7  # likewise, of those that were put from a card
 
 
+TENSOR_KINDS = (Kind.SCALAR, Kind.RAGGED, Kind.LEAVES, Kind.CARD_LEAVES)  # a reader needs the others to find these
+
+
 class Column(NamedTuple):
     name: str
     kind: Kind
@@ -87,6 +90,12 @@ def table_offset(layout_bytes: int) -> int:
 def table_at(memory: memoryview) -> int:
     """Where a unit's header says that its layout ends, and its table begins."""
     return table_offset(HEADER.unpack_from(memory)[4]) if len(memory) >= HEADER.size else 0
+
+
+def table_end(memory: memoryview) -> int:
+    """Of a unit that has a whole header."""
+    _, _, columns, rows, layout_bytes, _ = HEADER.unpack_from(memory)
+    return table_offset(layout_bytes) + 8 * int(columns * (rows + 1))
 
 
 def checked_bounds(bounds: list[int], count: int, nbytes: int) -> list[int]:

@@ -17,6 +17,7 @@ from streamq.sizes import KiB
 from streamq.units.format import ALIGN
 
 SUMMED_BYTES = 64 * KiB  # for each of `Place.sums`
+BY_BLOCK_BYTES_MIN = 256 * KiB  # in an average stripe. Less is not worth reading a part of
 STRIPE = struct.Struct("<IIQQ")  # the place's rows up to its end, its first row in the stored unit, length, checksum
 _STRIPE_ROWS_MAX = 1 << 16
 
@@ -30,7 +31,7 @@ class Place(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_default
     nbytes: _Bytes
     checksum: int  # XXH3-64 of all the bytes, unless there are `sums`
     kept: list[int] | None = None  # which of the unit's rows this copy has, if not all
-    sums: bytes = b""  # XXH3-64 of each `SUMMED_BYTES`, for a large unit with no stripes
+    sums: bytes = b""  # XXH3-64 of each `SUMMED_BYTES`, for a unit of large rows
     stripes: bytes = b""  # a `STRIPE` for each
     partial: bool = False  # it stands for just those stripes: the others are damaged, or not wanted
 
@@ -49,6 +50,11 @@ class Place(msgspec.Struct, array_like=True, frozen=True, gc=False, omit_default
     def unit_bytes(self) -> int:
         """What it needs in memory, at most."""
         return min(sum(memoryview(self.stripes).cast("Q")[1::3]), self.nbytes) if self.partial else self.nbytes
+
+    @property
+    def by_block(self) -> bool:
+        """Whether a reader of ranges gains by reading only the blocks that have them."""
+        return bool(self.sums) and not self.partial and self.nbytes >= BY_BLOCK_BYTES_MIN
 
     @property
     def stripe_count(self) -> int:

@@ -19,6 +19,7 @@ from streamq.client.batch.dense import Packed, Padded
 from streamq.client.batch.gather import Gathered, values_of
 from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Values
+from streamq.client.batch.splits import Ranges
 from streamq.errors import LeaseExpired, SampleNotFound, SchemaError, UsageError, name_some
 from streamq.paths.router import Choice
 from streamq.protocol.messages import chunks_in
@@ -148,10 +149,20 @@ class BatchBase:
             for entry in self._contents.plan.chunks
             if entry.column == name
         }
+        ranges = self._ranges(name)
         return [
-            chunked[row] if row in chunked else [Chunk(0, _length(self[name][row]) if valid else 0, version)]
+            chunked[row]
+            if row in chunked
+            else [Chunk(0, ranges[row].length if ranges else _length(self[name][row]) if valid else 0, version)]
             for row, (valid, version) in enumerate(zip(self.valid(name).tolist(), self.versions, strict=True))
         ]
+
+    def ranges(self, name: Any) -> list[Ranges]:
+        """For a field that was read by `ranges=` or `cp_fields=`: each row's whole length, and the positions it has."""
+        self._check(name)
+        if (ranges := self._ranges(name)) is None:
+            raise UsageError(f"field {name!r} was read whole: it is in neither ranges= nor cp_fields=")
+        return ranges
 
     def sealed(self, name: Any) -> list[bool]:
         """Whether each row's value is complete. One that was put whole is."""
@@ -237,6 +248,14 @@ class BatchBase:
         if isinstance(column := self._contents.columns[name], Values):
             return [value is not None for value in self._column(name)]
         return [column.shapes.get(row, ()) is not None for row in range(len(self._contents.plan.keys))]
+
+    def _ranges(self, name: Any) -> list[Ranges] | None:
+        if not isinstance(self._contents, Gathered):
+            self._column(name)
+            return getattr(self._contents.columns[name], "ranges", None)
+        parts = {part: part._ranges(name) for part in dict(self._contents.rows) if name in part}
+        rows = [some[row] for part, row in self._contents.rows if (some := parts.get(part))]
+        return rows if len(rows) == len(self._contents.rows) else None
 
     def _part(self, rows: Iterable[int]) -> Self:
         return type(self)(Gathered([(self, row) for row in rows], self.fields, {}, self), self._lease)

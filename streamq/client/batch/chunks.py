@@ -119,7 +119,7 @@ def _join_tensors(name: str, column: Tensors, folding: _Folding) -> None:
     column.tables = array("q", column.bounds).tobytes()
 
 
-class _SharedTensors(Tensors):
+class SharedTensors(Tensors):
     """Only the distinct values land. The tables are their offsets, and then the rows'."""
 
     __slots__ = ("_distinct", "_index")
@@ -184,7 +184,7 @@ def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors]
             column = read_column(name, kind, dtype, folding.pieces, units)
             assert isinstance(column, Tensors)
             _join_tensors(name, column, folding)
-            columns[name] = _SharedTensors(column, folding.index) if len(folding.cuts) <= len(plan.keys) else column
+            columns[name] = SharedTensors(column, folding.index) if len(folding.cuts) <= len(plan.keys) else column
         else:
             columns[name] = _FoldedValues(name, folding, units)
     return columns, indexes

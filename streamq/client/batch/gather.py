@@ -27,6 +27,8 @@ class Part(Protocol):
 
     def _valid(self, name: Any) -> list[bool]: ...
 
+    def _ranges(self, name: Any) -> list[Any] | None: ...
+
 
 Row = tuple[Part, int]
 

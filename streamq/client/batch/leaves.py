@@ -58,6 +58,17 @@ class Units(list[Opened]):
         return span
 
 
+def stored_span(span: Span) -> Span:
+    """Where its bytes are, narrow or not."""
+    source, offset, nbytes = span
+    if source.narrow is None:
+        return span
+    base, start, narrow, dtype = source.narrow
+    if offset % WIDTHS[dtype] or nbytes % WIDTHS[dtype]:
+        raise ProtocolError("malformed unit: a narrow value is not of its field's dtype")
+    return base, start + stored_bytes(offset, dtype, narrow), stored_bytes(nbytes, dtype, narrow)
+
+
 def _indexes(unit: Opened, name: str, row: int, count: int) -> list[list[Entry]]:
     view, column = unit[0], unit[0].layout.apart[name, Kind.INDEX]
     bounds, cells = view.bounds(column, row, count), view.cells(column, row, count)

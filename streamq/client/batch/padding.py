@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from streamq.client.batch.dense import Packed, Padded
 from streamq.client.batch.leaves import Span
 from streamq.client.batch.padding_options import INT32_MAX, Layout
+from streamq.client.batch.ranges import CutArrays, Cutting, CutValues
 from streamq.client.batch.resolve import Cutter, TensorAt, Tensors, Values, literal
 from streamq.errors import CapacityError, ProtocolError, SchemaError, name_some
 from streamq.protocol.messages import Plan
@@ -30,14 +32,14 @@ _FILLER_BYTES = 256 * KiB
 class _Laid(Tensors):
     """A ragged column, rearranged. A row is `outer` runs of `length * inner` elements, which padding keeps apart."""
 
-    __slots__ = ("_after", "_before", "_inner", "_layout", "_lengths", "_name", "_outer", "_pad", "_width")
+    __slots__ = ("_after", "_before", "_inner", "_layout", "_lengths", "_name", "_outer", "_padding", "_width")
 
     def __init__(self, name: str, column: Tensors, layout: Layout, keys: list[str]) -> None:
         super().__init__(column.dtype)
-        self._name, self._layout, self.shapes = name, layout, column.shapes
+        self._name, self._layout, self.shapes, self.ranges = name, layout, column.shapes, column.ranges
         self._measure(column.row_shapes(), keys)
         self._outer, self._inner = math.prod(self._before), math.prod(self._after) * self.dtype.itemsize
-        self._pad = _filler(name, self.dtype, layout.pad_value, repr(layout.pad_value))
+        self._padding = _padding(name, self.dtype, layout.pad_value)
         cutter = Cutter(column.row_spans())
         (self._lay_padded if layout.layout == "padded" else self._lay_packed)(cutter, keys)
         self.nbytes = sum(span[2] for span in self.spans)
@@ -120,9 +122,10 @@ class _Laid(Tensors):
                 self.spans += [span for row in runs for span in row[index]] + padding
         self.tables = np.array(list(accumulate(lengths, initial=0)), np.int32).tobytes()
 
-    def _padding(self, nbytes: int) -> list[Span]:
-        whole, rest = divmod(nbytes, _FILLER_BYTES)
-        return [self._pad] * whole + ([(self._pad[0], 0, rest)] if rest else [])
+
+def _padding(name: str, dtype: torch.dtype, value: float) -> Callable[[int], list[Span]]:
+    pad = _filler(name, dtype, value, repr(value))
+    return lambda nbytes: [pad] * (nbytes // _FILLER_BYTES) + [(pad[0], 0, rest := nbytes % _FILLER_BYTES)] * bool(rest)
 
 
 @lru_cache(maxsize=32)
@@ -174,14 +177,29 @@ def _as_tensors(name: str, column: Values, keys: list[str]) -> Values | Tensors:
     return tensors
 
 
-def lay_out(plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[str, Layout]) -> None:
+def lay_out(
+    plan: Plan, columns: dict[str, Values | Tensors], layouts: Mapping[str, Layout], indexes: dict[str, list[int]]
+) -> None:
+    """Cut and rearrange the columns. `indexes` is as in `Contents`."""
     blank = {name for name, kind, _ in plan.columns if kind == Kind.NONE}
     arrays = {name for name, _, dtype in plan.columns if dtype == ARRAYS}
     for name, layout in layouts.items():
-        if (column := columns.get(name)) is None or name in blank:
+        if (column := columns.get(name)) is None:
             continue
+        stays_ragged = layout.layout == "ragged"
         if name in arrays and isinstance(column, Values):
-            column = _as_tensors(name, column, plan.keys)
+            with contextlib.suppress(*[SchemaError] * stays_ragged):  # arrays of several dtypes are cut as values
+                column = _as_tensors(name, column, plan.keys)
+        if layout.cut is not None:
+            cutting, index = Cutting(name, plan, layout), indexes.pop(name, None)
+            if isinstance(column, Values):
+                columns[name] = CutValues(column, cutting)
+            else:
+                column, indexes[name] = cutting.tensors(column, index, _padding(name, column.dtype, layout.pad_value))
+                columns[name] = CutArrays(column) if isinstance(columns[name], Values) and stays_ragged else column
+            layout = cutting.layout
+        if stays_ragged or name in blank:
+            continue
         if isinstance(column, Tensors) and column.bounds is not None:
             columns[name] = _Laid(name, column, layout, plan.keys)
         elif layout.named and not column.is_blank:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -14,6 +14,9 @@ INT32_MAX = (1 << 31) - 1
 
 _Form = Literal["ragged", "padded", "packed"]
 _Side = Literal["right", "left"]
+Windows = tuple[range, ...]  # of one row, in order
+Cut = Callable[[str, list[str], list[int], "Layout"], tuple[list[Windows], "Layout"]]
+"""From a field, its keys, its rows' lengths and its layout: what to keep of each row, and the layout of that."""
 
 
 class LayoutOptions(TypedDict, total=False):
@@ -37,6 +40,7 @@ class Layout(NamedTuple):
     pad_multiple: int = 1
     pad_side: str = "right"
     seq_dim: int = 0
+    cut: Cut | None = None
 
 
 def take_layouts(fields: Sequence[Any], options: dict[str, Any]) -> dict[str, Layout]:

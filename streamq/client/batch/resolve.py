@@ -115,7 +115,7 @@ class _Outlining(ValueCodec):
 class Tensors:
     """A column of tensors, as the spans whose concatenation it is."""
 
-    __slots__ = ("at", "bounds", "dtype", "nbytes", "shapes", "spans", "tables", "tables_at")
+    __slots__ = ("at", "bounds", "dtype", "nbytes", "ranges", "shapes", "spans", "tables", "tables_at")
     is_blank = False
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -125,6 +125,7 @@ class Tensors:
         self.shapes: dict[int, Sequence[int] | None] = {}  # of rows that are None, or may not be 1-D
         self.bounds: list[int] | None = None  # in elements; None for 0-d tensors
         self.tables = b""  # what lands beside the values, such as their offsets
+        self.ranges: list[Any] | None = None  # of each row, if it was cut
         self.at = self.tables_at = 0  # where both are in the target
 
     def row_shapes(self) -> list[Sequence[int] | None]:

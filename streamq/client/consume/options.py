@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import torch
 from streamq.client import arguments as check
 from streamq.client.batch.inside import Field, check_fields
 from streamq.client.batch.padding_options import LayoutOptions, take_layouts
+from streamq.client.batch.splits import split
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.consume.cursor import Cursor
 from streamq.client.consume.prefetcher import Prefetcher
@@ -53,6 +54,10 @@ class ConsumeOptions(LayoutOptions, total=False):
     world_size: int | None
     replica_rank: int | None
     replica_size: int | None
+    cp_rank: int | None
+    cp_size: int | None
+    cp_split: Literal["contiguous", "zigzag"] | None
+    cp_fields: Sequence[Field] | None
     max_staleness: int | None
     on_stale: Literal["drop", "keep"]
     selector: str
@@ -90,11 +95,13 @@ def open_cursor(
     options |= {"fields": names, "slots": into and len(into)}
     if (layouts := take_layouts(wanted or names, options)) and not copy:
         raise UsageError("a padded or packed layout is made by copying, and copy=False does not: give one of them")
+    cp_fields = options.pop("cp_fields", None)
     try:
         options["selector_options"] = check.check_tags(options.get("selector_options")) or {}
         vendor = card.vendor.kind if card else None
         request = p.Consume(0, stream, checked(msgspec.convert(options, p.ConsumeOptions)), vendor)
         p.frame(request)
+        split(layouts, cp_fields, wanted or names, request.options)
     except (msgspec.ValidationError, OverflowError, UnicodeError, UsageError) as error:
         raise UsageError(f"bad option for consume() on stream {stream!r}: {error}") from None
 

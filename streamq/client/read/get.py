@@ -11,6 +11,7 @@ from streamq.client.batch.contents import Contents
 from streamq.client.connection.link import Hold
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import in_thread
+from streamq.client.read.from_disk import Unreadable
 from streamq.client.read.from_nodes import Grants, open_ahead
 from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
@@ -68,6 +69,9 @@ async def read(
                 hold.end()
                 raise
         except StreamqError as error:
+            if isinstance(error, Unreadable) and isinstance(request, p.Get) and request.ranged:
+                request.ranged = False  # the engine loads the units, and so finds out if they are damaged
+                continue
             question = recovery.question(error)
             if not recovery.should_retry(error, question and await channel.call(question)):
                 raise

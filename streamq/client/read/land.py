@@ -20,7 +20,7 @@ from streamq.client.batch.resolve import Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
 from streamq.client.read.collector import CollectorPaused
-from streamq.client.read.from_disk import read_spilled
+from streamq.client.read.from_disk import read_blocks, read_spilled
 from streamq.client.read.from_nodes import Grants, open_excerpts
 from streamq.client.read.leaves import LeafLanding
 from streamq.client.read.slots import Slot
@@ -120,7 +120,7 @@ class Reader:
             units = _open(plan, link.arena.protected, spilled)
             for _, source in units:
                 hold.until_collected(source.memory)
-            return _reported(hold, self._view(link, plan, Units(units), wanted))
+            return _reported(hold, self._view(link, plan, Units(units), layouts, wanted))
         try:
             with CollectorPaused() if len(plan.pieces) >= _MANY_PIECES else nullcontext():
                 pinnable = link.arena if link.attached and slot is not None and slot.card else None
@@ -132,8 +132,15 @@ class Reader:
         finally:
             hold.end()
 
-    def _view(self, link: Link, plan: p.Plan, units: Units, wanted: Sequence[Field] | None) -> Contents:
-        columns, indexes = _columns(plan, units, wanted)
+    def _view(
+        self,
+        link: Link,
+        plan: p.Plan,
+        units: Units,
+        layouts: Mapping[str, Layout] | None,
+        wanted: Sequence[Field] | None,
+    ) -> Contents:
+        columns, indexes = _columns(plan, units, layouts, wanted)
         if units.any_leaves:
             leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None))
             leaves.widen_views(columns.values())
@@ -151,9 +158,7 @@ class Reader:
         wanted: Sequence[Field] | None,
     ) -> Contents:
         card, units, lanes = None if slot is None else slot.card, Units(near + far), self.router.lanes
-        columns, indexes = _columns(plan, units, wanted)
-        if layouts:
-            lay_out(plan, columns, layouts)
+        columns, indexes = _columns(plan, units, layouts, wanted)
         copies, nbytes = _arrange(columns)
         target = Target(CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
         repeats: list[Range] = []
@@ -214,13 +219,18 @@ class Reader:
 
 
 def _columns(
-    plan: p.Plan, units: Units, wanted: Sequence[Field] | None
+    plan: p.Plan, units: Units, layouts: Mapping[str, Layout] | None, wanted: Sequence[Field] | None
 ) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     columns, indexes = read_columns(plan, units)
     try:
-        return columns if wanted is None else select(columns, wanted, plan.keys), indexes
+        columns = columns if wanted is None else select(columns, wanted, plan.keys)
     except (KeyError, IndexError, TypeError) as error:
         raise ProtocolError(f"malformed unit: a value names a leaf that its row lacks ({error})") from error
+    if layouts:
+        lay_out(plan, columns, layouts, indexes)
+    if plan.ranged:
+        read_blocks(columns.values())
+    return columns, indexes
 
 
 def _merged(*choices: Choice) -> tuple[Choice, ...]:
@@ -239,12 +249,12 @@ def _reported(hold: Hold, contents: Contents) -> Contents:
 
 
 def _open(
-    plan: p.Plan, memory: memoryview, spilled: dict[int, memoryview], pinnable: ArenaMapping | None = None
+    plan: p.Plan, memory: memoryview, spilled: dict[int, Source], pinnable: ArenaMapping | None = None
 ) -> list[Opened]:
     sources = [
         Source("dram", memory[unit.offset : unit.offset + unit.nbytes], pinnable.pages(unit) if pinnable else None)
         if isinstance(unit, p.InArena)
-        else Source("dram", spilled[index])
+        else spilled[index]
         for index, unit in enumerate(plan.units)
         if not isinstance(unit, p.AtNode)
     ]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from streamq.client.batch.leaves import Span
+from streamq.client.batch.leaves import Span, stored_span
 from streamq.client.batch.resolve import Tensors, Values
-from streamq.errors import ProtocolError
 from streamq.paths.driver import CPU, Copy, Source, Target
 from streamq.paths.router import Choice
 from streamq.paths.shm import gather
 from streamq.sizes import round_up
 from streamq.units.copying import blank_bytes, run_all
 from streamq.units.format import ALIGN
-from streamq.units.leaves import BYTES, WIDTHS, casts
+from streamq.units.leaves import BYTES, casts
 from streamq.units.private_memory import HostPool
 
 Move = Callable[[list[Copy], Target], tuple[Choice, ...]]
@@ -82,15 +81,7 @@ class LeafLanding:
         return [(block, *place) for place in places], paths
 
     def _widen(self, copies: list[Copy], memory: memoryview) -> tuple[Choice, ...]:
-        stored: list[Span] = []
-        for source, offset, _, nbytes in copies:
-            assert source.narrow is not None
-            base, start, narrow, dtype = source.narrow
-            if offset % WIDTHS[dtype] or nbytes % WIDTHS[dtype]:
-                raise ProtocolError("malformed unit: a narrow value is not of its field's dtype")
-            stored.append(
-                (base, start + offset // WIDTHS[dtype] * WIDTHS[narrow], nbytes // WIDTHS[dtype] * WIDTHS[narrow])
-            )
+        stored = [stored_span((source, offset, nbytes)) for source, offset, _, nbytes in copies]
         far = [index for index, span in enumerate(stored) if span[0].remote is not None]
         fetched, paths = self._land([stored[index] for index in far])
         for index, span in zip(far, fetched, strict=True):

@@ -275,7 +275,8 @@ class Stream:
             if sample.chunked is not None and not request.scan:
                 sample.note_reader(peer, fields)
         borrowed = links.borrowed(self.table, samples, fields) if self.table.links or request.scan else None
-        return plan_read(request.id, samples, list(dict.fromkeys(fields)), schema, borrowed)
+        fields = list(dict.fromkeys(fields))
+        return plan_read(request.id, samples, fields, schema, borrowed, request.ranges, request.ranged)
 
     def clear_keys(self, keys: Sequence[str], fields: Sequence[str] | None) -> None:
         """A client's `delete`, of whole samples or of some fields."""

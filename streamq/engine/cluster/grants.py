@@ -38,7 +38,7 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
         if excerpt not in indexes:
             indexes[excerpt] = len(near) + len(spots)
             if source not in grants:
-                grants[source] = len(grants), Grant(fieldsets, [])
+                grants[source] = len(grants), Grant(fieldsets, [], plan.ranged and plan.readers == 1)
             holder, grant = grants[source]
             spots.append(p.AtNode(holder, len(grant.excerpts)))
             grant.excerpts.append(excerpt)

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ import msgspec
 
 from streamq.address import format_tcp
 from streamq.engine.node.fabric import Lender, Loan
-from streamq.engine.node.tiers.copies import NOWHERE, Copy
+from streamq.engine.node.tiers.copies import NO_ID, NOWHERE, Copy
 from streamq.engine.node.tiers.tiers import Tiers
 from streamq.engine.pins import Pin
 from streamq.errors import AuthError, ProtocolError, Replan, SampleLost, StreamqError
@@ -30,6 +31,7 @@ from streamq.net.excerpts import Cutting
 from streamq.net.records import DONTWAIT, Garbled, Records, pump
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, format_size
+from streamq.tiers.sparse import SparseUnit
 from streamq.units.format import UnitView
 
 _log = logging.getLogger(__name__)
@@ -93,6 +95,7 @@ class _Caller:
         self._pin: Pin[Copy] = server.tiers.inventory.pins.take(())
         self._loan: Loan | None = None
         self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
+        self._sparse: dict[int, tuple[Copy, SparseUnit]] = {}  # by excerpt: what is read from disk as it is pulled
 
     @property
     def pinned_bytes(self) -> int:
@@ -189,7 +192,7 @@ class _Caller:
         lender = self._server.lender
         if lender is not None and lender.transport.spec.kind != request.fabric:
             lender = None
-        reached = await self._reach(wanted, lender)
+        reached = await self._reach(wanted, lender, grant)
         memories, fieldsets = dict(reached), list(map(frozenset, grant.fieldsets))
         views = {copy: UnitView(memory) for copy, memory in memories.items()}
         cuttings: list[tuple[Copy, Cutting | None]] = []
@@ -199,12 +202,17 @@ class _Caller:
             row = row if copy.kept is None else _row_among(copy.kept, row, count)
             cuttings.append((copy, Cutting(views[copy], fieldsets[fieldset], row, count) if count else None))
             copy.was_read |= bool(count)
-        await self._send(self._describe(cuttings, memories, lender))
+        await self._send(self._describe(cuttings, memories, lender, grant.ranged))
 
     def _describe(
-        self, cuttings: list[tuple[Copy, Cutting | None]], memories: dict[Copy, memoryview], lender: Lender | None
+        self,
+        cuttings: list[tuple[Copy, Cutting | None]],
+        memories: dict[Copy, memoryview],
+        lender: Lender | None,
+        ranged: bool,
     ) -> f.Opened:
         inline = all(c for _, c in cuttings) and sum(c.tensor_bytes for _, c in cuttings if c) <= f.INLINE_BYTES_MAX
+        inline = inline and not ranged
         if lender is not None and not (inline := inline and all(copy.tail is None for copy, _ in cuttings)):
             self._loan = Loan(lender, [copy for copy, _ in cuttings])
         layouts: dict[bytes, int] = {}
@@ -222,20 +230,42 @@ class _Caller:
             self._let_go()
         return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
 
-    async def _reach(self, wanted: list[tuple[Copy, int, int]], lender: Lender | None) -> list[tuple[Copy, memoryview]]:
+    async def _reach(
+        self, wanted: list[tuple[Copy, int, int]], lender: Lender | None, grant: f.Grant
+    ) -> list[tuple[Copy, memoryview]]:
         """Pin each run of rows in host memory, but for tails that are on the fabric."""
         tiers, inventory, copies = self._tiers, self._tiers.inventory, dict.fromkeys(copy for copy, _, _ in wanted)
         with inventory.holds.take(copies):
             if on_cards := [copy for copy in copies if copy.tail is not None and not (lender and lender.pool_of(copy))]:
                 await self._patiently(tiers.hbm.demote(on_cards))
+            left = tiers.transfers.needs.by_block(copies if grant.ranged else ())
             try:
-                served = tiers.transfers.needs.serve(wanted)
+                served = tiers.transfers.needs.serve(wanted, left)
             except Replan:
                 raise SampleLost("those rows are no longer here") from None
             self._pin, self._server.reading[self] = inventory.pin(chain(copies, *served)), time.monotonic()
         if all(copy.offset != NOWHERE for copy in copies):
             return [(copy, inventory.memory(copy)) for copy, _, _ in wanted]
-        return await self._patiently(tiers.transfers.gather(served))
+        opened = await self._patiently(self._open_blocks(wanted, left, set(chain(*grant.fieldsets))))
+        gathered = iter(await self._patiently(tiers.transfers.gather([x for x in served if x[0] not in left])))
+        return [opened.get(copy) or next(gathered) for copy, _, _ in wanted]
+
+    async def _open_blocks(
+        self, wanted: list[tuple[Copy, int, int]], left: set[Copy], fields: set[str]
+    ) -> dict[Copy, tuple[Copy, memoryview]]:
+        """What stands for each copy that is `left` on disk. It has all that a head needs."""
+        inventory, units = self._tiers.inventory, dict[Copy, tuple[SparseUnit, list[tuple[int, int]]]]()
+        for index, (copy, row, count) in enumerate(wanted):
+            if copy in left and (place := copy.disk) is not None:
+                unit, runs = units.get(copy) or (SparseUnit(inventory.segment_of(place).path, place), [])
+                runs.append((inventory.row_in(copy, row, count), count))
+                units[copy], self._sparse[index] = (unit, runs), (copy, unit)
+        for copy, (unit, runs) in units.items():
+            await self._tiers.transfers.read_blocks(copy, unit, partial(unit.open, fields, runs))
+        return {
+            copy: (Copy(NO_ID, copy.rows, len(unit.memory), NOWHERE, unit.place.kept), unit.memory)
+            for copy, (unit, _) in units.items()
+        }
 
     async def _patiently(self, work: Awaitable[T]) -> T:
         """Tell the reader meanwhile that this node is alive."""
@@ -254,7 +284,7 @@ class _Caller:
             timer.cancel()
 
     async def _pull(self, request: f.Pull) -> None:
-        views = []
+        views, unread = [], dict[tuple[Copy, SparseUnit], list[tuple[int, int]]]()
         for index, offset, nbytes in request.ranges:
             memory, spans = self._granted[index] if index < len(self._granted) else (memoryview(b""), ())
             if not any(start <= offset <= end - nbytes for start, end in spans):
@@ -262,9 +292,17 @@ class _Caller:
             if offset + nbytes > len(memory) and self._loan is not None:
                 await self._patiently(self._demote(self._loan))
                 memory = self._granted[index][0]
+            if index in self._sparse:
+                unread.setdefault(self._sparse[index], []).append((offset, nbytes))
             views.append(memory[offset : offset + nbytes])
+        if unread:
+            await self._patiently(self._read_blocks(unread))
         self._server.sent_bytes += sum(map(len, views))
         await self._send(f.Ready(), views)
+
+    async def _read_blocks(self, unread: dict[tuple[Copy, SparseUnit], list[tuple[int, int]]]) -> None:
+        for (copy, unit), extents in unread.items():
+            await self._tiers.transfers.read_blocks(copy, unit, partial(unit.read, extents))
 
     async def _demote(self, loan: Loan) -> None:
         for index, memory in (await loan.demote()).items():
@@ -280,7 +318,7 @@ class _Caller:
         await self._send(f.Ready())
 
     def _let_go(self) -> None:
-        self._granted = []
+        self._granted, self._sparse = [], {}
         self._server.reading.pop(self, None)
         if self._loan is not None:
             self._loan.end()

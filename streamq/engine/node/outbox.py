@@ -107,14 +107,16 @@ class Outbox:
         entry.item = plan, copies
         if entry.id in self.reads:
             inventory, transfers = self._inventory, self._tiers.transfers
+            # The ranks of a step read all of it between them, so that is loaded once for all.
+            left = transfers.needs.by_block(copies) if plan.ranged and plan.step is None else ()
             try:
-                _, needed = entry.item = transfers.needs.narrow(plan, copies)
+                _, needed = entry.item = transfers.needs.narrow(plan, copies, left)
             except Replan as error:
                 entry.item = error
             else:
                 self.reads[entry.id].append(inventory.pin([*copies, *needed]))
                 inventory.heat.touch(x for x in needed if isinstance(x, Stripe) and x.whole in inventory.heat.of)
-                entry.loads = transfers.load(needed, inventory.budget_bytes)
+                entry.loads = transfers.load([x for x in needed if x not in left], inventory.budget_bytes)
         for load in entry.loads:
             load.add_done_callback(lambda _: self._drain())
         self._drain()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from streamq.engine.catalog.effects import Read
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
-from streamq.protocol.messages import Chunked, Piece, Plan, Tags
+from streamq.protocol.messages import Bounds, Chunked, Piece, Plan, Tags
 from streamq.units.format import BLOB, Column, Kind
 
 _CHUNKS_PER_PLAN_MAX = 4096
@@ -20,7 +21,13 @@ Borrowed = dict[Sample, list[Loan]]
 
 
 def plan_read(
-    id: int, samples: Sequence[Sample], fields: Sequence[str], schema: Schema, borrowed: Borrowed | None = None
+    id: int,
+    samples: Sequence[Sample],
+    fields: Sequence[str],
+    schema: Schema,
+    borrowed: Borrowed | None = None,
+    ranges: Mapping[str, Sequence[Bounds]] | None = None,
+    ranged: bool = False,
 ) -> Read:
     """Runs of rows merge into one piece, so the reader's work follows the units, not the samples."""
     bits = [schema.bits[name] for name in fields]
@@ -37,8 +44,11 @@ def plan_read(
                 if (bit := schema.bits[name]) & wanted:
                     missing ^= bit
                     fieldset = fieldsets.setdefault(bit, len(fieldsets))
-                    pieces += [[units.setdefault(u, len(units)), fieldset, row, at, 1] for u, row in chunks.rows]
                     chunked.append(Chunked(at, name, chunks.sealed, list(chunks.runs), list(chunks.versions)))
+                    rows = chunks.rows
+                    if ranges and name in ranges and rows:
+                        rows, chunked[-1].left_out = _rows_within(chunks, ranges[name][at % len(ranges[name])])
+                    pieces += [[units.setdefault(u, len(units)), fieldset, row, at, 1] for u, row in rows]
         if sample.blobs is not None:
             for blob in [blob for name, some in sample.blobs.items() if schema.bits[name] & wanted for blob in some]:
                 pieces.append([units.setdefault(blob, len(units)), fieldsets.setdefault(0, len(fieldsets)), 0, at, 1])
@@ -75,8 +85,17 @@ def plan_read(
         [],
         chunks=chunked,
         shared=[index for unit, index in units.items() if unit.shared],
+        ranged=ranged,
     )
     return Read(plan, list(units))
+
+
+def _rows_within(chunks: Chunks, bounds: Bounds) -> tuple[list[tuple[Unit, int]], tuple[int, int]]:
+    """And the items before and after them. There is at least one, from which the reader learns the value's type."""
+    start, stop, _ = slice(*bounds).indices(chunks.length)
+    first = min(bisect_right(chunks.bounds, start), len(chunks.rows)) - 1
+    last = max(bisect_left(chunks.bounds, stop), first + 1)
+    return chunks.rows[first:last], (chunks.bounds[first], chunks.length - chunks.bounds[last])
 
 
 def plan_chunks(id: int, sample: Sample, name: str, first: int, schema: Schema) -> Read:

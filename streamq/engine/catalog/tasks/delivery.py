@@ -204,6 +204,7 @@ class Delivery(ABC):
             if offer.step is not None or options.group_by is not None:
                 beside = self._beside(consumer)
                 plan = replace(read.plan, step=offer.step, group_by=options.group_by, readers=max(len(beside), 1))
+                plan = replace(plan, ranged=True) if (options.cp_size or 1) > 1 else plan
                 mirrored = {name for other in beside for name in other.options.fields} if len(beside) > 1 else ()
                 read = Read(plan, read.units, tuple(mirrored))
             table.effects.append(Deliver(consumer.peer, read))

@@ -31,7 +31,8 @@ from streamq.protocol.messages import ConsumeOptions, Resumed
 
 
 def _seat_of(options: ConsumeOptions) -> Seat:
-    return options.rank or 0, options.replica_rank or 0
+    """To the catalog, a context-parallel rank is one more rank within its replica."""
+    return options.rank or 0, (options.replica_rank or 0) * (options.cp_size or 1) + (options.cp_rank or 0)
 
 
 def _turn(step: int | None, loss: Loss | None) -> tuple[int, float]:
@@ -85,7 +86,8 @@ class Ranks(Delivery):
         super().__init__(backlog, consumers, stopwatch)
         ledger = backlog.ledger
         self._standings = standings = ledger.standings
-        self._ranks, self._replicas = options.world_size or 1, options.replica_size or 1
+        self._ranks, self._parts = options.world_size or 1, options.cp_size or 1
+        self._replicas = (options.replica_size or 1) * self._parts
         self._reuses = options.max_uses > 1
         self._fields: dict[int, list[str]] = {}  # by rank within the replica
         self._seats: dict[Seat, Consumer] = {}
@@ -211,7 +213,8 @@ class Ranks(Delivery):
     def _beside(self, consumer: Consumer) -> list[Consumer]:
         rank = consumer.options.rank or 0
         replica = (self._seats.get((rank, index)) for index in range(self._replicas))
-        return [other for other in replica if other and consumer.node is not None and other.node == consumer.node]
+        beside = [other for other in replica if other and consumer.node is not None and other.node == consumer.node]
+        return beside if len(beside) >= self._parts else []  # or their own tokens are less than the whole samples
 
     def leave(self, consumer: Consumer, clean: bool) -> None:
         """Once every seat has crashed, the job has restarted: all repeat the open steps, even those that were ahead."""
@@ -417,7 +420,9 @@ class Ranks(Delivery):
         return [self._name(seat) for seat in islice((seat for seat in self._all_seats() if seat not in seats), 9)]
 
     def _name(self, seat: Seat) -> str:
-        return f"rank {seat[0]}" + f", replica_rank {seat[1]}" * (self._replicas > 1)
+        replica, part = divmod(seat[1], self._parts)
+        within = f", replica_rank {replica}" * (self._replicas > self._parts) + f", cp_rank {part}" * (self._parts > 1)
+        return f"rank {seat[0]}{within}"
 
     def _step(self, lease: Lease) -> Step:
         assert lease.step is not None

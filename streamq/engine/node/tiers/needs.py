@@ -55,8 +55,13 @@ class Needs:
                         found[copy, index] = stripe
         return list(found.values())
 
-    def serve(self, wanted: Sequence[tuple[Copy, int, int]]) -> list[list[Copy]]:
-        """What to pin, load and read for each run of rows, in order; with no count, for the whole unit.
+    def by_block(self, copies: Iterable[Copy]) -> set[Copy]:
+        """Those that are best left on disk for a reader of ranges, so that only the blocks that it wants are read."""
+        on_disk = (copy for copy in copies if copy.offset == NOWHERE and copy not in self._loading)
+        return {copy for copy in on_disk if copy.disk is not None and copy.disk.by_block}
+
+    def serve(self, wanted: Sequence[tuple[Copy, int, int]], left: Collection[Copy] = ()) -> list[list[Copy]]:
+        """What to pin, load and read for each run of rows, in order; with no count or if it is `left`, the whole unit.
 
         Raises `Replan` if a copy lacks a row.
         """
@@ -64,14 +69,14 @@ class Needs:
         for copy, row, count in wanted:
             if count:
                 self._inventory.row_in(copy, row, count)
-            if is_striped_on_disk(copy):
+            if is_striped_on_disk(copy) and copy not in left:
                 runs_of.setdefault(copy, []).append((row, count))
         served = {copy: iter(self._serve(copy, runs)) for copy, runs in runs_of.items()}
         return [next(served[copy]) if copy in served else [copy] for copy, _, _ in wanted]
 
-    def narrow(self, plan: Plan, copies: list[Copy]) -> tuple[Plan, list[Copy]]:
+    def narrow(self, plan: Plan, copies: list[Copy], left: Collection[Copy]) -> tuple[Plan, list[Copy]]:
         """The same rows, with stripes in place of the plan's first units where those are not needed whole."""
-        if not (striped := {index for index, copy in enumerate(copies) if is_striped_on_disk(copy)}):
+        if not (striped := {i for i, copy in enumerate(copies) if is_striped_on_disk(copy) and copy not in left}):
             return plan, copies
         affected = [piece for piece in plan.pieces if piece.unit in striped]
         served = self.serve([(copies[piece.unit], piece.row, piece.count) for piece in affected])

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import errno
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
@@ -22,6 +22,7 @@ from streamq.errors import CapacityError, DeviceError, SampleLost, StorageError
 from streamq.sizes import MiB
 from streamq.tiers import diskio
 from streamq.tiers.allocator import Growth
+from streamq.tiers.sparse import SparseUnit
 from streamq.tiers.ssd import Segments, off_loop
 from streamq.tiers.turns import Turns
 from streamq.units.cut import join
@@ -228,6 +229,17 @@ class Transfers:
             if await self.check(copy):
                 raise StorageError("a unit cannot be read from disk, though its checksums are right")
         raise SampleLost("a unit here is damaged, or has moved")
+
+    async def read_blocks(self, copy: Copy, unit: SparseUnit, read: Callable[[], None]) -> None:
+        """`read` is one of the unit's methods. Raises `SampleLost` if it meets damage."""
+        before = unit.read_bytes
+        try:
+            await off_loop(read)
+        except OSError as error:
+            if not diskio.is_damage(error) or (await self.check(copy) and copy.disk is unit.place):
+                raise StorageError(f"a unit cannot be read from disk: {error}") from None
+            raise SampleLost("a unit here is damaged, or has moved") from None
+        self.read_bytes += unit.read_bytes - before
 
     async def verify(self, path: str, place: Place) -> bool:
         """A reader could not read this copy or stripe. Returns whether the engine can."""
