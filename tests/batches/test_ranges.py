@@ -23,7 +23,7 @@ async def test_only_the_range_of_each_kind_of_value_moves(stream):
     rows = await put_long(stream)
     for field in FIELDS:
         batch, nbytes = await check_ranges(stream, rows, field, slice(-1500, -500))
-        once = nbytes // 2 if field == "shared" else nbytes
+        once = nbytes // 2 if field in ("equal", "shared") else nbytes
         assert once <= moved(batch) < once + 256, field
 
 

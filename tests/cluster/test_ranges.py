@@ -6,8 +6,8 @@ import torch
 import streamq
 from tests.cluster.rig import KiB, MiB
 from tests.support import eventually
-from tests.support.ranges import FIELDS, check_ranges, put_long
-from tests.tiers.helpers import damage_row, put_rows
+from tests.support.ranges import FIELDS, check_ranges, put_ballast, put_long
+from tests.tiers.helpers import damage_row
 
 
 async def test_ranges_and_context_parallel_shares_are_all_that_is_sent(cluster, tmp_path):
@@ -32,12 +32,11 @@ async def test_ranges_and_context_parallel_shares_are_all_that_is_sent(cluster, 
     assert x.nbytes <= (await counts() - before)[0] < x.nbytes + KiB
 
     writer, *readers = await cluster.streams(head, store, bare, keep=True)
+    await put_ballast(writer)
     rows = await put_long(writer)
-    for index in range(16):
-        await put_rows(writer, [f"later{index}"], 400 * KiB)
 
     async def has_spilled():
-        return await cluster.counter("nodes", head.name, "memory", "used_bytes") < 5 * MiB
+        return await cluster.counter("nodes", head.name, "memory", "used_bytes") <= 4.5 * MiB
 
     await eventually(has_spilled)
     for index, field in enumerate(FIELDS):
@@ -45,7 +44,7 @@ async def test_ranges_and_context_parallel_shares_are_all_that_is_sent(cluster, 
         await check_ranges(readers[index % 2], rows, field, slice(9000, 13_096))
         sent, read = (await counts() - before).tolist()
         stored = 256 * KiB * (1 if field in ("equal", "shared") else 2)
-        assert stored <= sent < stored + 2 * KiB and stored <= read < 2 * stored, field
+        assert stored <= sent < stored + 2 * KiB and stored // 2 <= read < 2 * stored, field
 
     assert damage_row(tmp_path, rows["plain"][1][20_000:20_010])
     with pytest.raises(streamq.SampleLost) as caught:

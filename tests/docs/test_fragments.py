@@ -41,6 +41,15 @@ async def test_ranks_share_whole_groups(stream):
     assert sorted(key for batch in seen for key in batch.keys) == sorted(keys) and list(map(len, seen)) == [64] * 4
 
 
+async def test_ranges_and_context_parallel_ranks(stream):
+    keys, seen = await put_groups(stream, 64), []
+    names = await block("batches.md", "ranges={").run(rollouts=stream, keys=keys)
+    assert names["batch"]["tokens"][4].tolist() == [3, 4]
+    fragment = block("batches.md", "cp_fields")
+    await asyncio.gather(*(fragment.run(rollouts=stream, cp_rank=r, train=lambda *x: seen.append(x)) for r in (0, 1)))
+    assert len(seen) == 2 and all(2 * len(values) == ends[-1] for values, ends in seen)
+
+
 async def test_a_dropped_group_is_refilled(stream):
     refills = []
     fragment = block("batches.md", "wait_drops")

@@ -26,6 +26,12 @@ async def put_long(stream):
     return rows
 
 
+async def put_ballast(stream):
+    """The oldest samples are the last to spill. In 6 MiB, these leave no room for a long row to stay."""
+    for index in range(7):
+        await stream.put(f"ballast{index}", {"x": torch.randn(100 * 1024)})
+
+
 async def check_ranges(stream, rows, field, slices, **options):
     """Returns the batch, and the bytes of its values."""
     batch = await stream.get(["a", "b"], [field], ranges={field: slices}, **options)

@@ -5,17 +5,16 @@ import pytest
 
 import streamq
 from streamq.tiers import diskio
-from tests.support.ranges import FIELDS, check_ranges, put_long
-from tests.tiers.helpers import KiB, MiB, check_rows, damage_row, put_rows, settled
+from tests.support.ranges import FIELDS, check_ranges, put_ballast, put_long
+from tests.tiers.helpers import KiB, MiB, damage_row, settled
 
 
 async def test_only_the_blocks_of_a_range_are_read_and_they_are_checked(start, tmp_path, monkeypatch):
     sq = await start("6MiB", spill_dir=tmp_path)
-    rows = await put_long(stream := await sq.stream("s", keep=True))
+    await put_ballast(stream := await sq.stream("s", keep=True))
+    rows = await put_long(stream)
     async with stream.reserve_many(["c", "d"], {"wide": ((2, 256 * KiB), rows["plain"][0].dtype)}) as blanks:
         wide = blanks["wide"].normal_().clone()
-    for index in range(16):
-        await put_rows(stream, [f"later{index}"], 400 * KiB)
     await settled(sq)
     readers = psutil.Process((await sq.stats())["engine"]["pid"]), psutil.Process()
 
@@ -42,4 +41,3 @@ async def test_only_the_blocks_of_a_range_are_read_and_they_are_checked(start, t
             await stream.get(keys, ranges={name: slice(15_000, 150_000)}, fields=[name])
         assert caught.value.keys == [lost]
     assert (await stream.get(["d"], ranges={"wide": slice(9)}))["wide"][0].equal(wide[1, :9])
-    await check_rows(stream, ["later0"])
