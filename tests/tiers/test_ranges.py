@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import torch
 
 import streamq
 from streamq.tiers import diskio
@@ -12,9 +13,9 @@ from tests.tiers.helpers import KiB, MiB, damage_row, settled
 async def test_only_the_blocks_of_a_range_are_read_and_they_are_checked(start, tmp_path, monkeypatch):
     sq = await start("6MiB", spill_dir=tmp_path)
     await put_ballast(stream := await sq.stream("s", keep=True))
-    rows = await put_long(stream)
-    async with stream.reserve_many(["c", "d"], {"wide": ((2, 256 * KiB), rows["plain"][0].dtype)}) as blanks:
+    async with stream.reserve_many(["c", "d"], {"wide": ((2, 256 * KiB), torch.float32)}) as blanks:
         wide = blanks["wide"].normal_().clone()
+    rows = await put_long(stream)
     await settled(sq)
     readers = psutil.Process((await sq.stats())["engine"]["pid"]), psutil.Process()
 

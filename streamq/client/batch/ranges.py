@@ -72,7 +72,7 @@ class Cutting:
     def values(self, values: list[Any]) -> tuple[list[Any], list[Ranges]]:
         """Nothing can pad these, so they have only what is real of their ranges."""
         for key, value in zip(self._keys, values, strict=True):
-            if value is not None and not (isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1)):
+            if value is not None and not (isinstance(value, _SEQUENCES) and getattr(value, "ndim", 1) > 0):
                 what = f"field {self._name!r} of {key!r} is a {type(value).__name__}"
                 raise SchemaError(f"{what}, which has no first dimension to take a range of", [key])
         cut, ranges = list[Any](), self._choose([0 if value is None else len(value) for value in values])

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from streamq.client.arguments import check_name
 from streamq.client.batch.padding_options import Layout, Windows
 from streamq.errors import CapacityError, UsageError, name_some
 from streamq.protocol.messages import Bounds, ConsumeOptions
@@ -31,9 +30,7 @@ def check_ranges(ranges: object, fields: Sequence[Any] | None, keys: int) -> dic
     checked = {}
     for field, given in ranges.items():
         name = field[0] if type(field) is tuple and len(field) == 1 else field
-        if fields is None:
-            name = check_name(name, "field name")
-        elif name not in fields:
+        if fields is not None and name not in fields:
             raise UsageError(f"ranges= names the field {name!r}, but only {list(fields)} are read")
         if not (isinstance(given, slice) or (isinstance(given, list | tuple) and len(given) == keys)):
             raise UsageError(f"ranges[{name!r}] must be a slice, or one for each of {keys} keys, not {given!r:.80}")
