@@ -414,7 +414,8 @@ class Stream:
         names, wanted = (None, None) if fields is None else check_fields(fields)
         request = p.Get(0, self.name, check.check_names(keys, "key"), names)
         bounds = {} if ranges is None else check_ranges(ranges, wanted or names, len(request.keys))
-        request.ranges, request.ranged = {name: bounds[name] for name in names or () if name in bounds}, bool(bounds)
+        stored = names or check.check_names(bounds, "field name")
+        request.ranges, request.ranged = {name: bounds[name] for name in stored if name in bounds}, bool(bounds)
         options = {"wanted": wanted, "layouts": {name: sliced(some) for name, some in bounds.items()}}
         contents = cast(Contents, await read(self._channel, self._context.reader, request, slot, copy, **options))
         if request.keys and (absent := [name for name in bounds if name not in contents.columns]):
