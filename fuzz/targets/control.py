@@ -14,12 +14,14 @@ from unittest import mock
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from fuzz.judging import refusable
 from fuzz.mutating import MALFORMED, items
 from fuzz.targets.engines import Client, engine_here, quieten, scratch
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
+from streamq.protocol.jobs import PUBLIC
 from streamq.units.format import Blueprint, Column, Kind, layout_of
 from streamq.units.place import Place
 
@@ -34,6 +36,12 @@ def commit(keys: list[str], field: str = "x", kind: Kind = Kind.RAGGED, **more: 
     lengths = struct.pack("<q", 1) * rows * (kind == Kind.RAGGED)
     more |= {"lengths": lengths, "unit": bytes(unit)}
     return p.Commit(2, "s", 0, len(unit), layout.encoded, keys, tags, [0] * len(keys), True, **more)
+
+
+def intending(keys: list[str], intent: p.Intent) -> p.Commit:
+    blueprint = Blueprint(layout := layout_of(()), len(keys), [])
+    blueprint.write_head(memoryview(unit := bytearray(blueprint.nbytes)))
+    return p.Commit(2, "s", 0, len(unit), layout.encoded, keys, None, None, True, unit=bytes(unit), intent=intent)
 
 
 def seeds() -> Iterator[bytes]:
@@ -64,6 +72,19 @@ def seeds() -> Iterator[bytes]:
         [p.Attach(1, "s"), referring, bringing, bringing, referring, p.Get(4, "s", keys, ["x"]), *ending[4:]]
     )
     chunk = p.Edit({"z": p.Chunk(0, 1, "uint8")})
+    fork, growing = p.Fork("a0", ["x", "z"]), p.Edit({"z": p.Chunk(None, 1, "uint8")}, ["z"])
+    scripts.append([
+        p.Attach(1, "s", ["t"], keep_last=2), bringing, commit(["a0"], "z", edits=[growing]), intending(keys[2:], fork),
+        commit(["b0"], "z", edits=[growing]), p.Delete(3, "s", keys[:3], ["x"]), 1,
+        p.Consume(3, "s", p.ConsumeOptions(fields=["z"], task="t", batch_size=2)), *turn[:3], turn[-1], True,
+        0, p.Delete(3, "s", keys, ["z"]), p.Get(4, "s", keys, None), stats,
+    ])  # fmt: skip
+    scripts.append([
+        *(p.Attach(1, name, None, True, None, "kinds") for name in ("s", PUBLIC)), replace(bringing, stream=PUBLIC),
+        intending(keys, p.Link("a0", ["x"])), commit(keys[:1], "y", intent=p.Update([0], False)),
+        p.Inspect(3, "s", keys, ["y"]), p.Get(4, "s", keys[:1], None, unfinal=True), p.Release(4), commit(keys[:2]),
+        p.Delete(3, "s", keys, ["x"]), p.ClearUnlinked(5, PUBLIC, ["a1"]), stats,
+    ])  # fmt: skip
     scripts.append([
         p.Attach(1, "s", ["t"], True, None, "kinds", 1), commit(keys, shared=True),
         p.Follow(3, "s", 1.0, 1, "a0", "z", 0),

@@ -34,15 +34,33 @@ _RAGGED_LAST = frozenset({"position_ids"})  # M-RoPE's rows are (4, L), and veRL
 
 def from_tensordict(data: TensorDictBase, rows: int, parser: Parser | None = None) -> dict[str, Any]:
     """What `Tables.put` takes: the fields of a lone row, or else columns. Call it in the thread that made the data."""
-    if not isinstance(data, TensorDictBase):
-        raise UsageError(f"the fields must be a TensorDict, not a {type(data).__qualname__}")
-    if data.batch_size[:1] != (rows,):
-        raise UsageError(f"there are {rows} keys, but the fields have the batch size {list(data.batch_size)}")
+    _check_batch(data, rows)
     given = dict(data.items()) if parser is None else _parsed(dict(data.items()), rows, parser)
     columns = {name: _column(name, column, rows) for name, column in given.items()}
     if rows == 1:
         return captured({name: column[0] for name, column in columns.items()}, columns=False)
     return captured(columns, columns=True)
+
+
+def _check_batch(data: TensorDictBase, rows: int) -> None:
+    if not isinstance(data, TensorDictBase):
+        raise UsageError(f"the fields must be a TensorDict, not a {type(data).__qualname__}")
+    if data.batch_size[:1] != (rows,):
+        raise UsageError(f"there are {rows} keys, but the fields have the batch size {list(data.batch_size)}")
+
+
+def to_rows(data: TensorDictBase, rows: int) -> dict[str, list[Any]]:
+    """Each field's values, as copies on the CPU. Call it in the thread that made the data."""
+    _check_batch(data, rows)
+    return copied_rows({name: list(_rows(name, column, rows)) for name, column in data.items()})
+
+
+def copied_rows(columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    return {name: list(map(_copied, column)) for name, column in columns.items()}
+
+
+def from_rows(columns: Mapping[str, list[Any]], rows: int) -> dict[str, Any]:
+    return captured({name: _column(name, column, rows) for name, column in columns.items()}, columns=True)
 
 
 def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, Any]:
@@ -133,6 +151,11 @@ def to_tensordict(contents: Contents, mixed: Mapping[str, list[Any]], dense: boo
         columns = {name: _built(contents, name, dense) for name in contents.columns}
     columns.update({name: _packed(name, rows, dense) for name, rows in mixed.items()})
     return containers.tensordict(dict(sorted(columns.items())), len(contents.plan.keys) if columns else 0)
+
+
+def packed(columns: Mapping[str, list[Any]], rows: int, dense: bool) -> TensorDict:
+    """What `to_tensordict` would give, had these values been stored."""
+    return containers.tensordict({name: _packed(name, columns[name], dense) for name in sorted(columns)}, rows)
 
 
 def in_slices(data: TensorDict, slices: Sequence[slice]) -> list[TensorDict]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from streamq.client.arguments import check_integer, check_name, check_names
 from streamq.client.batch.contents import Contents
@@ -17,7 +19,7 @@ from streamq.config.options import absolute_path
 from streamq.errors import CapacityError, StreamClosed, UsageError, stream_deleted
 from streamq.inner.columns import rows_in
 from streamq.protocol import messages as p
-from streamq.protocol.jobs import job_of, prefix_of
+from streamq.protocol.jobs import PUBLIC, job_of, prefix_of
 
 Census = p.Census
 P = ParamSpec("P")
@@ -61,6 +63,7 @@ class Tables:
         self._describing = describing  # whether `put` will be used
         self._durable = durable or None
         self._streams: dict[str, Stream] = {}
+        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
 
     @property
     def failed(self) -> bool:
@@ -76,7 +79,13 @@ class Tables:
             self._streams[table] = stream
         return stream
 
+    def turn_at(self, table: str, key: str) -> asyncio.Lock:
+        """So that this process's updates of one key do not make each other begin again."""
+        return self._turns.setdefault((table, key), asyncio.Lock())
+
     async def drop(self, table: str) -> None:
+        if table == PUBLIC:  # the engine refuses this while a key is linked to
+            await self.delete(table, list((await self.list_tags(table)).tags))
         await self.client.delete_stream(self._name_of(table))
 
     def _name_of(self, table: str) -> str:
@@ -105,14 +114,15 @@ class Tables:
         values: dict[str, Any],
         tags: Sequence[p.Tags | None] | None = None,
         create: bool = True,
+        intent: p.Intent | None = None,
     ) -> Any:
-        """`values` are the fields of a lone key, which may share a unit with others, or else columns."""
+        """`values` are the fields of a lone key with no `intent`, which may share a unit, or else columns."""
         stream = await self.open(table)
-        if len(keys) == 1:
+        if len(keys) == 1 and intent is None:
             write = stream._single(keys[0], values, None, None, create)
         else:
             write = stream._many(check_names(keys, "key", unique=True), values, None, None, create)
-        write.tags = tags or write.tags
+        write.tags, write.intent = tags or write.tags, intent
         try:
             return await stream._coalescer.write(write, None)
         except CapacityError as error:
@@ -123,10 +133,16 @@ class Tables:
             raise
 
     async def put(
-        self, table: str, keys: list[str], values: dict[str, Any], tags: Sequence[p.Tags | None] | None, create: bool
+        self,
+        table: str,
+        keys: list[str],
+        values: dict[str, Any],
+        tags: Sequence[p.Tags | None] | None,
+        create: bool,
+        intent: p.Intent | None = None,
     ) -> Described:
         """`write`, and say what the keys then have."""
-        if answer := await self.write(table, keys, values, tags, create):
+        if answer := await self.write(table, keys, values, tags, create, intent):
             return _described(keys, *answer)
         described = await self.describe(table, keys)
         if not described.absent:
@@ -163,19 +179,19 @@ class Tables:
 
     @outlasting_drops
     async def get(
-        self, table: str, keys: list[str], fields: list[str] | None, if_common: bool
+        self, table: str, keys: list[str], fields: list[str] | None, if_common: bool, unfinal: bool = False
     ) -> tuple[Contents, dict[str, list[Any]]]:
         """The batch, and apart from it the rows of each field whose rows differ in type."""
         stream, keys, mixed = await self.open(table), check_names(keys, "key"), dict[str, list[Any]]()
         fields = None if fields is None else check_names(fields, "field name")
         while True:
             try:
-                contents = await stream._read(p.Get(0, stream.name, keys, fields, if_common=if_common))
+                contents = await stream._read(p.Get(0, stream.name, keys, fields, if_common=if_common, unfinal=unfinal))
             except MixedField as error:
                 mixed[error.name] = rows = [None] * len(keys)
                 for group in error.groups:
-                    part, rest = await self.get(table, [keys[row] for row in group], [error.name], False)
-                    for row, value in zip(group, rest.get(error.name) or rows_in(part, error.name), strict=True):
+                    part = await self.rows(table, [keys[row] for row in group], error.name, unfinal)
+                    for row, value in zip(group, part, strict=True):
                         rows[row] = value
                 asked = (await self.describe(table, keys)).fields if fields is None else fields
                 fields = [name for name in asked if name != error.name]
@@ -183,9 +199,13 @@ class Tables:
                 assert contents is not None
                 return contents, mixed
 
+    async def rows(self, table: str, keys: list[str], field: str, unfinal: bool) -> list[Any]:
+        contents, mixed = await self.get(table, keys, [field], False, unfinal)
+        return mixed.get(field) or rows_in(contents, field)
+
     @outlasting_drops
-    async def delete(self, table: str, keys: list[str]) -> None:
-        await (await self.open(table)).delete(keys)
+    async def delete(self, table: str, keys: list[str], fields: list[str] | None = None) -> None:
+        await (await self.open(table)).delete(keys, fields)
 
     async def checkpoint(self, path: Directory) -> None:
         await self._channel.call(p.Checkpoint(0, absolute_path(path, "path"), job=self._job))

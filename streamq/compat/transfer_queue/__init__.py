@@ -25,10 +25,26 @@ from streamq.compat.transfer_queue.lifecycle import close, get_metrics_endpoint,
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.compat.transfer_queue.rows import StorageKeyNotFoundError
 from streamq.compat.transfer_queue.sampler import BaseSampler, GRPOGroupNSampler, RankAwareSampler, SequentialSampler
+from streamq.compat.transfer_queue.sharing import (
+    PUBLIC_PARTITION,
+    async_kv_batch_update,
+    async_kv_clear_unlinked_public,
+    async_kv_describe,
+    async_kv_exists,
+    async_kv_link,
+    async_kv_update,
+    kv_batch_update,
+    kv_clear_unlinked_public,
+    kv_describe,
+    kv_exists,
+    kv_link,
+    kv_update,
+)
 from streamq.compat.unoffered import missing_name
 
 __version__ = "0.1.11"  # of the TransferQueue whose behaviour this has
 __all__ = [
+    "PUBLIC_PARTITION",
     "BaseSampler",
     "BatchMeta",
     "GRPOGroupNSampler",
@@ -42,9 +58,15 @@ __all__ = [
     "async_kv_batch_get",
     "async_kv_batch_get_by_meta",
     "async_kv_batch_put",
+    "async_kv_batch_update",
     "async_kv_clear",
+    "async_kv_clear_unlinked_public",
+    "async_kv_describe",
+    "async_kv_exists",
+    "async_kv_link",
     "async_kv_list",
     "async_kv_put",
+    "async_kv_update",
     "close",
     "get_client",
     "get_metrics_endpoint",
@@ -52,9 +74,15 @@ __all__ = [
     "kv_batch_get",
     "kv_batch_get_by_meta",
     "kv_batch_put",
+    "kv_batch_update",
     "kv_clear",
+    "kv_clear_unlinked_public",
+    "kv_describe",
+    "kv_exists",
+    "kv_link",
     "kv_list",
     "kv_put",
+    "kv_update",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -10,19 +10,29 @@ from tensordict import TensorDict, TensorDictBase
 
 from streamq.compat import tags as tagging
 from streamq.compat.tags import Tags
-from streamq.compat.tensordicts import Parser, from_mapping, from_tensordict, to_tensordict
+from streamq.compat.tensordicts import Parser, from_mapping, from_tensordict, packed, to_tensordict
 from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.errors import SampleNotFound, UsageError, name_some
+from streamq.inner.columns import rows_in
 from streamq.inner.tables import Described, Tables
 
 UNNAMED = "\0"  # begins the keys that are made up for rows that were put without one
+GetParser = Callable[[dict[str, list[Any]], list[Any] | None], dict[str, list[Any]]]
 Listing = dict[str, dict[str, Tags]]
 
 
 class MissingKeys(SampleNotFound, ValueError):
     """TransferQueue's callers expect a ValueError."""
+
+
+class Refused(UsageError, RuntimeError):
+    """Here they expect a RuntimeError."""
+
+
+def name_list(fields: Sequence[str] | str) -> list[str]:
+    return [fields] if isinstance(fields, str) else list(fields)
 
 
 def key_list(keys: Sequence[str] | str) -> list[str]:
@@ -91,21 +101,52 @@ def _put(
 
 
 def _kv_batch_get(
-    keys: list[str] | str, partition_id: str, select_fields: list[str] | str | None = None
+    keys: list[str] | str,
+    partition_id: str,
+    select_fields: list[str] | str | None = None,
+    data_parser: GetParser | None = None,
+    parser_args: list[Any] | None = None,
 ) -> Job[TensorDict]:
-    """The rows, in the order asked, with those of `select_fields` that every one of them has."""
+    """The rows, in the order asked, with those of `select_fields` that every one of them has.
+
+    `data_parser(rows by field, parser_args)` gives the rows to return in their place.
+    """
     keys, fields = key_list(keys), [select_fields] if isinstance(select_fields, str) else select_fields
+    if parser_args is not None and (data_parser is None or len(parser_args) != len(keys)):
+        raise UsageError(f"parser_args needs a data_parser, and one item for each of the {len(keys)} keys")
 
     async def get(tables: Tables) -> Any:
         try:
             contents, mixed = await tables.get(partition_id, keys, fields, if_common=True)
         except SampleNotFound as error:
+            if not set(error.keys) <= set(keys):  # it is about a key that they link to
+                raise MissingKeys(str(error), error.keys) from None
             raise MissingKeys(f"partition {partition_id!r} has no key {name_some(error.keys)}", error.keys) from None
         if not (contents.columns or mixed or (await tables.describe(partition_id, keys)).fields):
             raise MissingKeys(f"there is no field that all of {name_some(keys)} in {partition_id!r} have", keys)
         return contents, mixed
 
-    return Job(get, tensordict_maker())
+    return Job(get, tensordict_maker() if data_parser is None else _parsing(data_parser, parser_args, len(keys)))
+
+
+def _parsing(parser: GetParser, args: list[Any] | None, rows: int) -> Callable[[Any], TensorDict]:
+    if not callable(parser):
+        raise UsageError(f"data_parser must be callable, not a {type(parser).__qualname__}")
+    dense = attached().conventions.dense_rows
+
+    def parse(found: Any) -> TensorDict:
+        contents, mixed = found
+        given = {name: rows_in(contents, name) for name in contents.columns} | mixed
+        try:
+            parsed = parser(dict(given), args)
+            lengths = {name: len(column) for name, column in parsed.items()} if isinstance(parsed, dict) else None
+        except Exception as error:
+            raise Refused(f"data_parser failed: {error!r}") from error
+        if lengths != dict.fromkeys(given, rows):
+            raise Refused(f"data_parser must return a dict with {rows} values for each of {sorted(given)}")
+        return packed({name: list(column) for name, column in parsed.items()}, rows if given else 0, dense)
+
+    return parse
 
 
 def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | None = None) -> Job[TensorDict]:
@@ -135,10 +176,17 @@ def shown(stored: dict[str, Tags]) -> dict[str, Tags]:
     return stored
 
 
-def _kv_clear(keys: list[str] | str, partition_id: str) -> Job[None]:
-    """Remove keys. Unknown ones are ignored."""
-    listed = key_list(keys)
-    return Job(lambda tables: tables.delete(partition_id, listed))
+def _kv_clear(keys: list[str] | str, partition_id: str, fields: list[str] | str | None = None) -> Job[None]:
+    """Remove keys, or only these fields of them. Unknown ones are ignored."""
+    listed, names = key_list(keys), None if fields is None else name_list(fields)
+
+    async def clear(tables: Tables) -> None:
+        try:
+            await tables.delete(partition_id, listed, names)
+        except UsageError as error:
+            raise Refused(str(error), error.keys) if error.keys else error from None
+
+    return Job(clear)
 
 
 kv_put, async_kv_put = twins(_kv_put)

@@ -100,7 +100,7 @@ def unlinked(public: Table, keys: Sequence[str], stale: Container[str]) -> list[
 def inspect(table: Table, request: p.Inspect) -> list[p.Inspected | None]:
     fields, names = table.schema.known(request.fields), table.schema.names
     return [
-        None if s is None else p.Inspected(names(s.mask), names(s.extra.unfinal), s.extra.links, s.stamp(fields))
+        s and p.Inspected(names(s.mask & ~s.extra.doomed), names(s.extra.unfinal), s.extra.links, s.stamp(fields))
         for s in map(table.samples.get, request.keys)
     ]
 
