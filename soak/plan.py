@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int64]
 
 STREAMS: dict[str, dict[str, Any]] = {"plain": {}, "replicated": {"replicas": 2}, "durable": {"durable": True}}
-# A producer writes "payload", and for a large one an "echo" of it in wide integers inside a dict.
+# A producer writes "payload", and for a large one an "echo" of it in wide integers inside a dict. It forks some.
 # Whoever consumes as "score" writes "score", so "train" reads two processes' writes.
 TASKS = {"score": ["payload"], "train": ["payload", "score"], "audit": ["payload", "echo"]}
 JOB = "job"  # the stream of `soak.job`

@@ -1,11 +1,12 @@
 """Producers and consumers, written as a careful user would: they go on after the documented errors, and no others."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import time
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,16 +136,18 @@ class _Producer:
         if (large := sizes[0] >= _LARGE_BYTES[0]) and self._random.random() < 0.5:  # one that others put too
             data = bytearray(np.random.default_rng(self._random.integers(3)).bytes(_COMMON_BYTES))
             sizes = [len(data)]
-        first = worker.counters[self._stream].take(len(sizes))
-        worker.line.send(e.Putting(worker.name, self._stream, first, _checksums(memoryview(data), sizes), len(data)))
+        forks = len(sizes) == 1 and self._random.random() < 0.5
+        first, checksums = worker.counters[self._stream].take(len(sizes) + forks), _checksums(memoryview(data), sizes)
+        worker.line.send(e.Putting(worker.name, self._stream, first, checksums, len(data)))
+        if forks:
+            worker.line.send(e.Putting(worker.name, self._stream, first + 1, checksums, 0))
         keys = list(map(str, range(first, first + len(sizes))))
         rows = list(torch.frombuffer(data, dtype=torch.uint8).split(sizes))
         if self._plants and len(keys) > 1:
             self._plant(keys, rows)
         echo = {"echo": _echo(rows[0]) if large else None}
         timeout = NODE_TIMEOUT_S if self._random.random() < 0.2 else None
-        outcome: e.Outcome = "unknown"
-        try:
+        with self._answering(first):
             if len(sizes) > 1:
                 await stream.put_many(keys, {"payload": rows, "echo": [None] * len(keys)}, timeout=timeout)
             elif self._random.random() < 0.7:
@@ -152,9 +155,21 @@ class _Producer:
             else:
                 async with stream.reserve(keys[0], {"payload": (sizes, torch.uint8)}, echo, timeout=timeout) as blank:
                     blank["payload"].copy_(rows[0])
+        if forks:  # which is refused if the tasks have been quicker
+            with self._answering(first + 1, streamq.SampleNotFound):
+                await stream.fork(keys[0], [str(first + 1)], ["payload", "echo"], timeout=timeout)
+
+    @contextlib.contextmanager
+    def _answering(self, first: int, *refusals: type[streamq.StreamqError]) -> Iterator[None]:
+        worker, refusals = self._worker, (streamq.Timeout, *refusals)
+        outcome: e.Outcome = "unknown"
+        try:
+            yield
             outcome = "applied"
-        except (streamq.Timeout, *PASSING) as error:
-            if isinstance(error, streamq.Timeout) or "not applied" in str(error):
+        except streamq.StreamqError as error:
+            if not isinstance(error, (*refusals, *PASSING)):
+                raise
+            if isinstance(error, refusals) or "not applied" in str(error):
                 outcome = "refused"
             worker.tolerate(self._stream, error)
         finally:
@@ -208,6 +223,8 @@ class _Consumer:
         self._send(e.Delivered(self._worker.name, self._stream, self._task, ids, checksums, marks))
         if self._task == "score":
             await self._score(stream, ids)
+        elif self._task == "train" and (echoed := (payload.offsets.diff() >= _LARGE_BYTES[0]).nonzero()).numel():
+            await stream.delete([batch.keys[row] for row in echoed], ["echo"])  # "audit" must still get it
         if self._options.get("ack") == "manual":
             await batch.ack()
             self._send(e.Acked(self._worker.name, self._stream, self._task, ids))

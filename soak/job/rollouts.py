@@ -16,7 +16,7 @@ from soak.plan import JOB, Counters
 from soak.workers import PASSING, RETRY_S, Worker
 
 _GROUPS_AT_ONCE = 6
-_RAISING_SHARE = 0.1  # of the groups
+_RAISING_SHARE, _DRAFTING_SHARE = 0.1, 0.25  # of the groups
 _TURN_S = 0.01, 0.1
 
 
@@ -79,10 +79,28 @@ class Rollouts:
             self._plants.remove("loss")
             return worker.line.send(e.Prompting(worker.name, JOB, first, applied=True))
         prompt = {"prompt": _tensor(plan.prompt(first), torch.uint8)}
-        await stream.put_shared(map(str, ids), prompt, tags={"uid": first // GROUP}, version=version)
+        draft = {"draft": [first]} if self._random.random() < _DRAFTING_SHARE else {}
+        await stream.put_shared(map(str, ids), {**draft, **prompt}, tags={"uid": first // GROUP}, version=version)
         worker.line.send(e.Prompting(worker.name, JOB, first, applied=True))
+        if draft:
+            await self._draft(stream, ids)
         raises = self._random.random() < _RAISING_SHARE
         await _all(self._episode(stream, id, raises=raises) for id in ids)
+
+    async def _draft(self, stream: streamq.Stream, ids: range) -> None:
+        """Grow a shared value, and then have it cut out of the row that holds the prompt."""
+        key = str(self._random.choice(ids))
+        try:
+            await stream.append(key, {"draft": [key]}, seal=True, create=False)
+            [draft] = (await stream.get([key], ["draft"]))["draft"]
+            assert draft in ([ids[0], key], [ids[0]]), draft  # the second is after a restore
+            self._note("shared_values_grown")
+        except (streamq.SampleNotFound, streamq.SampleLost):
+            pass
+        except streamq.SchemaError as error:
+            if "another attempt" not in str(error):
+                raise
+        await stream.delete(map(str, ids), ["draft"])
 
     async def _episode(
         self, stream: streamq.Stream, id: int, seen: bytes = b"", *, raises: bool = False, how: str | None = None
