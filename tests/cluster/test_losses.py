@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import streamq
+from streamq.inner import linking
+from streamq.inner.jobs import PUBLIC
+from streamq.inner.tables import Tables
 from tests import support
 from tests.cluster.rig import TOKEN, KiB, checked, consume_all
 from tests.support import drain, fill
@@ -214,6 +217,16 @@ async def test_forks_and_deleted_fields_reach_every_replica(cluster):
     await other.fork("root", ["fork"])
     await other.append("fork", {"x": torch.ones(1)}, seal=True)
     await reader.delete(["root", "fork"], ["image"])
+    here, there = [Tables((await cluster.connect(host)).target, "job", True, False) for host in (a.host, b.host)]
+
+    async def borrow():
+        await linking.link(there, "train", ["k"], "prompt", ["image"])
+        support.assert_same(await there.rows("train", ["k"], "image", unfinal=False), [image])
+        await there.delete("train", ["k"])
+        assert await linking.clear_unlinked(there, []) == ["prompt"]
+
+    await cluster.run(a.host, here.write(PUBLIC, ["prompt"], {"image": image}))
+    await cluster.run(b.host, borrow())
 
     async def is_cut():
         nodes = (await cluster.counter())["nodes"].values()

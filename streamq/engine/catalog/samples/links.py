@@ -100,7 +100,9 @@ def unlinked(public: Table, keys: Sequence[str], stale: Container[str]) -> list[
 def inspect(table: Table, request: p.Inspect) -> list[p.Inspected | None]:
     fields, names = table.schema.known(request.fields), table.schema.names
     return [
-        s and p.Inspected(names(s.mask & ~s.extra.doomed), names(s.extra.unfinal), s.extra.links, s.stamp(fields))
+        p.Inspected(names(s.mask & ~s.extra.doomed), names(s.extra.unfinal), s.extra.links, s.stamp(fields))
+        if s is not None
+        else None
         for s in map(table.samples.get, request.keys)
     ]
 
