@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 import streamq
+from tests.size import cases
 
 TURN_S_MAX = 0.05
 
@@ -129,9 +130,9 @@ async def backlog(rig, count):
         async with rig.step("list_tags"):
             await stream.list_tags()
         options = {"task": "t", "group_by": "uid", "group_size": 8, "batch_size": 64, "max_staleness": 1}
-        async with stream.consume(["x"], **options) as batches:
+        async with contextlib.AsyncExitStack() as stack:
             async with rig.step("a grouped consumer joins"):
-                await anext(batches)
+                await anext(await stack.enter_async_context(stream.consume(["x"], **options)))
             async with rig.step("advance makes all stale"):
                 await stream.advance(5)
         async with rig.step("delete_stream"):
@@ -154,6 +155,14 @@ async def idle(rig, count):
             await sq.stats()
 
 
+async def ranks(_, count):
+    for case, size in (cases.three_steps_after_finish, count), (cases.stats_with_absent_seats, 32768):
+        for some in size // 8, size:
+            work, began = case(some), time.thread_time()
+            work()
+            print(f"{case.__name__}({some}): {1e3 * (time.thread_time() - began):.2f} ms")
+
+
 async def fields(rig, count):
     async with rig.engine("--memory", "1GiB") as sq:
         for width in count // 10, count:
@@ -168,8 +177,8 @@ async def appends(rig, count):
     import torch
 
     async def grow(key):
-        for token in torch.arange(count).split(1):
-            await stream.append(key, {"x": token})
+        for token in range(count):
+            await stream.append(key, {"x": torch.tensor([token])})
         await stream.seal(key)
 
     async with rig.engine("--memory", "1GiB") as sq:

@@ -1,0 +1,74 @@
+"""How the catalog's work grows. It is counted in lines of Python that are run, which a busy machine does not change."""
+
+import sys
+
+import pytest
+
+from streamq.engine import slices
+from streamq.engine.catalog import inputs
+from streamq.engine.catalog.journal.replay import Replay
+from streamq.protocol import messages as p
+from tests.catalog.driver import CALL, STREAM
+from tests.catalog.model import image_of
+from tests.size import cases
+
+
+def lines_of(work, results=None):
+    lines, before = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal lines
+        lines += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        result = work()
+    finally:
+        sys.settrace(before)
+    if results is not None:
+        results.append(result)
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("case", "small", "large", "most"),
+    [
+        (cases.put_beside_idle_streams, 100, 1000, 1.2),
+        (cases.three_steps_after_finish, 20, 200, 11),
+        (cases.stats_with_absent_seats, 256, 32768, 1.2),
+        (cases.fields_one_at_a_time, 100, 1000, 12),
+    ],
+)
+def test_the_cost_is_constant_or_linear(case, small, large, most):
+    assert lines_of(case(large)) < most * lines_of(case(small))
+
+
+def longest_turns(count):
+    job, turns, longest = cases.Job(), [], {}
+    for first in range(0, count, 16):
+        job.put(range(first, first + 16))
+    restored = Replay(image_of(job.stream), "checkpoint", job.now).streams[STREAM]
+    handle = job.catalog.handle
+
+    def counted(*request):
+        turns.append(lines_of(lambda: handle(*request), effects := []))
+        return effects[0]
+
+    job.catalog.handle = counted
+    for name, do in {
+        "durable restore": lambda: job.ask(inputs.Install([restored], [STREAM])),
+        "join": lambda: job.join(fields=["x"], group_by="uid", group_size=8, max_staleness=1),
+        "advance": lambda: job.ask(p.Advance(CALL, STREAM, 5, False)),
+    }.items():
+        do()
+        longest[name] = max(turns)
+        turns.clear()
+    assert job.stream.table.journalled and job.stream.tasks["default"].stats()["dropped"] == {"stale": count}
+    return longest
+
+
+def test_no_turn_grows_with_the_backlog(monkeypatch):
+    monkeypatch.setattr(slices, "SLICE", 32)
+    short, long = longest_turns(1024), longest_turns(4096)
+    assert [name for name in long if long[name] > 1.5 * short[name]] == [], (short, long)
