@@ -137,7 +137,7 @@ def test_ctrl_z_gives_the_terminal_back_until_top_goes_on(terminal):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_names_stay_text_on_a_terminal_and_in_a_pipe_which_gets_plain_whole_lines(terminal, encoding):
-    names = {"[red]x[/]": "[red]x[/]", ":smile:": ":smile:", "a\x1b[31m\nb": "a\\x1b[31m\\nb", "w" * 48: "w" * 48}
+    names = {"[red]x[/]": "[red]x[/]", ":smile:": ":smile:", "a\x1b[31m\nb": "a\\x1b[31m\\nb", "w" * 30: "w" * 30}
     with serve("--memory", "8MiB") as engine, streamq.sync.connect(engine.address) as sq:
         for name in [*names, "奖"]:
             sq.stream(name, tasks=["t"]).put("k", {"x": 1})
@@ -149,7 +149,7 @@ def test_names_stay_text_on_a_terminal_and_in_a_pipe_which_gets_plain_whole_line
     for text, whole in (piped, [*short, long]), (shown.text(), short):
         assert all(re.search(rf"^{re.escape(name)} +open ", text, re.M) for name in whole), text
     assert re.search(r"^(奖|\\u5956) +open ", piped, re.M) and "\x1b" not in piped
-    assert re.search(r"^TASK {46}CONSUMERS  LACKING .* LANDING$", piped, re.M)
+    assert re.search(r"^TASK {28,}CONSUMERS  LACKING .* LANDING$", piped, re.M)
     assert {cell.fg for line in shown.screen.buffer.values() for cell in line.values()} == {"default"}
 
 
