@@ -269,3 +269,18 @@ async def test_other_nodes_read_only_their_rows_of_spilled_units_and_lose_only_t
                     await check_rows(reader, [key for key in some[first : first + 4] if key not in lost])
             assert set(lost) <= set(hit if replicas == 1 else ()), replicas
             assert lost or replicas == 2 or some[-1] == keys[-1]
+
+
+async def test_a_stores_puts_wait_while_the_catalogs_heap_is_full(cluster):
+    await cluster.start(stores=1, catalog={"heap_limit": "256KiB"})
+    [stream], keys, why = await cluster.streams(cluster.hosts[1]), [], ""
+    while "heap_limit" not in why:
+        keys.append(str(len(keys)))
+        assert len(keys) < 5000
+        try:
+            await stream.put(keys[-1], {"x": 1}, tags={"note": "x" * 60_000}, timeout=0.5)
+        except streamq.Timeout as error:
+            why = str(error)
+        await asyncio.sleep(0.005)
+    await stream.delete(keys)
+    await stream.put("later", {"x": 1}, timeout=30)

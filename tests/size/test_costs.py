@@ -41,6 +41,7 @@ def lines_of(work, results=None):
     ],
 )
 def test_the_cost_is_constant_or_linear(case, small, large, most):
+    case(small)()  # a first run fills caches
     assert lines_of(case(large)) < most * lines_of(case(small))
 
 

@@ -21,7 +21,7 @@ from streamq.engine.catalog.batching.items import Verdict
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
-from streamq.engine.slices import Work, each, empty, gather
+from streamq.engine.slices import Work, empty, gather, slices
 from streamq.protocol.messages import ConsumeOptions
 
 _LATE_WINDOW_S = 3600.0
@@ -220,8 +220,10 @@ class Groups:
         return empty(self._maybe_late, self.forming, self._of)
 
     def _close_all(self, groups: Iterable[Group], reason: str) -> Work[None]:
-        closing = yield from gather(groups)
-        yield from each(closing, lambda some: [self._close(group, reason) for group in some], self.size)
+        for some in slices((yield from gather(groups)), self.size):
+            for group in some:
+                self._close(group, reason)
+            yield len(some) * self.size
 
     def explain(self) -> list[str]:
         if not self.forming:

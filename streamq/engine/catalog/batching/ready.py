@@ -26,7 +26,7 @@ from streamq.engine.catalog.batching.selector import GuardedSelector
 from streamq.engine.catalog.ledger import Ledger
 from streamq.engine.catalog.samples.sample import Sample, total_length
 from streamq.engine.catalog.samples.table import Table
-from streamq.engine.slices import Work, each, empty
+from streamq.engine.slices import Work, each, empty, slices
 from streamq.protocol.consume_options import bounds_staleness
 from streamq.protocol.messages import ConsumeOptions
 from streamq.selectors import Fifo
@@ -297,7 +297,11 @@ class ReadyItems(ReadySet):
             yield from empty(items)
 
     def clear(self) -> Work[None]:
-        yield from each(self._item_of.values(), lambda some: [self._withdraw(item) for item in some if item.waiting])
+        for some in slices(self._item_of.values()):
+            for item in some:
+                if item.waiting:
+                    self._withdraw(item)
+            yield len(some)
         yield from empty(self._item_of)
         yield from self.groups.clear()
 
