@@ -16,6 +16,12 @@ def _peak_mib():
     )
 
 
+def _timed(work):
+    started, spent = time.perf_counter(), time.process_time()
+    work()
+    return {"seconds": time.perf_counter() - started, "processor_s": time.process_time() - spent, "mib": _peak_mib()}
+
+
 def command(*words):
     from streamq.cli import main
     from streamq.cli.look import transfer  # imports are not timed
@@ -23,19 +29,21 @@ def command(*words):
     with transfer.travelling_light():
         from streamq.client.archive import exports  # noqa: F401
 
-    before, started = _peak_mib(), time.perf_counter()
-    main(words, standalone_mode=False)
-    return {"seconds": time.perf_counter() - started, "peak_mib": _peak_mib(), "after_imports_mib": before}
+    return {"mib_after_imports": _peak_mib(), **_timed(lambda: main(words, standalone_mode=False))}
 
 
-def pyarrow(file):
+def write(file):
+    """With pyarrow's defaults. It then reads the file that it wrote."""
     import pyarrow.parquet as pq
 
-    started = time.perf_counter()
     table = pq.read_table(file)
-    read = time.perf_counter()
-    pq.write_table(table, file + ".again")
-    return {"read_seconds": read - started, "write_seconds": time.perf_counter() - read, "peak_mib": _peak_mib()}
+    return _timed(lambda: pq.write_table(table, file))
+
+
+def read(file):
+    import pyarrow.parquet as pq
+
+    return _timed(lambda: pq.read_table(file))
 
 
 def fill(stream, nbytes):
@@ -54,7 +62,7 @@ def fill(stream, nbytes):
         }
         stream.put_many([f"p{group}-{n}" for n in range(8)], columns, tags={"uid": f"p{group}"}, version=group // 64)
         if (nbytes := nbytes - 20 * sum(lengths) - 8 * 512 * 8) <= 0:
-            return
+            return 8 * (group + 1)
 
 
 def main():
@@ -65,18 +73,21 @@ def main():
     mib = parser.parse_args().mib
     with tempfile.TemporaryDirectory() as folder, streamq.sync.start(memory=(2 * mib + 64) << 20) as sq:
         file, engine = f"{folder}/rollouts.parquet", ["--address", sq.address]
-        fill(sq.stream("rollouts"), mib << 20)
+        count = fill(sq.stream("rollouts"), mib << 20)
         for step in (
             ["command", "export", "rollouts", file, *engine],
             ["command", "import", "replay", file, *engine],
-            ["pyarrow", file],
+            ["write", file],
+            ["read", file],
         ):
             code = f"from tests.looking.benchmark import *; print(json.dumps({step[0]}(*sys.argv[1:])))"
             lines = subprocess.check_output([sys.executable, "-c", code, *step[1:]], text=True).splitlines()
             print(
                 step[step[0] == "command"], {name: round(n, 2) for name, n in json.loads(lines[-1]).items()}, flush=True
             )
-            sq.delete_stream("replay" if "import" in step else "rollouts")
+            if step[0] == "command":
+                assert sq.stats()["streams"][step[2]]["samples"] == count
+                sq.delete_stream(step[2])
 
 
 if __name__ == "__main__":

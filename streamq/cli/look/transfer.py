@@ -29,22 +29,22 @@ from streamq.tiers.pages import advise
 _STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-class _NoPandas:
+class _Unneeded:
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("this command does without pandas", name=name)
+        if name in ("pandas", "pyarrow._azurefs", "pyarrow._gcsfs", "pyarrow._hdfs", "pyarrow._s3fs"):
+            raise ModuleNotFoundError(f"this command does without {name}", name=name)
 
 
 @contextlib.contextmanager
 def travelling_light() -> Iterator[None]:
-    """pyarrow would load pandas only to ask whether a list is a Series, and its own allocator hoards memory."""
+    """pyarrow would load pandas and the clients of cloud storage for nothing, and its own allocator hoards memory."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    sys.meta_path.insert(0, _NoPandas)
+    sys.meta_path.insert(0, _Unneeded)
     try:
         yield
     finally:
-        sys.meta_path.remove(_NoPandas)
+        sys.meta_path.remove(_Unneeded)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
 _log = logging.getLogger(__name__)
-_GROUP_BYTES = 4 * MiB
+_GROUP_BYTES = 2 * MiB
 _GROUP_ROWS = 16384
 _FILE_BYTES = 256 * MiB
 _FILE_AGE_S = 5.0

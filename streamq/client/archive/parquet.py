@@ -21,7 +21,7 @@ from streamq.client.archive.samples import Samples
 from streamq.sizes import MiB
 from streamq.units.values import ValueCodec
 
-_BATCH_BYTES = 8 * MiB
+_BATCH_BYTES = 4 * MiB
 _BATCH_ROWS_MAX = 4096
 
 
