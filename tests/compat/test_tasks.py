@@ -62,6 +62,7 @@ async def test_a_fetch_waits_for_its_fields_and_then_gives_up(init, monkeypatch)
     rows = client.get_meta(["x"], 2, "p", mode="insert")
     waiting = asyncio.ensure_future(client.async_get_meta(["x"], 2, "p", task_name="train"))
     assert not (rows.is_ready or await client.async_check_production_status(["x"], "p"))
+    rows[1].production_status.flags.writeable = False  # as it comes out of Ray's object store
     await client.async_put(numbers(1), rows[1])
     assert client.get_meta(["x"], 1, "p", "force_fetch").production_status.tolist() == [0, 1] and not waiting.done()
     await client.async_put(numbers(1), rows[0])

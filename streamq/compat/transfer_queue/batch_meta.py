@@ -113,7 +113,7 @@ class BatchMeta:
             raise UsageError(f"this batch has {self.size} rows, not {len(tensor_dict)}")
         if len(tensor_dict):
             self._schemas.update({name: _schema_of(column) for name, column in tensor_dict.items()})
-            self.production_status |= set_all_ready
+            self.production_status = self.production_status | set_all_ready
         return self
 
     def union(self, other: BatchMeta) -> BatchMeta:
@@ -123,7 +123,7 @@ class BatchMeta:
         if list(self._ids()) != list(other._ids()):
             raise UsageError("a union needs batches with the same global_indexes and partition_ids")
         whole, other = self.copy(), other.copy()
-        whole.production_status &= other.production_status
+        whole.production_status = whole.production_status & other.production_status
         whole._schemas |= other._schemas
         whole._keys |= other._keys
         whole.extra_info |= other.extra_info

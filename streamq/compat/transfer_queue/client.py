@@ -146,7 +146,7 @@ def _write(meta: BatchMeta, values: dict[str, Any]) -> Job[BatchMeta]:
     def finish(_: None) -> BatchMeta:
         meta._schemas |= dict.fromkeys(values)
         meta._unsaved = {}
-        meta.production_status |= bool(values)
+        meta.production_status = meta.production_status | bool(values)  # Ray hands over read-only arrays
         return meta
 
     return Job(write, finish)
