@@ -35,11 +35,10 @@ _RAGGED_LAST = frozenset({"position_ids"})  # M-RoPE's rows are (4, L), and veRL
 def from_tensordict(data: TensorDictBase, rows: int, parser: Parser | None = None) -> dict[str, Any]:
     """What `Tables.put` takes: the fields of a lone row, or else columns. Call it in the thread that made the data."""
     _check_batch(data, rows)
-    given = dict(data.items()) if parser is None else _parsed(dict(data.items()), rows, parser)
-    columns = {name: _column(name, column, rows) for name, column in given.items()}
+    given = data.items() if parser is None else _parsed(dict(data.items()), rows, parser).items()
     if rows == 1:
-        return captured({name: column[0] for name, column in columns.items()}, columns=False)
-    return captured(columns, columns=True)
+        return captured({name: _only_row(name, column) for name, column in given}, columns=False)
+    return captured({name: _column(name, column, rows) for name, column in given}, columns=True)
 
 
 def _check_batch(data: TensorDictBase, rows: int) -> None:
@@ -123,11 +122,21 @@ def _rows(name: str, column: Any, rows: int) -> Any:
     return column if type(column) is list and len(column) == rows else as_columns({name: column}, rows)[name]
 
 
+def _only_row(name: str, column: Any) -> Any:
+    """Each trajectory passes here once for each field, so the two common kinds come first."""
+    if (kind := type(column)) is torch.Tensor:
+        if not column.is_nested and column.ndim and column.shape[0] == 1:
+            return column[0]
+    elif kind is NonTensorStack and len(values := containers.values_of(column)) == 1:
+        return values[0]
+    return _rows(name, column, 1)[0]
+
+
 def _column(name: str, column: Any, rows: int) -> Any:
     if _is_nested(column):
         return _rows(name, column, rows)
     column = _rows(name, column, rows)
-    if rows == 1 or type(column) is not list or _is_uniform(column):
+    if type(column) is not list or _is_uniform(column):
         return column
     try:
         return list(map(CODEC.split, column))

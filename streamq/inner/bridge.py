@@ -56,9 +56,11 @@ class Bridge(Portal):
             error = caught
         finally:
             del self._tasks[future]
-        if not self._results:
+        if self._tasks and not self._results:
             self._loop.call_soon(self._send_results)
         self._results.setdefault(future.get_loop(), []).append((future, value, error))
+        if not self._tasks:  # no other result can join it
+            self._send_results()
 
     def _send_results(self) -> None:
         results, self._results = self._results, {}

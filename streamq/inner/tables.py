@@ -71,7 +71,8 @@ class Tables:
         return self._channel.failure is not None
 
     async def open(self, table: str) -> Stream:
-        if (stream := self._streams.get(check_name(table, "partition id"))) is None or is_deleted(stream):
+        stream = self._streams.get(table if type(table) is str else check_name(table, "partition id"))
+        if stream is None or is_deleted(stream):
             for name in [name for name, other in self._streams.items() if is_deleted(other)]:
                 self.client._streams.pop(self._streams.pop(name).name, None)
             stream = await self.client._open(p.Attach(0, self._name_of(table), None, True, self._durable, "kinds"))

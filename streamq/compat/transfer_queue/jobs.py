@@ -53,4 +53,6 @@ def _takes_long(argument: Any) -> bool:
     """Whether it is the user's code, or many rows. Either would hold up an event loop."""
     if argument is None or isinstance(argument, str):
         return False
+    if type(argument) is list:
+        return len(argument) > _FEW_ROWS
     return callable(argument) or (isinstance(argument, Sized) and len(argument) > _FEW_ROWS)

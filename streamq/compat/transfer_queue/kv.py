@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
@@ -38,7 +39,7 @@ def name_list(fields: Sequence[str] | str) -> list[str]:
 def key_list(keys: Sequence[str] | str) -> list[str]:
     if isinstance(keys, str):
         return [keys]
-    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+    if not isinstance(keys, list) or not all(map(isinstance, keys, repeat(str))):
         raise TypeError(f"keys must be a string or a list of strings, not {keys!r:.80}")
     if not keys:
         raise UsageError("the list of keys is empty")
