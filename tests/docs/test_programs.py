@@ -21,6 +21,7 @@ PROGRAMS = [
     block("operating.md", "bottlenecks"),
     block("operating.md", "urlopen"),
     block("verl.md", "from streamq.compat import"),
+    block("frameworks.md", "GRPOGroupNSampler"),
 ]
 # These install, test or benchmark, or run an example that has its own test. Their scripts, extras and flags must exist.
 COMMANDS = [
