@@ -17,13 +17,14 @@ from tensordict import TensorDict
 from streamq.compat import transfer_queue as tq
 
 seconds = Counter()
+loop = asyncio.new_event_loop()  # veRL keeps one too. `asyncio.run` would make the `repr` of each result
 
 
 def timed(call, *args):
     """Until its young objects have been through the collector, which a later call would otherwise pay for."""
     began = time.process_time()
     result = call(*args)
-    result = asyncio.run(result) if asyncio.iscoroutine(result) else result
+    result = loop.run_until_complete(result) if asyncio.iscoroutine(result) else result
     gc.collect(1)
     seconds[call.__name__] += time.process_time() - began
     return result
