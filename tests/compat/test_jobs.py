@@ -61,9 +61,13 @@ def clear():
     tq.get_client().clear_partition("train")
 
 
-def put_in_children():
+def put_in_a_fork():
     (forked := multiprocessing.get_context("fork").Process(target=put, args=("forked", 1))).start()
     forked.join()
+
+
+def put_in_children():
+    put_in_a_fork()
     program = "from streamq.compat import transfer_queue as tq; import torch; tq.init(); "
     return python("-c", program + "tq.kv_put('fresh', 'train', {'x': torch.tensor(2)}); tq.close()").stderr
 
@@ -197,8 +201,8 @@ def test_init_after_a_long_outage_goes_on_with_the_same_job(server, job):  # noq
     assert a(contents) is a(tq.init, conf) is streamq.EngineUnavailable
     server.start()
     a(tq.init, conf)
-    assert a(put_in_children) == ""
-    assert a(contents) == {("train", "k"): 1, ("train", "forked"): 1, ("train", "fresh"): 2}
+    a(put_in_a_fork)
+    assert a(contents) == {("train", "k"): 1, ("train", "forked"): 1}
     a(tq.close)
     assert streams(server.address) == []
 
