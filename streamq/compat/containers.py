@@ -7,7 +7,7 @@ the libraries' internals, and the tests compare them with the public ways.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
@@ -46,7 +46,7 @@ def stack(values: Sequence[Any]) -> NonTensorStack:
     return made if len(values) >= _DEFERRED_ROWS_MIN else _completed(made)
 
 
-class _Deferred(NonTensorStack):  # type: ignore[misc]
+class _Deferred(NonTensorStack):
     """A stack that has bare `_values` and no items yet. Any use but `tolist` and its size makes it a real one.
 
     An item is six objects, and most columns of a large get are never looked at, or only listed.
@@ -84,7 +84,7 @@ def _completed(deferred: Any) -> NonTensorStack:
     _state(deferred).setdefault("tensordicts", items)
     _state(deferred).pop("_values", None)
     assign(deferred, "__class__", NonTensorStack)
-    return deferred
+    return cast(NonTensorStack, deferred)
 
 
 def values_of(column: NonTensorStack) -> Any:

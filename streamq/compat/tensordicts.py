@@ -180,11 +180,11 @@ def _built(contents: Contents, name: str, dense: bool) -> Any:
     built = contents.build(name)
     if not isinstance(built, Ragged):
         return _packed(name, built, dense) if isinstance(built, list) else built
-    if dense and len(set(map(tuple, built.shapes))) == 1:
-        return built.values.view(len(built), *built.shapes[0])
-    if (lengths := flat_lengths(built)) is not None:
+    if (lengths := flat_lengths(built)) is not None and not (dense and len(set(lengths)) == 1):
         return containers.jagged(built.values, built.offsets, lengths, 0)
     shapes: Any = built.shapes
+    if dense and len(set(map(tuple, shapes))) == 1:
+        return built.values.view(len(built), *shapes[0])
     if _ragged_dim(name, shapes) != 0:
         return _packed(name, list(built), dense)
     lengths = [shape[0] for shape in shapes]

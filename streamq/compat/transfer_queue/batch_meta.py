@@ -53,7 +53,8 @@ class BatchMeta:
         self._keys: dict[tuple[str, int], str] = {}  # of the rows that the engine has named
         self._unsaved: dict[tuple[str, int], set[str]] = {}  # the names of the tags that `update_custom_meta` has set
         shapes = [schema[_SHAPES] for schema in self._schemas.values() if schema and schema.get(_SHAPES) is not None]
-        if set(map(len, (self.partition_ids, self.production_status, self.custom_meta, *shapes))) != {self.size}:
+        parts: list[Any] = [self.partition_ids, self.production_status, self.custom_meta, *shapes]
+        if set(map(len, parts)) != {self.size}:
             raise UsageError("a BatchMeta needs one partition id, status, custom_meta and shape for each global index")
 
     @classmethod

@@ -41,7 +41,7 @@ def policy_of(sampler: Any) -> dict[str, Any]:
     kind = (
         _OFFERED.get(sampler) if isinstance(sampler, str) else sampler if isinstance(sampler, type) else type(sampler)
     )
-    if kind not in _OFFERED.values():
+    if kind is None or kind not in _OFFERED.values():
         raise UsageError(
             f"streamq's drop-in for TransferQueue has the samplers {', '.join(_OFFERED)}, and not {sampler!r:.80}: "
             f"others stay with the storage backend. {BACKEND_HINT}"
