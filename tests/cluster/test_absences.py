@@ -7,7 +7,7 @@ import pytest
 
 import streamq
 from tests import support
-from tests.cluster.rig import BRIEF_S, PORT, KiB, MiB, checked
+from tests.cluster.rig import BRIEF_S, BULK_PORT, PORT, KiB, MiB, checked
 from tests.cluster.test_partitions import control_socket
 from tests.paths.helpers import on
 from tests.support import drain, fill, payload
@@ -15,7 +15,7 @@ from tests.support import drain, fill, payload
 
 async def test_a_pause_of_the_catalog_costs_no_sample_no_lease_and_no_patient_call(cluster):
     head, store = await cluster.start(1, node_timeout=BRIEF_S)
-    hosts = store.host, cluster.hosts[3]
+    hosts = store.host, (bare := cluster.hosts[3])
     hasty = await cluster.streams(*hosts, name="s", keep=True, connect={"engine_timeout": 3})
     near, far = await cluster.streams(*hosts, name="s", connect={"engine_timeout": 120})
     (resting,) = await cluster.streams(store.host, name="s", connect={"engine_timeout": BRIEF_S})
@@ -27,8 +27,12 @@ async def test_a_pause_of_the_catalog_costs_no_sample_no_lease_and_no_patient_ca
         resting.consume(["x"], task="resting", batch_size=4, timeout=60) as in_a_long_step,
     ):
         held = [await anext(near_batches), await anext(far_batches)]
+        bare.cut(port=BULK_PORT)  # so that the pause comes in the middle of this put
+        calls = [asyncio.ensure_future(fill(far, 1, MiB, "far"))]
+        await support.eventually(lambda: bare.tool("ss", "-tnH", "state", "syn-sent"))
         support.freeze(head.process.pid)
-        calls = [asyncio.ensure_future(fill(near, 1, MiB, "near")), asyncio.ensure_future(fill(far, 1, MiB, "far"))]
+        bare.heal()
+        calls.append(asyncio.ensure_future(fill(near, 1, MiB, "near")))
         outcomes = await asyncio.gather(*(stream.get(keys) for stream in hasty), return_exceptions=True)
         assert list(map(type, outcomes)) == [streamq.EngineUnavailable] * 2
         await asyncio.sleep(1.5 * BRIEF_S)  # past the leases' time too

@@ -48,7 +48,7 @@ class Write:
 
     __slots__ = (
         "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "intent", "keys", "names",
-        "order", "packing", "permit", "sent", "shared", "single", "tags", "ticket", "values", "versions",
+        "order", "packing", "permit", "resent", "sent", "shared", "single", "tags", "ticket", "values", "versions",
     )  # fmt: skip
 
     def __init__(
@@ -71,6 +71,7 @@ class Write:
         self.single = single
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent: p.Commit | None = None
+        self.resent = False  # after a push that failed, perhaps only because its node was paused
         self.edit: p.Edit | None = None  # only a `single` has one
         self.compare: Callable[[SchemaError], Awaitable[None]] | None = None  # reads what the engine asks about
         self.intent: p.Intent | None = None  # only a write that is not `single` has one
@@ -378,15 +379,18 @@ class Coalescer:
             except Exception as error:  # noqa: BLE001 - as in `_start`
                 if commit.tail is not None:
                     self._packer.give_back(commit.tail)
-                if isinstance(error, Unreachable):  # a ping tells whether the engine has restarted meanwhile
+                if isinstance(error, Unreachable):  # a ping waits for an engine that is paused or restarting
                     channel.request((p.Ping(0), partial(pinged, error)))
                 else:
                     self._committed(writes, None, error)
             hold.end()
 
         def pinged(error: Exception, _: object, failure: StreamqError | None) -> None:
-            restarted = NotApplied("the engine restarted") if channel.link is not hold.link else None
-            self._committed(writes, None, failure or restarted or error)
+            if channel.link is not hold.link or not writes[0].resent:
+                error = NotApplied(str(error))
+            for write in writes:
+                write.resent |= channel.link is hold.link
+            self._committed(writes, None, failure or error)
 
         packing = self._packer.pack(hold.link, draft, memory, grant, fences)
         self._writing += draft.card is None
