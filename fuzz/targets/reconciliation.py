@@ -174,7 +174,7 @@ class _Cluster:
     async def check(self) -> None:
         for action in ("join", "hear", "wait", "hear"):
             for index in range(_STORES):
-                self.act(cast(Action, action), index, 0)
+                self.act(action, index, 0)
                 await _turns()
         roster, units = self._roster, self._engine.catalog.streams["s"].table.units
         for store in self._stores:
