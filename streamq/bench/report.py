@@ -29,11 +29,12 @@ _WRITERS = ["far", "near"]
 _SIZES = ["32 KB", "100 KB", "250 KB", "1 MB", "10 MB", "40 MB"]
 _SAMPLE_GOALS = {"vision": 6, "vision_distinct": 5, "experts": 8, "lists": 6, "far_vision": 10}
 SPEEDUP_OVER_TRANSFER_QUEUE = {
-    ("rollout", "48 KB samples"): 60,
-    **{("roundtrip", size): 12 for size in ["32 KB", "100 KB", "250 KB", "1 MB"]},
+    ("rollout", "48 KB samples"): 120,
+    **{("roundtrip", size): 30 for size in _SIZES[:3]},
+    ("roundtrip", "1 MB"): 20,
     **{("roundtrip", size): 6 for size in ["10 MB", "40 MB"]},
     **{("kv_roundtrip", size): 5 for size in _SIZES},
-    ("kv_rollout", "48 KB samples"): 10,
+    ("kv_rollout", "48 KB samples"): 40,
     **{("backend", size): 1 for size in _SIZES},
     ("bulk", "288 MB"): 4,
     ("durable", "48 KB samples"): 10,
@@ -45,10 +46,12 @@ SPEEDUP_OVER_TRANSFER_QUEUE = {
     ("lone", SPEED): 50,
 }
 DROP_IN_SPEEDUP = _SAMPLE_GOALS | {"lone": 25}
+SPEEDUP_OVER_OTHER_PEERS = {**{f"roundtrip, {size}": 2.0 for size in _SIZES[:3]}, "roundtrip, 1 MB": 1.5}  # else 1
 # The least speed-up over another row of the same case.
 SPEEDUP_OVER_BASELINE = {
     **{("spill", case): (DISK, 0.7) for case in ["write", "read"]},
-    **{("h2d", size): (PINNED_COPY, 0.85) for size in ["10 MB", "40 MB"]},
+    ("h2d_stream", "10 MB"): (PINNED_COPY, 0.7),
+    ("h2d_stream", "40 MB"): (PINNED_COPY, 0.85),
     ("h2d", "rollout batch"): (PER_FIELD, 5),
     **{(f"{at}_read", size): (RAW_SOCKET, 0.7) for at in _WRITERS for size in ["10 MB", "40 MB"]},
 }
@@ -67,7 +70,7 @@ CEILINGS = {
 RATIOS: list[tuple[str, str, str, float | None, Any]] = [
     ("backlog", "put at 1,000,000", "put at 1,000", None, 1.5),
     ("backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
-    ("grouped_rollout", "grouped", "plain", 0.7, None),
+    ("grouped_rollout", "grouped", "plain", 0.85, None),
     ("grouped_backlog", "batch at 1,000,000", "batch at 1,000", None, 1.5),
 ]
 
@@ -105,8 +108,8 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
         if goal and ours.case == SPEED:
             yield Target(f"{name}: the drop-in's speed-up over the same", f"at least {goal}", ratio, ratio >= goal)
     if others := [(speedup(ours, case[peer]), peer) for peer in OTHER_PEERS if peer in case]:
-        ratio, peer = min(others)
-        yield Target(f"{name}: speed-up over the fastest other peer ({peer})", "over 1", ratio, ratio > 1)
+        (ratio, peer), lead = min(others), SPEEDUP_OVER_OTHER_PEERS.get(name, 1)
+        yield Target(f"{name}: speed-up over the fastest other peer ({peer})", f"over {lead:g}", ratio, ratio > lead)
     baseline, least = SPEEDUP_OVER_BASELINE.get((ours.workload, ours.case), (None, 0))
     if baseline in case:
         ratio = speedup(ours, case[baseline])
@@ -114,7 +117,7 @@ def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:
     if baseline == RAW_SOCKET and baseline in case and UNENCRYPTED in case:
         ratio = speedup(case[UNENCRYPTED], case[baseline])
         yield Target(f"{name}, unencrypted: speed relative to {baseline}", "at least 0.9", ratio, ratio >= 0.9)
-    if name == "roundtrip, 40 MB" and COPIES in case:
+    if name in ("roundtrip, 10 MB", "roundtrip, 40 MB") and COPIES in case:
         ratio = ours.value / case[COPIES].value
         yield Target(f"{name}: time relative to {COPIES}", "at most 1.2", ratio, ratio <= 1.2)
     peers = [case[peer] for peer in BASELINES if peer in case]

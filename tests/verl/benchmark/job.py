@@ -66,6 +66,8 @@ class Job:
         pool = RayResourcePool([2], use_gpu=False, max_colocate_count=1)
         self.ranks = RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(Rank)), use_gpu=False)
         self.on_agent(rollout.Remote.prepare)
+        if options.images:
+            self.on_agent(rollout.Remote.add_images)
         stopwatch.install()
 
     def on_agent(self, function):

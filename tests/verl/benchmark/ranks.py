@@ -30,6 +30,8 @@ class Rank(Worker):
     def update_actor(self, data):
         # The job adds the ranks' up. Among the metrics, veRL would keep only the first rank's.
         self.loss = (data["advantages"].values() * data["old_log_probs"].values()).double().sum().item()
+        images = filter(None, tu.get(data, "multi_modal_inputs"))
+        self.loss += sum(inputs["pixel_values"][::100].double().mean().item() for inputs in images)
         return tu.get_tensordict({}, {"metrics": {"mfu": [0.0]}})
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)

@@ -1,5 +1,6 @@
 """Stands in for the LLM server and the model's files, under veRL's real agent-loop worker."""
 
+import functools
 import json
 import time
 
@@ -52,6 +53,19 @@ class Server:
         return prompt, response, (-random.random(len(response))).tolist(), float(random.integers(3))
 
 
+def pixels(output, input_ids):
+    """As veRL's processor does, it gives each of a prompt's rollouts a tensor of its own: the `vision` workload's."""
+    random = np.random.default_rng(output.multi_modal_data["index"])
+    patches = int(random.integers(1000, 2501))
+    values = torch.from_numpy(_noise()[:patches] + np.float32(random.random()))
+    return {"pixel_values": values, "image_grid_thw": torch.tensor([[1, patches, 1]])}
+
+
+@functools.cache
+def _noise():
+    return np.random.default_rng(0).standard_normal((2500, 1176), np.float32)
+
+
 @register("stand_in")
 class AgentLoop(AgentLoopBase):
     async def run(self, sampling_params, *, index, session_id, global_steps, **_):
@@ -61,7 +75,7 @@ class AgentLoop(AgentLoopBase):
             response_ids=response,
             response_mask=[1] * len(response),
             response_logprobs=log_probs,
-            multi_modal_data={"images": []},
+            multi_modal_data={"images": [], "index": index},
             reward_score=reward,
             num_turns=2,
             metrics={},
@@ -83,6 +97,10 @@ class Remote:
             worker.last_put_at = time.time()
 
         worker._agent_loop_postprocess = noting_the_time
+
+    @staticmethod
+    def add_images(worker):
+        worker._compute_multi_modal_inputs = pixels
 
     @staticmethod
     def last_put_at(worker):
