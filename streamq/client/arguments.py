@@ -14,6 +14,7 @@ from uuid import UUID
 import numpy as np
 import torch
 
+from streamq.client.batch.inside import Field
 from streamq.client.batch.ragged import Rows
 from streamq.errors import SchemaError, StreamqError, UsageError, name_some
 from streamq.protocol.messages import NAME_CHARS_MAX, Tags
@@ -51,6 +52,19 @@ def check_names(names: Iterable[str], what: str, *, unique: bool = False) -> lis
         twice = [name for name, count in Counter(checked).items() if count > 1]
         raise SchemaError(f"duplicate {what} {name_some(twice)} in one call: give each once")
     return checked
+
+
+def check_fields(fields: Iterable[Any], *, unique: bool = False) -> tuple[list[str], list[Field] | None]:
+    """The stored fields to ask for; and the columns to make of them, unless those are the same."""
+    listed: Any = fields if isinstance(fields, str | bytes) or not isinstance(fields, Iterable) else list(fields)
+    if type(listed) is not list or tuple not in map(type, listed):
+        return check_names(listed, "field name", unique=unique), None
+    paths = [
+        tuple(check_names(each, "field name")) if type(each) is tuple and each else (check_name(each, "field name"),)
+        for each in listed
+    ]
+    wanted = list(dict.fromkeys(path if len(path) > 1 else path[0] for path in paths))
+    return list(dict.fromkeys(path[0] for path in paths)), wanted
 
 
 def check_timeout(timeout: object) -> float | None:

@@ -15,7 +15,7 @@ from streamq.client import watch
 from streamq.client.archive import calls as archive
 from streamq.client.batch.batch import Batch
 from streamq.client.batch.contents import Contents
-from streamq.client.batch.inside import Field, check_fields
+from streamq.client.batch.inside import Field
 from streamq.client.batch.splits import check_ranges, sliced
 from streamq.client.connection.channel import Opened
 from streamq.client.connection.stream_channel import StreamChannel
@@ -411,7 +411,7 @@ class Stream:
     async def _get(
         self, keys: Iterable[str], fields: Iterable[Field] | None, slot: Slot | None, copy: bool, ranges: object = None
     ) -> Contents:
-        names, wanted = (None, None) if fields is None else check_fields(fields)
+        names, wanted = (None, None) if fields is None else check.check_fields(fields)
         request = p.Get(0, self.name, check.check_names(keys, "key"), names)
         bounds = {} if ranges is None else check_ranges(ranges, wanted or names, len(request.keys))
         stored = names or check.check_names(bounds, "field name")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 
-from streamq.client.arguments import check_name, check_names
 from streamq.client.batch.resolve import Tensors, Values, filler, literal
 from streamq.errors import ProtocolError, SchemaError
 from streamq.units.dtypes import dtype_named
@@ -18,19 +17,6 @@ from streamq.units.raising import LeafRef
 from streamq.units.values import ValueCodec, tensor_bytes
 
 Field = str | tuple[str, ...]
-
-
-def check_fields(fields: Iterable[Any], *, unique: bool = False) -> tuple[list[str], list[Field] | None]:
-    """The stored fields to ask for; and the columns to make of them, unless those are the same."""
-    listed: Any = fields if isinstance(fields, str | bytes) or not isinstance(fields, Iterable) else list(fields)
-    if type(listed) is not list or tuple not in map(type, listed):
-        return check_names(listed, "field name", unique=unique), None
-    paths = [
-        tuple(check_names(each, "field name")) if type(each) is tuple and each else (check_name(each, "field name"),)
-        for each in listed
-    ]
-    wanted = list(dict.fromkeys(path if len(path) > 1 else path[0] for path in paths))
-    return list(dict.fromkeys(path[0] for path in paths)), wanted
 
 
 def select(

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from streamq.client import arguments as check
-from streamq.client.batch.inside import Field, check_fields
+from streamq.client.arguments import check_fields
+from streamq.client.batch.inside import Field
 from streamq.client.batch.padding_options import LayoutOptions, take_layouts
 from streamq.client.batch.splits import split
 from streamq.client.connection.stream_channel import StreamChannel
