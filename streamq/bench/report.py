@@ -93,7 +93,12 @@ def targets(figures: list[Figure]) -> list[Target]:
         cases.setdefault((figure.workload, figure.case), {})[figure.system] = figure
     ours = {key: case[STREAMQ] for key, case in cases.items() if STREAMQ in case}
     compared = [target for case in cases.values() if STREAMQ in case for target in _peer_targets(case)]
-    return compared + list(_own_targets(ours))
+    crowds = [
+        Target(f"crowd: {f.system}: {f.case}, {f.unit}", "under 40", f.value, f.value < 40)
+        for f in figures
+        if (f.workload, f.unit) == ("crowd", "µs/sample") and "no store" not in f.system
+    ]
+    return compared + list(_own_targets(ours)) + crowds
 
 
 def _peer_targets(case: dict[str, Figure]) -> Iterator[Target]:

@@ -42,6 +42,7 @@ async def serve(options: EngineOptions, on_ready: Callable[[Started], None], own
     (orders := Orders(options.drain_timeout_s)).listen()
     if owner is not None:
         asyncio.get_running_loop().add_reader(0, _owner_has_gone, orders)
+    gc.set_threshold(700, 10, 50)  # with thousands of clients, a full collection takes tens of milliseconds
     sys.setswitchinterval(0.001)  # a disk thread that wants the GIL for a moment should not wait long for it
     with contextlib.closing(_Doors(unique_address() if is_tcp(options.address) else options.address)) as doors:
         await (_lead if options.join is None else _stay_joined)(options, doors, on_ready, owner, orders)

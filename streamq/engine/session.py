@@ -58,6 +58,11 @@ class Session(NodeSession):
         if self._writer is not None and self._services.writers.get(self._writer) is self._hang_up:
             del self._services.writers[self._writer]
 
+    def note_writer(self, commit: p.Commit) -> None:
+        if self._writer is None and commit.writer is not None:
+            self._writer = commit.writer[0]
+            self._services.writers.setdefault(self._writer, self._hang_up)
+
     # What the catalog asks of it.
 
     def deliver(self, read: Read) -> None:
@@ -119,9 +124,7 @@ class Session(NodeSession):
             unit = self._roster.admit(self._number, request.unit_id, request.rows, request.nbytes)
         node = unit.nodes[0]
         blobs = [self._roster.admit(node, b.unit_id, 1, b.nbytes) if b.nbytes else None for b in request.blobs]
-        if self._writer is None and request.writer is not None:
-            self._writer = request.writer[0]
-            self._services.writers.setdefault(self._writer, self._hang_up)
+        self.note_writer(request)
         self._commits.submit(Write(request.id, request, unit, blobs))
         return LATER
 

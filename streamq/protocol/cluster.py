@@ -53,6 +53,13 @@ class Up(p.Message):
     request: p.Request
 
 
+class Commits(p.Message):
+    """From several clients to one stream. Each is applied or refused alone, and answered by `Applied` or a `Down`."""
+
+    peers: list[int]
+    commits: list[p.Commit]
+
+
 class Left(p.Message):
     peer: int
 
@@ -130,6 +137,18 @@ class Down(p.Message):
     notice: p.Notice
 
 
+class Applied(p.Message):
+    """Stands for an empty `Reply` to each."""
+
+    calls: list[tuple[int, int]]  # a peer, and the id of its commit
+
+
+class Size(p.Message):
+    """The cluster has about this many nodes now."""
+
+    nodes: int
+
+
 class Forget(p.Message):
     units: list[int]
 
@@ -178,9 +197,19 @@ class Probe(p.Call):
     """Either side answers at once."""
 
 
-FromStore = Join | Up | Left | Report | Damaged | Moved | Drain | Goodbye | Sync | Full | Probe | p.Reply | p.Failure
-FromCatalog = Joined | Farewell | Reset | Down | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply | p.Failure
+FromStore = (
+    Join | Up | Commits | Left | Report | Damaged | Moved | Drain | Goodbye | Sync | Full | Probe | p.Reply | p.Failure
+)
+FromCatalog = (
+    Joined | Farewell | Reset | Down | Applied | Size | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply
+    | p.Failure
+)  # fmt: skip
 _BYTES_MAX = (1 << 32) - 1
+
+
+def interval_s(nodes: int) -> float:
+    """How long news that is not urgent may wait for more. Up to 250 nodes, they then send 250 such messages a second."""
+    return min(nodes / 250, 1.0)
 
 
 def from_store() -> p.Deframer[FromStore]:

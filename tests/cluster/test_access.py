@@ -344,6 +344,11 @@ async def test_the_wire_shows_no_secret_key_or_tag_and_payload_only_if_both_ends
             assert (await streams[1 - index].get([f"private-key-{index}"]))["x"] == ["a value"]
         with pytest.raises(streamq.AuthError):
             await cluster.connect(cluster.hosts[3], token=f"{TOKEN}!")
+        (lone,) = await cluster.streams(cluster.hosts[1], keep=True)
+        await lone.put("private-key", {"x": "a value"})  # which crosses for a checkpoint, and then for a drain
+        await (await cluster.connect(cluster.hosts[0])).checkpoint(cluster.directory / "checkpoint")
+        nodes[1].process.terminate()
+        assert await nodes[1].ended() == 0
         wire = captured(taps[0]) + (at_store := captured(taps[1]))
     assert b"CURVE" in wire and b"private" not in wire
     assert (b"a value" in at_store) == (len(without) == 2) and (without or b"a value" not in wire)

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 
 from streamq.bench import accelerator, report, runner, sandbox
 from streamq.bench.cluster import ends, hosts, transfers
 from streamq.bench.cluster.crowd import crowd
-from streamq.bench.results import Run, Settings
+from streamq.bench.results import Figure, Run, Settings
 from streamq.bench.systems import SYSTEMS
 
 _WORKLOADS = [*transfers.WORKLOADS, "crowd"]
@@ -81,7 +82,13 @@ async def _measure(args: argparse.Namespace, address: str, run: Run) -> None:
             pairs = await transfers.open_pairs(stack, address, args.systems, options, writer == "near")
             for workload in chosen:
                 print(f"{workload}, written on the {writer} host", file=sys.stderr)
-                run.figures += [figure async for figure in transfers.WORKLOADS[workload](pairs, writer, args.quick)]
+                await _collect(run, transfers.WORKLOADS[workload](pairs, writer, args.quick))
     for stores in args.stores if "crowd" in args.workloads else []:
         print(f"crowd, {stores} stores", file=sys.stderr)
-        run.figures += [figure async for figure in crowd(address, args.clients, stores, args.quick)]
+        await _collect(run, crowd(address, args.clients, stores, args.quick))
+
+
+async def _collect(run: Run, figures: AsyncIterator[Figure]) -> None:
+    async for figure in figures:
+        print(f"  {figure.workload}, {figure.case}: {figure.system}: {figure.value:.4g} {figure.unit}", file=sys.stderr)
+        run.figures.append(figure)

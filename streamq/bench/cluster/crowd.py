@@ -1,6 +1,7 @@
 """Thousands of clients at once, and what they cost the catalog."""
 
 import asyncio
+import gc
 import resource
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -16,6 +17,7 @@ from streamq.bench.systems.streamq import Rollouts
 from streamq.bench.workloads import host
 from streamq.client.connection.embedded import embedded_engine
 from streamq.config.options import EngineOptions
+from streamq.protocol.cluster import interval_s
 
 _AT_ONCE = 8  # connections or stores being opened
 _FILES_PER_CLIENT = 9  # over TCP; one through a store
@@ -36,13 +38,17 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
         catalog = far("serve", "streamq", ends.Options("cpu", None, True))
         watcher = await stack.enter_async_context(streamq.connect(catalog, paths=["tcp"]))
         memory, token = max(_ROOM_BYTES // max(stores, 1), 32 << 20), hosts.secret().decode()
-        options = [EngineOptions.parse(join=catalog, memory=memory, token=token) for _ in range(stores)]
+        budgets = [memory if index else _ROOM_BYTES for index in range(stores)]  # the first may get a whole round
+        options = [EngineOptions.parse(join=catalog, memory=budget, token=token) for budget in budgets]
         doors = await _open(stack, list(map(embedded_engine, options)))
         addresses = [door.local for door in doors] or [catalog]
         start = perf_counter()
         everyone = await _open(stack, [streamq.connect(addresses[n % len(addresses)]) for n in range(clients)])
-        streams = [await client.stream("crowd", tasks=["train"]) for client in everyone]
+        streams = await asyncio.gather(*(client.stream("crowd", tasks=["train"]) for client in everyone))
         yield Figure.of("crowd", label, "connecting them all", "s", [perf_counter() - start])
+
+        gc.freeze()  # or this process would spend its time collecting clients, which are seldom all in one
+        stack.callback(gc.unfreeze)
 
         async def cpu_s() -> float:
             return float((await watcher.stats())["engine"]["cpu_s"])
@@ -72,15 +78,14 @@ async def crowd(address: str, clients: int, stores: int, quick: bool) -> AsyncIt
             data.check_batches(samples, taken)
             before = await cpu_s()
             await queue.free(taken)
+            await asyncio.sleep(interval_s(stores))  # the catalog may take that long to tell the stores
             return (used_s + await cpu_s() - before) / len(samples) * 1e6, len(samples) / moving_s
 
-        kinds = {"each client puts one": streams, "one client's 64 tasks put": streams[-1:] * host.ROLLOUT_TASKS}
+        kinds = {"each client puts one": streams, "one client's 64 tasks put": streams[:1] * host.ROLLOUT_TASKS}
         seeds = iter(range(1 << 20))
-        turns = []
-        for _ in range(2 if quick else 6):
-            turns.append([await one_round(next(seeds), writers) for writers in kinds.values()])
-        for index, kind in enumerate(kinds):
-            costs, rates = zip(*(turn[index] for turn in turns[1:]), strict=True)
+        await one_round(next(seeds), streams)
+        for kind, writers in kinds.items():
+            costs, rates = zip(*[await one_round(next(seeds), writers) for _ in range(2 if quick else 5)], strict=True)
             yield Figure.of("crowd", label, f"the catalog's CPU when {kind}", "µs/sample", list(costs))
             yield Figure.of("crowd", label, f"rate when {kind}", "samples/s", list(rates))
         stats = await watcher.stats()

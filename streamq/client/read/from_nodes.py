@@ -44,6 +44,7 @@ async def _answer(connection: BulkConnection) -> f.Opened | None:
     """None if the holder stays silent. Ticks are counted, not clocked, so a loop that was blocked is no fault."""
     loop, fd, ticks = asyncio.get_running_loop(), connection.socket.fileno(), 0
     future: asyncio.Future[f.Opened | None] = loop.create_future()
+    timer: asyncio.TimerHandle
 
     def read() -> None:
         nonlocal ticks

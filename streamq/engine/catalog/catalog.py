@@ -36,6 +36,7 @@ from streamq.engine.catalog.samples import indexed, links
 from streamq.engine.catalog.samples.authors import Fate
 from streamq.engine.catalog.samples.changelog import list_in_parts
 from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
+from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
@@ -109,7 +110,7 @@ class Catalog:
         Raises `ProtocolError` if the peer has broken the protocol, and cannot go on.
         """
         self.clock.now, chores, name = now, self.chores, self._stream_of(peer, request)
-        if name in chores.queues:
+        if name in chores.queues and type(request) is not inputs.Create:
             self._hold(name, peer, request)
         else:
             self._apply(name, peer, request)
@@ -393,6 +394,30 @@ class Catalog:
                 commit.keys,
             )
 
+    def _create(self, _: int, request: inputs.Create) -> None:
+        name, receipts, created, waiting = request.stream, self.receipts, list[Sample](), set[int]()
+        stream = self.streams.get(name)
+        if stream is None or name in self.chores.queues or any(self._promises(name)) or stream.table.journalled:
+            request.left += range(len(request.commits))
+            return
+        for index, (peer, commit, unit) in enumerate(zip(request.peers, request.commits, request.units, strict=True)):
+            fits = commit.stream == name and commit.stream_id in ("", stream.id) and not commit.describe
+            if (
+                fits
+                and peer not in waiting
+                and not receipts.is_late(commit)
+                and (new := stream.create(commit, unit, peer))
+            ):
+                created += new
+                if commit.permits or peer not in stream.openers:
+                    (self._used if commit.permits else self._opened)[peer].add(name)
+                receipts.note(commit)
+            else:
+                waiting.add(peer)
+                request.left.append(index)
+        if created:
+            stream.admit(created)
+
     def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[_Stored]:
         stream = self.stream(request.stream)
         if isinstance(request, p.Delete):
@@ -672,6 +697,7 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     p.ListStreams: Catalog._list_streams,
     p.DeleteStream: Catalog._delete_stream,
     inputs.Write: Catalog._write,
+    inputs.Create: Catalog._create,
     **dict.fromkeys([p.Delete, p.Dismiss, p.Finish, p.Advance], Catalog._change),
     p.Get: Catalog._get,
     p.Scan: Catalog._scan,

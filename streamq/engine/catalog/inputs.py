@@ -26,6 +26,19 @@ class Write(p.Call):
         return [self.unit, *filter(None, self.blobs)]
 
 
+class Create(Struct):
+    """Commits of several peers. Those that only create samples are applied, and the caller answers them.
+
+    It sets `left` to the indexes of the others, which change nothing. So do a peer's commits after one that is left.
+    """
+
+    stream: str
+    peers: Sequence[int]
+    commits: Sequence[p.Commit]
+    units: Sequence[Unit]
+    left: list[int] = field(default_factory=list)
+
+
 class Spoil(Struct):
     """A lease could not be sent, because the bytes of these samples are gone."""
 
@@ -105,6 +118,7 @@ class GiveWay(Struct):
 
 Input = (
     p.Message
+    | Create
     | Spoil
     | Fence
     | Reopen

@@ -30,7 +30,8 @@ class Receipts:
         if commit.writer is None:
             return {}
         writer, oldest_unanswered = commit.writer
-        self.of[writer] = [*(id for id in self.of.pop(writer, ()) if id >= oldest_unanswered), commit.id]
+        ids = self.of[writer] = [id for id in self.of.pop(writer, ()) if id >= oldest_unanswered]
+        ids.append(commit.id)
         if len(self.of) > _WRITERS_REMEMBERED:
             del self.of[next(iter(self.of))]
         return {writer: self.of[writer]}

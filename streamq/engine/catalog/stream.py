@@ -143,8 +143,50 @@ class Stream:
                 f"stream {self.name!r} {table.ending}, and takes no new key such as {name_some(new)}", new
             )
 
+    def create(self, request: Commit, unit: Unit, peer: int) -> list[Sample]:
+        """The short way for the usual commit: new keys, and whole fields in a known layout. `admit` must follow.
+
+        Any other commit, and any that would be refused, makes no sample and changes nothing.
+        """
+        keys, table, rows = request.keys, self.table, len(request.keys)
+        if request.edits is not None or request.intent is not None or request.blobs or request.shared:
+            return []
+        if table.closed or not request.create or not (mask := table.schema.masks.get(request.layout)):
+            return []
+        for column in request.tags, request.versions, request.permits:
+            if column is not None and len(column) != rows:
+                return []
+        measured = measured_fields(request.layout)
+        if len(request.lengths) != 8 * len(measured) * rows or (rows > 1 and len(set(keys)) < rows):
+            return []
+        if not table.samples.keys().isdisjoint(keys) or table.freed.among(keys):
+            return []
+        authors = table.authors.of(peer, request)
+        if request.permits and any(author.void for author in authors):
+            return []
+        unit.mask = mask
+        if measured:
+            unit.measured, unit.lengths = measured, array("q", request.lengths)
+        if table.journalled:
+            table.log(Put.of(request, unit.place, authors[0].writer, []))
+        self.units_written += 1
+        self.samples_written += rows
+        self.bytes_written += unit.nbytes + request.saved_bytes
+        return table.create(unit, request, authors)
+
+    def admit(self, created: list[Sample]) -> None:
+        """Tell the tasks of what `create` has made, for any number of commits at once."""
+        self.table.claims.add(created)
+        written = Written(created, [], [])
+        for task in self.tasks.values():
+            task.backlog.written(written)
+        self.dispatch(())
+
     def commit(self, request: Commit, unit: Unit, peer: int, brought: Sequence[Unit | None] = ()) -> None:
         """Apply a unit whole, or raise with nothing changed."""
+        if created := self.create(request, unit, peer):
+            self.admit(created)
+            return
         keys, table = request.keys, self.table
         _check_shape(request)
         if len(set(keys)) != len(keys):

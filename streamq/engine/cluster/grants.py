@@ -20,14 +20,14 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
     plan, units = read.plan, read.units
     if any(not unit.nodes or unit in roster.lost_rows for unit in units):
         _check_rows(read, roster)
-    sources = [roster.source_of(unit, node) for unit in units]
+    sources = [unit.nodes[0] if len(unit.nodes) == 1 else roster.source_of(unit, node) for unit in units]
     near = {old: new for new, old in enumerate(index for index, source in enumerate(sources) if source == node)}
     stored = [units[index].id for index in near]
     if len(near) == len(units):
         return replace(plan, stored=stored)
     fieldsets = [[*read.mirrored, BLOB]] if read.mirrored else [[plan.columns[i][0] for i in s] for s in plan.fieldsets]
     grants: dict[int, tuple[int, Grant]] = {}
-    indexes: dict[Excerpt, int] = {}
+    indexes, count = dict[Excerpt, int](), len(near)
     pieces, spots, shared = list[p.Piece](), list[p.Location](), [near[i] for i in plan.shared if i in near]
     for piece in plan.pieces:
         if piece.unit in near:
@@ -35,16 +35,16 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
             continue
         unit, source = units[piece.unit], sources[piece.unit]
         excerpt = Excerpt(unit.id, 0 if read.mirrored else piece.fieldset, piece.row, piece.count)
-        if excerpt not in indexes:
-            indexes[excerpt] = len(near) + len(spots)
+        if (index := indexes.setdefault(excerpt, count)) == count:
+            count += 1
             if source not in grants:
                 grants[source] = len(grants), Grant(fieldsets, [], plan.ranged and plan.readers == 1)
             holder, grant = grants[source]
             spots.append(p.AtNode(holder, len(grant.excerpts)))
             grant.excerpts.append(excerpt)
             if unit.shared:
-                shared.append(indexes[excerpt])
-        pieces.append(p.Piece(indexes[excerpt], piece.fieldset, 0, piece.at, piece.count))
+                shared.append(index)
+        pieces.append(p.Piece(index, piece.fieldset, 0, piece.at, piece.count))
     holders = [roster.holder(source, grant) for source, (_, grant) in grants.items()]
     return replace(plan, pieces=pieces, units=spots, shared=shared, holders=holders, stored=stored)
 

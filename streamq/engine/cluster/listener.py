@@ -106,7 +106,7 @@ class TunnelListener:
     def tick(self) -> None:
         """ZeroMQ names only the descriptor that closed, which may be in use again. A probe tells who has gone."""
         now = time.monotonic()
-        while self._events.poll(0):
+        while has_mail(self._events):
             tunnels = self._by_fd.get(recv_monitor_message(self._events)["value"], ())
             self._suspects.update(dict.fromkeys(tunnels, now + _SUSPICION_S))
         if self._suspects:

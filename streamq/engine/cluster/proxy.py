@@ -49,8 +49,9 @@ class StoreProxy:
         return self.report.stats
 
     def forget(self, ids: Iterable[int]) -> None:
+        if not self._forgotten:
+            self._changed()
         self._forgotten += ids
-        self._changed()
 
     def thin(self, units: list[m.Thinned]) -> None:
         self.send(m.Thin(units))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
+from typing import Protocol, cast
 
 import anyio
 from msgspec.structs import replace
@@ -20,7 +21,6 @@ from streamq.engine.cluster.roster import Member, Roster
 from streamq.engine.cluster.upstream import LocalCatalog
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.node.node import Node
-from streamq.engine.node.session import NodeSession
 from streamq.engine.node.tiers.data_dir import catalog_of
 from streamq.errors import EngineUnavailable, ProtocolError, StorageError, StreamqError
 from streamq.protocol import cluster as m
@@ -28,10 +28,18 @@ from streamq.protocol import messages as p
 from streamq.protocol.calls import answer_with
 
 _TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's
+_FEW_STORES = 4
 _DRAIN_WATCH_S = 0.05
 
+
+class CatalogSession(Handler[p.Request], Protocol):
+    peer: int
+
+    def note_writer(self, commit: p.Commit) -> None: ...
+
+
 # Of `send`, `hang_up`, and the number of the client's node.
-OpenSession = Callable[[Callable[[p.Message], None], Callable[[], None], int | None], NodeSession]
+OpenSession = Callable[[Callable[[p.Message], None], Callable[[], None], int | None], CatalogSession]
 
 
 @dataclass(eq=False)
@@ -49,6 +57,9 @@ class Stores:
     proxies: dict[Member, StoreProxy] = field(default_factory=dict)
     at_ip: dict[str, str] = field(default_factory=dict)  # the name of the last one that joined from each address
     attempts: dict[str, int] = field(default_factory=dict)  # each process's latest `Join`
+    unflushed: set[Member] = field(default_factory=set)
+    hints_due: bool = False  # some store may have hints that no longer hold
+    _flushing: asyncio.TimerHandle | None = None
     _ticked_at: float = 0.0
     _hint_at: float = 0.0
 
@@ -57,14 +68,28 @@ class Stores:
         for link in self.links:
             link.send(m.Reset())
 
+    def flush_soon(self, member: Member) -> None:
+        self.unflushed.add(member)
+        self.node.turn.changed()
+
     def flush(self) -> None:
-        for proxy in self.proxies.values():
-            proxy.flush()
+        """Tell stores what to forget. A batch may free a few units on each of many, so then the next news must wait."""
+        if self.unflushed and self._flushing is None:
+            members, self.unflushed = self.unflushed, set()
+            for proxy in filter(None, map(self.proxies.get, members)):
+                proxy.flush()
+            if len(members) > _FEW_STORES:
+                self._flushing = asyncio.get_running_loop().call_later(m.interval_s(len(members)), self._flush_again)
+
+    def _flush_again(self) -> None:
+        self._flushing = None
+        self.flush()
 
     def tick(self, now: float) -> None:
         elapsed_s, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
+        nodes = 1 << len(self.links).bit_length() >> 1  # a power of two, so that it seldom changes
         for link in list(self.links):
-            link.tick(elapsed_s)
+            link.tick(elapsed_s, nodes)
         if now >= self._hint_at:
             self._hint()
             self._hint_at = now + 10 * (time.monotonic() - now)
@@ -84,6 +109,9 @@ class Stores:
     def _hint(self) -> None:
         """Tell each store that may spill or prefetch which of its units will be read next."""
         windows = {member: x.report.window_bytes for member, x in self.proxies.items() if x.report.window_bytes}
+        was_due, self.hints_due = self.hints_due, bool(windows or self.upstream.strain)
+        if not (was_due or self.hints_due):
+            return
         hints = {member.number: m.Hints([], []) for member in windows}
         for open_only in (True, False) if windows else ():
             nbytes = sum(windows.values())
@@ -97,6 +125,19 @@ class Stores:
             proxy.hint(replace(hints.get(member.number) or m.Hints([], []), strain=self.upstream.strain))
 
 
+class _Client(Conversation[p.Request]):
+    session: CatalogSession
+    on_end: Callable[[], object]  # it has failed, or is closed
+
+    def close(self) -> None:
+        self.on_end()
+        super().close()
+
+    def _fail(self, error: StreamqError) -> None:
+        self.on_end()
+        super()._fail(error)
+
+
 class StoreLink(Conversation[m.FromStore]):
     def __init__(self, stores: Stores, tunnel: AcceptedTunnel) -> None:
         super().__init__(m.from_store(), tunnel.send)
@@ -104,7 +145,9 @@ class StoreLink(Conversation[m.FromStore]):
         self._roster = stores.roster
         self._tunnel = tunnel
         self._member: Member | None = None
-        self._clients: dict[int, Conversation[p.Request]] = {}
+        self._clients: dict[int, _Client] = {}
+        self._writers: dict[int, int] = {}  # of the clients that have committed and are heard: their sessions' peers
+        self._nodes = 1  # that it has been told of
         self._silent_s = 0.0
         self._leaving = False  # once it is drained
         self._why: str | None = "its connection closed, or its heartbeats stopped"  # None once it has said goodbye
@@ -114,7 +157,10 @@ class StoreLink(Conversation[m.FromStore]):
         p.check_greeting(greeting, "store")
         return self
 
-    def tick(self, elapsed_s: float) -> None:
+    def tick(self, elapsed_s: float, nodes: int) -> None:
+        if nodes != self._nodes and self._member is not None:
+            self._nodes = nodes
+            self.send(m.Size(nodes))
         self._silent_s += elapsed_s
         if self._silent_s > (timeout_s := self._stores.network.timeout_s):
             self._hang_up(f"it was silent for node_timeout={timeout_s:g} s")
@@ -140,10 +186,9 @@ class StoreLink(Conversation[m.FromStore]):
             return
         proxy = stores.proxies[member]
         if isinstance(message, m.Up):
-            client = self._clients.get(message.peer) or self._seat(member, message.peer)
-            if client.failed and isinstance(message.request, p.Commit):  # it is not heard, so nothing would free this
-                proxy.forget([message.request.unit_id, *(b.unit_id for b in message.request.blobs if b.nbytes)])
-            client.hear(message.request)
+            self._relay(member, message.peer, message.request)
+        elif isinstance(message, m.Commits):
+            self._commit(member, message)
         elif isinstance(message, m.Left):
             if message.peer in self._clients:
                 self._clients.pop(message.peer).close()
@@ -170,6 +215,32 @@ class StoreLink(Conversation[m.FromStore]):
             stores.node.tasks.start_soon(answer_with, proxy.send, message.id, work)
         else:
             raise ProtocolError("this store has joined already")
+
+    def _relay(self, member: Member, peer: int, request: p.Request) -> None:
+        client = self._clients.get(peer) or self._seat(member, peer)
+        if client.failed and isinstance(request, p.Commit):  # it is not heard, so nothing would free this
+            member.node.forget([request.unit_id, *(blob.unit_id for blob in request.blobs if blob.nbytes)])
+        client.hear(request)
+
+    def _commit(self, member: Member, message: m.Commits) -> None:
+        """The catalog takes the simple ones in one step. The others go the way of any request."""
+        peers, commits, writers = message.peers, message.commits, self._writers
+        if not commits or len(peers) != len(commits):
+            raise ProtocolError("malformed commits: each needs a client")
+        for peer, commit in zip(peers, commits, strict=True):
+            if peer not in writers and not (client := self._clients.get(peer) or self._seat(member, peer)).failed:
+                client.session.note_writer(commit)
+                writers[peer] = client.session.peer
+        sessions = [writers[peer] for peer in peers if peer in writers]
+        together = len(sessions) == len(commits) and not member.draining
+        left = self._stores.upstream.create(member, sessions, commits) if together else range(len(commits))
+        calls = [(peer, commit.id) for peer, commit in zip(peers, commits, strict=True)]
+        for index in reversed(left):
+            del calls[index]
+        if calls:
+            self._stores.proxies[member].send(m.Applied(calls))
+        for index in left:
+            self._relay(member, peers[index], commits[index])
 
     async def _drain(self, member: Member) -> None:
         drains = self._stores.drains
@@ -211,10 +282,10 @@ class StoreLink(Conversation[m.FromStore]):
                 link._hang_up("it has joined again")
         if any(member.name == name for member in roster.members.values()):
             name = f"{name}#{join.bulk.port}"
-        proxy = StoreProxy(self.send, join, stores.node.turn.changed)
+        proxy = StoreProxy(self.send, join, lambda: stores.flush_soon(member))
         self._member = member = roster.join(proxy, name, join.segments is not None, join.bulk)
         stores.proxies[member], stores.at_ip[self._tunnel.ip] = proxy, name
-        member.process = join.process
+        member.process, stores.hints_due = join.process, True
         member.seats = frozenset([(self._tunnel.ip, join.name), (join.bulk.host, join.bulk.port)])
         roster.reconcile(member, join.units if join.catalog else (), join.saved)
         network, adopted = replace(stores.network, node=name), roster.adopt(member, set(join.segments or ()))
@@ -231,10 +302,11 @@ class StoreLink(Conversation[m.FromStore]):
         kept = (unit.place for unit in old.units.values() if self._roster.keepers.get(unit) == old.number)
         return bool(new.segments) and not {place.segment for place in kept if place}.isdisjoint(new.segments or ())
 
-    def _seat(self, member: Member, peer: int) -> Conversation[p.Request]:
+    def _seat(self, member: Member, peer: int) -> _Client:
         def send(notice: p.Message) -> None:
             self.send(m.Down(peer, cast(p.Notice, notice)))
 
-        client = self._clients[peer] = Conversation(p.request_deframer(), send)
-        client.handler = self._stores.open_session(client.send, client.close, member.number)
+        client = self._clients[peer] = _Client(p.request_deframer(), send)
+        client.on_end = partial(self._writers.pop, peer, None)
+        client.handler = client.session = self._stores.open_session(client.send, client.close, member.number)
         return client

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.cluster.roster import Roster
+from streamq.engine.cluster.roster import Member, Roster
 from streamq.protocol.cluster import CATALOG_NODE
-from streamq.protocol.messages import Reserve
+from streamq.protocol.messages import Commit, Reserve
 from streamq.units.place import Place
 
 
@@ -30,6 +30,14 @@ class LocalCatalog:
     @property
     def strain(self) -> str | None:
         return self._catalog.strain
+
+    def create(self, member: Member, peers: list[int], commits: list[Commit]) -> list[int]:
+        """Apply those of a store's commits that only create samples. Returns the indexes of the others."""
+        units = [self._roster.admit(member.number, c.unit_id, len(c.keys), c.nbytes) for c in commits]
+        self._submit(request := inputs.Create(commits[0].stream, peers, commits, units))
+        for index in request.left:
+            member.units.pop(units[index].id, None)
+        return request.left
 
     def known(self, request: Reserve) -> int:
         return self._catalog.known(request)

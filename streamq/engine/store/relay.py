@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from streamq.engine.node.node import Node
 from streamq.engine.node.session import LATER, NODE_HANDLERS, NodeSession
+from streamq.engine.store.combiner import Combiner
 from streamq.errors import StreamqError
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
@@ -15,10 +17,11 @@ Send = Callable[[p.Message], None]
 
 class Relay(NodeSession):
     def __init__(
-        self, node: Node, send: Send, send_to_catalog: Send, relays: dict[int, Relay], hang_up: Callable[[], None]
+        self, node: Node, send: Send, combiner: Combiner, relays: dict[int, Relay], hang_up: Callable[[], None]
     ) -> None:
         super().__init__(node, send)
-        self._send_to_catalog = send_to_catalog
+        self._combiner = combiner
+        self._asked_at = time.monotonic()
         self._relays = relays
         self._hang_up = hang_up
         self._orphaned = False
@@ -46,7 +49,7 @@ class Relay(NodeSession):
         A pool of HBM concerns this node alone, and is kept.
         """
         if self._pool is None and not self._orphaned:
-            self._orphaned, self._send_to_catalog = True, lambda _: None
+            self._orphaned = True
             super().leave()
             self._hang_up()
 
@@ -76,9 +79,17 @@ class Relay(NodeSession):
             super().dispatch(request)
         elif type(request) in NODE_HANDLERS:
             return super().dispatch(request)
-        self._send_to_catalog(m.Up(self.peer, request))
+        before, self._asked_at = self._asked_at, time.monotonic()
+        if isinstance(request, p.Commit) and not self._orphaned:
+            self._combiner.commit(self.peer, request, self._asked_at - before)
+        else:
+            self._send_to_catalog(m.Up(self.peer, request))
         return LATER
 
     def undeliverable(self, id: int, error: StreamqError) -> None:
         self._send_to_catalog(m.Up(self.peer, p.Release(id)))
         super().undeliverable(id, error)
+
+    def _send_to_catalog(self, message: p.Message) -> None:
+        if not self._orphaned:
+            self._combiner.send(message)

@@ -47,6 +47,7 @@ _log = logging.getLogger(__name__)
 _PROCESS = secrets.token_hex(16)
 _ATTEMPTS = itertools.count(1)
 _REPORT_EVERY_S = 0.25
+_REPORTS_PER_S = 32  # from all the stores of a large cluster together
 _ASK_AGAIN_S = 0.1
 _GOODBYE_PATIENCE_S = 2.0
 REJOIN_S = 0.2
@@ -69,7 +70,7 @@ class Store:
         self._bulk = m.BulkAddress("", 0, b"")
         self._asking = False
         self._report_at = self._ask_at = 0.0
-        self._report_every_s = _REPORT_EVERY_S
+        self._report_every_s_max = _REPORT_EVERY_S
         self._parting: m.Drain | m.Goodbye | None = None  # the last that it has said about it on this connection
         self._give_up_at: float | None = None
         self._running = anyio.CancelScope()
@@ -101,7 +102,7 @@ class Store:
                 _log.warning("joined the catalog again")
 
     def open_session(self, send: Callable[[p.Message], None], hang_up: Callable[[], None]) -> Relay:
-        relay = Relay(self.node, send, self.send, self._relays, hang_up)
+        relay = Relay(self.node, send, self._link.combiner, self._relays, hang_up)
         if not self._catalog.joined.is_set():  # it was accepted just before
             relay.orphan()
         return relay
@@ -112,8 +113,10 @@ class Store:
     def tick(self) -> None:
         self.node.tick(now := time.monotonic())
         if now >= self._report_at and not self._link.is_silent:  # or a long pause of the catalog would fill its socket
-            self._report_at = now + self._report_every_s
-            self.send(self._report())
+            combiner = self._link.combiner
+            every_s = min(max(_REPORT_EVERY_S, combiner.nodes / _REPORTS_PER_S), self._report_every_s_max)
+            self._report_at = now + every_s
+            combiner.send(self._report(), min(m.interval_s(combiner.nodes), every_s))
         if self._orders.draining:
             self._leave(now)
 
@@ -138,7 +141,7 @@ class Store:
         if isinstance(joined := await self._link.join(join), m.Reset):
             self._handle(joined)
             return None
-        self._report_every_s = min(_REPORT_EVERY_S, joined.network.timeout_s / 4)
+        self._report_every_s_max = joined.network.timeout_s / 4
         network = node.welcome.network
         assert network is not None
         network.local, network.node = joined.network.local, joined.network.node
@@ -216,6 +219,12 @@ class Store:
         if isinstance(message, m.Down):
             if (relay := self._relays.get(message.peer)) is not None:
                 relay.hear(message.notice)
+        elif isinstance(message, m.Applied):
+            for peer, id in message.calls:
+                if id and (relay := self._relays.get(peer)) is not None:
+                    relay.send(p.Reply(id))
+        elif isinstance(message, m.Size):
+            link.combiner.nodes = message.nodes
         elif isinstance(message, m.Forget):
             node.forget(message.units)
         elif isinstance(message, m.Thin):

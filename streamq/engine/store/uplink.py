@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
 import anyio
 
 from streamq.config.options import EngineOptions
+from streamq.engine.store.combiner import Combiner
 from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable, StreamqError
 from streamq.net.tunnel import Tunnel, connect
@@ -35,7 +35,7 @@ class Uplink:
         self._options = options
         self._tunnel = tunnel
         self._deframer = m.from_catalog()
-        self._outbox = bytearray(m.GREETING)
+        self.combiner = Combiner(self._write, m.GREETING)
         self._early: list[m.FromCatalog] = []
         self._silent_watches = 0
 
@@ -45,15 +45,12 @@ class Uplink:
         return self._silent_watches > _WATCHES_PER_TIMEOUT
 
     def send(self, message: p.Message) -> None:
-        """What is sent in one turn of the loop leaves in one write."""
         if self.is_open:
-            if not self._outbox:
-                asyncio.get_running_loop().call_soon(self._flush)
-            self._outbox += p.frame(message)
+            self.combiner.send(message)
 
     async def join(self, join: m.Join) -> m.Joined | m.Reset:
         self.send(join)
-        self._flush()
+        self.combiner.flush()
         greeting = b""
         with anyio.move_on_after(self._options.node_timeout_s):
             while not self._early and (data := await self._tunnel.receive()):
@@ -103,12 +100,11 @@ class Uplink:
 
     def close(self) -> None:
         if self.is_open:
-            self._flush()
+            self.combiner.flush()
             self.is_open = False
             self._tunnel.close()
             self.calls.close(EngineUnavailable("the catalog is out of reach"))
 
-    def _flush(self) -> None:
-        data, self._outbox = self._outbox, bytearray()
-        if data and self.is_open:
+    def _write(self, data: bytearray) -> None:
+        if self.is_open:
             self._tunnel.send(data)

@@ -71,7 +71,7 @@ class Authors:
 
     def of(self, peer: int, commit: Commit) -> list[Author]:
         """One for each row."""
-        client = self._client(peer)
+        client = self._clients.get(peer) or self._client(peer)
         if commit.writer is not None:
             client.writer = commit.writer[0]
         if commit.permits is None:

@@ -24,7 +24,7 @@ class Schema:
         self.columns: dict[str, Column] = {}
         self.loose: Loose | None = None
         self.dtypes: dict[str, str] = {}  # that `schema=` has declared
-        self._masks: dict[bytes, int] = {}
+        self.masks: dict[bytes, int] = {}  # of layouts that were admitted, and would be again
 
     def check_dtypes(self, dtypes: Mapping[str, str]) -> None:
         """Raise if they contradict what was declared, or what has been written."""
@@ -59,12 +59,12 @@ class Schema:
 
     def admit(self, layout: bytes) -> int:
         """The mask of a unit's fields. Raises, having changed nothing, if one contradicts an earlier write."""
-        mask = self._masks.get(layout)
+        mask = self.masks.get(layout)
         if mask is None:
-            if len(self._masks) >= _LAYOUTS_CACHED:
-                self._masks.clear()
+            if len(self.masks) >= _LAYOUTS_CACHED:
+                self.masks.clear()
             columns = [column for column in parse_layout(layout).columns if column.kind < Kind.SHAPES]
-            mask = self._masks[layout] = self.extend(columns)
+            mask = self.masks[layout] = self.extend(columns)
         return mask
 
     def extend(self, columns: list[Column]) -> int:
@@ -88,7 +88,7 @@ class Schema:
                 self.columns[column.name] = known if known == column else Column(column.name, Kind.OBJECT)
                 continue
             if known.dtype and column.dtype and known.dtype != column.dtype:
-                self._masks.clear()
+                self.masks.clear()
             if column.dtype or not known.dtype:
                 self.columns[column.name] = column
         return mask

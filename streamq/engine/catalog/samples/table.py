@@ -123,6 +123,24 @@ class Table:
         """How it was closed, for a message."""
         return "is finished" if self.failure is None else f"has failed ({self.failure})"
 
+    def create(self, unit: Unit, commit: Commit, authors: Sequence[Author]) -> list[Sample]:
+        """`write`, where each row is a new key with whole fields."""
+        samples, mask, now, tags, versions = self.samples, unit.mask, self.clock.now, commit.tags, commit.versions
+        created = []
+        for row, key in enumerate(commit.keys):
+            self.seq += 1
+            tag, version = tags[row] if tags else None, versions[row] if versions else None
+            samples[key] = sample = Sample(key, now, self.seq, mask, (unit, row), tag, version, authors[row])
+            created.append(sample)
+        unit.live, unit.put_bytes, self.written_at = len(created), unit.nbytes + commit.saved_bytes, now
+        self.enter(unit)
+        if commit.permits and self.authors.promised:
+            self.authors.began(authors)
+        self.weigh_written(commit, written := Written(created, [], []))
+        if versions or self.followed or self.tag_log.active:
+            self._announce(commit, written)
+        return created
+
     def write(self, unit: Unit, commit: Commit, authors: Iterable[Author]) -> Written:
         samples, mask, seq, now = self.samples, unit.mask, self.seq, self.now
         keys, written = commit.keys, Written([], [], [])
