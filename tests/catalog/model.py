@@ -205,7 +205,14 @@ class Model(Driver):
         self.blobs = {each: self.blobs[each] for life in lives for digests in life.blobs.values() for each in digests}
         return {cell[0] for life in lives for cells in life.cells.values() for cell in cells}.union(self.blobs.values())
 
+    def ask(self, request, peer=inputs.NO_PEER):
+        self._is_checked = False
+        return super().ask(request, peer)
+
     def check(self):
+        if self._is_checked:  # the catalog has been asked nothing since
+            return
+        self._is_checked = True
         self.catalog.validate()
         assert self.units == self._needed() == {unit.place.segment for unit in self.stream.table.units}
         units = {unit.place.segment: unit for unit in self.stream.table.units if unit.dead}

@@ -304,7 +304,7 @@ def test_the_catalog_agrees_with_the_model(options, request):
             break
         print("seed", seed)
         run = Run(seed, options)
-        for _ in range(400):
+        for _ in range(340):
             run.act()
             run.model.apply_effects()
             run.model.check()

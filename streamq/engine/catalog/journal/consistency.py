@@ -21,9 +21,6 @@ def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
     taken = {unit: set[int]() for unit in table.units}
     references: Counter[Unit] = Counter()
     repeats: Counter[tuple[Unit, int]] = Counter()
-    forked = {
-        row for sample in [*table.samples.values(), *table.lent] if not sample.is_plain for row in sample.own_rows()
-    }
 
     for sample in _all_samples(table):
         if (
@@ -48,7 +45,9 @@ def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
         fits = unit.shared and not unit.mask if unit.digest else 0 < unit.mask <= fields
         if unit.live != references[unit] or (unit.live and not (fits and _has_rows(unit))):
             return "unit"
-    if not repeats.keys() <= forked or (counted and repeats != table.shared_rows.extra):
+    amended = (sample for sample in [*table.samples.values(), *table.lent] if not sample.is_plain)
+    forked = {row for sample in amended for row in sample.own_rows()} if repeats else ()
+    if any(row not in forked for row in repeats) or (counted and repeats != table.shared_rows.extra):
         return "shared row"
     if counted and table.weight != sum(sample.weight for sample in _all_samples(table)):
         return "weight"
