@@ -64,7 +64,8 @@ class Opening(Generic[C]):
         _holders.add(holder := asyncio.create_task(hold(), name="streamq-client"))
         holder.add_done_callback(_holders.discard)
         try:
-            await asyncio.wait([opened, holder], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [opened, holder]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             holder.cancel()
             raise
