@@ -14,16 +14,25 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store
 
+from streamq.devices import verified
 from streamq.devices.device import Device, Event
 from streamq.errors import DeviceError, StreamqError, Timeout
 
-_HEADER, _PAYLOAD, _NEVER_SENT = range(3)  # gloo tags
+_HEADER, _PAYLOAD, _TURN, _NEVER_SENT = range(4)  # gloo tags
 _SEND, _RECV = 1, -1
 _POLL_S = 0.0002
 _PROBE_S = 0.5
 _NO_TIMEOUT = timedelta(days=30)
 _environment = threading.Lock()
 _overrides: dict[str, tuple[int, str | None]] = {}  # of each variable: how many blocks are open, and its own value
+
+
+def obstacle(device: Device) -> str | None:
+    """Why this process must make no link on `device`."""
+    vendor = device.vendor
+    if not vendor.aborts_transfers and not verified.has_passed(vendor, "collective"):
+        return f"{vendor.backend_name} links are off until `streamq doctor --verify` has passed them on this machine"
+    return vendor.backend_obstacle()
 
 
 class Link:
@@ -56,6 +65,8 @@ class Link:
         self._busy = threading.Lock()
         self._gloo: Any = None
         self._cards: Any = None
+        self._in_flight = False  # on the card
+        self._state = threading.Lock()
         self._unused = torch.empty(1, device="cpu")
         with self._failing("the peer to join", timeout_s):
             store = rendezvous if isinstance(rendezvous, Store) else _file_store(rendezvous, timeout_s)
@@ -88,27 +99,35 @@ class Link:
     def abort(self) -> None:
         """Close the link. A call in progress fails, at either end."""
         self._closed.set()
-        gloo, self._gloo = self._gloo, None
-        cards, self._cards = self._cards, None
+        with self._state:
+            gloo, self._gloo = self._gloo, None
+            cards, self._cards = self._cards, None
+            in_flight = self._in_flight
         if gloo is not None:
             # Gloo has no abort, but one wait that times out fails all the others and drops the connection.
             with contextlib.suppress(RuntimeError):
                 self._post(gloo, _RECV, self._unused, _NEVER_SENT).wait(timedelta(milliseconds=1))
         if cards is not None and self.device is not None:
+            if in_flight and not self.device.vendor.aborts_transfers:
+                self.device.keep(cards)  # destroying it would wait for the transfer, with the GIL held
+                return
             with contextlib.suppress(RuntimeError):
                 self.device.vendor.abort(cards)
 
     def _meet(self, store: Store, rank: int, timeout_s: float) -> str:
         """Refuse ends that no backend can join, and agree on a name that no other group has."""
         kind, card = (self.device.vendor.kind, self.device.identity) if self.device else ("cpu", "")
-        nonce = secrets.token_hex(8)
-        store.set(f"end{rank}", f"{kind}|{card}|{nonce}")
+        nonce, refusal = secrets.token_hex(8), self.device and obstacle(self.device)
+        store.set(f"end{rank}", f"{kind}|{card}|{nonce}|{refusal or ''}")
         deadline = time.monotonic() + timeout_s
         while not store.check([f"end{self._peer}"]):  # a file store's own wait counts in whole seconds
             if not self._wanted():
                 raise DeviceError("the link was given up before its peer joined")
             self._pause(deadline, 0.005)
-        peer_kind, peer_card, peer_nonce = store.get(f"end{self._peer}").decode().split("|")
+        peer_kind, peer_card, peer_nonce, peer_refusal = store.get(f"end{self._peer}").decode().split("|")
+        if refusal or peer_refusal:
+            raise DeviceError(refusal or f"at the link's other end, {peer_refusal}")
+        self._leads = card < peer_card
         if peer_kind != kind:
             raise DeviceError(f"a link cannot join {kind} memory to {peer_kind} memory")
         if card and peer_card == card:
@@ -129,7 +148,8 @@ class Link:
             with self._failing(what, timeout_s) as deadline:
                 self._agree(gloo, direction, tensor.numel(), deadline)
                 if tensor.numel() and self.device:
-                    self._move_on_card(self.device, cards, direction, tensor, after, deadline)
+                    with self._turn(self.device, gloo, deadline):
+                        self._move_on_card(self.device, cards, direction, tensor, after, deadline)
                 elif tensor.numel():
                     self._post(gloo, direction, tensor, _PAYLOAD).wait(_left(deadline))
         finally:
@@ -146,12 +166,37 @@ class Link:
         if peer_nbytes != nbytes:
             raise DeviceError(f"this end of the link has {nbytes} bytes and the other {peer_nbytes}")
 
+    @contextlib.contextmanager
+    def _turn(self, device: Device, gloo: Any, deadline: float) -> Iterator[None]:
+        """Have both cards to this link alone, where links may share a stream and crossed transfers would deadlock.
+
+        Every link takes its two cards in the order of their identities, so no ring of links waits for itself.
+        """
+        if device.vendor.aborts_transfers:
+            yield
+            return
+        word = torch.zeros(1, device="cpu")
+        if not self._leads:
+            self._post(gloo, _RECV, word, _TURN).wait(_left(deadline))
+        while not device.turn.acquire(timeout=_PROBE_S):
+            self._pause(deadline, 0)
+        try:
+            works = [self._post(gloo, _RECV, self._unused, _TURN)] if self._leads else []
+            for work in [*works, self._post(gloo, _SEND, word, _TURN)]:
+                work.wait(_left(deadline))
+            yield
+        finally:
+            device.turn.release()
+
     def _move_on_card(
         self, device: Device, cards: Any, direction: int, tensor: torch.Tensor, after: Event | None, deadline: float
     ) -> None:
         with device.on(self._stream):
             if after is not None:
                 device.order_after(after)
+            with self._state:
+                self._pause(deadline, 0)
+                self._in_flight = True
             work = self._post(cards, direction, tensor, 0)
             probe_at = time.monotonic() + _PROBE_S
             while not work.is_completed():
@@ -160,6 +205,7 @@ class Link:
                     probe_at += _PROBE_S
                     self._probe(work)
             work.wait()
+            self._in_flight = False
         if self.closed:  # an aborted kernel also counts as complete
             raise RuntimeError("aborted")
 

@@ -1,27 +1,101 @@
-"""A card: its identity, streams, events, memory and copies. Nothing here synchronises the whole device."""
+"""A card: its identity, streams, events, memory and copies. Nothing here synchronises the whole device.
+
+Work counts only once it is known to have run. Events are polled, so that every wait has an end. On an NPU, the user's
+work goes through a queue that discards everything behind an op that fails to launch, calls its events done, and raises
+the error once, in whichever thread uses it next. So streamq's own streams bypass that queue, and an event on the
+user's stream comes with a receipt: a byte that the card writes to the host just ahead of it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
 from streamq.devices.vendors import VENDORS, Vendor
 from streamq.errors import CapacityError, DeviceError, StreamqError
 
-# The vendor's own objects, opaque outside this package.
-Stream: TypeAlias = Any
-Event: TypeAlias = Any
+Stream: TypeAlias = Any  # the vendor's own object, opaque outside this package
 
+PATIENCE_S = 600.0  # torch's own for a collective, in which a healthy card may be waiting for a late rank
+_POLL_S_MAX = 0.005
+_POLLS_PER_WAIT = 16  # a pause is this part of the wait so far, which bounds the delay that polling adds
 _RANGES_PER_CALL = 4096  # torch_npu keeps a batch's descriptors on the stack
+_AS_IT_IS = contextlib.nullcontext()
+
+_log = logging.getLogger(__name__)
 
 
 class DeviceFull(DeviceError, CapacityError):
     """A card is out of memory."""
+
+
+class DeviceFailed(DeviceError):
+    """The card is of no more use to this process, by any path."""
+
+
+class DeviceLate(DeviceError):
+    """The user's own work on a card has not ended. Nothing of streamq's is in flight, so a later try is safe."""
+
+
+class _Marker:
+    """A vendor's event, and a receipt if it has needed one. They are recycled: destroying an event on an NPU goes
+    through the task queue, and swallows the error that the user should get."""
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+        self.unwritten = False  # the card may have yet to write the receipt
+
+    @functools.cached_property
+    def receipt(self) -> tuple[torch.Tensor, memoryview]:
+        tensor = torch.empty(1, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return tensor, tensor.numpy().data
+
+
+class Event:
+    """A point in the work of a stream, which is either the user's or streamq's own."""
+
+    __slots__ = ("_checked", "_device", "_done", "_marker", "is_users")
+
+    def __init__(self, device: Device, marker: _Marker, is_users: bool) -> None:
+        self._device, self._marker, self.is_users = device, marker, is_users
+        self._checked, self._done = marker.unwritten, False
+
+    def __del__(self) -> None:
+        self._device._spare.append(self._marker)
+
+    def query(self) -> bool:
+        """Whether all the work before it has run. Raises `DeviceFailed` if some never will."""
+        if self._done:
+            return True
+        device, marker = self._device, self._marker
+        device.check()
+        try:
+            if not marker.event.query():
+                return False
+            if device.vendor.has_task_queue:
+                marker.event.synchronize()  # it returns at once, and is what reports a kernel that died
+        except RuntimeError as error:
+            device.fail(str(error))
+        if self._checked and not marker.receipt[1][0]:
+            device.fail("an op failed to launch, and the work behind it was discarded")
+        self._done, marker.unwritten = True, False
+        return True
+
+
+class _Thread(threading.local):
+    is_own = False
+
+
+_thread = _Thread()
 
 
 class Device:
@@ -31,7 +105,11 @@ class Device:
         self.vendor = vendor
         self.index = index
         self.torch_device = torch.device(vendor.kind, index)
+        self.failure: str | None = None
+        self.turn = threading.Lock()  # for links, where they must take turns
         self._api = api
+        self._spare: deque[_Marker] = deque()
+        self._kept: list[object] = []
 
     def __repr__(self) -> str:
         return f"{self.vendor.kind}:{self.index}"
@@ -53,34 +131,84 @@ class Device:
         visible = os.environ.get(self.vendor.visible_variable)
         return f"{self.vendor.kind}-{visible.split(',')[self.index].strip() if visible else self.index}"
 
-    def bind(self) -> None:
-        """Make this the calling thread's card. Every worker thread does so before anything else."""
+    def check(self) -> None:
+        if self.failure is not None:
+            raise DeviceFailed(f"{self} has failed, so restart this process: {self.failure}")
+
+    def fail(self, why: str) -> NoReturn:
+        if self.failure is None:
+            self.failure = why
+            _log.error("%s has failed: %s", str(self), why)
+        self.check()
+        raise AssertionError
+
+    def keep(self, thing: object) -> None:
+        """Never free `thing`, which work that cannot be stopped may still be using."""
+        self._kept.append(thing)
+
+    def bind(self, *, own_thread: bool = False) -> None:
+        """Make this the calling thread's card. Every worker thread does so before anything else.
+
+        In streamq's own threads, `on` then leaves its stream current, which saves most of its cost.
+        """
         self._api.set_device(self.index)
+        if own_thread:
+            _thread.is_own = True
 
     def stream(self) -> Stream:
         """A side stream. They come from a small pool and can alias, so keep the few that you need."""
-        return self._api.Stream(self.index)
+        return self.vendor.side_stream(self.index)
 
     def on(self, stream: Stream | None) -> contextlib.AbstractContextManager[Any]:
         """Queue the block's torch calls on `stream`. The setting is per thread: never `await` inside."""
-        return contextlib.nullcontext() if stream is None else self._api.stream(stream)
+        if stream is None:
+            return _AS_IT_IS
+        if _thread.is_own:
+            self._api.set_stream(stream)
+            return _AS_IT_IS
+        return self._api.stream(stream)  # type: ignore[no-any-return]
 
-    def record(self, stream: Stream | None = None, *, brief: bool = False) -> Event:
-        """An event behind all that is queued on `stream`, by default the calling thread's current one.
+    def record(self, stream: Stream | None = None, *, receipt: bool = True) -> Event:
+        """An event behind all that is queued on a side `stream`, or else on the user's current one.
 
-        A wait for a `brief` one spins instead of sleeping: being woken takes longer than most transfers.
+        With no `receipt`, the user's event says only that the work is over, and not that it ran.
         """
-        event = self._api.Event(blocking=not brief)
-        event.record(self._or_current(stream))
-        return event
+        self.check()
+        try:
+            marker = self._marker()
+            if stream is None and receipt and self.vendor.has_task_queue:
+                marker.receipt[1][0], marker.unwritten = 0, True
+                marker.receipt[0].copy_(self._one, non_blocking=True)
+            marker.event.record(self._or_current(stream))
+        except RuntimeError as error:
+            self.fail(str(error))
+        return Event(self, marker, stream is None)
 
     def order_after(self, event: Event, stream: Stream | None = None) -> None:
-        """Hold back later work on `stream` until `event`, which must be this card's. The host does not wait."""
-        self._or_current(stream).wait_event(event)
+        """Hold back later work on `stream` until `event`, which must be this card's."""
+        if event.is_users and self.vendor.has_task_queue:  # a side stream cannot wait for what is still in the queue
+            self.wait(event)
+        else:
+            self._or_current(stream).wait_event(event._marker.event)
+
+    def until(self, event: Event) -> Iterator[tuple[float]]:
+        """Ends once `event` is done. Until then it yields how many seconds to pause for."""
+        if event.query():
+            return
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < PATIENCE_S:
+            yield (min(waited / _POLLS_PER_WAIT, _POLL_S_MAX),)
+            if event.query():
+                return
+        if event.is_users:
+            why = "it may be hung, or an earlier op has failed"
+            raise DeviceLate(f"the work on this process's stream of {self} has not ended in {PATIENCE_S:g} s: {why}")
+        self.fail(f"a copy has not ended in {PATIENCE_S:g} s")
 
     def wait(self, event: Event) -> None:
         """Block this thread, without the GIL, until `event`."""
-        event.synchronize()
+        for (pause_s,) in self.until(event):
+            time.sleep(pause_s)
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> torch.Tensor:
         """Uninitialised bytes that belong to `stream`, by default the current one.
@@ -98,6 +226,8 @@ class Device:
         except RuntimeError as error:
             if isinstance(error, StreamqError):
                 raise
+            if "Inner error" in str(error):  # the task queue's, which is raised only this once
+                self.fail(str(error))
             if "out of memory" in str(error):
                 raise DeviceFull(
                     f"{self} is out of memory: {what}; use smaller slots or a smaller HBM budget"
@@ -110,9 +240,13 @@ class Device:
             raise DeviceError(f"the tensor is on {tensor.device}, not {self}: allocate it there")
         if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
             raise DeviceError(f"the tensor on {self} is not dense and contiguous: allocate it with torch.empty")
-        if found := self.vendor.private_format(tensor):
-            raise DeviceError(f"the tensor on {self} has the private format {found}: allocate it with torch.empty")
+        self.check_format(tensor)
         return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+    def check_format(self, tensor: torch.Tensor) -> None:
+        if found := self.vendor.private_format(tensor):
+            remedy = "use torch.empty, or torch_npu.npu_format_cast(tensor, 2)"
+            raise DeviceError(f"the tensor on {self} has the private format {found}: {remedy}")
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, stream: Stream) -> None:
         """Queue one transfer between flat uint8 tensors. A host side must lie within one pinned range."""
@@ -122,7 +256,7 @@ class Device:
             raise DeviceError(f"cannot copy {source.numel()} bytes into {target.numel()}")
         if self.torch_device not in (target.device, source.device):
             raise DeviceError(f"{self} cannot copy from {source.device} to {target.device}")
-        with self.on(stream), torch.inference_mode():  # or a slot that was made in that mode could not be written
+        with self.on(stream), torch.inference_mode() if target.is_inference() else _AS_IT_IS:
             target.copy_(source, non_blocking=True)
 
     def gather(self, target: torch.Tensor, pieces: Sequence[tuple[int, torch.Tensor]], stream: Stream) -> None:
@@ -149,6 +283,22 @@ class Device:
             for start in range(0, len(sources), _RANGES_PER_CALL):
                 chunk = slice(start, start + _RANGES_PER_CALL)
                 torch._foreach_copy_(targets[chunk], sources[chunk], non_blocking=True)
+
+    def _marker(self) -> _Marker:
+        with contextlib.suppress(IndexError):
+            marker = self._spare.popleft()
+            if not marker.unwritten or marker.event.query():
+                marker.unwritten = False
+                return marker
+            self._spare.append(marker)
+        self.keep(marker := _Marker(self._api.Event()))
+        return marker
+
+    @functools.cached_property
+    def _one(self) -> torch.Tensor:
+        """What receipts are copied from. A side stream makes it, so that this waits for none of the user's work."""
+        with self._api.stream(self.stream()):
+            return torch.ones(1, dtype=torch.uint8, device="cpu").to(self.torch_device)
 
     def _or_current(self, stream: Stream | None) -> Stream:
         return self._api.current_stream(self.index) if stream is None else stream

@@ -34,7 +34,7 @@ def register_host(device: Device, address: int, nbytes: int) -> bool:
         if not device.vendor.register(address, nbytes):
             return False
         # Older Ascend drivers accept the range, yet torch goes on synchronising the stream at each copy from it.
-        if host_view(address, nbytes).is_pinned():
+        if device.vendor.is_pinned(host_view(address, nbytes)):
             return True
         device.vendor.unregister(address)
         return False

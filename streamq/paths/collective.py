@@ -1,7 +1,8 @@
 """A producer's HBM to a consumer's by `torch.distributed` send and receive, where IPC cannot reach.
 
 A link carries data one way only, from an owner to a reader, in the order that the reader asked, and each has its own
-thread at the sending end. So two peers that read from each other share no queue on which they could deadlock.
+thread at the sending end. So two peers that read from each other share no queue on which they could deadlock. On NPUs,
+where links may share a stream, they also take turns.
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ from pathlib import Path
 import torch
 
 from streamq.devices import Device, open_device
-from streamq.devices.collective import Link
+from streamq.devices.collective import Link, obstacle
 from streamq.errors import DeviceError, StreamqError
-from streamq.paths.driver import Copy, Offer, Pool, Route, Target
+from streamq.paths.driver import Copy, Declined, Offer, Pool, Route, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.peers import Peers, by_pool, owner_is_alive
 from streamq.sizes import MiB
@@ -87,6 +88,8 @@ class CollectivePath:
         return Offer(_LATENCY_S + route.nbytes / _BYTES_PER_S, "the units are on another card")
 
     def move(self, copies: Sequence[Copy], target: Target) -> None:
+        if why_not := obstacle(open_device(target.device)):
+            raise Declined(why_not)
         work = [(pool, transfer) for pool, ranges in by_pool(copies) for transfer in _transfers(ranges)]
         with ThreadPoolExecutor(min(len(work), _LINKS_AT_ONCE), "streamq-receive") as threads:
             for result in [threads.submit(self._receive, target, *item) for item in work]:
@@ -104,7 +107,8 @@ class CollectivePath:
             inbound.link = inbound.link or Link(
                 inbound.name, 1, device, wanted=lambda: owner_is_alive(pool.id) is not False
             )
-            inbound.link.recv(scratch, after=device.record(lane.stream))
+            with lane.lending_scratch():
+                inbound.link.recv(scratch, after=device.record(lane.stream))
             packed = [(start, at, nbytes) for start, (_, at, nbytes) in zip(starts, ranges, strict=True)]
             lane.scatter(tensor_of(target), scratch, packed)
 
@@ -164,7 +168,7 @@ class Sender:
     def _serve(self, name: str, end: _Outbound) -> None:
         device = self._device
         try:
-            device.bind()
+            device.bind(own_thread=True)
             end.link = link = Link(name, 0, device, wanted=lambda: end.wanted)
             while ranges := end.next_request(link):
                 starts = list(accumulate((nbytes for _, nbytes in ranges), initial=0))

@@ -40,6 +40,8 @@ def pack(lane: Lane, block: torch.Tensor, columns: Iterable[tuple[int, int, Sequ
     with lane.device.failing("a put's tensors were being packed"), torch.no_grad(), lane.device.on(lane.stream):
         for start, end, tensors in columns:
             if end > start:
+                for tensor in tensors:
+                    lane.device.check_format(tensor)
                 flat = list(map(_flat, tensors))
                 torch.cat(flat, out=block[start:end].view(flat[0].dtype))
 
@@ -52,6 +54,7 @@ def download(lanes: Lanes, lane: Lane, block: torch.Tensor, memory: memoryview, 
         if not cuts or nbytes > STAGING_BYTES:
             with pins.pinned(lanes, lane.device, [(pages, nbytes)]) as is_pinned:
                 if is_pinned:
+                    lane.drain()  # so that a card which hangs has no write to the arena left in its queue
                     try:
                         lane.copy(torch.frombuffer(memory, dtype=torch.uint8), block, cuts)
                     finally:

@@ -75,6 +75,17 @@ class Lane:
         return self._scratch[:nbytes]
 
     @contextlib.contextmanager
+    def lending_scratch(self) -> Iterator[None]:
+        """Around a receive into scratch memory. If it fails and cannot be aborted, the bytes may still come."""
+        try:
+            yield
+        except BaseException:
+            if not self.device.vendor.aborts_transfers:
+                self.device.keep(self._scratch)
+                self._scratch = None
+            raise
+
+    @contextlib.contextmanager
     def staging(self) -> Iterator[torch.Tensor]:
         """The pinned block that has rested longest, once its last transfer is done."""
         fresh = len(self._staging) < _STAGING_BLOCKS
@@ -84,7 +95,7 @@ class Lane:
                 self.device.wait(busy)
             yield block.tensor
         finally:
-            self._staging.append((block, self.device.record(self.stream, brief=True)))
+            self._staging.append((block, self.device.record(self.stream)))
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, cuts: Sequence[int] = ()) -> None:
         """One transfer, and one more for each offset in `cuts`."""
@@ -121,13 +132,16 @@ class Lane:
     def drain(self) -> None:
         if self._drained:
             return
-        self.device.wait(self.device.record(self._stream, brief=True))
+        self.device.wait(self.device.record(self._stream))
         self._drained = True
         self._staging = deque((block, None) for block, _ in self._staging)
         if self._scratch is not None and len(self._scratch) > 2 * _WINDOW_BYTES_MAX:
             self._scratch = None
 
     def close(self) -> None:
+        if self.device.failure is not None:
+            self.device.keep(self)
+            return
         self.device.bind()
         while self._staging:
             self._staging.pop()[0].close()
@@ -155,8 +169,9 @@ class Lanes:
 
     @contextlib.contextmanager
     def use(self, device: Device) -> Iterator[Lane]:
-        """For worker threads. However the block ends, what it queued is done by then."""
-        device.bind()
+        """For worker threads. However the block ends, what it queued is done by then, or the card has failed."""
+        device.check()
+        device.bind(own_thread=True)
         with self._changed:
             if self._closed:
                 raise DeviceError("this client is closed")

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from streamq.errors import PathError
 from streamq.paths.driver import Copy, Pool
@@ -17,6 +17,7 @@ from streamq.tiers.pages import memory_file
 IDLE_MAX = 16
 _IDLE_S = 60.0
 _SWEEP_S = 0.5
+_CLOSING_S = 30.0
 
 C = TypeVar("C")
 
@@ -85,7 +86,9 @@ class Peers(Generic[C]):
         self._close = close
         self._idle: list[_Idle] = []
         self._lock = threading.Lock()
-        self._closed = threading.Event()
+        self._dropped: list[Any] = []
+        self._closed = False
+        self._news = threading.Event()
         self._sweeper: threading.Thread | None = None
 
     def __len__(self) -> int:
@@ -101,31 +104,40 @@ class Peers(Generic[C]):
         try:
             yield connection
         except BaseException:
-            self._close(connection)
+            self._put_down(None, connection)
             raise
+        self._put_down(_Idle(pool, card, connection, time.monotonic()), connection)
+
+    def close(self) -> None:
+        self._closed = True
+        self._news.set()
+        if (sweeper := self._sweeper) is not None:
+            sweeper.join(_CLOSING_S)  # on a card that hangs, it never ends
+
+    def _put_down(self, idle: _Idle | None, connection: C) -> None:
+        """Only the sweeper closes connections: closing a mapping waits for all the work on its card."""
         with self._lock:
-            self._idle.append(_Idle(pool, card, connection, time.monotonic()))
+            self._dropped.append(connection) if idle is None else self._idle.append(idle)
+            self._dropped += [surplus.connection for surplus in self._idle[:-IDLE_MAX]]
+            del self._idle[:-IDLE_MAX]
             if self._sweeper is None:
                 self._sweeper = threading.Thread(target=self._keep_sweeping, name="streamq-peers", daemon=True)
                 self._sweeper.start()
-        if len(self._idle) > IDLE_MAX or self._closed.is_set():
-            self._sweep()
-
-    def close(self) -> None:
-        self._closed.set()
-        if self._sweeper is not None:
-            self._sweeper.join()
-        self._sweep()
+            if self._dropped:
+                self._news.set()
 
     def _keep_sweeping(self) -> None:
-        while not self._closed.wait(_SWEEP_S):
-            self._sweep()
-
-    def _sweep(self) -> None:
-        with self._lock:
-            before, recent = self._idle, [] if self._closed.is_set() else self._idle[-IDLE_MAX:]
-            fresh = [idle for idle in recent if time.monotonic() - idle.since < _IDLE_S]
-            self._idle = kept = [idle for idle in fresh if owner_is_alive(idle.pool) is not False]
-            dropped = [idle for idle in before if all(idle is not other for other in kept)]
-        for idle in dropped:
-            self._close(idle.connection)  # type: ignore[arg-type]
+        while True:
+            self._news.wait(0 if self._closed else _SWEEP_S)
+            self._news.clear()
+            with self._lock:
+                closed, before, dropped, self._dropped = self._closed, self._idle, self._dropped, []
+                fresh = [idle for idle in before if not closed and time.monotonic() - idle.since < _IDLE_S]
+                self._idle = kept = [idle for idle in fresh if owner_is_alive(idle.pool) is not False]
+                dropped += [idle.connection for idle in before if all(idle is not other for other in kept)]
+            while dropped:
+                self._close(dropped.pop())
+            with self._lock:
+                if closed and not self._idle and not self._dropped:
+                    self._sweeper = None
+                    return

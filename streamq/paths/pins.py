@@ -74,4 +74,4 @@ def _release(owner: object, but: int | None = None) -> None:
             arena.owners.discard(owner)
             if not arena.owners:
                 del _arenas[address]
-                arena.unpin()
+                arena.unpin() if arena.device.failure is None else arena.device.keep(arena)

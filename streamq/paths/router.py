@@ -9,6 +9,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
+from streamq.devices import DeviceFailed
 from streamq.errors import PathError, UsageError
 from streamq.net.bulk import Unreachable
 from streamq.net.fabric import Spec
@@ -87,7 +88,7 @@ class Router:
             _check_source(route, copies)
             try:
                 how = self.drivers[name].move(copies, target)
-            except Unreachable:  # the holder's own connection is gone, and with it every path's right to read
+            except (Unreachable, DeviceFailed):  # the holder's connection is gone, or the card: no path can do better
                 raise
             except Declined as error:
                 setbacks[name] = f"{name} declined: {error}"

@@ -24,7 +24,7 @@ def test_shared_memory_is_copied_in_place(device):
     device.wait(device.record(stream))
     unregister_host(device, memory.data_ptr())
     assert torch.equal(block.cpu(), memory[7:1007])
-    assert not memory.is_pinned()
+    assert not device.vendor.is_pinned(memory)
 
 
 def test_failures_do_not_poison_later_kernels(device):
@@ -62,8 +62,8 @@ def test_staging_works_where_registration_does_not(kind, switches, monkeypatch):
 
 def test_staging_takes_huge_pages_and_gives_them_back(runtime, monkeypatch):
     monkeypatch.setattr(pinning, "_MAP_HUGE_PAGES", 0)  # ordinary pages, as few machines reserve huge ones
-    staging = Staging(open_device(runtime.vendor), 1000)
-    assert staging.huge and staging.tensor.is_pinned() and len(staging.tensor) == 1000
+    staging = Staging(device := open_device(runtime.vendor), 1000)
+    assert staging.huge and device.vendor.is_pinned(staging.tensor) and len(staging.tensor) == 1000
     staging.close()
     staging.close()
     assert not runtime.registered

@@ -8,6 +8,9 @@ Work runs as late as the rules allow: only when the host waits for it, or for so
 event wait gives wrong bytes every time. Fresh memory holds `POISON`, written late on the stream that allocated it, as
 by a kernel of its previous user. Leaving the `with` block raises if a rule was broken.
 
+An NPU's ordinary streams go through `runtime.queues`, one for each card, which `fail()` breaks as an op that fails to
+launch does. `runtime.hung` stops every stream, and `runtime.fault` is a kernel that died.
+
 Not covered: `nn.Module.to`, nested tensors, and operations that change a shape in place.
 """
 

@@ -3,17 +3,20 @@
 import itertools
 import mmap
 import os
+import threading
 
 import torch
 
 _addresses = itertools.count(1 << 60, 1 << 36)  # never mapped: the host faults on them, as on real device pointers
 _counters = {}
+_LANDING_THREADS = ("streamq-prefetcher", "streamq-get", "streamq-move")
 
 
 class Block:
     """An allocation, which also plays the part of a device tensor's storage. Queued work does not keep it alive."""
 
     memory = None
+    released = False
 
     def __init__(self, runtime, index, memory, imported=False):
         self.size = 0 if imported else memory.nbytes()
@@ -38,11 +41,18 @@ class Block:
                 ordered = ordered or self.stream.behind.get(stream, 0) >= position
                 if stream.done < position and stream.queue and (self.imported or not ordered):
                     self.runtime.violate("device memory was freed while a stream had work queued on it")
+            if self.imported and threading.current_thread().name.startswith(_LANDING_THREADS):
+                self.runtime.violate("a landing thread closed a mapping, which synchronises the card")
             if self.counters:  # importers see what the allocator's next user writes
                 self.memory.fill_(0xDD)
 
     def data_ptr(self):
         return self.address
+
+    def resize_(self, nbytes):
+        """Only to nothing. A copy to or from it then fails to launch."""
+        assert nbytes == 0
+        self.released = True
 
     def nbytes(self):
         return self.memory.nbytes()

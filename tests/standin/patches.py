@@ -1,6 +1,7 @@
 """Puts a runtime where torch and torch_npu would have the real one. Every patch is undone by `uninstall`."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import importlib.machinery
@@ -37,11 +38,13 @@ def install(vendor, **switches):
     (_patch_npu if vendor == "npu" else _patch_cuda)(runtime, patch, api)
     for name in [*_FACTORIES, *_LIKES, "tensor", "as_tensor"]:
         patch.setattr(torch, name, _factory(runtime, name, getattr(torch, name)))
+    # Up to 2.9, torch_npu calls only its own allocations pinned, though it copies from registered ones as it should.
+    is_pinned = runtime.pinned_by_torch.__contains__ if vendor == "npu" else runtime.is_pinned
     methods = {
         "to": lambda self, *args, **kwargs: _move(runtime, self, *args, **kwargs),
         vendor: lambda self, device=None, **kwargs: self.to(runtime.device(runtime.index(device)), **kwargs),
         "pin_memory": lambda self: self if self.is_pinned() else runtime.pin(self.clone()),
-        "is_pinned": lambda self: self.is_cpu and runtime.is_pinned(self.untyped_storage().data_ptr()),
+        "is_pinned": lambda self: self.is_cpu and is_pinned(self.untyped_storage().data_ptr()),
     }
     for name, method in methods.items():
         patch.setattr(torch.Tensor, name, method, raising=False)
@@ -82,6 +85,10 @@ def _api(runtime):
         finally:
             thread.streams = before
 
+    def set_stream(stream):
+        runtime.require_bound("a stream was made current")
+        thread.device, thread.streams = stream.device_index, {**thread.streams, stream.device_index: stream}
+
     def synchronize(device=None):
         runtime.violate("the whole device was synchronised")
         for each in runtime.streams:
@@ -94,7 +101,7 @@ def _api(runtime):
     return _module(
         f"torch.{runtime.vendor}",
         is_available=lambda: bool(runtime.cards),
-        is_initialized=lambda: True,
+        is_initialized=lambda: runtime.initialised,
         device_count=lambda: len(runtime.cards),
         current_device=runtime.index,
         current_stream=runtime.current_stream,
@@ -104,6 +111,7 @@ def _api(runtime):
         Event=lambda enable_timing=False, blocking=False: Event(runtime),
         get_device_properties=properties,
         set_device=set_device,
+        set_stream=set_stream,
         device=device,
         stream=stream,
         synchronize=synchronize,
@@ -123,12 +131,41 @@ def _patch_npu(runtime, patch, api):
         cast.block.format = format
         return cast
 
-    api.npurt = lambda: types.SimpleNamespace(npuHostRegister=runtime.register, npuHostUnregister=runtime.unregister)
+    # As in the wheels that veRL names, there is no `npurt`.
+    api.SyncLaunchStream = lambda device=None, priority=0: Stream(runtime, runtime.index(device), sync_launch=True)
+    api.utils = types.SimpleNamespace(get_cann_version=lambda module="CANN": "9.9")
+    cann, load = _cann(runtime), ctypes.CDLL
+    patch.setattr(ctypes, "CDLL", lambda name, *a, **k: cann if name == "libascendcl.so" else load(name, *a, **k))
+    if runtime.verified:
+        patch.setattr("streamq.devices.verified._trusted", True, raising=False)
     c10d = types.SimpleNamespace(ProcessGroupHCCL=backend_class(runtime))
-    package = _module("torch_npu", npu=api, _C=types.SimpleNamespace(_distributed_c10d=c10d))
+    package = _module("torch_npu", npu=api, __version__="2.9.0", _C=types.SimpleNamespace(_distributed_c10d=c10d))
     package.get_npu_format, package.npu_format_cast = lambda tensor: tensor.block.format, format_cast
     patch.setitem(sys.modules, "torch_npu", package)
     patch.setattr(torch, "device", _AnyDevice)
+
+
+def _cann(runtime):
+    """Real C functions, so that an argument of the wrong width is cut short as it would be."""
+
+    def attributes(address, result):
+        result[1] = 0 if runtime.is_pinned(address) else 2  # of `location.type`: host, or unregistered
+        return 0
+
+    def function(body, *arguments):
+        return _untyped(ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(body))
+
+    return types.SimpleNamespace(
+        aclrtHostRegisterV2=function(runtime.register, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32),
+        aclrtHostUnregister=function(runtime.unregister, ctypes.c_void_p),
+        aclrtPointerGetAttributes=function(attributes, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint32)),
+    )
+
+
+def _untyped(callback):
+    function = ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int))
+    function.argtypes, function.callback = None, callback
+    return function
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,8 @@ import weakref
 
 import torch
 
+from tests.standin.task_queue import TaskQueue
+
 POISON = 0xA5
 CARDS = 2
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
@@ -24,6 +26,10 @@ class Runtime:
         self.ipc = True
         self.uuids = True
         self.kernel = "6.6.0"
+        self.verified = True  # as if `streamq doctor --verify` had passed here
+        self.initialised = True
+        self.hung = False  # no stream gets anywhere
+        self.fault = None  # what a kernel died of
         self.violations = []
         self.counts = collections.Counter()  # h2d, d2h, d2d, p2p, each with a `_bytes` twin; kernel; stream_sync
         self.vendor = vendor
@@ -34,6 +40,9 @@ class Runtime:
         self.pinned_by_torch = {}
         self.lock = threading.RLock()
         self.streams = []
+        self.queues = [TaskQueue() for _ in self.cards]
+        self.transfers = [set() for _ in self.cards]  # the sends and receives in flight
+        self.global_group = "the user's"  # from which HCCL derives communicators
         self.default_streams = [Stream(self, index) for index in range(len(self.cards))]
         self.thread = _ThreadState()
         self.thread.bound = True
@@ -79,9 +88,15 @@ class Runtime:
 
     def launch(self, count=1):
         self.counts["kernel"] += count
+        if self.vendor == "cuda":
+            self.report_fault()
         if error := self.thread.error:
             self.thread.error = None
             raise RuntimeError(f"CUDA error: {error}")
+
+    def report_fault(self):
+        if self.fault is not None:
+            raise RuntimeError(self.fault)
 
     def register(self, address, nbytes, flags):
         self.require_bound("host memory was registered")
@@ -134,14 +149,20 @@ class _ThreadState(threading.local):
 
 
 class Stream:
-    def __init__(self, runtime, index):
+    def __init__(self, runtime, index, sync_launch=False):
         self.runtime, self.device_index = runtime, index
+        self.task_queue = runtime.queues[index] if runtime.vendor == "npu" and not sync_launch else None
         self.queue = collections.deque()  # (work, host address under DMA)
         self.queued = self.done = 0
         self.behind = {}  # other stream -> how much of it precedes whatever is queued here next
         runtime.streams.append(self)
 
+    def admits(self):
+        return self.task_queue is None or self.task_queue.admit()
+
     def enqueue(self, work, blocks=(), host=0):
+        if not self.admits():
+            return
         with self.runtime.lock:
             self.queue.append((work, host))
             self.queued += 1
@@ -150,7 +171,7 @@ class Stream:
 
     def run_to(self, position):
         with self.runtime.lock, torch.inference_mode():
-            while self.done < position and self.queue:
+            while self.done < position and self.queue and not self.runtime.hung:
                 work, _ = self.queue.popleft()
                 self.done += 1
                 work()
@@ -168,6 +189,8 @@ class Stream:
         if event.recorded():
             if self.runtime.vendor == "npu" and event.stream.device_index != self.device_index:
                 self.runtime.violate("a stream waited for another card's event")
+            if self.task_queue is None and event.stream.task_queue and event.stream.done < event.position:
+                self.runtime.violate("a stream that bypasses the task queue waited for an event that may be in it")
             self.follow(event.stream, event.position, event.behind)
 
     def record_event(self, event=None):
@@ -177,6 +200,9 @@ class Stream:
 
     def synchronize(self):
         self.runtime.counts["stream_sync"] += 1
+        if self.task_queue is not None:
+            self.task_queue.catch_up()
+            self.task_queue.admit()
         self.run_to(self.queued)
 
     def query(self):
@@ -189,10 +215,18 @@ class Stream:
 class Event:
     def __init__(self, runtime):
         self.runtime, self.stream = runtime, None
+        runtime.counts["event"] += 1
+
+    def __del__(self):
+        """torch_npu destroys an event through the task queue, and swallows the error that it may get there."""
+        queue = self.stream and self.runtime.current_stream(self.stream.device_index).task_queue
+        if queue and queue.state == "failed":
+            queue.state = "dead"
 
     def record(self, stream=None):
-        self.stream = stream or self.runtime.current_stream()
-        self.position, self.behind, self.polls = self.stream.queued, dict(self.stream.behind), 0
+        stream = stream or self.runtime.current_stream()
+        self.fate = "launched" if stream.admits() else "dropped" if stream.task_queue.state == "dead" else "discarded"
+        self.stream, self.position, self.behind, self.polls = stream, stream.queued, dict(stream.behind), 0
 
     def recorded(self):
         if self.stream is None:
@@ -204,8 +238,13 @@ class Event:
 
     def query(self):
         """Pending work finishes at the third poll, whatever other events are doing."""
+        if self.runtime.vendor == "cuda":
+            self.runtime.report_fault()
         if not self.recorded():
             return True
+        if self.fate != "launched":
+            self.stream.task_queue.catch_up()
+            return self.fate == "discarded"
         self.polls += 1
         if self.polls >= 3:
             self.stream.run_to(self.position)
@@ -214,5 +253,12 @@ class Event:
 
     def synchronize(self):
         self.runtime.require_bound("an event was waited for")
-        if self.recorded():
-            self.stream.run_to(self.position)
+        self.runtime.report_fault()
+        if not self.recorded():
+            return
+        if self.fate == "discarded":
+            self.stream.task_queue.catch_up()
+            return
+        self.stream.run_to(self.position)
+        if self.fate == "dropped" or self.stream.done < self.position:
+            self.runtime.violate("a thread would wait for an event for ever")

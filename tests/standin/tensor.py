@@ -108,7 +108,9 @@ def fresh(runtime, index, host, initialised=False):
     tensor = DeviceTensor(host, Block(runtime, index, memory))
     content = host.clone() if initialised else None
     memory.fill_(POISON)
-    tensor.block.stream.enqueue(lambda: host.copy_(content) if initialised else memory.fill_(POISON))
+    queue = tensor.block.stream.task_queue
+    if initialised or queue is None or queue.state == "running":  # an allocation alone does not use the task queue
+        tensor.block.stream.enqueue(lambda: host.copy_(content) if initialised else memory.fill_(POISON))
     return tensor
 
 
@@ -125,6 +127,8 @@ def _kernel(func, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {func} found {sorted(places)}")
     if runtime.vendor == "npu" and func.overloadpacket is aten.index_select and args[0].dtype == torch.uint8:
         runtime.violate("index_select does not take uint8 on an NPU")
+    if func.overloadpacket is aten.cat and any(block.format != 2 for block in blocks):
+        runtime.violate("what cat makes of a private format is not known")
     host_args, host_kwargs = tree_map(_host, (args, kwargs))
     stream = runtime.current_stream(index)
 
@@ -181,6 +185,10 @@ def copy(target, source, non_blocking=False):
     into, out_of = _host(target), _host(source).expand(target.shape)
     if not target.numel():
         return target
+    if any(block.released for block in blocks):
+        if stream.task_queue is None:
+            raise RuntimeError("invalid argument")
+        stream.task_queue.fail()
     if any(block.format != 2 for block in blocks) and target.dtype == torch.uint8:
         runtime.violate("raw bytes were copied to or from a private format")
     if runtime.vendor == "npu" and any(name in str(target.dtype) for name in _NO_NPU_COPY):

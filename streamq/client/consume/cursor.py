@@ -6,6 +6,7 @@ the waiting in its own way, and closes the generator if it is interrupted.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 import warnings
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from streamq.client.batch.contents import Contents
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, COMPLAIN_AFTER_S
 from streamq.client.consume.state import ConsumerState, Lease
+from streamq.devices import DeviceFailed, DeviceLate
 from streamq.errors import CapacityError, LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
@@ -24,6 +26,7 @@ from streamq.protocol.consume_options import has_ranks
 _log = logging.getLogger(__name__)
 
 _NO_MORE_BATCHES = ("interrupted", "closed")
+_PASSING = (Unreachable, DeviceLate)
 
 T = TypeVar("T")
 Steps = Generator[tuple[Future[Any], float | None], None, T]
@@ -84,8 +87,8 @@ class Cursor:
                 item = state.pop() or (yield from self._wait(state))
                 if item is None and not self._closed:
                     state = yield from self._resume(state)
-                elif isinstance(item, Lease) and isinstance(item.error, Unreachable) and item.began < self._asked:
-                    state.discard(item)  # it failed before the user asked, and the network may have healed since
+                elif isinstance(item, Lease) and isinstance(item.error, _PASSING) and item.began < self._asked:
+                    state.discard(item)  # it failed before the user asked, and the cause may have gone since
                 elif not (self._confirms and isinstance(item, Lease)) or (yield from self._confirm(state, item)):
                     break
             if item is not None and not isinstance(item, p.End):
@@ -103,15 +106,19 @@ class Cursor:
     def close(self, acknowledge: bool, failed: bool = False) -> Steps[None]:
         self._closed = True
         if (state := self._state) is not None and not state.forked:
-            held = list(state.held.values())
+            held, sound = list(state.held.values()), state.card and not state.card.failure
             if acknowledge and self.in_loop and not self.manual and held and not held[0].seen:
                 held[0].decline()  # a `break` at the top of the loop
                 state.close(clean=True)
             else:
                 if acknowledge:
-                    self._acknowledge(state)
+                    sound = state.card
+                    with contextlib.suppress(DeviceFailed):
+                        self._acknowledge(state)
                 state.close(clean=not (failed or state.held))
             yield state.closed, None
+            if held and sound and state.card:  # closing may have taken the error that torch raises only once
+                state.card.check()
 
     def abandon(self, why: StreamqError | None = None) -> None:
         """Nobody said whether the loop ended by `break` or by an error, so the batch in hand is given back."""

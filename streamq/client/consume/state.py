@@ -117,6 +117,7 @@ class ConsumerState:
         self._inherited: list[Lease] = before._inherited if before else []
         self._position: p.Resumed = replace(before._position) if before else p.Resumed([], 0)
         self._claim = claim
+        self.card = claim and claim.card
         occupied = [lease.slot for lease in self._inherited]
         self._free_slots = deque(slot for slot in (claim.slots if claim else ()) if slot not in occupied)
         self._pid = os.getpid()
@@ -155,13 +156,15 @@ class ConsumerState:
 
     def settle(self, lease: Lease, outcome: Literal["ack", "retry"], *also: p.Message) -> Future[Any]:
         was_held = lease.stage == "held"
+        if was_held and lease.slot is not None:
+            lease.slot.fence()
+            if outcome == "ack" and lease.slot.card is not None:
+                lease.slot.card.check()  # the user's work on the batch may never have run
         lease.advance(outcome)
         self.held.pop(lease.id, None)
         if was_held and outcome == "retry" and lease.step is not None:
             self._position.next_step = min(self._position.next_step, lease.step)
         if lease.slot is not None:
-            if was_held:
-                lease.slot.fence()
             self._free_slots.append(lease.slot)
         return self.call(p.Settle(0, lease.id, outcome), *also)
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import torch
 
-from streamq.devices import Device, Event, open_device
+from streamq.devices import Device, DeviceFailed, Event, open_device
 from streamq.errors import CapacityError, DeviceError, UsageError
 from streamq.paths.driver import NO_MEMORY, Target
 from streamq.paths.lanes import Lanes
@@ -28,12 +28,17 @@ class Slot:
         self._fences: list[Event] = []  # successive users may be on different streams
 
     def fence(self) -> None:
-        """Called in the user's thread: whatever it has queued so far may still read or write the slot."""
+        """Called in the user's thread: whatever it has queued so far may still read or write the slot.
+
+        It is part of closing, so it does not raise. The card remembers a failure, and then nothing more lands.
+        """
         if self.card is not None:
-            self._fences.append(self.card.record())
+            with contextlib.suppress(DeviceFailed):
+                self._fences.append(self.card.record(receipt=False))
 
     def await_fence(self) -> None:
         if self.card is not None:
+            self.card.check()
             self.card.bind()
             for fence in self._fences.copy():
                 self.card.wait(fence)
@@ -149,7 +154,11 @@ class Claim:
     def free(self) -> None:
         """Blocking, since a slot's memory must outlive the kernels that read it."""
         for slot in self.slots:
-            slot.await_fence()
+            try:
+                slot.await_fence()
+            except DeviceError:
+                assert slot.card is not None
+                slot.card.keep(slot)
         self.slots = []
 
     def grow(self) -> Slot:

@@ -75,13 +75,15 @@ class HbmPool:
         """Blocking. The engine demotes what is here first; if it cannot, this says why, and those samples are lost."""
         self._link.send(p.Evacuate(self._pending.add(self._stop)))
         self._thread.join(_COMPLAIN_AFTER_S)
-        if self._thread.is_alive():  # giving up would lose them, and free memory under a copy
+        if self._thread.is_alive():  # a copy that never ends fails the card, which ends this wait too
             why = "DRAM may be full, or its card may be hung"
             _log.warning("closing has waited %g s for this client's samples to leave HBM: %s", _COMPLAIN_AFTER_S, why)
             self._thread.join()
         self._sender.close()
         if self._transport is not None:  # first, or a remote reader could read the memory after it is reused
             self._transport.close()
+        if self.device.failure is not None:
+            self.device.keep(self.block)
         del self.block, self._sender
         if self._error is not None:
             raise self._error

@@ -53,7 +53,7 @@ class Packer:
         if draft.card is not None:
             device, nbytes = open_device(draft.card), draft.nbytes - draft.head_bytes
             with self._lanes.use(device) as lane:
-                for fence in fences:  # the producer's kernels may take long: this wait sleeps, where a lane's spins
+                for fence in fences:
                     device.wait(fence)
                 pool = self._pool_for(link, lane) if link.attached and draft.may_stay_on_card else None
                 if pool is not None and (offset := pool.take(nbytes)) is not None:
