@@ -1,5 +1,6 @@
 """The stand-in must pass for a device, and must catch the mistakes that it exists to catch."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,12 +90,12 @@ def early_free(card, api):
 
 def unbound_thread(card, api):
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(card.wait, card.record()).result()
+        pool.submit(api.Stream).result()
 
 
 def foreign_flags(card, api):
     if card.vendor.kind == "npu":
-        api.npurt().npuHostRegister(4096, 4096, 1)
+        ctypes.CDLL("libascendcl.so").aclrtHostRegisterV2(ctypes.c_void_p(4096), ctypes.c_uint64(4096), 1)
     else:
         api.cudart().cudaHostRegister(4096, 4096, 0x10000000)
 

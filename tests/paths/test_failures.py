@@ -59,7 +59,7 @@ async def test_an_error_that_streamq_takes_from_the_queue_reaches_its_caller(npu
         assert await stored(client, stream) == 2  # the batch in hand was not acknowledged
 
 
-async def test_landing_leaves_the_queues_error_to_the_user(npu, client, stream, impatient):
+async def test_landing_leaves_the_queues_error_to_the_user(npu, client, stream):
     async with streamq.connect(client.address) as sq:
         stream, slot = await sq.stream(stream.name), slot_on("npu:0")
         async with stream.consume(["x"], batch_size=1, into=sq.register_buffers([slot]), timeout=30) as batches:
@@ -69,7 +69,7 @@ async def test_landing_leaves_the_queues_error_to_the_user(npu, client, stream, 
             assert torch.equal(row.host, support.payload("k", 1 << 20))
             with pytest.raises(RuntimeError, match=ERROR):
                 row + 0
-            impatient()  # the slot is held until its fence is done, which it never will be
+            npu.queues[0].state = "running"
 
 
 async def test_a_queue_that_drops_work_ends_a_put_and_a_get(npu, client, stream, impatient):
