@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -131,7 +132,17 @@ def repair(path: str) -> None:
 @main.command()
 @click.option("--verify", is_flag=True, help="Move checked data over each path. Exits with 1 if one fails.")
 @click.option("--device", multiple=True, metavar="CARD", help="A card to try; repeatable.  [default: the first two]")
-def doctor(verify: bool, device: tuple[str, ...]) -> None:
+@click.option("--fabric", metavar="KIND", help="With --verify, also try rdma or ascend. Mooncake listens meanwhile.")
+@click.option("--deadline", type=click.FloatRange(0, 86400, min_open=True), default=300, help="Seconds for each check.")
+@click.option(
+    "--report",
+    "path",
+    type=click.Path(dir_okay=False),
+    default="streamq-doctor.txt",
+    show_default=True,
+    help="Where --verify writes all that it prints.",
+)
+def doctor(verify: bool, device: tuple[str, ...], fabric: str | None, deadline: float, path: str) -> None:
     """Try an engine, then list this machine's devices, limits and paths, with the remedy for each gap."""
     try:
         from streamq.devices import list_devices, open_device
@@ -141,9 +152,25 @@ def doctor(verify: bool, device: tuple[str, ...]) -> None:
     from streamq.cli.verify import verify_paths
 
     cards = list(dict.fromkeys(map(open_device, device))) or list_devices()[:2]
+    printed = []
+
+    def say(text: str, nl: bool = True) -> None:
+        click.echo(text, nl=nl)
+        printed.append(text + "\n" * nl)
+
     for line in report(cards):
-        click.echo(line)
-    if verify and not verify_paths(cards):
+        say(line)
+    if not verify:
+        return
+    try:
+        passed = verify_paths(cards, fabric, deadline, say)
+    finally:
+        try:
+            Path(path).write_text("".join(printed), encoding="utf-8")
+            click.echo(f"The report is in {path}.")
+        except OSError as error:
+            click.echo(f"The report cannot be written to {path} ({error.strerror}): give --report.", err=True)
+    if not passed:
         raise SystemExit(1)
 
 

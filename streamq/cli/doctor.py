@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import torch
 
+import streamq
 from streamq.cli.verify import verify_engine
 from streamq.devices import PAGE_BYTES, Device, export_block, list_devices, register_host, unregister_host
+from streamq.devices.collective import obstacle
 from streamq.devices.vendors import VENDORS, Vendor
 from streamq.errors import DeviceError, PathError, StreamqError
 from streamq.net import fabric
@@ -30,7 +32,9 @@ class Finding(NamedTuple):
 
 def report(cards: Sequence[Device]) -> Iterator[str]:
     """`cards` are those to try out: opening one takes seconds. It raises if no engine works here."""
-    yield f"Python {platform.python_version()}, torch {torch.__version__}, Linux {platform.release()}"
+    versions = {"streamq": streamq.__version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {**(cards[0].vendor.versions() if cards else {}), "Linux": f"{platform.release()} {platform.machine()}"}
+    yield ", ".join(f"{name} {number or 'unknown'}" for name, number in versions.items())
     engine = Finding("engine", f"starts with memory={format_size(verify_engine())}, and samples come back intact")
     sections = {"This host": [engine, *_host_memory()], "Devices": _devices(), "Paths": _paths(cards)}
     for title, findings in sections.items():
@@ -133,4 +137,6 @@ def _collective(cards: Sequence[Device]) -> Finding:
         return Finding("collective", f"not usable: there is no {vendor.backend_name}", vendor.remedy)
     if vendor.load().device_count() < 2:
         return Finding("collective", "needs a second card, here or in the peer", f"check {vendor.visible_variable}")
+    if why_not := obstacle(cards[0]):
+        return Finding("collective", f"not in use: {why_not}")
     return Finding("collective", f"usable, by {vendor.backend_name}")

@@ -210,13 +210,14 @@ class Device:
         for (pause_s,) in self.until(event):
             time.sleep(pause_s)
 
-    def allocate(self, nbytes: int, stream: Stream | None = None) -> torch.Tensor:
+    def allocate(self, nbytes: int, stream: Stream | None = None, align: int = 1) -> torch.Tensor:
         """Uninitialised bytes that belong to `stream`, by default the current one.
 
         Work queued there may still be using the memory, so another stream must first wait for an event of `stream`.
         """
         with self.failing(f"{nbytes} bytes were asked for"), self.on(stream):
-            return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+            block = torch.empty(nbytes + align - 1, dtype=torch.uint8, device=self.torch_device)
+        return block if align == 1 else block.narrow(0, -block.data_ptr() % align, nbytes)
 
     @contextlib.contextmanager
     def failing(self, what: str) -> Iterator[None]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import json
 import math
 import os
 import re
+import socket
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,7 @@ ENTRIES_PER_CALL = 256
 _CALLS_PER_PEER = 4
 _BYTES_PER_CALL = 64 * MiB  # Mooncake's timeout is for a whole call, however well it is going
 _BYTES_PER_ENTRY = 4 * MiB  # over TCP, an entry keeps to one of the peer's connections
+ASCEND_ALIGN = 2 * MiB  # HCCS takes a card's memory only from such a boundary
 _RDMA_DEVICES = "/sys/class/infiniband"
 _SPEC = re.compile(r"tcp|ascend|rdma(:[\w.-]+(,[\w.-]+)*)?")
 
@@ -56,7 +59,7 @@ def _rdma_nics() -> list[str]:
 def load() -> ModuleType:
     """Importing it opens no port."""
     try:
-        with _defaults(MC_LOG_LEVEL="ERROR"):
+        with _environment({"MC_LOG_LEVEL": "ERROR"}, {}):
             return importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise PathError(
@@ -98,17 +101,32 @@ def _ascend_runtime() -> ctypes.CDLL:
         raise PathError(f"fabric='ascend' needs CANN ({error}): source its set_env.sh") from None
 
 
+def _ascend_settings(port: int) -> dict[str, str | None]:
+    """HIXL registers only host memory that CANN allocated, so the arena goes through its pool of buffers instead."""
+    return {
+        "ASCEND_BUFFER_POOL": "4:8",  # of 8 MB each. Both ends must agree
+        "ASCEND_LOCAL_COMM_RES": "",  # or Mooncake picks the newer of HIXL's engines, which has no such pool
+        "ASCEND_USE_ASYNC_TRANSFER": None,  # nor has this mode
+        "ASCEND_GLOBAL_RESOURCE_CONFIG": json.dumps({"comm_resource_config.listen_port": str(port)}),
+    }
+
+
 @contextlib.contextmanager
-def _defaults(**settings: str) -> Iterator[None]:
+def _environment(defaults: dict[str, str], required: dict[str, str | None]) -> Iterator[None]:
     """Mooncake is configured by the environment alone. Other users of it, such as vLLM, must not inherit ours."""
+
+    def apply(settings: dict[str, str | None]) -> None:
+        for name, value in settings.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
     with _starting:
-        added = {name: value for name, value in settings.items() if name not in os.environ}
-        os.environ.update(added)
+        ours = {name: value for name, value in defaults.items() if name not in os.environ} | required
+        theirs = {name: os.environ.get(name) for name in ours}
+        apply(ours)
         try:
             yield
         finally:
-            for name in added:
-                del os.environ[name]
+            apply(theirs)
 
 
 def calls(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
@@ -134,12 +152,16 @@ class Transport:
             raise UsageError(f"the fabric on {host} needs MC_USE_IPV6=1 in the environment, before Mooncake is loaded")
         mooncake = load()
         timeout_ms, name = str(math.ceil(1000 * timeout_s)), format_tcp(host, 0)[len("tcp://") : -len(":0")]
-        with _defaults(
-            MC_TRANSFER_TIMEOUT=str(math.ceil(timeout_s)),
-            ASCEND_CONNECT_TIMEOUT=timeout_ms,
-            ASCEND_TRANSFER_TIMEOUT=timeout_ms,
-            **({"MC_FORCE_TCP": "1"} if spec.kind == "tcp" else {}),
-        ):
+        defaults = {"MC_TRANSFER_TIMEOUT": str(math.ceil(timeout_s))}
+        defaults |= {"ASCEND_CONNECT_TIMEOUT": timeout_ms, "ASCEND_TRANSFER_TIMEOUT": timeout_ms}
+        required: dict[str, str | None] = {"MC_FORCE_TCP": "1"} if spec.kind == "tcp" else {}
+        if spec.kind == "ascend":
+            # A card's ports cannot be searched. The number of a port held here is that of no other engine of this host.
+            held = socket.socket()
+            self._release_port = weakref.finalize(self, held.close)
+            held.bind(("127.0.0.1", 0))
+            required = _ascend_settings(held.getsockname()[1])
+        with _environment(defaults, required):
             self._engine = mooncake.TransferEngine()
             if self._engine.initialize(name, "P2PHANDSHAKE", spec.kind, spec.nics):
                 del self._engine
@@ -152,7 +174,10 @@ class Transport:
         _open.add(self)
 
     def register(self, address: int, nbytes: int) -> bool:
-        """Pin a range, which faults its pages in, and open it to the network. It may overlap no other."""
+        """Pin a range, which faults its pages in, and open it to the network. It may overlap no other.
+
+        On Ascend, a card's memory must be registered before the first read, by this engine or from it.
+        """
         if self._engine.register_memory(address, nbytes):
             return False
         self._registered.add(address)
@@ -182,6 +207,10 @@ class Transport:
 
         Unregistering stops a NIC, and destroying the engine joins its threads. That holds the GIL for up to a second.
         """
+        if self.spec.kind == "ascend":  # HIXL forbids unregistering while a peer is connected, and its end does both
+            self._engine = None
+            self._registered.clear()
+            self._release_port()
         for address in list(self._registered):
             self.unregister(address)
         self._engine = None

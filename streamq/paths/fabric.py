@@ -8,6 +8,8 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
+import torch
+
 from streamq.address import route_to
 from streamq.devices import open_device
 from streamq.errors import PathError
@@ -16,15 +18,16 @@ from streamq.net.bulk import OpenGrant
 from streamq.net.fabric import Entry, Spec, Transport
 from streamq.net.frames import Lent
 from streamq.paths.driver import Copy, Declined, Offer, Remote, Route, Target
-from streamq.paths.h2d import stage
-from streamq.paths.lanes import Lanes
+from streamq.paths.h2d import blocks, stage
+from streamq.paths.lanes import Lane, Lanes, tensor_of
 from streamq.paths.receivers import Receiver, Receivers
 from streamq.paths.tcp import TcpPath
-from streamq.sizes import format_size
+from streamq.sizes import MiB, format_size
 from streamq.tiers.pages import address_of
 from streamq.units.format import ALIGN
 
 _BYTES_PER_S = 10e9
+_DOCK_BYTES = 32 * MiB
 
 
 class Piece(NamedTuple):
@@ -94,6 +97,18 @@ class FabricPath:
             reads = coalesce(some, base, padded).items()
             grant.bulk.each([partial(receiver.transport.read, peer, entries) for peer, entries in reads])
 
+        if card is not None and self._spec.kind == "ascend":
+            with self._lanes.use(card) as lane, self._receivers.use(target.device, start) as receiver, receiver.docking:
+                dock = _dock(receiver, lane)
+                for first, part in blocks(copies, _DOCK_BYTES):
+                    read(receiver, _pieces(part), dock.data_ptr(), True)
+                    spans = [(0, part[-1][2] + part[-1][3])] if target.exclusive else [copy[2:] for copy in part]
+                    try:
+                        lane.scatter(tensor_of(target), dock, [(at, first + at, nbytes) for at, nbytes in spans])
+                    finally:
+                        lane.drain()
+            return "through a registered block on the card"
+
         with self._receivers.use(target.device, start) as receiver:
             if card is None or fabric.reaches(self._spec, card.vendor.kind):
                 owner, start_address, nbytes, base = _allocation(target)
@@ -110,17 +125,31 @@ class FabricPath:
         with self._lanes.use(card) as lane:
 
             def fill(part: Sequence[Copy], block: memoryview) -> None:
-                some = [piece for source, *span in part if source.remote for piece in locate(source.remote, *span)]
                 with (
                     self._receivers.use(target.device, start) as receiver,
                     receiver.registered(lane, address_of(block), len(block)) as is_registered,
                 ):
                     if not is_registered:
                         raise PathError(f"{why}, nor can pinned staging be registered")
-                    read(receiver, some, address_of(block), False)
+                    read(receiver, _pieces(part), address_of(block), False)
 
             stage(lane, copies, target, fill)
         return f"through pinned staging, as {why}"
+
+
+def _dock(receiver: Receiver, lane: Lane) -> torch.Tensor:
+    """HIXL reaches only memory that was registered before it connected. Slots come and go, so reads land here first."""
+    if receiver.dock is None:
+        dock = lane.device.allocate(_DOCK_BYTES, lane.stream, fabric.ASCEND_ALIGN)
+        lane.drain()
+        if not receiver.transport.register(dock.data_ptr(), _DOCK_BYTES):
+            raise PathError("HIXL cannot register memory of the card: its reason is on standard error")
+        receiver.dock = dock
+    return receiver.dock
+
+
+def _pieces(copies: Sequence[Copy]) -> list[Piece]:
+    return [piece for source, *span in copies if source.remote for piece in locate(source.remote, *span)]
 
 
 def _allocation(target: Target) -> tuple[object, int, int, int]:

@@ -77,19 +77,19 @@ def stage(
         stage(lane, packed, target._replace(tensor=scratch), fill)
         lane.scatter(tensor, scratch, [(at, copy[2], copy[3]) for copy, at in zip(copies, starts, strict=True)])
         return
-    for start, part in _blocks(copies):
+    for start, part in blocks(copies, STAGING_BYTES):
         nbytes = part[-1][2] + part[-1][3]
         with lane.staging() as block:
             fill(part, block.numpy().data)
             lane.copy(tensor[start : start + nbytes], block[:nbytes])
 
 
-def _blocks(copies: Sequence[Copy]) -> Iterator[tuple[int, list[Copy]]]:
-    """Cut copies into those of one staging block each, with offsets in that block."""
+def blocks(copies: Sequence[Copy], block_bytes: int) -> Iterator[tuple[int, list[Copy]]]:
+    """Cut copies into those of one block each, with offsets in that block."""
     start, part = copies[0][2], list[Copy]()
     for source, offset, at, nbytes in copies:
-        while at + nbytes > start + STAGING_BYTES:
-            fits = max(start + STAGING_BYTES - at, 0)
+        while at + nbytes > start + block_bytes:
+            fits = max(start + block_bytes - at, 0)
             if fits:
                 part.append((source, offset, at - start, fits))
             yield start, part

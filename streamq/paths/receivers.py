@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
+
 from streamq.errors import PathError
 from streamq.net.fabric import Transport
 
@@ -27,6 +29,8 @@ class Receiver:
         self.transport = transport
         self.users = 0
         self.closed = threading.Event()
+        self.dock: torch.Tensor | None = None  # on Ascend, the one block that is registered
+        self.docking = threading.Lock()
         self._buffers: list[_Buffer] = []
         self._lock = threading.Lock()
 
@@ -48,6 +52,7 @@ class Receiver:
         with self._lock:
             self._buffers.clear()
             self.transport.close()
+            self.dock = None
         self.closed.set()
 
     def _find(self, owner: object, start: int, end: int) -> _Buffer | None:

@@ -4,10 +4,12 @@ import itertools
 import mmap
 import os
 import threading
+import weakref
 
 import torch
 
-_addresses = itertools.count(1 << 60, 1 << 36)  # never mapped: the host faults on them, as on real device pointers
+_addresses = itertools.count((1 << 60) + 512, 1 << 36)  # never mapped, so the host faults on them, as on real ones
+_blocks = weakref.WeakValueDictionary()
 _counters = {}
 _LANDING_THREADS = ("streamq-prefetcher", "streamq-get", "streamq-move")
 
@@ -27,7 +29,8 @@ class Block:
         self.runtime, self.index, self.imported = runtime, index, imported
         self.stream = runtime.current_stream(index)
         self.uses, self.recorded, self.counters = {}, set(), []
-        self.address, self.format = next(_addresses), 2
+        self.address, self.format = (address := next(_addresses)), 2
+        _blocks[address >> 36] = self
         self.memory = memory
 
     def __del__(self):
@@ -73,6 +76,10 @@ class Block:
         self.counters.append(counter)
         _counters[counter] = 1
         return self.index, f"{os.getpid()} {fd} {os.fstat(fd).st_ino}".encode(), size, 0, counter, 0, bytes(64), True
+
+
+def block_at(address):
+    return _blocks.get(address >> 36)
 
 
 def release_counter(counter, position):

@@ -133,6 +133,7 @@ def _patch_npu(runtime, patch, api):
 
     # As in the wheels that veRL names, there is no `npurt`.
     api.SyncLaunchStream = lambda device=None, priority=0: Stream(runtime, runtime.index(device), sync_launch=True)
+    api.config = types.SimpleNamespace()
     api.utils = types.SimpleNamespace(get_cann_version=lambda module="CANN": "9.9")
     cann, load = _cann(runtime), ctypes.CDLL
     patch.setattr(ctypes, "CDLL", lambda name, *a, **k: cann if name == "libascendcl.so" else load(name, *a, **k))

@@ -12,13 +12,14 @@ import torch
 from streamq.client.connection.link import Endpoint, Link
 from streamq.devices import export_block
 from streamq.errors import DeviceError, StreamqError
-from streamq.net.fabric import Spec, Transport, reaches
+from streamq.net.fabric import ASCEND_ALIGN, Spec, Transport, reaches
 from streamq.paths.collective import Sender
 from streamq.paths.d2h import download
 from streamq.paths.lanes import Lane, Lanes
 from streamq.paths.peers import Beacon
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
+from streamq.sizes import round_up
 from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ class HbmPool:
 
     def __init__(self, endpoint: Endpoint, lanes: Lanes, lane: Lane, nbytes: int, fabric: Spec | None) -> None:
         self.device = device = lane.device
-        self.block: torch.Tensor = device.allocate(nbytes, lane.stream)
+        align = ASCEND_ALIGN if fabric and fabric.kind == "ascend" else 1
+        self.block: torch.Tensor = device.allocate(round_up(nbytes, align), lane.stream, align)
         lane.drain()
         try:
             handle = export_block(device, self.block, lane.stream)

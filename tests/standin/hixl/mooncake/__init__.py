@@ -1,0 +1,1 @@
+"""With the folder above on PYTHONPATH, this plays Mooncake's Ascend wheel."""
