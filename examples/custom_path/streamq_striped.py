@@ -1,12 +1,13 @@
-"""A third-party path driver: it spreads a large host-to-host batch over several threads.
+"""An async third-party path driver: it spreads a large host-to-host batch over several threads.
 
 pip install ./examples/custom_path
 streamq doctor --verify        # moves checked data over it
 python -m streamq_striped      # shows the router's choice for a small batch and a large one
 """
 
+import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -29,15 +30,18 @@ class StripedPath:
             return Offer(None, "it moves host memory to host memory")
         return Offer(FIXED_S + route.nbytes / BYTES_PER_S, "the batch is in host memory")
 
-    def move(self, copies: Sequence[Copy], target: Target) -> str:
+    async def move(self, copies: Sequence[Copy], target: Target) -> str:
         jobs = []
         for source, offset, at, nbytes in copies:
             into = np.frombuffer(target.memory, np.uint8, nbytes, at)
             out_of = np.frombuffer(source.memory, np.uint8, nbytes, offset)
             for start in range(0, nbytes, STRIPE_BYTES):
                 stripe = slice(start, start + STRIPE_BYTES)
-                jobs.append(self._threads.submit(np.copyto, into[stripe], out_of[stripe]))
-        wait(jobs)  # for all of them: once `move` has raised, another driver writes the target
+                jobs.append(asyncio.wrap_future(self._threads.submit(np.copyto, into[stripe], out_of[stripe])))
+        try:
+            await asyncio.wait(jobs)
+        finally:  # also when cancelled: once `move` has ended, another driver or batch writes the target
+            await asyncio.wait(jobs)
         for job in jobs:
             job.result()
         return f"on {THREADS} threads"
@@ -49,10 +53,10 @@ class StripedPath:
 def main() -> None:
     with streamq.sync.start(memory="256MiB") as sq:
         stream = sq.stream("example")
-        for key, length in [("small", 1000), ("large", 5_000_000)]:
-            stream.put(key, {"x": torch.arange(length)})
+        for key, length in [("small", 1000), ("large", 10_000_000)]:
+            stream.put(key, {"x": torch.arange(float(length))})
             batch = stream.get([key])
-            assert torch.equal(batch["x"][0], torch.arange(length))
+            assert torch.equal(batch["x"][0], torch.arange(float(length)))
             print(f"{key}: {batch.paths[0].path} ({batch.paths[0].reason})")
 
 

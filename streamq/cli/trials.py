@@ -153,7 +153,8 @@ def time_batches(place: Place, card: str) -> str:
             stream.finish()
             into = sq.register_buffers([device.allocate(nbytes + MiB) for _ in range(2)])
             for task in ("warm", "timed"):
-                times = [time.perf_counter() for _ in stream.consume(["x"], batch_size=1, into=into, task=task)]
+                batches = stream.consume(["x"], batch_size=1, into=into, task=task, prefetch=2)
+                times = [time.perf_counter() for _ in batches]
             stream.delete(keys)
         batch_s = (times[-1] - times[0]) / (len(times) - 2)  # the second may have landed with the first
         with contextlib.closing(Staging(device, nbytes)) as pinned:

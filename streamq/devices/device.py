@@ -15,7 +15,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -92,7 +92,7 @@ class Event:
 
 
 class _Thread(threading.local):
-    is_own = False
+    card: Device | None = None  # set only in streamq's own threads
 
 
 _thread = _Thread()
@@ -151,9 +151,10 @@ class Device:
 
         In streamq's own threads, `on` then leaves its stream current, which saves most of its cost.
         """
-        self._api.set_device(self.index)
-        if own_thread:
-            _thread.is_own = True
+        if not own_thread or _thread.card is not self:
+            self._api.set_device(self.index)
+        if own_thread or _thread.card is not None:
+            _thread.card = self
 
     def stream(self) -> Stream:
         """A side stream. They come from a small pool and can alias, so keep the few that you need."""
@@ -163,7 +164,7 @@ class Device:
         """Queue the block's torch calls on `stream`. The setting is per thread: never `await` inside."""
         if stream is None:
             return _AS_IT_IS
-        if _thread.is_own:
+        if _thread.card is not None:
             self._api.set_stream(stream)
             return _AS_IT_IS
         return self._api.stream(stream)  # type: ignore[no-any-return]
@@ -191,7 +192,7 @@ class Device:
         else:
             self._or_current(stream).wait_event(event._marker.event)
 
-    def until(self, event: Event) -> Iterator[tuple[float]]:
+    def until(self, event: Event) -> Generator[tuple[float], None, None]:
         """Ends once `event` is done. Until then it yields how many seconds to pause for."""
         if event.query():
             return
@@ -260,26 +261,24 @@ class Device:
         with self.on(stream), torch.inference_mode() if target.is_inference() else _AS_IT_IS:
             target.copy_(source, non_blocking=True)
 
-    def gather(self, target: torch.Tensor, pieces: Sequence[tuple[int, torch.Tensor]], stream: Stream) -> None:
-        """Queue copies of `(offset in target, source)` pieces, dozens to a launch, leaving the gaps untouched.
+    def scatter(
+        self, target: torch.Tensor, source: torch.Tensor, ranges: Sequence[tuple[int, int, int]], stream: Stream
+    ) -> None:
+        """Queue copies of (offset in source, offset in target, length), dozens to a launch, leaving the gaps untouched.
 
-        All tensors are flat uint8 on this card, and the pieces ascend without overlap.
+        Both tensors are flat uint8 on this card. Ranges may overlap in the source, but not in the target.
         """
-        sizes: list[int] = []  # of a gap, a piece, a gap, and so on
-        sources, end = [], 0
-        for offset, source in pieces:
-            _check_bytes(source)
-            if size := source.numel():
-                sizes += (offset - end, size)
-                sources.append(source)
-                end = offset + size
         _check_bytes(target)
-        sizes.append(target.numel() - end)
-        if min(sizes) < 0:
-            raise DeviceError(f"the pieces must ascend without overlap inside the target's {target.numel()} bytes")
-        if any(tensor.device != self.torch_device for tensor in (target, *sources)):
-            raise DeviceError(f"a gather on {self} takes only tensors on that card")
-        targets = target.split_with_sizes(sizes)[1::2]
+        _check_bytes(source)
+        if not target.device == source.device == self.torch_device:
+            raise DeviceError(f"a scatter on {self} takes only tensors on that card")
+        ranges = sorted([item for item in ranges if item[2]])
+        by_target = sorted(range(len(ranges)), key=lambda index: ranges[index][1])
+        targets = _split(target, [ranges[index][1:] for index in by_target])
+        if targets is None or (ranges and not 0 <= ranges[0][0] <= max([a + n for a, _, n in ranges]) <= len(source)):
+            raise DeviceError("the ranges must lie inside both tensors, and not overlap in the target")
+        sources = _split(source, [item[::2] for item in ranges]) or [source.narrow(0, *item[::2]) for item in ranges]
+        sources = [sources[index] for index in by_target]
         with self.on(stream), torch.inference_mode():
             for start in range(0, len(sources), _RANGES_PER_CALL):
                 chunk = slice(start, start + _RANGES_PER_CALL)
@@ -298,11 +297,27 @@ class Device:
     @functools.cached_property
     def _one(self) -> torch.Tensor:
         """What receipts are copied from. A side stream makes it, so that this waits for none of the user's work."""
-        with self._api.stream(self.stream()):
+        with self._api.device(self.index), self._api.stream(self.stream()):
             return torch.ones(1, dtype=torch.uint8, device="cpu").to(self.torch_device)
 
     def _or_current(self, stream: Stream | None) -> Stream:
         return self._api.current_stream(self.index) if stream is None else stream
+
+
+def _split(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> list[torch.Tensor] | None:
+    """Views of ascending (offset, length) spans, in one call. None if they overlap or do not fit."""
+    sizes, wanted, end = list[int](), list[int](), 0
+    for offset, nbytes in spans:
+        if offset != end:
+            sizes.append(offset - end)
+        wanted.append(len(sizes))
+        sizes.append(nbytes)
+        end = offset + nbytes
+    sizes.append(tensor.numel() - end)
+    if min(sizes) < 0:
+        return None
+    views = tensor.split_with_sizes(sizes)
+    return [views[index] for index in wanted]
 
 
 def _check_bytes(tensor: torch.Tensor) -> None:

@@ -73,12 +73,13 @@ class Staging:
         pages = _pinned_huge_pages(device, nbytes)
         self.huge = pages is not None
         self.tensor = _pinned_by_torch(device, nbytes) if pages is None else pages[:nbytes]
+        self.memory = self.tensor.numpy().data
 
     def close(self) -> None:
         """Give the block up, once the last copy that touches it is done."""
         if self.huge:
             unregister_host(self._device, self.tensor.data_ptr())
-        self.huge, self.tensor = False, torch.empty(0, dtype=torch.uint8)
+        self.huge, self.tensor, self.memory = False, torch.empty(0, dtype=torch.uint8), memoryview(b"")
 
 
 def _pinned_huge_pages(device: Device, nbytes: int) -> torch.Tensor | None:

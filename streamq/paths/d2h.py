@@ -52,22 +52,22 @@ def download(lanes: Lanes, lane: Lane, block: torch.Tensor, memory: memoryview, 
     if pages is not None and nbytes >= _DIRECT_BYTES_MIN:
         cuts = range(pages.chunk_bytes - pages.offset % pages.chunk_bytes, nbytes, pages.chunk_bytes)
         if not cuts or nbytes > STAGING_BYTES:
-            with pins.pinned(lanes, lane.device, [(pages, nbytes)]) as is_pinned:
-                if is_pinned:
+            with pins.pinned(lanes, lane.device, [(pages, nbytes)]) as arena:
+                if arena is not None:
                     lane.drain()  # so that a card which hangs has no write to the arena left in its queue
                     try:
                         lane.copy(torch.frombuffer(memory, dtype=torch.uint8), block, cuts)
                     finally:
                         lane.drain()
                     return
-    arrived: tuple[int, torch.Tensor] | None = None
+    arrived: tuple[int, memoryview] | None = None
     for start in [*range(0, nbytes, STAGING_BYTES), nbytes]:
         staged = None
         if start < nbytes:
-            with lane.staging() as staging:
-                staged = start, staging[: nbytes - start]
-                lane.copy(staged[1], block[start : start + STAGING_BYTES])
+            staging = lane.staging()
+            staged = start, staging.memory[: nbytes - start]
+            lane.copy(staging.tensor[: nbytes - start], block[start : start + STAGING_BYTES])
         if arrived is not None:  # while the next block is in flight
-            gather([(Source("dram", arrived[1].numpy().data), 0, arrived[0], len(arrived[1]))], memory)
+            gather([(Source("dram", arrived[1]), 0, arrived[0], len(arrived[1]))], memory)
         lane.drain()
         arrived = staged

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -68,6 +68,13 @@ class Narrow(NamedTuple):
     dtype: str
 
 
+class Runs(NamedTuple):
+    """Many short ranges of a source's memory, in whose concatenation its offsets count. No plug-in is given these."""
+
+    ranges: Any  # an int64 array, with an offset and a length in each row
+    nbytes: int
+
+
 class Source(NamedTuple):
     """A block to copy from: host `memory`, a `pool` for "hbm", or one that is `remote`.
 
@@ -81,6 +88,7 @@ class Source(NamedTuple):
     remote: Remote | None = None
     narrow: Narrow | None = None
     sparse: Any = None  # the `SparseUnit` whose memory this is. A driver is given only ranges that have been read
+    runs: Runs | None = None
 
 
 class Target(NamedTuple):
@@ -108,15 +116,16 @@ Copy = tuple[Source, int, int, int]
 class PathDriver(Protocol):
     """Register a callable that returns one in the `streamq.paths` entry-point group; the entry's name is the path's.
 
-    If it has a `close` method, that is called when its client closes.
+    If it has a `close` method, async or not, that is called when its client closes.
     """
 
     def offer(self, route: Route) -> Offer:
         """Called for every batch, so it must be quick."""
 
-    def move(self, copies: Sequence[Copy], target: Target) -> str | None:
+    def move(self, copies: Sequence[Copy], target: Target) -> Awaitable[str | None] | str | None:
         """Return when the bytes have landed, perhaps with a word on how.
 
-        After raising, touch the target no more: another driver takes over. Several threads may call this at once,
-        with different targets. A move to a card is never called on an event loop.
+        After raising, touch the target no more: another driver takes over, or another batch. Moves overlap. If this is
+        an `async def`, they all run on one asyncio loop of streamq's, and one is cancelled when its batch is no longer
+        wanted. Otherwise several threads may call it at once, and a move to a card is never on an event loop.
         """

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-import torch
-
 from streamq.devices import DeviceFull, open_device
 from streamq.paths import pins
-from streamq.paths.driver import CPU, Copy, Offer, Route, Target
-from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes, tensor_of, windows
+from streamq.paths.driver import CPU, Copy, Offer, Pages, Route, Target
+from streamq.paths.lanes import STAGING_BYTES, Lane, Lanes, Range, tensor_of, windows
 from streamq.paths.shm import gather
+from streamq.paths.steps import Steps, finish
 from streamq.sizes import KiB, MiB
 
 _BYTES_PER_S = 20e9
 _DIRECT_BYTES_MIN = 256 * KiB  # below this, a copy on the host is cheaper than a second transfer
-_DIRECT_RANGES_MAX = 512  # each costs a few microseconds of Python to scatter
+_DIRECT_RANGES_MAX = 512  # and one more for every `_BYTES_PER_RANGE`: each costs microseconds of Python to scatter
+_BYTES_PER_RANGE = 64 * KiB
 _DIRECT_WINDOWS = 4  # and one more for every `_BYTES_PER_WINDOW`
 _BYTES_PER_WINDOW = 2 * MiB
 
@@ -31,33 +31,47 @@ class HostToDevicePath:
         return Offer(route.nbytes / _BYTES_PER_S, "the units are in host memory and the buffer is on a card")
 
     def move(self, copies: Sequence[Copy], target: Target) -> str:
+        return finish(self.steps(copies, target))
+
+    def steps(self, copies: Sequence[Copy], target: Target) -> Steps[str]:
         with self._lanes.use(open_device(target.device)) as lane:
-            why_not = self._move_directly(lane, copies, target)
+            why_not = yield from self._move_directly(lane, copies, target)
             if why_not is None:
                 return "straight from the pinned arena"
             stage(lane, copies, target)
+            yield from lane.draining()
             return f"through pinned staging, as {why_not}"
 
-    def _move_directly(self, lane: Lane, copies: Sequence[Copy], target: Target) -> str | None:
-        ranges = [(s.pages.offset + offset, at, nbytes) for s, offset, at, nbytes in copies if s.pages is not None]
-        nbytes = sum(item[2] for item in ranges)
-        if 2 * nbytes < sum(copy[3] for copy in copies) > _DIRECT_BYTES_MIN:
+    def _move_directly(self, lane: Lane, copies: Sequence[Copy], target: Target) -> Steps[str | None]:
+        span = copies[-1][2] + copies[-1][3] - copies[0][2]
+        if span < _DIRECT_BYTES_MIN:
+            return "it is small"
+        if len(copies) > _DIRECT_RANGES_MAX + span // _BYTES_PER_RANGE:
+            return "it is scattered over the arena"
+        ranges, blocks, rest, nbytes = list[Range](), dict[int, tuple[Pages, int]](), list[Copy](), 0
+        for copy in copies:
+            source, offset, at, length = copy
+            if (pages := source.pages) is None:
+                rest.append(copy)
+            else:
+                ranges.append((pages.offset + offset, at, length))
+                blocks[pages.offset] = pages, len(source.memory)
+                nbytes += length
+        if (rest_bytes := sum([copy[3] for copy in rest])) > nbytes and nbytes + rest_bytes > _DIRECT_BYTES_MIN:
             return "most of it is not in a pinnable part of the arena"
         if nbytes < _DIRECT_BYTES_MIN:
             return "it is small"
-        spans = windows(ranges) if len(ranges) <= _DIRECT_RANGES_MAX + nbytes // (64 * KiB) else []
-        moved = sum(window.end - window.start for window in spans)
-        if not 0 < len(spans) <= _DIRECT_WINDOWS + nbytes // _BYTES_PER_WINDOW or moved > 2 * nbytes:
+        spans = windows(ranges)
+        if len(spans) > _DIRECT_WINDOWS + nbytes // _BYTES_PER_WINDOW or sum([w[1] - w[0] for w in spans]) > 2 * nbytes:
             return "it is scattered over the arena"
-        blocks = {s.pages.offset: (s.pages, len(s.memory)) for s, *_ in copies if s.pages is not None}
-        pages = next(iter(blocks.values()))[0]
-        with pins.pinned(self._lanes, lane.device, blocks.values()) as is_pinned:
-            if not is_pinned:
+        with pins.pinned(self._lanes, lane.device, blocks.values()) as arena:
+            if arena is None:
                 return "the arena cannot be pinned"
             try:
-                lane.pull(target, torch.frombuffer(pages.arena, dtype=torch.uint8), spans, pages.chunk_bytes)
-                if rest := [copy for copy in copies if copy[0].pages is None]:
-                    stage(lane, rest, target._replace(exclusive=False))
+                lane.pull(target, arena.tensor, spans, arena.chunk_bytes)
+                if rest:
+                    stage(lane, rest, Target(target.device, target.memory, target.tensor, exclusive=False))
+                yield from lane.draining()
             except DeviceFull:
                 return "the card has no room to rearrange it"
             finally:
@@ -79,9 +93,9 @@ def stage(
         return
     for start, part in blocks(copies, STAGING_BYTES):
         nbytes = part[-1][2] + part[-1][3]
-        with lane.staging() as block:
-            fill(part, block.numpy().data)
-            lane.copy(tensor[start : start + nbytes], block[:nbytes])
+        block = lane.staging()
+        fill(part, block.memory)
+        lane.copy(tensor[start : start + nbytes], block.tensor[:nbytes])
 
 
 def blocks(copies: Sequence[Copy], block_bytes: int) -> Iterator[tuple[int, list[Copy]]]:

@@ -14,6 +14,7 @@ from streamq.devices import Device, Event, Staging, Stream
 from streamq.errors import DeviceError
 from streamq.paths import pins
 from streamq.paths.driver import Target
+from streamq.paths.steps import Steps, finish
 from streamq.sizes import KiB, MiB, round_up
 from streamq.units.format import ALIGN
 
@@ -34,16 +35,15 @@ class Window(NamedTuple):
 
 
 def windows(ranges: Sequence[Range]) -> list[Window]:
-    found: list[Window] = []
+    found, first, last, some = list[Window](), 0, 0, list[Range]()
     for item in sorted(ranges):
-        start, end = item[0], item[0] + item[2]
-        last = found[-1] if found else None
-        if last and start - last.end <= _GAP_BYTES_MAX and max(end, last.end) - last.start <= _WINDOW_BYTES_MAX:
-            last.ranges.append(item)
-            found[-1] = last._replace(end=max(end, last.end))
-        else:
-            found.append(Window(start, end, [item]))
-    return found
+        start, end = item[0], max(item[0] + item[2], last)
+        if some and (start - last > _GAP_BYTES_MAX or end - first > _WINDOW_BYTES_MAX):
+            found.append(Window(first, last, some))
+            some, end = [], start + item[2]
+        first, last = first if some else start, end
+        some.append(item)
+    return [*found, Window(first, last, some)] if some else found
 
 
 def tensor_of(target: Target) -> torch.Tensor:
@@ -59,6 +59,7 @@ class Lane:
         self.device = device
         self._stream = device.stream()
         self._drained = True
+        self._staged = False  # since it was last drained
         self._scratch: torch.Tensor | None = None
         self._staging: deque[tuple[Staging, Event | None]] = deque()
 
@@ -85,37 +86,40 @@ class Lane:
                 self._scratch = None
             raise
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[torch.Tensor]:
-        """The pinned block that has rested longest, once its last transfer is done."""
-        fresh = len(self._staging) < _STAGING_BLOCKS
-        block, busy = (Staging(self.device, STAGING_BYTES), None) if fresh else self._staging.popleft()
-        try:
-            if busy is not None:
-                self.device.wait(busy)
-            yield block.tensor
-        finally:
-            self._staging.append((block, self.device.record(self.stream)))
+    def staging(self) -> Staging:
+        """The pinned block that has rested longest, once its last transfer is done. Queue its next one at once."""
+        if self._staged:  # this marks the end of the transfer with the block before
+            self._staging[-1] = self._staging[-1][0], self.device.record(self._stream)
+        if len(self._staging) < _STAGING_BLOCKS:
+            self._staging.append((Staging(self.device, STAGING_BYTES), None))
+        else:
+            self._staging.rotate(-1)
+        block, busy = self._staging[-1]
+        if busy is not None:
+            self.device.wait(busy)
+        self._staged = True
+        return block
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, cuts: Sequence[int] = ()) -> None:
         """One transfer, and one more for each offset in `cuts`."""
-        for start, end in zip([0, *cuts], [*cuts, len(source)], strict=True):
-            self.device.copy(target[start:end] if cuts else target, source[start:end] if cuts else source, self.stream)
+        if not cuts:
+            self.device.copy(target, source, self.stream)
+            return
+        for into, out_of in zip(target.tensor_split(list(cuts)), source.tensor_split(list(cuts)), strict=True):
+            self.device.copy(into, out_of, self.stream)
 
     def scatter(self, target: torch.Tensor, source: torch.Tensor, ranges: Sequence[Range]) -> None:
         """Within the card, in a few launches."""
-        pieces = [(at, source[offset : offset + nbytes]) for offset, at, nbytes in sorted(ranges, key=lambda r: r[1])]
-        self.device.gather(target, pieces, self.stream)
+        self.device.scatter(target, source, ranges, self.stream)
 
     def pull(self, target: Target, source: torch.Tensor, spans: Sequence[Window], step: int | None = None) -> None:
         """One transfer per window of another memory, cut at multiples of `step`; then scattered on the card."""
         tensor, pending, filled = tensor_of(target), list[Range](), 0
-        indirect = [not _is_in_place(window, target.exclusive) for window in spans]
-        needed = sum(round_up(w.end - w.start, ALIGN) for w, bounced in zip(spans, indirect, strict=True) if bounced)
-        scratch = self.scratch(min(needed, _WINDOW_BYTES_MAX)) if needed else tensor
         # A window that goes in place also writes its padding, where a shorter or a bounced one may belong.
-        ordered = sorted(zip(spans, indirect, strict=True), key=lambda pair: (pair[1], pair[0].start - pair[0].end))
-        for (start, end, ranges), bounced in ordered:
+        ordered = sorted([(not _is_in_place(w, target.exclusive), w.start - w.end, w) for w in spans])
+        needed = sum([round_up(-less, ALIGN) for bounced, less, _ in ordered if bounced])
+        scratch = self.scratch(min(needed, _WINDOW_BYTES_MAX)) if needed else tensor
+        for bounced, _, (start, end, ranges) in ordered:
             cuts = range(step - start % step, end - start, step) if step else ()
             if not bounced:
                 self.copy(tensor[ranges[0][1] : ranges[0][1] + end - start], source[start:end], cuts)
@@ -130,11 +134,13 @@ class Lane:
             self.scatter(tensor, scratch, pending)
 
     def drain(self) -> None:
-        if self._drained:
-            return
-        self.device.wait(self.device.record(self._stream))
-        self._drained = True
-        self._staging = deque((block, None) for block, _ in self._staging)
+        if not self._drained:
+            finish(self.draining())
+
+    def draining(self) -> Steps[None]:
+        yield from self.device.until(self.device.record(self._stream))
+        self._drained, self._staged = True, False
+        self._staging = deque([(block, None) for block, _ in self._staging])
         if self._scratch is not None and len(self._scratch) > 2 * _WINDOW_BYTES_MAX:
             self._scratch = None
 
@@ -163,7 +169,8 @@ class Lanes:
 
     def __init__(self) -> None:
         self._idle: dict[Device, list[Lane]] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._busy = 0
         self._closed = False
 
@@ -172,7 +179,7 @@ class Lanes:
         """For worker threads. However the block ends, what it queued is done by then, or the card has failed."""
         device.check()
         device.bind(own_thread=True)
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise DeviceError("this client is closed")
             idle = self._idle.setdefault(device, [])
@@ -184,10 +191,11 @@ class Lanes:
             try:
                 lane.drain()
             finally:
-                with self._changed:
+                with self._lock:
                     idle.append(lane)
                     self._busy -= 1
-                    self._changed.notify_all()
+                    if self._closed:
+                        self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:

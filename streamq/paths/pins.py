@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+
+import torch
 
 from streamq.devices import Device, register_host, unregister_host
 from streamq.paths.driver import Pages
@@ -18,6 +19,9 @@ class _PinnedArena:
     def __init__(self, device: Device, pages: Pages) -> None:
         self.device = device
         self.memory = pages.arena  # it must stay mapped while it is registered
+        self.tensor = torch.frombuffer(pages.arena, dtype=torch.uint8)
+        self.address = address_of(pages.arena)
+        self.chunk_bytes = pages.chunk_bytes
         self.epoch = pages.epoch
         self.chunks: set[int] = set()
         self.refused = False
@@ -30,7 +34,7 @@ class _PinnedArena:
                 return False
             self.unpin()
             self.epoch = pages.epoch
-        step, base = pages.chunk_bytes, address_of(self.memory)
+        step, base = self.chunk_bytes, self.address
         for address in range(base + pages.offset // step * step, base + pages.offset + nbytes, step):
             if address not in self.chunks:
                 self.refused = self.refused or not register_host(self.device, address, step)
@@ -44,23 +48,28 @@ class _PinnedArena:
             unregister_host(self.device, self.chunks.pop())
 
 
-@contextlib.contextmanager
-def pinned(owner: object, device: Device, blocks: Iterable[tuple[Pages, int]]) -> Iterator[bool]:
-    """Whether these blocks of one arena, each with its length, are pinned. If so they stay so until the block ends."""
-    newest_first = sorted(blocks, key=lambda block: -block[0].epoch)
-    pages = newest_first[0][0]
-    with _lock:
-        address = address_of(pages.arena)
-        _release(owner, but=address)  # after an engine's restart, the old arena must not stay pinned and mapped
-        arena = _arenas.setdefault(address, _PinnedArena(device, pages))
-        arena.owners.add(owner)
-        covered = arena.device.vendor is device.vendor and all(arena.cover(*block) for block in newest_first)
-        arena.users += 1
-    try:
-        yield covered
-    finally:
+class pinned:
+    """The arena, if these blocks of it, each with its length, are pinned. They stay so until the block ends."""
+
+    def __init__(self, owner: object, device: Device, blocks: Iterable[tuple[Pages, int]]) -> None:
+        self._owner, self._device = owner, device
+        self._newest_first = sorted(blocks, key=lambda block: -block[0].epoch)
+
+    def __enter__(self) -> _PinnedArena | None:
+        pages, device = self._newest_first[0][0], self._device
         with _lock:
-            arena.users -= 1
+            address = address_of(pages.arena)
+            if len(_arenas) > (address in _arenas):  # after an engine's restart, the old arena must not stay pinned
+                _release(self._owner, but=address)
+            self._arena = arena = _arenas.get(address) or _arenas.setdefault(address, _PinnedArena(device, pages))
+            arena.owners.add(self._owner)
+            covered = arena.device.vendor is device.vendor and all(arena.cover(*one) for one in self._newest_first)
+            arena.users += 1
+        return arena if covered else None
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            self._arena.users -= 1
 
 
 def release(owner: object) -> None:

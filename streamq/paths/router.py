@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from streamq.devices import DeviceFailed
+from streamq.devices import DeviceFailed, open_device
 from streamq.errors import PathError, UsageError
 from streamq.net.bulk import Unreachable
 from streamq.net.fabric import Spec
@@ -20,8 +23,12 @@ from streamq.paths.h2d import HostToDevicePath
 from streamq.paths.ipc import DeviceIpcPath
 from streamq.paths.lanes import Lanes
 from streamq.paths.peers import check_owners
+from streamq.paths.runs import spelled_out
 from streamq.paths.shm import SharedMemoryPath
+from streamq.paths.steps import DriverLoop, Steps, finish, outcome
 from streamq.paths.tcp import TcpPath
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _BUILT_IN: dict[str, Callable[[Lanes], PathDriver]] = {
@@ -31,6 +38,7 @@ _BUILT_IN: dict[str, Callable[[Lanes], PathDriver]] = {
     "ipc": DeviceIpcPath,
     "collective": CollectivePath,
 }
+_THREADS_MAX = 256  # made only as needed. With few, moves from a frozen peer would hold up all the others
 _PENALTY_S = 30.0  # a driver that failed is tried last for this long
 
 
@@ -79,21 +87,28 @@ class Router:
             loaded |= {"tcp": TcpPath(self.lanes), "fabric": FabricPath(self.lanes, self.fabric)}
         self.drivers = {name: driver for name, driver in loaded.items() if driver is not None}
         self._failures: dict[str, tuple[float, str]] = {}
+        self._bidding: dict[tuple[str, object, str], list[str]] = {}
+        self._threads = ThreadPoolExecutor(_THREADS_MAX, "streamq-move")
+        self._loop: DriverLoop | None = None
+        self._lock = threading.Lock()
 
-    def move(self, route: Route, copies: Sequence[Copy], target: Target) -> Choice:
-        offers = {name: self.offer(name, route) for name in self.drivers}
+    def move(self, route: Route, copies: Sequence[Copy], target: Target, alone: bool = True) -> Steps[Choice]:
+        """If it is `alone`, this thread has nothing else to do, and a blocking driver runs in it."""
+        offers = {name: self.offer(name, route) for name in self._bidders(route)}
         setbacks = {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
-        ranked = sorted((name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None)
+        ranked = sorted([(name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None])
         for _, _, name in ranked:
             _check_source(route, copies)
             try:
-                how = self.drivers[name].move(copies, target)
+                how = yield from self._run(self.drivers[name], copies, target, alone)
             except (Unreachable, DeviceFailed):  # the holder's connection is gone, or the card: no path can do better
                 raise
             except Declined as error:
                 setbacks[name] = f"{name} declined: {error}"
                 continue
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
+                if target.tensor is not None:
+                    open_device(target.device).check()
                 _check_source(route, copies)
                 setbacks[name] = f"{name} failed: {error}"
                 self._failures[name] = time.monotonic() + _PENALTY_S, setbacks[name]
@@ -101,23 +116,67 @@ class Router:
                 _log.warning("the path %r failed: %s", name, repr(error))
                 continue
             _check_source(route, copies)
-            passed_over = [why for other, why in setbacks.items() if other != name and offers[other].cost_s is not None]
-            return Choice(
-                name,
-                "; ".join([offers[name].reason, *([how] if isinstance(how, str) else []), *passed_over]),
-                route.nbytes,
-            )
+            reasons = [offers[name].reason, how] if isinstance(how, str) else [offers[name].reason]
+            if setbacks:
+                reasons += [setbacks[other] for *_, other in ranked if other != name and other in setbacks]
+            return Choice(name, "; ".join(reasons), route.nbytes)
+        offers = {name: offers.get(name) or self.offer(name, route) for name in self.drivers}
         why = [f"{name}: {offer.reason}" if offer.cost_s is None else setbacks[name] for name, offer in offers.items()]
         raise PathError(f"no path can move {route.nbytes} bytes from {route.tier} to {route.device} ({'; '.join(why)})")
+
+    def aside(self, steps: Steps[T]) -> Steps[T]:
+        """Take steps that may block in another thread."""
+        stop: Future[None] = Future()
+        return outcome(self._threads.submit(finish, steps, stop), lambda: stop.set_result(None))
 
     def close(self) -> None:
         """Blocking, if a card was used."""
         for name, driver in self.drivers.items():
             try:
-                getattr(driver, "close", lambda: None)()
+                if inspect.iscoroutinefunction(close := getattr(driver, "close", lambda: None)):
+                    finish(self._on_loop(close))
+                else:
+                    close()
             except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
                 _log.warning("the path %r failed to close: %r", name, error)
+        self._threads.shutdown()
+        with self._lock:
+            loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close()
         self.lanes.close()
+
+    def _bidders(self, route: Route) -> list[str]:
+        """A built-in driver serves or refuses a route whatever its size, so it refuses each kind only once."""
+        if (names := self._bidding.get(kind := (route.tier, route.device, route.distance))) is None:
+            names = [name for name in self.drivers if name in plugins() or self.offer(name, route).cost_s is not None]
+            self._bidding[kind] = names
+        return names
+
+    def _run(self, driver: PathDriver, copies: Sequence[Copy], target: Target, alone: bool) -> Steps[object]:
+        if type(driver) is SharedMemoryPath:  # it keeps its threads busy, so there is nothing to overlap
+            return driver.move(copies, target)
+        if type(driver) is HostToDevicePath:
+            return (yield from driver.steps(copies, target))
+        if any(copy[0].runs for copy in copies):
+            copies = spelled_out(copies)
+
+        def move() -> Any:
+            if target.tensor is not None:
+                open_device(target.device).bind()
+            return driver.move(copies, target)
+
+        if inspect.iscoroutinefunction(driver.move):
+            return (yield from self._on_loop(move))
+        if alone:
+            return move()
+        future = self._threads.submit(move)
+        return (yield from outcome(future, future.cancel))
+
+    def _on_loop(self, call: Callable[[], Any]) -> Steps[object]:
+        with self._lock:
+            loop = self._loop = self._loop or DriverLoop()
+        return loop.run(call)
 
     def offer(self, name: str, route: Route) -> Offer:
         try:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
 
 from streamq.paths.driver import CPU, Copy, Offer, Route, Target
+from streamq.paths.runs import gather_runs, spelled_out
 from streamq.sizes import KiB, MiB
 from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all, copy_in_kernel
 
@@ -15,6 +17,7 @@ _ALONE_BYTES = 2 * MiB  # a copy this long is a run by itself
 _UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more to hand to torch than to copy
 _MIDDLING_COPY_BYTES = range(16 * KiB, 128 * KiB)  # on average
 _ONE_CALL_BYTES_MAX = 4 * MiB  # more gain from several threads
+_length = itemgetter(3)
 
 
 class SharedMemoryPath:
@@ -33,13 +36,18 @@ def gather(copies: Sequence[Copy], memory: memoryview) -> None:
     Short copies keep it. A few MiB of middling ones go in one system call. Of the rest, each run that is contiguous in
     `memory` lets go of it once, and may use several cores.
     """
+    if in_runs := [copy for copy in copies if copy[0].runs]:
+        copies = [copy for copy in copies if not copy[0].runs] if gather_runs(in_runs, memory) else spelled_out(copies)
+        if sum(map(_length, copies)) < UNLOCKED_BYTES_MIN:
+            _copy_locked(copies, memory)
+            return
     span = copies[-1][2] + copies[-1][3] - copies[0][2] if copies else 0
     if span < UNLOCKED_BYTES_MIN:
         _copy_locked(copies, memory)
         return
     if span <= _ONE_CALL_BYTES_MAX and span // len(copies) in _MIDDLING_COPY_BYTES and _copy_at_once(copies, memory):
         return
-    if max([copy[3] for copy in copies]) < _UNLOCKED_COPY_BYTES:
+    if max(map(_length, copies)) < _UNLOCKED_COPY_BYTES:
         _copy_locked(copies, memory)
         return
     first, moves, joins = 0, list[Move](), list[Join]()

@@ -91,8 +91,9 @@ class Arena:
     def epoch_of(self, start: int, nbytes: int) -> int:
         """0 if the range's chunks lack pages, and so must not be pinned. Else a number that each release raises."""
         step = self.chunk_bytes
-        whole = all(self._backed[chunk] == step for chunk in range(start // step, (start + nbytes - 1) // step + 1))
-        return self._epoch if whole else 0
+        if (first := start // step) == (last := (start + nbytes - 1) // step):  # asked of each unit in each plan
+            return self._epoch if self._backed[first] == step else 0
+        return self._epoch if all(self._backed[chunk] == step for chunk in range(first, last + 1)) else 0
 
     def allocate(self, nbytes: int, align: int = 1) -> int | None:
         try:

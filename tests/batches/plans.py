@@ -9,6 +9,7 @@ from streamq.client.batch.batch import Batch
 from streamq.client.batch.padding_options import take_layouts
 from streamq.client.connection.link import Hold
 from streamq.client.stream import slot_for
+from streamq.paths.steps import finish
 from streamq.protocol import messages as p
 
 
@@ -43,6 +44,6 @@ async def land(stream, values, rows, *, shared=False, unsealed=(), into=None, co
     if not rows:
         plan = replace(plan, units=[], fieldsets=[], pools=[])
     try:
-        return Batch(stream._context.reader.land(hold, plan, slot, copy, take_layouts(["x"], options)), lease)
+        return Batch(finish(stream._context.reader.land(hold, plan, slot, copy, take_layouts(["x"], options))), lease)
     finally:
         await stream.delete(keys)

@@ -98,28 +98,31 @@ def test_nothing_is_cast_or_broadcast(device):
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])
-def test_gather_places_pieces_and_leaves_gaps(rig, device, count):
+def test_scatter_places_pieces_and_leaves_gaps(rig, device, count):
     data, expected = pattern(1000), torch.zeros(count * 20 + 3, dtype=torch.uint8)
     source, target = data.to(device.torch_device), expected.to(device.torch_device)
     pieces, offset = [], 3
     for i in range(count):
         start, size = i * 7 % 900, (i + 1) % 17
-        pieces.append((offset, source[start : start + size]))
+        pieces.append((start, offset, size))
         expected[offset : offset + size] = data[start : start + size]
         offset += size + i % 3
     stream = side_stream(device)
-    device.gather(target, pieces, stream)
+    device.scatter(target, source, pieces, stream)
     device.wait(device.record(stream))
     assert torch.equal(target.cpu(), expected)
     if rig.runtime:
         assert rig.runtime.counts["kernel"] + rig.runtime.counts["d2d"] <= 1 + count // 40
 
 
-def test_gather_refuses_bad_pieces(device):
-    target, piece, stream = device.allocate(16), device.allocate(8), device.stream()
-    for pieces in ([(9, piece)], [(-1, piece)], [(0, piece), (7, piece)], [(0, pattern(8))], [(0, piece[::2])]):
+def test_scatter_refuses_bad_ranges(device):
+    target, source, stream = device.allocate(16), device.allocate(8), device.stream()
+    for ranges in ([(0, 9, 8)], [(0, -1, 8)], [(0, 0, 8), (0, 7, 8)], [(1, 0, 8)], [(-1, 0, 1)]):
         with pytest.raises(DeviceError):
-            device.gather(target, pieces, stream)
+            device.scatter(target, source, ranges, stream)
+    for stray in (pattern(8), source[::2]):
+        with pytest.raises(DeviceError):
+            device.scatter(target, stray, [(0, 0, 1)], stream)
 
 
 def test_running_out_of_memory_is_survivable(rig, device):

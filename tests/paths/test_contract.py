@@ -155,7 +155,7 @@ def placed(key, device):
         "transposed": torch.arange(12.0 + 4 * i).to(device).view(-1, 4).T,
         "strided": torch.arange(10 + i).to(device)[::3],
         "host": sample(key)["host"],
-        "nested": sample(key)["nested"] | {"t": torch.ones(2).to(device)},
+        "nested": sample(key)["nested"] | {"t": torch.ones(2).to(device if i == 4 else "cpu")},  # its unit leaves HBM
     }
 
 

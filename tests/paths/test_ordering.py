@@ -83,8 +83,8 @@ async def a_link_sends_what_was_just_gathered(sq, stream, card):
 WAITS = {  # each scenario, and the function whose wait it rests on
     a_slot_is_read_late: "await_fence",
     a_put_is_computed_late: "_pack",
-    a_batch_is_read_at_once: "drain",
-    a_put_changes_at_once: "drain",
+    a_batch_is_read_at_once: "draining",
+    a_put_changes_at_once: "draining",
     staging_is_recycled: "staging",
     a_link_sends_what_was_just_gathered: "_move_on_card",
 }
@@ -103,10 +103,14 @@ def watching_waits(on_wait):
     """`on_wait(caller)` says whether a wait for an event, by the host or by a stream, goes ahead."""
 
     def watched(wait):
-        return lambda *args: wait(*args) if on_wait(sys._getframe(1).f_code.co_name) else None
+        def call(*args):
+            caller = sys._getframe(1).f_code.co_name
+            return wait(*args) if caller == "wait" or on_wait(caller) else iter(())
+
+        return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("wait", "order_after"):
+        for name in ("wait", "until", "order_after"):
             patch.setattr(Device, name, watched(getattr(Device, name)))
         yield
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamq.client.batch.grid import Grid
 from streamq.client.batch.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Cutter, Tensors, Values, read_column, written_type
@@ -155,36 +156,45 @@ def read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors],
 
 
 def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
-    pieces_of: list[list[Piece]] = [[] for _ in plan.columns]
-    for piece in plan.pieces:
-        for index in plan.fieldsets[piece.fieldset]:
-            pieces_of[index].append(piece)
+    fieldsets_of: list[tuple[int, ...]] = [()] * len(plan.columns)
+    for number, fieldset in enumerate(plan.fieldsets):
+        for index in fieldset:
+            fieldsets_of[index] += (number,)
+    # Fields that were put together have the same pieces.
+    pieces_of = {some: [piece for piece in plan.pieces if piece.fieldset in some] for some in set(fieldsets_of)}
+    grids: dict[tuple[int, ...], Grid | None] = {}
     shared, chunked = set(plan.shared), dict[str, set[int]]()
     for entry in plan.chunks:
         chunked.setdefault(entry.column, set()).add(entry.at)
     columns: dict[str, Values | Tensors] = {}
     indexes: dict[str, list[int]] = {}
-    types = {column for layout in {view.layout for view, _ in units} for column in layout.columns}
+    types = {column for layout in units.layouts for column in layout.columns}
     unexpected = {name for name, kind, _ in types.difference(plan.columns) if Kind.NONE < kind < Kind.SHAPES}
-    for (name, kind, dtype), pieces in zip(plan.columns, pieces_of, strict=True):
+    for (name, kind, dtype), fieldsets in zip(plan.columns, fieldsets_of, strict=True):
+        pieces = pieces_of[fieldsets]
         if name == BLOB:
             continue
         if name in unexpected:
-            kind, dtype = written_type(name, pieces, units)
+            kind, dtype = written_type(name, pieces, units.opened())
         if name not in chunked and not (shared and any(piece.unit in shared for piece in pieces)):
-            columns[name] = read_column(name, kind, dtype, pieces, units)
+            if fieldsets not in grids:
+                names = [
+                    column[0] for column, some in zip(plan.columns, fieldsets_of, strict=True) if some == fieldsets
+                ]
+                grids[fieldsets] = Grid.of(names, pieces, units)
+            columns[name] = read_column(name, kind, dtype, pieces, units, grids[fieldsets])
             continue
         folding = _Folding(pieces, plan.keys, shared, chunked.get(name, ()))
         indexes[name] = folding.index
         if kind == Kind.SCALAR:
             if name in chunked:
                 raise SchemaError(f"field {name!r} holds 0-d tensors, which cannot be chunks")
-            columns[name] = read_column(name, kind, dtype, pieces, units)
+            columns[name] = read_column(name, kind, dtype, pieces, units, Grid.of([name], pieces, units))
         elif kind == Kind.RAGGED:
-            column = read_column(name, kind, dtype, folding.pieces, units)
+            column = read_column(name, kind, dtype, folding.pieces, units, Grid.of([name], folding.pieces, units))
             assert isinstance(column, Tensors)
             _join_tensors(name, column, folding)
             columns[name] = SharedTensors(column, folding.index) if len(folding.cuts) <= len(plan.keys) else column
         else:
-            columns[name] = _FoldedValues(name, folding, units)
+            columns[name] = _FoldedValues(name, folding, units.opened())
     return columns, indexes

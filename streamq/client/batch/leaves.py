@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 
 import msgspec
 
-from streamq.client.batch.scattered import PIECES_MIN, Scattered
+from streamq.client.batch.heads import Heads
 from streamq.errors import ProtocolError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import NO_MEMORY, Narrow, Source
@@ -25,19 +25,17 @@ _decode_index = msgspec.msgpack.Decoder(list[Entry]).decode
 class Units(list[Opened]):
     """A plan's units. The span of a narrow leaf is in a source of its own, and counts the bytes that it will have."""
 
-    def __init__(self, units: Iterable[Opened]) -> None:
-        super().__init__(units)
-        self.any_leaves = any(layout.apart for layout in {view.layout for view, _ in self})
-        self._scattered: list[Scattered] = []
+    def __init__(self, open: Callable[[], list[Opened]], heads: Heads | None = None, in_runs: bool = False) -> None:
+        """With `heads`, it is empty until `opened`. With `in_runs`, a column may be one span of many runs."""
+        super().__init__(() if heads else open())
+        self._open, self.heads, self.in_runs = open, heads, in_runs
+        self.layouts = heads.layouts if heads else {view.layout for view, _ in self}
+        self.any_leaves = any(layout.apart for layout in self.layouts)
 
-    def scattered(self, name: str, pieces: Sequence[Piece]) -> tuple[list[Source], list[int], list[int]] | None:
-        """Each row's source, offset and length, if the quick way for many short pieces can find them."""
-        if len(pieces) < PIECES_MIN:
-            return None
-        if (rows := next((known for known in self._scattered[-8:] if known.pieces == pieces), None)) is None:
-            self._scattered.append(rows := Scattered(pieces, self))
-        found = rows.find(name)
-        return found and (rows.sources, *found)
+    def opened(self) -> Units:
+        if not self:
+            self += self._open()
+        return self
 
     def leaves(self, name: str, piece: Piece) -> list[list[tuple[Span, str]]]:
         """With their dtypes, of each of the piece's rows, whose unit has an index for this field."""

@@ -8,12 +8,13 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import accumulate, compress, pairwise
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import torch
 
+from streamq.client.batch.grid import Grid
 from streamq.client.batch.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, Rows
 from streamq.errors import ProtocolError, SchemaError
@@ -67,10 +68,6 @@ class Values:
     def __init__(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         self.cells: list[bytes] = []
         self.leafy: dict[int, LeafyRow] = {}
-        if found := units.scattered(name, pieces):
-            cells = [source.memory[at : at + nbytes] for source, at, nbytes in zip(*found, strict=True)]
-            self.cells.append(b"".join(cells))
-            return
         for piece in pieces:
             view = units[piece.unit][0]
             column = view.layout.values[name]
@@ -145,16 +142,21 @@ class Tensors:
         """Those whose concatenation is every row's value, shared or not."""
         return self.spans
 
+    def add_line(self, grid: Grid, line: int, kind: int) -> bool:
+        """False if some row is not whole elements, or among 0-d tensors not just one."""
+        if kind == Kind.RAGGED:
+            if (bounds := grid.bounds(line, self.dtype.itemsize)) is None:
+                return False
+            self.bounds, self.tables = bounds.tolist(), bounds.tobytes()
+        elif not grid.all_have(line, self.dtype.itemsize):
+            return False
+        self.spans, self.nbytes = grid.spans(line), grid.nbytes[line]
+        return True
+
     def add_ragged(self, name: str, pieces: Sequence[Piece], units: Units) -> None:
         itemsize, nbytes = self.dtype.itemsize, 0
         self.bounds = bounds = [0]
-        if found := units.scattered(name, pieces):
-            if math.gcd(*found[2]) % itemsize:
-                raise ProtocolError(f"malformed unit: field {name!r} has a part of an element")
-            self.spans += compress(zip(*found, strict=True), found[2])
-            bounds += [end // itemsize for end in accumulate(found[2])]
-            nbytes = bounds[-1] * itemsize
-        for piece in () if found else pieces:  # runs once per unit and field of every batch, so it is kept flat
+        for piece in pieces:  # runs once per unit and field of every batch, so it is kept flat
             view, source = units[piece.unit]
             layout = view.layout
             column = layout.values[name]
@@ -236,9 +238,17 @@ def written_type(name: str, pieces: Sequence[Piece], units: Units) -> tuple[int,
     return typed[0] if typed else (Kind.NONE, "")
 
 
-def read_column(name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Units) -> Values | Tensors:
+def read_column(
+    name: str, kind: int, dtype: str, pieces: Sequence[Piece], units: Units, grid: Grid | None = None
+) -> Values | Tensors:
+    """`grid` is that of the pieces."""
+    line = grid.fields.get(name) if grid else None
     if kind not in (Kind.RAGGED, Kind.SCALAR):
-        return Values(name, pieces, units)
+        if grid is None or line is None:
+            return Values(name, pieces, units.opened())
+        (values := Values(name, (), units)).cells.append(grid.joined(line))
+        return values
     column = Tensors(dtype_named(dtype))
-    (column.add_ragged if kind == Kind.RAGGED else column.add_scalars)(name, pieces, units)
+    if grid is None or line is None or not column.add_line(grid, line, kind):
+        (column.add_ragged if kind == Kind.RAGGED else column.add_scalars)(name, pieces, units.opened())
     return column

@@ -98,12 +98,13 @@ async def outlast(future: Future[Any]) -> None:
                 await wait_for(future, None)
 
 
-async def in_thread(threads: Executor, call: Callable[[], T]) -> T:
-    """If this is cancelled, it still returns only after the call has."""
+async def in_thread(threads: Executor, call: Callable[[], T], hurry: Callable[[], None] = lambda: None) -> T:
+    """If this is cancelled, it calls `hurry`, and still returns only after the call has."""
     future = threads.submit(call)
     try:
         await wait_for(future, None)
     except asyncio.CancelledError:
+        hurry()
         await outlast(future)
         raise
     return future.result()

@@ -111,7 +111,7 @@ def open_cursor(
         request.stream_id = request.stream_id or channel.opened.id
         claim = into._claim() if into else Claim([], card) if card else None
         state = ConsumerState(claim, before)
-        Prefetcher(state, partial(reader.land, copy=copy, layouts=layouts, wanted=wanted)).start(
+        Prefetcher(state, partial(reader.land_beside_others, copy=copy, layouts=layouts, wanted=wanted)).start(
             channel.link.endpoint, request, claim
         )
         return state

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -16,12 +16,20 @@ from streamq.client.consume.state import ConsumerState, Lease
 from streamq.client.read.land import HbmOutOfReach
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Claim, Slot
-from streamq.errors import EngineUnavailable, StreamqError
+from streamq.errors import DeviceError, EngineUnavailable, StreamqError
+from streamq.paths.steps import Sleeper, Steps, Waits, pause
 from streamq.protocol import messages as p
 
-Land = Callable[[Hold, p.Plan, Slot | None], Contents]
+Land = Callable[[Hold, p.Plan, Slot | None], Steps[Contents]]
 
-_log = logging.getLogger(__name__)
+
+class _Landing:
+    lease: Lease  # from its first step on
+    steps: Steps[Contents] | None = None
+    over = False
+
+    def __init__(self, hold: Hold, plan: p.Plan) -> None:
+        self.hold, self.plan = hold, plan
 
 
 class Prefetcher:
@@ -29,6 +37,7 @@ class Prefetcher:
         self._state = state
         self._land = land
         self._recovery = Recovery()
+        self._queue: deque[_Landing | p.Notice] = deque()
 
     def start(self, endpoint: Endpoint, request: p.Consume, claim: Claim | None) -> None:
         arguments = (endpoint, request, claim and claim.predecessor)
@@ -51,24 +60,71 @@ class Prefetcher:
             state.end(EngineUnavailable("this consumer is closed"), may_resume=False)
 
     def _serve(self, link: Link) -> None:
-        patience_s = ANSWER_PATIENCE_S
-        try:
-            while patience_s > 0 and not self._state.parted:
-                if link.poll():
-                    for notice in link.receive():
-                        self._handle(link, notice)
-                elif self._state.closing:
-                    patience_s -= TICK_S
-        finally:
-            link.send(p.Bye(0))  # views may keep the link open, but not its leases
+        state, patience_s = self._state, ANSWER_PATIENCE_S
+        with contextlib.closing(Sleeper(link.socket)) as sleeper:
+            try:
+                while patience_s > 0 and ((waits := self._advance()) or not state.parted):
+                    if sleeper.sleep(waits, TICK_S) if waits else link.poll():
+                        self._queue.extend([self._begin(link, notice) for notice in link.receive()])
+                    elif state.closing:
+                        patience_s -= TICK_S
+            except Disconnected:  # what the engine said before it went still counts
+                while waits := self._advance():
+                    pause(waits, TICK_S)
+                raise
+            finally:
+                self._cancel()
+                link.send(p.Bye(0))  # views may keep the link open, but not its leases
 
-    def _handle(self, link: Link, notice: p.Notice) -> None:
+    def _begin(self, link: Link, notice: p.Notice) -> _Landing | p.Notice:
+        return _Landing(Hold(link, p.Release(notice.id)), notice) if isinstance(notice, p.Plan) else notice
+
+    def _advance(self) -> Waits:
+        """Batches land side by side, but the user hears of them and of all else in the engine's order."""
+        waits: list[Future[Any] | float] = []
+        for item in list(self._queue):
+            if self._state.closing and (waits or isinstance(item, _Landing)):
+                self._cancel()
+                return self._advance()
+            if isinstance(item, _Landing) and not item.over:
+                waits += self._step(item)
+            if not waits:
+                self._handle(self._queue.popleft())
+        if waits:
+            self._state.count_as_open()
+        return waits
+
+    def _step(self, landing: _Landing) -> Waits:
+        if landing.steps is None:
+            landing.lease = lease = self._state.lease_for(landing.plan)
+            landing.steps = self._land(landing.hold, landing.plan, lease.slot)
+        try:
+            return next(landing.steps)
+        except StopIteration as end:
+            landing.lease.contents = end.value
+        except (StreamqError, MemoryError, OSError, RuntimeError) as error:
+            landing.hold.end()
+            landing.lease.error = error
+        landing.over = True
+        return ()
+
+    def _cancel(self) -> None:
+        for landing in [item for item in self._queue if isinstance(item, _Landing)]:
+            self._queue.remove(landing)
+            with contextlib.suppress(DeviceError):  # the card remembers it
+                if landing.steps is not None:
+                    landing.steps.close()
+            landing.hold.end()
+
+    def _handle(self, notice: _Landing | p.Notice) -> None:
         state = self._state
-        if isinstance(notice, p.Plan):
-            self._prefetch(Hold(link, p.Release(notice.id)), notice)
+        if isinstance(notice, _Landing):
+            if (contents := notice.lease.contents) is not None:
+                self._recovery.landed(contents)
+                state.arrive(notice.lease)
+            elif notice.lease.error is not None:
+                self._recover(notice.lease, notice.lease.error)
         elif isinstance(notice, p.Reply | p.Failure):
-            if isinstance(notice, p.Reply) and isinstance(notice.value, str) and not state.opened.done():
-                _log.warning("%s", notice.value)  # what the engine has to say about this consumer
             state.answered(notice)
         elif isinstance(notice, p.Lost | p.Undeliverable):
             lease = Lease(state, notice.lease)
@@ -78,19 +134,6 @@ class Prefetcher:
             state.arrive(notice)
         elif isinstance(notice, p.Revoke):
             state.revoke(notice.lease)
-
-    def _prefetch(self, hold: Hold, plan: p.Plan) -> None:
-        if self._state.closing:
-            hold.end()
-            return
-        lease = self._state.lease_for(plan)
-        try:
-            lease.contents = self._recovery.landed(self._land(hold, plan, lease.slot))
-        except (StreamqError, MemoryError, OSError, RuntimeError) as error:
-            hold.end()
-            self._recover(lease, error)
-        else:
-            self._state.arrive(lease)
 
     def _recover(self, lease: Lease, error: Exception) -> None:
         """Give the lease back, so that the engine plans its samples again, or pass the error to the user."""

@@ -11,6 +11,7 @@ change is a deque, a dict or a list, one atomic operation at a time. A lease bel
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
 from collections import deque
@@ -25,6 +26,8 @@ from streamq.client.read.slots import Claim, Slot
 from streamq.errors import EngineUnavailable, LeaseExpired, StreamqError
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
+
+_log = logging.getLogger(__name__)
 
 Stage = Literal["running", "interrupted", "failed", "closed", "landed", "held", "acknowledged", "given back"]
 Event = Literal["interrupt", "fail", "close", "take", "ack", "retry", "resume"]
@@ -242,18 +245,19 @@ class ConsumerState:
     def connected(self, link: Link, request: p.Consume) -> None:
         resumed = replace(self._position, held=[lease.step for lease in self._inherited]) if self.resumed else None
         self._position.catalog = self._position.catalog or link.welcome.catalog
-        link.send(replace(request, id=self._pending.expect(self.opened), resumed=resumed))
+        link.send(replace(request, id=self._pending.add(self._on_joined), resumed=resumed))
         self._link = link
         self._say_bye()
 
     def answered(self, answer: p.Reply | p.Failure) -> None:
         self._pending.answered(answer)
 
-    def lease_for(self, plan: p.Plan) -> Lease:
-        # A first plan comes ahead of the answer to `Consume`. Landing it from a node or a card may be slow, and the
-        # user's `timeout` must run meanwhile, so the consumer counts as open.
-        if (plan.holders or plan.pools) and not self.opened.done():
+    def count_as_open(self) -> None:
+        """A first plan comes ahead of the answer to `Consume`. If it is slow to land, the user's `timeout` must run."""
+        if not self.opened.done():
             self.opened.set_result(None)
+
+    def lease_for(self, plan: p.Plan) -> Lease:
         slot = None
         if self._claim is not None:
             slot = self._free_slots.popleft() if self._free_slots else self._claim.grow()
@@ -294,6 +298,12 @@ class ConsumerState:
         """Called on closing and on connecting, as either may come first."""
         if self._bye is not None and self._link is not None:
             self._link.send(replace(self._bye, id=self._pending.add(self._on_bye)))
+
+    def _on_joined(self, remark: object, error: StreamqError | None) -> None:
+        if isinstance(remark, str):
+            _log.warning("%s", remark)
+        if not self.opened.done():
+            self.opened.set_result(None) if error is None else self.opened.set_exception(error)
 
     def _on_bye(self, _: object, error: StreamqError | None) -> None:
         self.parted = True

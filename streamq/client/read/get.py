@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
 from streamq.errors import StreamqError, UsageError
+from streamq.paths.steps import Steps, finish
 from streamq.protocol import messages as p
 from streamq.units.copying import ON_LOOP_BYTES_MAX
 
@@ -44,6 +46,17 @@ def _is_heavy(plan: p.Plan, grants: Grants) -> bool:
     return sum(sizes) + sum(sizes[index] for index in plan.shared) * len(plan.keys) > ON_LOOP_BYTES_MAX
 
 
+async def _landed(reader: Reader, steps: Steps[Contents], blocks: bool) -> Contents:
+    """Light work is done on the event loop, unless it comes to wait, as for an async driver."""
+    if not blocks:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+    stop: Future[None] = Future()
+    return await in_thread(reader.threads, partial(finish, steps, stop), partial(stop.set_result, None))
+
+
 async def read(
     channel: StreamChannel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool, **options: Any
 ) -> Contents | None:
@@ -61,8 +74,7 @@ async def read(
             try:
                 if plan.holders and not (card or reader.router.fabric) and (network := hold.link.welcome.network):
                     await open_ahead(reader.bulk, network, plan, grants)
-                blocks = card is not None or _is_heavy(plan, grants)
-                return recovery.landed(await in_thread(reader.threads, land) if blocks else land())
+                return recovery.landed(await _landed(reader, land(), card is not None or _is_heavy(plan, grants)))
             except BaseException:
                 for grant in grants.values():
                     grant.close()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
 from streamq.client.batch.chunks import read_columns
 from streamq.client.batch.contents import Contents, tensor_in
+from streamq.client.batch.heads import Heads
 from streamq.client.batch.inside import Field, select
 from streamq.client.batch.leaves import Opened, Units
 from streamq.client.batch.padding import lay_out
@@ -31,6 +33,7 @@ from streamq.paths.driver import CPU, NO_MEMORY, Copy, Pool, Route, Source, Targ
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.router import Choice, Router
 from streamq.paths.shm import gather
+from streamq.paths.steps import Steps, together
 from streamq.protocol import messages as p
 from streamq.sizes import round_up
 from streamq.units.format import ALIGN, UnitView
@@ -84,13 +87,14 @@ def _split_repeats(copies: list[Copy], shared: set[int]) -> tuple[list[Copy], li
     return kept, repeats
 
 
-def _repeat(ranges: list[Range], target: Target, card: Device | None, lanes: Lanes) -> None:
+def _repeat(ranges: list[Range], target: Target, card: Device | None, lanes: Lanes) -> Steps[None]:
     if card is None:
         source = Source("dram", target.memory)
         gather([(source, *item) for item in ranges], target.memory)
     else:
         with lanes.use(card) as lane:
             lane.scatter(tensor_of(target), tensor_of(target), ranges)
+            yield from lane.draining()
 
 
 class Reader:
@@ -112,25 +116,36 @@ class Reader:
         layouts: Mapping[str, Layout] | None = None,
         wanted: Sequence[Field] | None = None,
         grants: Grants | None = None,
-    ) -> Contents:
-        """`hold` pins the plan's units, and ends when they are no longer needed."""
+        alone: bool = True,
+    ) -> Steps[Contents]:
+        """`hold` pins the plan's units, and ends when they are no longer needed. `alone` is as for `Router.move`."""
         link = hold.link
         plan, spilled = read_spilled(plan, self.pool) if p.OnDisk in map(type, plan.units) else (plan, {})
         if not copy and not plan.holders and link.attached:
-            units = _open(plan, link.arena.protected, spilled)
-            for _, source in units:
+            opened = _open(plan, link.arena.protected, spilled)
+            for _, source in opened:
                 hold.until_collected(source.memory)
-            return _reported(hold, self._view(link, plan, Units(units), layouts, wanted))
+            units = Units(opened.copy, Heads.of(plan, link.arena.writable)).opened()
+            return _reported(hold, (yield from self._view(link, plan, units, layouts, wanted)))
         try:
-            with CollectorPaused() if len(plan.pieces) >= _MANY_PIECES else nullcontext():
-                pinnable = link.arena if link.attached and slot is not None and slot.card else None
-                near = _open(plan, link.arena.writable, spilled, pinnable) if link.attached else []
-                if not plan.holders:
-                    return _reported(hold, self._copy(link, plan, near, [], slot, layouts, wanted))
-                with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
-                    return _reported(hold, self._copy(link, plan, near, far, slot, layouts, wanted))
+            near: Callable[[], list[Opened]] = list
+            if link.attached:
+                pinnable = link.arena if slot is not None and slot.card else None
+                near = partial(_open, plan, link.arena.writable, spilled, pinnable)
+            if not plan.holders:
+                units = Units(near, Heads.of(plan, link.arena.writable) if link.attached else None, not layouts)
+                return _reported(hold, (yield from self._copy(link, plan, units, [], slot, layouts, wanted, alone)))
+            with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
+                units = Units(lambda: near() + far)
+                return _reported(hold, (yield from self._copy(link, plan, units, far, slot, layouts, wanted, alone)))
         finally:
             hold.end()
+
+    def land_beside_others(self, hold: Hold, plan: p.Plan, slot: Slot | None, **options: Any) -> Steps[Contents]:
+        """For a thread that has other batches in flight, and so must not wait for a disk or another node."""
+        if plan.holders or p.OnDisk in map(type, plan.units):
+            return self.router.aside(self.land(hold, plan, slot, **options))
+        return self.land(hold, plan, slot, alone=False, **options)
 
     def _view(
         self,
@@ -139,41 +154,46 @@ class Reader:
         units: Units,
         layouts: Mapping[str, Layout] | None,
         wanted: Sequence[Field] | None,
-    ) -> Contents:
+    ) -> Steps[Contents]:
         columns, indexes = _columns(plan, units, layouts, wanted)
         if units.any_leaves:
-            leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None))
-            leaves.widen_views(columns.values())
-            leaves.land_values(columns.values())
+            leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None, True))
+            yield from leaves.widen_views(columns.values())
+            yield from leaves.land_values(columns.values())
         return Contents(plan, columns, indexes, self.codec, None, _VIEWS)
 
     def _copy(
         self,
         link: Link,
         plan: p.Plan,
-        near: list[Opened],
+        units: Units,
         far: list[Opened],
         slot: Slot | None,
         layouts: Mapping[str, Layout] | None,
         wanted: Sequence[Field] | None,
-    ) -> Contents:
-        card, units, lanes = None if slot is None else slot.card, Units(near + far), self.router.lanes
-        columns, indexes = _columns(plan, units, layouts, wanted)
-        copies, nbytes = _arrange(columns)
+        alone: bool,
+    ) -> Steps[Contents]:
+        card, lanes = None if slot is None else slot.card, self.router.lanes
+        with CollectorPaused() if len(plan.pieces) >= _MANY_PIECES else nullcontext():
+            columns, indexes = _columns(plan, units, layouts, wanted)
+            copies, nbytes = _arrange(columns)
+        if slot is not None and card is not None:
+            yield from slot.await_fence()
         target = Target(CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
         repeats: list[Range] = []
         if plan.shared:
-            copies, repeats = _split_repeats(copies, {id(units[index][1]) for index in plan.shared})
+            copies, repeats = _split_repeats(copies, {id(units.opened()[index][1]) for index in plan.shared})
         if repeats:  # a path that has the target to itself may copy across the gaps, and nothing would be saved
             target = target._replace(exclusive=False)
-        move = partial(self._move, link, plan, near, far, card)
+        move = partial(self._move, link, plan, units, far, card, alone)
         if units.any_leaves:
             leaves = LeafLanding(self.pool, move)
-            paths = _merged(*leaves.move(copies, target), *leaves.land_values(columns.values()))
+            paths = yield from leaves.move(copies, target)
+            paths = _merged(*paths, *(yield from leaves.land_values(columns.values())))
         else:
-            paths = move(copies, target)
+            paths = yield from move(copies, target)
         if repeats:
-            _repeat(repeats, target, card, lanes)
+            yield from _repeat(repeats, target, card, lanes)
         for column in columns.values():
             if isinstance(column, Tensors):
                 column.spans.clear()
@@ -184,38 +204,42 @@ class Reader:
         self,
         link: Link,
         plan: p.Plan,
-        near: list[Opened],
+        units: Units,
         far: list[Opened],
         card: Device | None,
+        alone: bool,
         copies: list[Copy],
         target: Target,
-    ) -> tuple[Choice, ...]:
+    ) -> Steps[tuple[Choice, ...]]:
         if not copies:
             return ()
         if plan.pools and card:
-            copies = _split_tails(plan, near, copies, link)
-        if (plan.pools and card) or (near and far):
-            return self._move_mixed(copies, target, card and card.identity, {id(source) for _, source in far})
+            copies = _split_tails(plan, units, copies, link)
+        if (plan.pools and card) or 0 < len(far) < len(units):
+            return (yield from self._move_mixed(copies, target, card and card.identity, {id(s) for _, s in far}, alone))
         nbytes = copies[-1][2] + copies[-1][3] if target.exclusive else sum([copy[3] for copy in copies])
         route = Route("dram", target.device, nbytes, "host" if link.attached and not far else "network")
-        return (self.router.move(route, copies, target),)
+        return ((yield from self.router.move(route, copies, target, alone)),)
 
-    def _move_mixed(self, copies: list[Copy], target: Target, card: object, far: set[int]) -> tuple[Choice, ...]:
+    def _move_mixed(
+        self, copies: list[Copy], target: Target, card: object, far: set[int], alone: bool
+    ) -> Steps[tuple[Choice, ...]]:
         routes: dict[tuple[str, str], list[Copy]] = {}
         for copy in copies:
             pool = copy[0].pool
             distance = "network" if id(copy[0]) in far else "card" if pool and pool.card == card else "host"
             routes.setdefault((copy[0].tier, distance), []).append(copy)
-        choices = []
-        for (tier, distance), some in sorted(routes.items(), reverse=True):
+        if len(routes) > 1:
+            target, alone = target._replace(exclusive=False), False
+
+        def move(tier: str, distance: str, some: list[Copy]) -> Steps[Choice]:
             route = Route(tier, target.device, sum(copy[3] for copy in some), distance)
             try:
-                choices.append(
-                    self.router.move(route, some, target if len(routes) == 1 else target._replace(exclusive=False))
-                )
+                return (yield from self.router.move(route, some, target, alone))
             except PathError as error:
                 raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
-        return tuple(choices)
+
+        return tuple((yield from together([move(*kind, routes[kind]) for kind in sorted(routes, reverse=True)])))
 
 
 def _columns(

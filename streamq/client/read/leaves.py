@@ -9,13 +9,14 @@ from streamq.client.batch.resolve import Tensors, Values
 from streamq.paths.driver import CPU, Copy, Source, Target
 from streamq.paths.router import Choice
 from streamq.paths.shm import gather
+from streamq.paths.steps import Steps
 from streamq.sizes import round_up
 from streamq.units.copying import blank_bytes, run_all
 from streamq.units.format import ALIGN
 from streamq.units.leaves import BYTES, casts
 from streamq.units.private_memory import HostPool
 
-Move = Callable[[list[Copy], Target], tuple[Choice, ...]]
+Move = Callable[[list[Copy], Target], Steps[tuple[Choice, ...]]]
 """Carries out copies by the best paths. None of them is from a narrow source."""
 
 
@@ -24,45 +25,47 @@ class LeafLanding:
         self._pool = pool
         self._move = move
 
-    def move(self, copies: list[Copy], target: Target) -> tuple[Choice, ...]:
+    def move(self, copies: list[Copy], target: Target) -> Steps[tuple[Choice, ...]]:
         """A `Move` that takes narrow sources too."""
         if not (narrow := [copy for copy in copies if copy[0].narrow]):
-            return self._move(copies, target)
+            return (yield from self._move(copies, target))
         others = [copy for copy in copies if not copy[0].narrow]
         if target.tensor is None:
-            return *self._move(others, target._replace(exclusive=False)), *self._widen(narrow, target.memory)
-        spans, paths = self._land([(source, offset, nbytes) for source, offset, _, nbytes in narrow])
+            paths = yield from self._move(others, target._replace(exclusive=False))
+            return *paths, *(yield from self._widen(narrow, target.memory))
+        spans, paths = yield from self._land([(source, offset, nbytes) for source, offset, _, nbytes in narrow])
         others += [
             (source, offset, copy[2], nbytes) for (source, offset, nbytes), copy in zip(spans, narrow, strict=True)
         ]
-        return *paths, *self._move(sorted(others, key=lambda copy: copy[2]), target)
+        return *paths, *(yield from self._move(sorted(others, key=lambda copy: copy[2]), target))
 
-    def land_values(self, columns: Iterable[Values | Tensors]) -> tuple[Choice, ...]:
+    def land_values(self, columns: Iterable[Values | Tensors]) -> Steps[tuple[Choice, ...]]:
         """Each row gets leaves of its own, which outlast the batch and its slot."""
         rows = [row for column in columns if isinstance(column, Values) for row in column.leafy.values()]
         leaves = [(row.landed, number, *leaf) for row in rows for number, leaf in enumerate(row.leaves)]
         staged = [leaf for leaf in leaves if leaf[3] != BYTES or leaf[2][0].remote is not None]
         direct = [leaf for leaf in leaves if leaf[3] == BYTES and leaf[2][0].remote is None]
-        spans, paths = self._land([leaf[2] for leaf in staged])
+        spans, paths = yield from self._land([leaf[2] for leaf in staged])
         spans += [leaf[2] for leaf in direct]
         for (landed, number, _, dtype), (source, offset, nbytes) in zip(staged + direct, spans, strict=True):
             if dtype == BYTES:
                 landed[number], memory = blank_bytes(nbytes)
-                self.move([(source, offset, 0, nbytes)], Target(CPU, memory))
+                yield from self.move([(source, offset, 0, nbytes)], Target(CPU, memory))
             else:
                 landed[number] = source.memory, offset, nbytes
         for row in rows:
             row.leaves = []  # which would keep their units mapped
         return paths
 
-    def widen_views(self, columns: Iterable[Values | Tensors]) -> None:
+    def widen_views(self, columns: Iterable[Values | Tensors]) -> Steps[None]:
         """For a batch that is used in place: a narrow value is a copy."""
         for column in columns:
             if isinstance(column, Tensors) and (narrow := [i for i, span in enumerate(column.spans) if span[0].narrow]):
-                for index, span in zip(narrow, self._land([column.spans[index] for index in narrow])[0], strict=True):
+                spans, _ = yield from self._land([column.spans[index] for index in narrow])
+                for index, span in zip(narrow, spans, strict=True):
                     column.spans[index] = span
 
-    def _land(self, spans: list[Span]) -> tuple[list[Span], tuple[Choice, ...]]:
+    def _land(self, spans: list[Span]) -> Steps[tuple[list[Span], tuple[Choice, ...]]]:
         """The same bytes, each span apart, in private memory. What is on another node is sent once."""
         if not spans:
             return [], ()
@@ -76,14 +79,14 @@ class LeafLanding:
             places.append((end, nbytes))
             end += round_up(nbytes, ALIGN)
         block = Source("dram", self._pool.take(end))
-        paths = self.move(copies, Target(CPU, block.memory, exclusive=not repeats))
+        paths = yield from self.move(copies, Target(CPU, block.memory, exclusive=not repeats))
         gather([(block, *repeat) for repeat in repeats], block.memory)
         return [(block, *place) for place in places], paths
 
-    def _widen(self, copies: list[Copy], memory: memoryview) -> tuple[Choice, ...]:
+    def _widen(self, copies: list[Copy], memory: memoryview) -> Steps[tuple[Choice, ...]]:
         stored = [stored_span((source, offset, nbytes)) for source, offset, _, nbytes in copies]
         far = [index for index, span in enumerate(stored) if span[0].remote is not None]
-        fetched, paths = self._land([stored[index] for index in far])
+        fetched, paths = yield from self._land([stored[index] for index in far])
         for index, span in zip(far, fetched, strict=True):
             stored[index] = span
         jobs, nbytes_in_all = [], sum(copy[3] for copy in copies)

@@ -14,6 +14,7 @@ from streamq.devices import Device, DeviceFailed, Event, open_device
 from streamq.errors import CapacityError, DeviceError, UsageError
 from streamq.paths.driver import NO_MEMORY, Target
 from streamq.paths.lanes import Lanes
+from streamq.paths.steps import Steps, finish
 from streamq.sizes import MiB, format_size, round_up
 
 _ALIGN = 16  # the widest element
@@ -36,17 +37,18 @@ class Slot:
             with contextlib.suppress(DeviceFailed):
                 self._fences.append(self.card.record(receipt=False))
 
-    def await_fence(self) -> None:
+    def await_fence(self) -> Steps[None]:
+        """Ends once the user's kernels are done with the batch before."""
         if self.card is not None:
             self.card.check()
-            self.card.bind()
+            self.card.bind(own_thread=True)
             for fence in self._fences.copy():
-                self.card.wait(fence)
+                yield from self.card.until(fence)
                 with contextlib.suppress(ValueError):  # a closing consumer may be waiting for it too
                     self._fences.remove(fence)
 
     def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
-        """Room for a batch, once the user's kernels are done with the one before."""
+        """Room for a batch, after `await_fence`."""
         raise NotImplementedError
 
 
@@ -84,7 +86,6 @@ class UserSlot(Slot):
             )
         if self._tensor.data_ptr() != self.address:
             raise UsageError("a slot's tensor has been resized or moved since it was registered: register it again")
-        self.await_fence()
         return self._target
 
 
@@ -97,7 +98,6 @@ class _OwnSlot(Slot):
         self._block: torch.Tensor | None = None
 
     def claim(self, nbytes: int, keys: list[str], lanes: Lanes) -> Target:
-        self.await_fence()
         if self._block is None or len(self._block) < nbytes:
             self._block = None
             with lanes.use(self.card) as lane:
@@ -155,7 +155,7 @@ class Claim:
         """Blocking, since a slot's memory must outlive the kernels that read it."""
         for slot in self.slots:
             try:
-                slot.await_fence()
+                finish(slot.await_fence())
             except DeviceError:
                 assert slot.card is not None
                 slot.card.keep(slot)
