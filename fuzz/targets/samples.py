@@ -11,6 +11,7 @@ import torch
 from streamq.client.connection.link import Hold
 from streamq.client.read.land import Reader
 from streamq.paths.router import Router
+from streamq.paths.steps import finish
 from streamq.protocol import messages as p
 from streamq.units.format import Kind, UnitView
 from streamq.units.pack import Draft
@@ -59,7 +60,7 @@ def read(plan: p.Plan, arena: memoryview, copy: bool = True) -> None:
     hold = cast(Hold, SimpleNamespace(link=link, farewell=None, end=lambda: None, until_collected=lambda _: None))
     reader = Reader(Router(["shm", "tcp"]), _CODEC)
     try:
-        contents = reader.land(hold, plan, None, copy)
+        contents = finish(reader.land(hold, plan, None, copy))
         for name in contents.columns:
             assert len(list(contents.build(name))) == ROWS, "a column has lost or gained rows"
     finally:
