@@ -17,7 +17,7 @@ from tests.support import assert_same
 @pytest.mark.parametrize("seed", range(4))
 async def test_rows_of_many_units_come_back_in_any_order(client, stream, seed, monkeypatch):
     rng, samples, used, spans = random.Random(seed), {}, [], Grid.spans
-    monkeypatch.setattr(Grid, "spans", lambda *args: (used.append(found := spans(*args)), found)[1])
+    monkeypatch.setattr(Grid, "spans", lambda *args: (used.extend(found := spans(*args)), found)[1])
     monkeypatch.setattr(runs, "_RUNS_PER_CALL", [1024, 7][seed % 2])
     if seed == 2:  # as in a sandbox
         monkeypatch.setattr(runs, "_write_locked", lambda *_: -1)
@@ -45,7 +45,8 @@ async def test_rows_of_many_units_come_back_in_any_order(client, stream, seed, m
                     assert not batch.valid(name)[row]
                 else:
                     assert_same(batch[name][row], samples[key][name])
-    assert any(span[0].runs for found in used for span in found)
+    in_runs, used[:] = [span[0].runs is not None for span in used], []
+    assert any(in_runs)
 
 
 def test_any_part_of_some_runs_is_copied():
