@@ -134,6 +134,9 @@ def test_an_update_is_hidden_until_it_is_final(tq, part):
     assert [row.tolist() for row in rows(tq, ["a", "b"], part, "ids")] == [[0, 1, 3], [2]]
     tq.kv_update("a", part, {"log": []}, join)
     assert rows(tq, "a", part, "log") == [[0, 1]]
+    assert tq.kv_update("new", part, {"log": [0]}, join, finalize=False).fields == []
+    tq.kv_update("new", part, {"log": [1]}, join)
+    assert rows(tq, "new", part, "log") == [[0, 1]]
 
 
 async def test_no_update_is_lost_to_another_write(tq, part):

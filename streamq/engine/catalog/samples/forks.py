@@ -62,5 +62,5 @@ def prune(table: Table, sample: Sample, fields: int, later: int) -> None:
 def forget_growth(sample: Sample, fields: int) -> None:
     """Drop the writes that added only these fields, or a sample that gets and loses one would grow for ever."""
     masks = [mask & ~fields for mask in sample.grown[::2]]
-    writes = zip(masks, [*masks[1:], sample.mask], sample.grown[1::2], strict=True)
+    writes = zip(masks, [*masks, sample.mask][1:], sample.grown[1::2], strict=True)
     sample.grown = tuple(number for before, after, seq in writes if before != after for number in (before, seq))
