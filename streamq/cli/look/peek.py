@@ -179,7 +179,7 @@ class Peek:
         wanted = {place: max(map(cell_len, column)) for place, column in cells.items()}
         least = {place: min(width, _COLUMN_CELLS_MIN) if place[0] else width for place, width in wanted.items()}
         least |= {place: max(least[place], min(cell_len(cells[place][0]), 2 * _COLUMN_CELLS_MIN)) for place in places}
-        widths, room = {}, self._console.width + _GAP_CELLS
+        widths, room = dict[tuple[int, str], int](), self._console.width + _GAP_CELLS
         for place in sorted(places, key=lambda place: (place[0] > 0, wanted[place] > _COLUMN_CELLS_MIN)):
             if not widths or least[place] + _GAP_CELLS <= room:
                 widths[place], room = least[place], room - least[place] - _GAP_CELLS

@@ -224,7 +224,8 @@ class BatchBase:
         """Its first rows, by column, and a caption. It does not count as looking, and never raises for a field."""
         plan, count = self._contents.plan, len(self._contents.plan.keys)
         rows = [(self, row) for row in range(min(count, show.ROWS_SHOWN))]
-        own = {"key": plan.keys, "version": plan.versions, "tags": [tags or {} for tags in plan.tags[: len(rows)]]}
+        tags = [tags or {} for tags in plan.tags[: len(rows)]]
+        own: dict[str, list[Any]] = {"key": plan.keys, "version": plan.versions, "tags": tags}
         columns: list[tuple[str, list[Any]]] = [(name, list(values[: len(rows)])) for name, values in own.items()]
         for name in self.fields:
             try:

@@ -67,7 +67,7 @@ class Scans:
         """For a `Get`: among a scan's page, or else among the samples that are held or kept by `keep_last`."""
         table = self._table
         if scan:
-            held, kept = self._walks.get((peer, scan), _Walk()).page, {}
+            held, kept = self._walks.get((peer, scan), _Walk()).page, dict[str, Sample]()
         elif not (kept := table.recent.last):
             return table.lookup(keys)
         else:
