@@ -208,7 +208,7 @@ _BYTES_MAX = (1 << 32) - 1
 
 
 def interval_s(nodes: int) -> float:
-    """How long news that is not urgent may wait for more. Up to 250 nodes, they then send 250 such messages a second."""
+    """How long news that is not urgent may wait for more. Up to 250 nodes then send 250 such messages a second."""
     return min(nodes / 250, 1.0)
 
 
