@@ -53,7 +53,12 @@ def travel(place: Place, trip: Trip) -> str:
         figure = f"read in {1e3 * get_s:.2f} ms"
         if columns and trip.source != "cpu":
             again = sq.stream(f"{place.stream}-again", keep=True)
-            put_s = _best(lambda: (again.put_many(keys, columns), again.delete(keys)))
+
+            def put_and_delete() -> None:
+                again.put_many(keys, columns)
+                again.delete(keys)
+
+            put_s = _best(put_and_delete)
             figure = f"put and deleted in {1e3 * put_s:.2f} ms"
     return ", ".join(filter(None, [how, f"{nbytes // KiB} KiB {figure}"]))
 

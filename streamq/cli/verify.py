@@ -140,10 +140,11 @@ def _run(roles: list[Role], place: Place, deadline_s: float) -> tuple[bool, str]
             if len(met) == len(running):
                 while met:
                     met.pop().send(None)
-            if (left_s := deadline - time.monotonic()) <= 0 or not (ready := wait(running, left_s)):
+            ready: list[Any] = wait(running, left_s) if (left_s := deadline - time.monotonic()) > 0 else []
+            if not ready:
                 return False, f"it did not end within {deadline_s:g} s"
             try:
-                outcome = ready[0].recv()  # type: ignore[union-attr]
+                outcome = ready[0].recv()
             except (EOFError, OSError):
                 return False, "its process died"
             if outcome is None:

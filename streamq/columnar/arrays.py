@@ -73,7 +73,7 @@ def _offsets(lengths: Any) -> np.ndarray[Any, Any]:
 
 def _encode_scalars(values: Sequence[Any], form: Form) -> Encoding:
     kind, arrow = _SCALARS[form.kind]
-    if set(map(type, values)) <= {kind, type(None)} and (kind is not str or all(is_utf8(v) for v in values if v)):
+    if set(map(type, values)) <= {kind, type(None)} and (kind is not str or all(is_utf8(str(v)) for v in values if v)):
         return pa.array(values, arrow), set()
     shown, odd = list(values), set[int]()
     for row, value in enumerate(values):

@@ -155,7 +155,8 @@ class Router:
 
     def _run(self, driver: PathDriver, copies: Sequence[Copy], target: Target, alone: bool) -> Steps[object]:
         if type(driver) is SharedMemoryPath:  # it keeps its threads busy, so there is nothing to overlap
-            return driver.move(copies, target)
+            driver.move(copies, target)
+            return None
         if type(driver) is HostToDevicePath:
             return (yield from driver.steps(copies, target))
         if any(copy[0].runs for copy in copies):

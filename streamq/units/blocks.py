@@ -124,7 +124,7 @@ def draft_of(names: tuple[str, ...], values: Sequence[Any], rows: int | None, co
             elif value is None:
                 types.append(Kind.NONE)
                 cell = b""
-            elif isinstance(value, torch.Tensor) or (cell := codec.without_leaves(value)) is None:
+            elif isinstance(value, torch.Tensor) or not (cell := codec.without_leaves(value)):
                 return None
             else:
                 types.append(Kind.OBJECT)

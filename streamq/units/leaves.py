@@ -28,6 +28,7 @@ BYTES = "bytes"  # the dtype of a leaf that is a `bytes` object
 NARROWING_MAX = 8  # times
 LEAF_ALIGN = 16
 PIECE_BYTES = 2 * MiB  # for one thread at a time. Digests depend on it
+_PROBE_BYTES = 512
 
 _WIDE = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
 _NARROW = [(name, np.iinfo(name)) for name in ("uint8", "int8", "int16", "int32")]
@@ -114,6 +115,10 @@ class Leaf:
             self.address = self.source.data_ptr()
 
 
+def _narrowest(dtype: str, least: int, most: int) -> str:
+    return next((name for name, n in _NARROW if n.min <= least and most <= n.max and WIDTHS[name] < WIDTHS[dtype]), "")
+
+
 class _Findings:
     """About one block of memory, piece by piece."""
 
@@ -121,6 +126,9 @@ class _Findings:
         self._dtype, self._memory = leaf.dtype, memory_at(leaf.address, leaf.nbytes)
         self._hashed = hashed and leaf.nbytes >= BLOB_BYTES_MIN
         self._ranged = leaf.dtype in _WIDE and leaf.nbytes >= NARROW_BYTES_MIN
+        if self._ranged:  # values that are too wide mostly show it at once
+            start = np.frombuffer(self._memory[:_PROBE_BYTES], leaf.dtype)
+            self._ranged = bool(_narrowest(leaf.dtype, int(start.min()), int(start.max())))
         pieces = -(-leaf.nbytes // PIECE_BYTES) if self._hashed or self._ranged else 0
         self._digests, self._least, self._most = [b""] * pieces, [0] * pieces, [0] * pieces
 
@@ -131,10 +139,7 @@ class _Findings:
         return xxhash.xxh3_128_digest(b"".join([self._dtype.encode(), *self._digests])) if self._hashed else b""
 
     def narrow(self) -> str:
-        if not self._ranged:
-            return ""
-        least, most, width = min(self._least), max(self._most), WIDTHS[self._dtype]
-        return next((name for name, n in _NARROW if n.min <= least and most <= n.max and WIDTHS[name] < width), "")
+        return _narrowest(self._dtype, min(self._least), max(self._most)) if self._ranged else ""
 
     def _look(self, piece: int) -> None:
         memory = self._memory[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]

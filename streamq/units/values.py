@@ -45,8 +45,8 @@ class ValueCodec:
         length = len(value) if type(value) is np.ndarray and value.ndim and value.dtype.char in NUMERIC else None
         return Encoded(Lowering(self._allow_pickle, leaves).encode(value), leaves, length)
 
-    def without_leaves(self, value: object) -> bytes | None:
-        """Its cell, if that is known with no walk that `split` would have to repeat."""
+    def without_leaves(self, value: object) -> bytes:
+        """Its cell, if that is known with no walk that `split` would have to repeat. Otherwise nothing."""
         if type(value) is Encoded:
             return None if value.leaves or value.length is not None else value.data
         return pack_flat(value)

@@ -584,8 +584,9 @@ class Catalog:
     def _saved(self, _: int, request: inputs.Saved) -> None:
         old, request.unit.place = request.unit.place, request.place
         if old is not None and request.place is not None:
-            for log in self._effects, *self._moves.values():
-                log.append(Log(r.Moved(old, request.place)))
+            self._effects.append(moved := Log(r.Moved(old, request.place)))
+            for moves in self._moves.values():
+                moves.append(moved)
 
     def _persisted(self, _: int, request: inputs.Persisted) -> Work[None]:
         stream = self.stream(request.stream, request.stream_id)
