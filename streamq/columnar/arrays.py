@@ -73,11 +73,11 @@ def _offsets(lengths: Any) -> np.ndarray[Any, Any]:
 
 def _encode_scalars(values: Sequence[Any], form: Form) -> Encoding:
     kind, arrow = _SCALARS[form.kind]
-    if set(map(type, values)) <= {kind, type(None)} and (kind is not str or all(is_utf8(str(v)) for v in values if v)):
+    if set(map(type, values)) <= {kind, type(None)} and (kind is not str or all(is_utf8(v) for v in values if v)):
         return pa.array(values, arrow), set()
     shown, odd = list(values), set[int]()
     for row, value in enumerate(values):
-        if value is not None and (type(value) is not kind or (kind is str and not is_utf8(value))):
+        if value is not None and (type(value) is not kind or (type(value) is str and not is_utf8(value))):
             odd.add(row)
             if kind is str:
                 text = value if isinstance(value, str) else json.dumps(_jsonable(value), ensure_ascii=False)

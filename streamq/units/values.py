@@ -48,8 +48,8 @@ class ValueCodec:
     def without_leaves(self, value: object) -> bytes:
         """Its cell, if that is known with no walk that `split` would have to repeat. Otherwise nothing."""
         if type(value) is Encoded:
-            return None if value.leaves or value.length is not None else value.data
-        return pack_flat(value)
+            return b"" if value.leaves or value.length is not None else value.data
+        return pack_flat(value) or b""
 
     def encode_plain(self, values: Sequence[object], types: set[type]) -> list[bytes] | None:
         """The cells of values of these types, if they are all plain and none is a leaf."""
