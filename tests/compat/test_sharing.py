@@ -139,6 +139,15 @@ def test_an_update_is_hidden_until_it_is_final(tq, part):
     assert rows(tq, "new", part, "log") == [[0, 1]]
 
 
+def test_a_hidden_update_may_create_its_key_or_hide_a_first_field(tq, part):
+    tq.kv_put("old", part, {"x": [1]})
+    for key in "old", "new":
+        tq.kv_update(key, part, {"x": [2]}, operator.add, finalize=False)
+        assert tq.kv_exists(key, part) == {key: []}
+        tq.kv_update(key, part, {"x": [3]}, operator.add)
+    assert rows(tq, ["old", "new"], part, "x") == [[1, 2, 3], [2, 3]]
+
+
 async def test_no_update_is_lost_to_another_write(tq, part):
     def overtaken(old, new):
         if old == [1]:

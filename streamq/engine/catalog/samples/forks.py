@@ -51,8 +51,7 @@ def prune(table: Table, sample: Sample, fields: int, later: int) -> None:
     table.supersede(sample, fields)
     sample.mask &= ~fields
     sample.amend(hidden=sample.extra.hidden | fields, doomed=sample.extra.doomed | later)
-    if fields and sample.grown:
-        forget_growth(sample, fields)
+    forget_growth(sample, fields)
     table.trim(sample, before)
     table.shed(sample, fields)
     if sample.key in table.followed:
@@ -61,6 +60,8 @@ def prune(table: Table, sample: Sample, fields: int, later: int) -> None:
 
 def forget_growth(sample: Sample, fields: int) -> None:
     """Drop the writes that added only these fields, or a sample that gets and loses one would grow for ever."""
+    if not (fields and sample.grown):
+        return
     masks = [mask & ~fields for mask in sample.grown[::2]]
     writes = zip(masks, [*masks, sample.mask][1:], sample.grown[1::2], strict=True)
     sample.grown = tuple(number for before, after, seq in writes if before != after for number in (before, seq))
