@@ -32,6 +32,7 @@ def answer_look_ups(conventions: Callable[[], Conventions]) -> None:
     @functools.wraps(get_actor)
     def get_actor_or_controller(name: str, namespace: str | None = None) -> Any:
         if name == "TransferQueueController":
+            conventions()  # once the engine has been closed this raises a ValueError, as Ray would
             return SimpleNamespace(get_config=SimpleNamespace(remote=get_config))
         return get_actor(name, namespace)
 

@@ -62,11 +62,16 @@ def from_rows(columns: Mapping[str, list[Any]], rows: int) -> dict[str, Any]:
     return captured({name: _column(name, column, rows) for name, column in columns.items()}, columns=True)
 
 
-def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, Any]:
+def unwrapped(fields: Mapping[str, Any]) -> dict[str, Any]:
     """One row's values, by name."""
     row = {name: value.data if type(value) is NonTensorData else value for name, value in fields.items()}
     if any(isinstance(value, torch.Tensor) and value.is_nested for value in row.values()):
-        raise UsageError("a nested tensor holds several rows: put it with kv_batch_put")
+        raise UsageError("a nested tensor holds several rows: use kv_batch_put or kv_batch_update")
+    return row
+
+
+def from_mapping(fields: Mapping[str, Any], parser: Parser | None) -> dict[str, Any]:
+    row = unwrapped(fields)
     if parser is None:
         return captured(row, columns=False)
     columns = {name: v[None] if isinstance(v, torch.Tensor) else containers.stack([v]) for name, v in row.items()}

@@ -2,13 +2,17 @@
 
 import asyncio
 import multiprocessing
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tensordict import TensorDict
 
+from streamq.compat import controller
 from streamq.compat import transfer_queue as tq
+from streamq.compat.transfer_queue import lifecycle
 from tests.support import assert_same
 
 
@@ -110,6 +114,18 @@ def test_a_loader_gives_each_row_once_with_its_own_meta_and_to_a_late_rank_too(i
     assert seen(first) == expected
     first.step("next")
     assert first.get_buffer() == []
+
+
+def test_the_controller_is_found_only_while_there_is_an_engine(init, monkeypatch):
+    init()
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "ray", ray := SimpleNamespace(get_actor=lambda name, namespace: (name, namespace)))
+        controller.answer_look_ups.__wrapped__(lifecycle._current_conventions)
+    assert ray.get_actor("other", namespace="n") == ("other", "n")
+    assert ray.get_actor("TransferQueueController").get_config
+    tq.close()
+    with pytest.raises(ValueError, match=r"call init\(\) first"):
+        ray.get_actor("TransferQueueController")
 
 
 def test_a_sampler_of_the_users_is_sent_to_the_storage_backend(init):

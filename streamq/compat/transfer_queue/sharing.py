@@ -8,9 +8,8 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from streamq.compat import containers
 from streamq.compat import tags as tagging
-from streamq.compat.tensordicts import copied_rows, from_rows, to_rows
+from streamq.compat.tensordicts import copied_rows, from_rows, to_rows, unwrapped
 from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.kv import Refused, key_list, name_list
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
@@ -82,8 +81,8 @@ def _kv_update(
     """Store `merge_fn(old, new)` in each field, or `new` if it has none. Unless `finalize`, readers do not see it."""
     if not isinstance(fields, dict):
         raise TypeError(f"the fields must be a dict, not a {type(fields).__qualname__}")
-    row = containers.tensordict({name: containers.stack([value]) for name, value in fields.items()}, 1)
-    return _update(key_list([key]), partition_id, to_rows(row, 1), merge_fn, finalize)
+    row = copied_rows({name: [value] for name, value in unwrapped(fields).items()})
+    return _update(key_list([key]), partition_id, row, merge_fn, finalize)
 
 
 def _kv_batch_update(
