@@ -5,14 +5,15 @@ import operator
 
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 import streamq
+from streamq.client.archive.calls import scanner_for
 from streamq.compat.transfer_queue.lifecycle import attached
 from streamq.inner import linking
 from streamq.inner.jobs import PUBLIC
 from streamq.inner.tables import Tables
-from tests.support import assert_same
+from tests.support import assert_same, eventually
 
 
 def rows(tq, keys, part, name):
@@ -85,6 +86,29 @@ async def test_links_and_hidden_fields_outlast_a_restart_and_go_to_the_job_that_
         assert await linking.clear_unlinked(tables, []) == ["linked"]
 
 
+@pytest.mark.parametrize("is_dropped", [False, True])
+async def test_a_recorder_gets_what_a_cleared_key_linked_to_though_that_is_cleared_too(start, is_dropped):
+    sq, prompt = await start(), {"image": {"pixels": torch.rand(1 << 18)}, "text": "a prompt"}
+    tables = Tables(sq, "job", True, False)
+    await tables.write(PUBLIC, ["p"], prompt)
+    await linking.link(tables, "train", ["a", "b"], "p", list(prompt))
+    train, public = await tables.open("train"), await tables.open(PUBLIC)
+    recorder = scanner_for(train._channel, train._read, None, None, order="leaving")
+    await recorder.next_page()
+    await tables.delete("train", ["a", "b"])
+    assert await linking.clear_unlinked(tables, []) == ["p"]
+    if is_dropped:
+        await tables.drop("train")
+    else:
+        seen = await recorder.next_page()
+        assert_same([{name: part[name][row] for name in prompt} for part, row, _ in seen], [prompt] * 2)
+
+    async def is_freed():
+        return not (await sq.stats())["streams"][public.name]["bytes_held"]
+
+    await eventually(is_freed)
+
+
 def test_a_link_that_cannot_be_made_creates_nothing(tq, part):
     tq.kv_put(part, tq.PUBLIC_PARTITION, {"x": 1})
     for error, why, *arguments in [
@@ -144,7 +168,7 @@ def test_a_hidden_update_may_create_its_key_or_hide_a_first_field(tq, part):
     for key in "old", "new":
         tq.kv_update(key, part, {"x": [2]}, operator.add, finalize=False)
         assert tq.kv_exists(key, part) == {key: []}
-        tq.kv_update(key, part, {"x": [3]}, operator.add)
+        tq.kv_update(key, part, {"x": NonTensorData([3])}, operator.add)
     assert rows(tq, ["old", "new"], part, "x") == [[1, 2, 3], [2, 3]]
 
 

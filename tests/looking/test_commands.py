@@ -16,7 +16,10 @@ from tokenizers import Tokenizer, models
 
 import streamq
 from streamq.cli import main
+from streamq.inner import linking
+from streamq.inner.tables import Tables
 from streamq.protocol import messages as p
+from streamq.protocol.jobs import PUBLIC
 from tests.operating.helpers import HOSTILE
 from tests.operating.test_top import Terminal
 from tests.support import eventually, serve
@@ -107,6 +110,14 @@ def test_a_checkpoint_is_looked_into_where_it_lies(sq, monkeypatch):
     run("rm", "big", "--checkpoint", "saved", typed="y\n")
     assert "big" not in run("ls", "saved") and "Every checksum matches" in run("inspect", "saved")
     assert "Exported 1 samples" in run("export", "small", "small.parquet", "--checkpoint", "saved")
+
+
+async def test_a_partition_in_a_checkpoint_has_the_fields_that_it_links_to(client, tmp_path):
+    tables = Tables(client, uuid.uuid4().hex, True, False)
+    await tables.write(PUBLIC, ["p"], {"prompt": "what is one plus two"})
+    await linking.link(tables, "train", ["a"], "p", ["prompt"])
+    await tables.checkpoint(tmp_path)
+    assert "one plus two" in await asyncio.to_thread(run, "peek", "train", "--checkpoint", tmp_path)
 
 
 def test_the_manual(sq):

@@ -15,7 +15,7 @@ from streamq.config.options import EngineOptions, absolute_path
 from streamq.config.sources import configure
 from streamq.errors import UsageError
 from streamq.protocol import messages as p
-from streamq.protocol.jobs import NOTES
+from streamq.protocol.jobs import NOTES, PUBLIC, job_of, prefix_of
 
 if TYPE_CHECKING:
     from streamq import Client
@@ -65,9 +65,10 @@ class Source:
             async with connect(self._endpoint.address, token=self._token, allow_pickle=allow_pickle) as client:
                 yield client
             return
+        names = sorted({stream} | {prefix_of(job_of(stream)) + PUBLIC} & self.streams().keys())  # it may link there
         # No option comes from the environment, whose data_dir or address would be those of the user's real engine.
         async with embedded_engine(EngineOptions.parse(memory="32MiB")) as started, connect(started.address) as client:
-            await client._channel.call(p.Restore(0, absolute_path(self._checkpoint, "path"), [stream], in_place=True))
+            await client._channel.call(p.Restore(0, absolute_path(self._checkpoint, "path"), names, in_place=True))
             yield client
 
     def _stored(self) -> dict[str, Any]:

@@ -459,6 +459,9 @@ class Stream:
         """It has been deleted or replaced, and its units have been freed."""
         table = self.table
         table.forget_freed(everything=True)
+        while table.sources:
+            table.return_sources(next(reversed(table.sources)))
+            yield 1
         for task in self.tasks.values():
             yield from task.backlog.clear()
         yield from table.tag_log.clear()

@@ -6,7 +6,7 @@ each table is still stored and restored by itself. A public sample cannot be del
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from streamq.engine.catalog.samples.forks import forget_growth
 from streamq.engine.catalog.samples.plan import Borrowed, Loan
@@ -15,16 +15,11 @@ from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.unit import Unit
 from streamq.errors import Changed, SampleNotFound, UsageError, name_some
 from streamq.protocol import messages as p
-from streamq.protocol.jobs import PUBLIC, job_of, prefix_of
+from streamq.protocol.jobs import PUBLIC, job_of
 
 
-def _public_of(table: Table) -> Table | None:
-    stream = table.neighbours.get(prefix_of(job_of(table.name)) + PUBLIC)
-    return None if stream is None else stream.table
-
-
-def _source(public: Table | None, key: str, names: Sequence[str]) -> tuple[Table, Sample]:
-    if public is None or (sample := public.samples.get(key)) is None:
+def _source(public: Table | None, key: str, names: Sequence[str], lent: Mapping[str, Sample]) -> tuple[Table, Sample]:
+    if public is None or (sample := lent.get(key) or public.samples.get(key)) is None:
         raise SampleNotFound(f"partition {PUBLIC!r} has no key {key!r} to link to", [key])
     whole = public.whole_fields(sample) & sample.mask
     if absent := [name for name in names if not whole & public.schema.bits.get(name, 0)]:
@@ -33,9 +28,9 @@ def _source(public: Table | None, key: str, names: Sequence[str]) -> tuple[Table
 
 
 def check_link(table: Table, link: p.Link, has_tasks: bool) -> None:
-    if (public := _public_of(table)) is table or has_tasks or not table.schema.loose:
+    if (public := table.public) is table or has_tasks or not table.schema.loose:
         raise UsageError(f"{table.name!r} cannot have links: it is the public partition, or is consumed as a stream")
-    _source(public, link.key, link.fields)
+    _source(public, link.key, link.fields, {})
     table.schema.mask_of(link.fields)
 
 
@@ -52,26 +47,31 @@ def apply_link(table: Table, keys: Sequence[str], link: p.Link) -> None:
         table.links[link.key] += len(set(link.fields))
         table.trim(sample, before)
         table.shed(sample, fields)
-    if (public := _public_of(table)) is not None and (source := public.samples.get(link.key)) is not None:
+    if (public := table.public) is not None and (source := public.samples.get(link.key)) is not None:
         public.preserve(source)
         source.amend(was_linked=True)
 
 
 def borrowed(table: Table, samples: Sequence[Sample], fields: Sequence[str]) -> Borrowed:
     found: Borrowed = {}
-    wanted, public, rows = set(fields), _public_of(table), dict[object, list[Loan]]()
+    wanted, public, rows = set(fields), table.public, dict[object, list[Loan]]()
     for sample in samples:
         if links := tuple(link for link in sample.extra.links.items() if link[0] in wanted):
+            if (held := table.sources.get(sample)) is not None and held[0] is public:
+                found[sample] = _rows_of(table, public, links, held[1])
+                continue
             if links not in rows:
-                rows[links] = _rows_of(table, public, links)
+                rows[links] = _rows_of(table, public, links, {})
             found[sample] = rows[links]
     return found
 
 
-def _rows_of(table: Table, public: Table | None, links: Sequence[tuple[str, str]]) -> list[Loan]:
+def _rows_of(
+    table: Table, public: Table | None, links: Sequence[tuple[str, str]], lent: Mapping[str, Sample]
+) -> list[Loan]:
     fields: dict[tuple[Unit, int], int] = {}
     for name, key in links:
-        public, source = _source(public, key, [name])
+        public, source = _source(public, key, [name], lent)
         row = source.row_with(public.schema.bits[name])
         fields[row] = fields.get(row, 0) | table.schema.bits[name]
         fields.update(((blob, 0), 0) for blob in (source.blobs or {}).get(name, ()))
@@ -80,7 +80,7 @@ def _rows_of(table: Table, public: Table | None, links: Sequence[tuple[str, str]
 
 def linked(public: Table, keys: Sequence[str]) -> list[str]:
     """Those of its keys that a link names. A table that is not public has none."""
-    if _public_of(public) is not public:
+    if public.public is not public:
         return []
     tables = [s.table for name, s in public.neighbours.items() if s.table.links and job_of(name) == job_of(public.name)]
     return [key for key in keys if key in public.samples and any(key in table.links for table in tables)]

@@ -26,6 +26,7 @@ from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.slices import Work, empty
 from streamq.errors import SampleNotFound, name_some
+from streamq.protocol.jobs import PUBLIC, job_of, prefix_of
 from streamq.protocol.messages import Commit, Edit
 
 FREED_WINDOW_S = 60.0
@@ -90,6 +91,7 @@ class Table:
         self.shared_rows = SharedRows(self.schema)
         self.neighbours: Mapping[str, Neighbour] = {}  # all the streams, by name
         self.links: Counter[str] = Counter()  # by public key
+        self.sources: dict[Sample, tuple[Table, dict[str, Sample]]] = {}  # what a removed, lent sample links to
         self.ripe: dict[Sample, None] = {}  # whose doomed fields may no longer be needed
         self.put_bytes = self.held_bytes = 0  # the units' sums
         self.frayed: set[Unit] = set()  # that have lost a row, but not all, since somebody last asked
@@ -117,6 +119,12 @@ class Table:
     @property
     def now(self) -> float:
         return self.clock.now
+
+    @property
+    def public(self) -> Table | None:
+        """Its job's table of samples to link to."""
+        stream = self.neighbours.get(prefix_of(job_of(self.name)) + PUBLIC)
+        return None if stream is None else stream.table
 
     @property
     def ending(self) -> str:
@@ -347,6 +355,17 @@ class Table:
             self.stirred.add(sample.key)
         if not (self.lent and sample in self.lent):
             self._release(sample)
+        elif sample.extra.links and (public := self.public) is not None:  # its reader needs them, cleared or not
+            sources = {key: public.samples[key] for key in sample.extra.links.values() if key in public.samples}
+            self.sources[sample] = public, sources
+            for source in sources.values():
+                public.lend(source)
+
+    def return_sources(self, sample: Sample) -> None:
+        public, sources = self.sources.pop(sample)
+        if public is self.public:  # or else it has been deleted or replaced, and its units freed
+            for source in sources.values():
+                public.unlend(source)
 
     def lend(self, sample: Sample) -> None:
         self.lent[sample] += 1
@@ -357,6 +376,8 @@ class Table:
             del self.lent[sample]
             if sample.gone:
                 self._release(sample)
+            if sample in self.sources:
+                self.return_sources(sample)
 
     def log(self, record: Record) -> None:
         if self.journalled:
