@@ -184,7 +184,7 @@ def _as_column(name: str, column: Any, rows: int) -> Any:
     if isinstance(column, torch.Tensor) and column.ndim:
         return column
     if isinstance(column, list | tuple) and column and hasattr(column[0], "batch_size"):
-        return list(map(_as_value, column))
+        return [_as_value(row) if _is_non_tensor(row) else row for row in column]
     if isinstance(column, list | tuple | Rows) or (isinstance(column, np.ndarray) and column.ndim):
         return list(column)
     if hasattr(column, "batch_size") and hasattr(column, "to_dict"):  # tensordict's containers

@@ -74,6 +74,14 @@ async def test_every_value_comes_back_exactly(stream, other, tmp_path, monkeypat
     assert [path.name for path in tmp_path.iterdir()] == ["all.parquet"]
 
 
+async def test_a_tensordict_does_not_come_back_as_a_dict(stream, other, tmp_path):
+    await stream.put("k", {"x": TensorDict({"a": torch.ones(2)}, [2])})
+    await stream.export(tmp_path / "x.parquet")
+    await other.import_from(tmp_path / "x.parquet")
+    [found] = (await other.get(["k"]))["x"]
+    assert (type(found), found.batch_size, found["a"].tolist()) == (TensorDict, (2,), [1, 1])
+
+
 async def test_other_readers_see_plain_columns(stream, tmp_path):
     columns = {"ids": [torch.arange(2), torch.arange(3)], "reward": [0, 0.5], "info": [{"ok": True}, {"ok": False}]}
     await stream.put_many(["a", "b"], columns | {"lp": torch.ones(2, 1, 2).bfloat16()}, tags={"uid": "p"}, version=3)
@@ -169,12 +177,14 @@ async def test_foreign_files(client, stream, other, tmp_path):
         "ids": pa.array([[1, 2], None], pa.large_list(pa.int16())),
         "gaps": [[1], [None]],
         "pairs": pa.array([[1, 2], [3, 4]], pa.list_(pa.int32(), 2)),
+        "image": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3)),
         "prompt": [[{"role": "user", "at": datetime.date(2024, 1, 2)}], []],
     }
     pq.write_table(pa.table(columns), tmp_path / "data", row_group_size=1)
     await other.import_from(tmp_path / "data")
     batch = await other.get(["5", "6"])
     assert_same(list(batch["ids"]), [torch.tensor([1, 2], dtype=torch.int16), None])
+    assert_same(list(batch["image"]), list(torch.arange(12).view(2, 2, 3)))
     assert batch["pairs"].dtype == torch.int32 and batch["pairs"][1].tolist() == [3, 4]
     assert (batch["gaps"], batch["prompt"]) == ([[1], [None]], [[{"role": "user", "at": "2024-01-02"}], []])
 

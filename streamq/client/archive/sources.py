@@ -165,10 +165,20 @@ def _tensor_form(file: Any, name: str) -> Form | None:
         return None
     if any(batch[name].flatten().null_count for batch in batches_in(file, [name])):
         return None
+    return _row_form(item)
+
+
+def _row_form(item: Any) -> Form:
     return Form("tensor", item.to_pandas_dtype().__name__.rstrip("_"), 1)
 
 
 def _values(array: Any) -> list[Any]:
+    if getattr(array.type, "extension_name", None) == "arrow.fixed_shape_tensor":  # whose lists are flat
+        from streamq.columnar.arrays import decode
+
+        shape, order = array.type.shape, array.type.permutation or range(len(array.type.shape))
+        rows = decode(array.storage, _row_form(array.type.value_type))
+        return [None if row is None else row.reshape(shape).permute(list(order)) for row in rows]
     values: list[Any] = array.to_pylist()
     return _plain(values) if re.search("time|date|duration|decimal|uuid", str(array.type)) else values
 
