@@ -117,6 +117,8 @@ async def test_a_partition_in_a_checkpoint_has_the_fields_that_it_links_to(clien
     await tables.write(PUBLIC, ["p"], {"prompt": "what is one plus two"})
     await linking.link(tables, "train", ["a"], "p", ["prompt"])
     await tables.checkpoint(tmp_path)
+    for table in "train", PUBLIC:
+        await tables.drop(table)
     assert "one plus two" in await asyncio.to_thread(run, "peek", "train", "--checkpoint", tmp_path)
 
 
