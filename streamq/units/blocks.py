@@ -87,7 +87,7 @@ class BlockDraft(Draft):
         """A tensor is strided, or has no memory."""
         names, values, single, codec = self._columns
         draft = Draft(self._rows, zip(names, [[value] for value in values] if single else values, strict=True), codec)
-        if draft.leaves or draft.layout is not self.layout or draft.nbytes != self.nbytes:
+        if draft.leaves or draft.layout.encoded != self.layout.encoded or draft.nbytes != self.nbytes:
             raise SchemaError("a value was changed while it was being put")
         draft.write(memory)
 

@@ -103,7 +103,9 @@ def plain_address(tensor: torch.Tensor, nbytes: int) -> int:
         return 0
     try:
         plain = tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj() and tensor.nbytes == nbytes
-        return tensor.data_ptr() if plain else 0
+        if not plain or ((offset := tensor.storage_offset()) and tensor.data_ptr() == offset * tensor.itemsize):
+            return 0  # a view of a storage that has been freed points to just its offset
+        return tensor.data_ptr()
     except RuntimeError:  # it has no memory of its own
         return 0
 

@@ -198,12 +198,16 @@ class Lowering:
         return self._lower_single(value, depth)
 
     def _lower_tensordict(self, value: Any, items: list[tuple[str, Any]], depth: int) -> _Boxed:
-        """Each item is its name, its value, and whether that is wrapped: 1 for all the rows, or 2 with one for each."""
+        """Each item is its name, its value, and whether that is wrapped: 1 for all the rows, or 2 with one for each.
+
+        A wrapper that has more batch dimensions than the TensorDict adds its own.
+        """
         rows = []
         for name, item in items:
             wrapped = {"NonTensorData": 1, "NonTensorStack": 2}.get(type(item).__name__, 0)
             content = item.data if wrapped == 1 else item.tolist() if wrapped else item
-            rows.append((self._lower(name, depth), self._lower(content, depth), wrapped))
+            own = [tuple(item.batch_size)] if wrapped and item.batch_size != value.batch_size else []
+            rows.append((self._lower(name, depth), self._lower(content, depth), wrapped, *own))
         return _Boxed(Code.TENSORDICT, (tuple(value.batch_size), value.names, value.device is not None, rows))
 
     def _lower_single(self, value: Any, depth: int) -> object:

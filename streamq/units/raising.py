@@ -54,6 +54,11 @@ def _listed(value: object) -> list[Any]:
     return value
 
 
+def bytes_in(memory: memoryview, offset: int, nbytes: int) -> np.ndarray:
+    """It keeps `memory` from being recycled. NumPy alone would refer to what lies under that view."""
+    return torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset).numpy()
+
+
 def _array(code: int, dtype: Any, shape: Any, memory: Any, offset: int, nbytes: int) -> Any:
     """It refers to `memory` itself, which may be recycled once nothing does."""
     if not all(type(length) is int and length >= 0 for length in _listed(shape)):
@@ -67,9 +72,7 @@ def _array(code: int, dtype: Any, shape: Any, memory: Any, offset: int, nbytes: 
     dtype = np.lib.format.descr_to_dtype(dtype)
     if dtype.hasobject:
         raise SchemaError("it holds a malformed NumPy value")
-    # NumPy would refer to what lies under `memory`, where torch refers to the view.
-    buffer = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset).numpy() if nbytes else bytearray()
-    array: Any = np.ndarray(shape, dtype, buffer=buffer)
+    array: Any = np.ndarray(shape, dtype, buffer=bytes_in(memory, offset, nbytes) if nbytes else bytearray())
     return array if code == Code.ARRAY else array[()]
 
 
@@ -158,12 +161,12 @@ class Raising:
                 return NonTensorData(data=rows, batch_size=[])
             return NonTensorStack(*[stacked(row, depth - 1) for row in _listed(rows)])
 
-        wrappers: list[Callable[[Any], Any]] = [
+        wrappers: list[Callable[..., Any]] = [
             lambda item: item,
-            lambda item: NonTensorData(data=item, batch_size=size),
-            lambda item: stacked(item, len(size)),
+            lambda item, own=size: NonTensorData(data=item, batch_size=own),
+            lambda item, own=size: stacked(item, len(own)),
         ]
-        source = {name: wrappers[wrapped](item) for name, item, wrapped in map(_listed, _listed(items))}
+        source = {name: wrappers[wrapped](item, *own) for name, item, wrapped, *own in map(_listed, _listed(items))}
         return TensorDict(source, size, "cpu" if has_device else None, names if any(_listed(names)) else None)
 
     def _unpickle(self, data: memoryview) -> Any:
@@ -185,7 +188,7 @@ class Outline(Raising):
         return leaf
 
     def _tensordict(self, size: list[int], names: list[str | None], has_device: bool, items: list[Any]) -> Any:
-        return {name: item for name, item, _ in map(_listed, _listed(items))}
+        return {name: item for name, item, *_ in map(_listed, _listed(items))}
 
     def _unpickle(self, data: memoryview) -> Any:
         return ...

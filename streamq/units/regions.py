@@ -70,7 +70,8 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
     if 0 in ranks and len(ranks) > 1:
         raise SchemaError("its rows mix 0-d tensors with tensors of higher rank")
     card = _card_of(tensors)
-    if not all(map(torch.Tensor.data_ptr, tensors)):
+    # A view of a storage that has been freed points to just its offset.
+    if min(map(torch.Tensor.data_ptr, tensors)) <= max(map(torch.Tensor.storage_offset, tensors)) * tensors[0].itemsize:
         for tensor in tensors:
             check_dense(tensor)
     column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))

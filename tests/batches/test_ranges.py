@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,6 +26,17 @@ async def test_only_the_range_of_each_kind_of_value_moves(stream):
         batch, nbytes = await check_ranges(stream, rows, field, slice(-1500, -500))
         once = nbytes // 2 if field in ("equal", "shared") else nbytes
         assert once <= moved(batch) < once + 256, field
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("length", [7, 40_000])
+async def test_a_range_of_an_array_of_any_size_outlasts_its_batch(stream, length, copy):
+    arrays, got = {"a": np.full(length, 1.0), "b": np.full(length, 2.0)}, {}
+    for key, array in arrays.items():
+        await stream.put(key, {"x": array})
+        got[key] = (await stream.get([key], ["x"], ranges={"x": slice(2, None)}, copy=copy))["x"][0]
+    for key, array in arrays.items():
+        assert np.array_equal(got[key], array[2:])
 
 
 @pytest.mark.parametrize("copy", [True, False])

@@ -270,3 +270,12 @@ async def test_what_would_never_end_is_refused_at_once(stream):
         for value in huge, {"inside": huge}:
             with pytest.raises(CapacityError, match="memory="):
                 await call("k", {"v": value})
+
+
+async def test_what_is_not_a_tensor_in_a_tensordict_keeps_its_own_batch_size(stream):
+    each = NonTensorStack(*[NonTensorStack(row, -row) for row in (1, 2, 3)])
+    value = TensorDict({"each": each, "all": NonTensorData("x", batch_size=[3, 4])}, [3])
+    await stream.put("k", {"value": value})
+    got = (await stream.get(["k"]))["value"][0]
+    assert (got.get("each").batch_size, got.get("each").tolist()) == ((3, 2), each.tolist())
+    assert got.get("all").batch_size == (3, 4)

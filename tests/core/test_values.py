@@ -210,10 +210,13 @@ async def test_a_tensordict_goes_out_and_comes_back(stream):
 
 
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, lambda tensor: {"nested": tensor}])
-async def test_a_tensor_whose_storage_was_freed_is_refused(stream, wrap):
-    freed = torch.ones(1000)
+@pytest.mark.parametrize("offset", [0, 100])
+async def test_a_tensor_whose_storage_was_freed_is_refused(stream, wrap, offset):
+    freed = torch.ones(1000 + offset)[offset:]
     freed.untyped_storage().resize_(0)
     with pytest.raises(streamq.SchemaError, match="storage has been freed"):
         await stream.put("k", {"x": wrap(freed)})
     with pytest.raises(streamq.SchemaError, match="storage has been freed"):
         await stream.put_many(map(str, range(1000)), {"x": freed})
+    with pytest.raises(streamq.SchemaError, match="storage has been freed"):
+        await stream.put_many(["a", "b"], {"x": [wrap(torch.ones(3)), wrap(freed)]})

@@ -18,6 +18,7 @@ from streamq.client.batch.resolve import Cutter, LeafyRow, Tensors, Values
 from streamq.client.batch.splits import Ranges
 from streamq.errors import SchemaError
 from streamq.protocol.messages import Plan
+from streamq.units.raising import bytes_in
 from streamq.units.values import ValueCodec
 
 _SEQUENCES = (list, tuple, str, bytes, bytearray, np.ndarray, torch.Tensor)
@@ -123,5 +124,5 @@ class CutArrays(Values):
 
     def _array(self, row: int) -> np.ndarray:
         landed: list[Any] = [leaf for _, leaf in sorted(self.leafy[row].landed.items())]
-        parts = [np.frombuffer(memory[at : at + nbytes], self._dtype) for memory, at, nbytes in landed]
+        parts = [bytes_in(memory, at, nbytes).view(self._dtype) for memory, at, nbytes in landed]
         return join(parts) if parts else np.empty(0, self._dtype)

@@ -18,6 +18,7 @@ from streamq.client.batch.inside import Field, select
 from streamq.client.batch.leaves import Opened, Units
 from streamq.client.batch.padding import lay_out
 from streamq.client.batch.padding_options import Layout
+from streamq.client.batch.ranges import CutArrays
 from streamq.client.batch.resolve import Tensors, Values
 from streamq.client.connection.arena import ArenaMapping
 from streamq.client.connection.link import Hold, Link
@@ -156,7 +157,7 @@ class Reader:
         wanted: Sequence[Field] | None,
     ) -> Steps[Contents]:
         columns, indexes = _columns(plan, units, layouts, wanted)
-        if units.any_leaves:
+        if units.any_leaves or (layouts and _has_cut_arrays(columns)):
             leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None, True))
             yield from leaves.widen_views(columns.values())
             yield from leaves.land_values(columns.values())
@@ -186,7 +187,7 @@ class Reader:
         if repeats:  # a path that has the target to itself may copy across the gaps, and nothing would be saved
             target = target._replace(exclusive=False)
         move = partial(self._move, link, plan, units, far, card, alone)
-        if units.any_leaves:
+        if units.any_leaves or (layouts and _has_cut_arrays(columns)):
             leaves = LeafLanding(self.pool, move)
             paths = yield from leaves.move(copies, target)
             paths = _merged(*paths, *(yield from leaves.land_values(columns.values())))
@@ -255,6 +256,11 @@ def _columns(
     if plan.ranged:
         read_blocks(columns.values())
     return columns, indexes
+
+
+def _has_cut_arrays(columns: dict[str, Values | Tensors]) -> bool:
+    """They land as leaves do, however small."""
+    return CutArrays in map(type, columns.values())
 
 
 def _merged(*choices: Choice) -> tuple[Choice, ...]:
