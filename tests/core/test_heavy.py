@@ -279,3 +279,12 @@ async def test_what_is_not_a_tensor_in_a_tensordict_keeps_its_own_batch_size(str
     got = (await stream.get(["k"]))["value"][0]
     assert (got.get("each").batch_size, got.get("each").tolist()) == ((3, 2), each.tolist())
     assert got.get("all").batch_size == (3, 4)
+
+
+async def test_a_put_may_have_one_value_that_was_freed_and_one_that_is_new(stream):
+    old, new = torch.rand(2, 200_000)
+    await stream.put("a", {"x": old})
+    await stream.delete(["a"])
+    await asyncio.wait_for(stream.put("b", {"x": old, "y": new}), 60)
+    batch = await stream.get(["b"])
+    assert torch.equal(batch["x"][0], old) and torch.equal(batch["y"][0], new)

@@ -47,8 +47,9 @@ class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
     __slots__ = (
-        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "intent", "keys", "names",
-        "order", "packing", "permit", "resent", "sent", "shared", "single", "tags", "ticket", "values", "versions",
+        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "intent", "keys", "lacking",
+        "names", "order", "packing", "permit", "resent", "sent", "shared", "single", "tags", "ticket", "values",
+        "versions",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +73,7 @@ class Write:
         self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
         self.sent: p.Commit | None = None
         self.resent = False  # after a push that failed, perhaps only because its node was paused
+        self.lacking: tuple[bytes, ...] = ()  # blobs that it must bring, whoever else has sent them
         self.edit: p.Edit | None = None  # only a `single` has one
         self.compare: Callable[[SchemaError], Awaitable[None]] | None = None  # reads what the engine asks about
         self.intent: p.Intent | None = None  # only a write that is not `single` has one
@@ -243,7 +245,8 @@ class Coalescer:
 
     def _arrange(self, writes: list[Write], draft: Draft) -> None:
         """If the engine lacks a blob that is taken for known, it says so, and the writes start again."""
-        draft.arrange(known := self._known)
+        known, lacking = self._known, {digest for write in writes for digest in write.lacking}
+        draft.arrange(known.keys() - lacking if lacking else known)
         for digest in draft.blobs:
             known[digest] = known.pop(digest, None)
         for digest in list(islice(known, max(0, len(known) - _DIGESTS_REMEMBERED))):
@@ -411,10 +414,12 @@ class Coalescer:
 
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
         if isinstance(error, BlobsMissing):
-            for digest in error.keys:
-                self._known.pop(bytes.fromhex(digest), None)
+            brought = [blob.digest for blob in writes[0].sent.blobs or () if blob.nbytes] if writes[0].sent else []
+            lacking = (*map(bytes.fromhex, error.keys), *brought)  # those have gone with the commit
+            for digest in lacking:
+                self._known.pop(digest, None)
             for write in writes:
-                write.sent = None
+                write.sent, write.lacking = None, lacking
             self._start(writes)
             return
         # A `StorageError` is no one sample's fault, and its unit may have been applied.
