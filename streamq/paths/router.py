@@ -95,7 +95,7 @@ class Router:
     def move(self, route: Route, copies: Sequence[Copy], target: Target, alone: bool = True) -> Steps[Choice]:
         """If it is `alone`, this thread has nothing else to do, and a blocking driver runs in it."""
         offers = {name: self.offer(name, route) for name in self._bidders(route)}
-        setbacks = {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
+        setbacks = self._setbacks() if self._failures else {}
         ranked = sorted([(name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None])
         for _, _, name in ranked:
             _check_source(route, copies)
@@ -145,6 +145,9 @@ class Router:
         if loop is not None:
             loop.close()
         self.lanes.close()
+
+    def _setbacks(self) -> dict[str, str]:
+        return {name: why for name, (until, why) in list(self._failures.items()) if time.monotonic() < until}
 
     def _bidders(self, route: Route) -> list[str]:
         """A built-in driver serves or refuses a route whatever its size, so it refuses each kind only once."""

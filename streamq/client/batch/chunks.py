@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Cutter, Tensors, Values, read_column, written_type
 from streamq.errors import ProtocolError, SchemaError
 from streamq.protocol.messages import Piece, Plan
-from streamq.units.format import BLOB, Kind
+from streamq.units.format import BLOB, Kind, Layout
 from streamq.units.values import ValueCodec
 
 
@@ -155,11 +156,24 @@ def read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors],
         raise ProtocolError(f"malformed unit: it lacks a field or a row that it was put with ({error})") from error
 
 
-def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
-    fieldsets_of: list[tuple[int, ...]] = [()] * len(plan.columns)
-    for number, fieldset in enumerate(plan.fieldsets):
+@lru_cache(maxsize=256)
+def _fieldsets_of(columns: int, fieldsets: tuple[tuple[int, ...], ...]) -> list[tuple[int, ...]]:
+    numbers: list[tuple[int, ...]] = [()] * columns
+    for number, fieldset in enumerate(fieldsets):
         for index in fieldset:
-            fieldsets_of[index] += (number,)
+            numbers[index] += (number,)
+    return numbers
+
+
+@lru_cache(maxsize=256)
+def _unexpected(layouts: frozenset[Layout], columns: tuple[tuple[str, int, str], ...]) -> set[str]:
+    """The fields that some unit has in another type than the plan says."""
+    types = {column for layout in layouts for column in layout.columns}
+    return {name for name, kind, _ in types.difference(columns) if Kind.NONE < kind < Kind.SHAPES}
+
+
+def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
+    fieldsets_of = _fieldsets_of(len(plan.columns), tuple(map(tuple, plan.fieldsets)))
     # Fields that were put together have the same pieces.
     pieces_of = {some: [piece for piece in plan.pieces if piece.fieldset in some] for some in set(fieldsets_of)}
     grids: dict[tuple[int, ...], Grid | None] = {}
@@ -168,8 +182,7 @@ def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors]
         chunked.setdefault(entry.column, set()).add(entry.at)
     columns: dict[str, Values | Tensors] = {}
     indexes: dict[str, list[int]] = {}
-    types = {column for layout in units.layouts for column in layout.columns}
-    unexpected = {name for name, kind, _ in types.difference(plan.columns) if Kind.NONE < kind < Kind.SHAPES}
+    unexpected = _unexpected(frozenset(units.layouts), tuple(plan.columns))
     for (name, kind, dtype), fieldsets in zip(plan.columns, fieldsets_of, strict=True):
         pieces = pieces_of[fieldsets]
         if name == BLOB:
@@ -177,12 +190,12 @@ def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors]
         if name in unexpected:
             kind, dtype = written_type(name, pieces, units.opened())
         if name not in chunked and not (shared and any(piece.unit in shared for piece in pieces)):
-            if fieldsets not in grids:
+            if units.heads and fieldsets not in grids:
                 names = [
                     column[0] for column, some in zip(plan.columns, fieldsets_of, strict=True) if some == fieldsets
                 ]
                 grids[fieldsets] = Grid.of(names, pieces, units)
-            columns[name] = read_column(name, kind, dtype, pieces, units, grids[fieldsets])
+            columns[name] = read_column(name, kind, dtype, pieces, units, grids.get(fieldsets))
             continue
         folding = _Folding(pieces, plan.keys, shared, chunked.get(name, ()))
         indexes[name] = folding.index

@@ -10,10 +10,8 @@ from streamq.client.batch.heads import PIECES_MIN, Heads, Numbers
 from streamq.client.batch.leaves import Span, Units
 from streamq.errors import ProtocolError
 from streamq.paths.driver import Runs, Source
-from streamq.paths.shm import gather
 from streamq.protocol.messages import Piece
 from streamq.sizes import KiB
-from streamq.units.copying import blank_bytes
 from streamq.units.format import Kind, Layout
 
 _RUN_BYTES_MAX = 64 * KiB  # on average. Longer ones are worth a copy of their own, or a DMA
@@ -70,17 +68,11 @@ class Grid:
 
     def spans(self, line: int) -> list[Span]:
         if self._units.in_runs and 0 < (nbytes := self.nbytes[line]) <= _RUN_BYTES_MAX * len(self._unit_of):
-            return [(self._runs(line), 0, nbytes)]
+            return [(Source("dram", self._memory, runs=Runs(self._ranges[line], nbytes)), 0, nbytes)]
         units = self._units.opened()
         spans = zip(self._unit_of, self._starts[line].tolist(), self._ranges[line, :, 1].tolist(), strict=True)
         return [(units[unit][1], start, nbytes) for unit, start, nbytes in spans if nbytes]
 
     def joined(self, line: int) -> bytes:
-        if not (nbytes := self.nbytes[line]):
-            return b""
-        cells, memory = blank_bytes(nbytes)
-        gather([(self._runs(line), 0, 0, nbytes)], memory)
-        return cells
-
-    def _runs(self, line: int) -> Source:
-        return Source("dram", self._memory, runs=Runs(self._ranges[line], self.nbytes[line]))
+        memory, ranges = self._memory, zip(*self._ranges[line].T.tolist(), strict=True)
+        return b"".join([memory[start : start + nbytes] for start, nbytes in ranges])

@@ -31,8 +31,10 @@ class Heads(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, memory: memoryview) -> Heads | None:
         """None unless it pays, and all is in order. Opening the units one by one then says what is not."""
+        if len(plan.pieces) < PIECES_MIN:
+            return None
         units = [unit for unit in plan.units if type(unit) is InArena and unit.tail is None]
-        if len(plan.pieces) < PIECES_MIN or len(units) < len(plan.units):
+        if len(units) < len(plan.units):
             return None
         offsets, room = np.array([unit.offset for unit in units]), np.array([unit.nbytes for unit in units])
         if ((offsets & 7 != 0) | (offsets < 0) | (room < HEADER.size) | (room > len(memory) - offsets)).any():
