@@ -162,6 +162,16 @@ async def test_a_recording_takes_what_is_deleted_and_at_the_end_what_is_left(cli
     assert list(frame.key) == list("abcd") and frame.late[2] == 5
 
 
+async def test_the_samples_of_a_reused_key_are_imported_apart(stream, other, tmp_path):
+    for step in range(3):
+        await stream.put("k", {"step": step}, version=step)
+        await stream.export(tmp_path / f"{step}.parquet")
+        await stream.delete(["k"])
+    assert await other.import_from(tmp_path) == 3
+    batch = await other.get(["k", "k~2", "k~3"])
+    assert batch["step"] == batch.versions == [0, 1, 2]
+
+
 async def test_foreign_files(client, stream, other, tmp_path):
     for step in 10, 9:  # as veRL dumps them
         row = {"input": "1+1 ", "output": "二", "gts": None, "score": float("nan"), "step": step, "ids": [1, 2]}

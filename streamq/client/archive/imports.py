@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -18,6 +19,9 @@ from streamq.errors import SampleNotFound, SchemaError, StorageError, StreamqErr
 from streamq.protocol.jobs import TAG_MARK
 from streamq.protocol.messages import chunks_in
 from streamq.units.values import ValueCodec
+
+_log = logging.getLogger(__name__)
+_STEM_CHARS = 1000  # which leaves a key room for a number
 
 
 @contextlib.contextmanager
@@ -40,8 +44,27 @@ def survey(path: Path) -> tuple[list[Path], int | None, Any]:
         return (files := sources.files_in(path)), *sources.survey(files)
 
 
+class _Lives:
+    """A recording has a key again if that was deleted and reused. Under one key, its samples would merge."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._has_warned = False
+
+    def key_for(self, key: str) -> str:
+        free = key
+        while free in self._counts:
+            self._counts[key] += 1
+            free = f"{key[:_STEM_CHARS]}~{self._counts[key]}"
+        self._counts[free] = 1
+        if free != key and not self._has_warned:
+            self._has_warned = True
+            _log.warning("the key %r comes again, so it is imported as %r, and likewise for others", key, free)
+        return free
+
+
 def _read(files: list[Path], columns: sources.Columns, allow_pickle: bool) -> Generator[Samples, None, None]:
-    codec = ValueCodec(allow_pickle)
+    codec, lives = ValueCodec(allow_pickle), _Lives()
     for path in files:
         with reading(path):
             parquet = sources.is_parquet(path)
@@ -51,6 +74,7 @@ def _read(files: list[Path], columns: sources.Columns, allow_pickle: bool) -> Ge
                 for tag in (tag for tags in samples.tags if tags for tag in tags.values()):
                     if type(tag) is bytes and tag.startswith(TAG_MARK):  # the drop-in would unpickle what is in it
                         codec.decode_rows([tag[len(TAG_MARK) :]], 1)
+                samples.keys = list(map(lives.key_for, samples.keys))
                 yield samples
 
 
@@ -114,7 +138,7 @@ async def _put_whole(stream: Any, samples: Samples, rows: list[int], names: list
     try:
         columns = {name: [samples.fields[name][row] for row in rows] for name in names}
         await stream.put_many(keys, columns, tags=tags, version=versions)
-    except SchemaError:  # a key may have had two lives, and a partition's rows may differ in type
+    except SchemaError:  # a partition's rows may differ in type
         if len(rows) == 1:
             raise
         for half in rows[: len(rows) // 2], rows[len(rows) // 2 :]:
