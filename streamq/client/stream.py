@@ -180,7 +180,7 @@ class Stream:
     ) -> contextlib.AbstractAsyncContextManager[dict[str, torch.Tensor]]:
         """Give tensors in shared memory, one per `(shape, dtype)`, to fill. A clean exit puts them, with `fields`."""
         columns = {name: [value] for name, value in check.as_fields({} if fields is None else fields).items()}
-        return self._reserve([key], as_blanks(specs, None), columns, True, **options)
+        return self._reserve([key], as_blanks(specs, None), self._on_host(columns), True, **options)
 
     def reserve_many(
         self,
@@ -192,7 +192,7 @@ class Stream:
         """`reserve` for many samples. The first dimension of each shape is the samples."""
         keys = check.check_names(keys, "key")
         others = check.as_columns({} if columns is None else columns, len(keys))
-        return self._reserve(keys, as_blanks(specs, len(keys)), others, False, **options)
+        return self._reserve(keys, as_blanks(specs, len(keys)), self._on_host(others), False, **options)
 
     def consume(self, fields: Iterable[Field], **options: Unpack[ConsumeOptions]) -> BatchStream:
         """Batches of the samples that have all of `fields`, in the order that they became ready."""
@@ -313,6 +313,13 @@ class Stream:
         columns = self._typed(check.as_columns(columns, rows), columns=True)
         return capture(columns, self._context.codec, columns=True) if cards_in_use() else cast(dict[str, Any], columns)
 
+    def _on_host(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Call it in the thread that made the values, so that device tensors are read after its queued work."""
+        columns = self._typed(columns, columns=True)
+        if cards_in_use() and (columns := capture(columns, self._context.codec, columns=True, pack=False)).fences:
+            raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
+        return columns
+
     def _one_row(self, fields: Any) -> dict[str, Any]:
         return self._columns({name: [value] for name, value in check.as_fields(fields).items()}, 1)
 
@@ -400,9 +407,6 @@ class Stream:
     ) -> AsyncIterator[dict[str, torch.Tensor]]:
         if not keys:
             raise SchemaError("a reservation needs at least one key")
-        columns = self._typed(columns, columns=True)
-        if cards_in_use() and (columns := capture(columns, self._context.codec, columns=True, pack=False)).fences:
-            raise SchemaError("a reservation is in host memory: copy device tensors into it, or put them separately")
         check.check_names([*blanks, *columns], "field name", unique=True)
         write = self._many(check.check_names(keys, "key", unique=True), {**blanks, **columns}, **options)
         async with reservation(self._channel, self._coalescer, write, check.check_timeout(timeout), squeeze) as tensors:

@@ -24,6 +24,7 @@ from streamq.inner.columns import (
     captured,
     flat_lengths,
     has_none,
+    host_copy,
     rows_in,
 )
 from streamq.units.copying import OneThread
@@ -98,7 +99,7 @@ def _for_parser(name: str, column: Any, rows: int) -> Any:
 
 def _copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return host_copy(value)
     if type(value) is list and any(isinstance(row, torch.Tensor) for row in value):
         return list(map(_copied, value))
     return CODEC.decode(CODEC.encode(value))

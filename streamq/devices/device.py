@@ -52,22 +52,24 @@ class _Marker:
 
     def __init__(self, event: Any) -> None:
         self.event = event
-        self.unwritten = False  # the card may have yet to write the receipt
+        self.queued = False  # its last record may be in the task queue, from where it would overwrite a newer one
 
     @functools.cached_property
     def receipt(self) -> tuple[torch.Tensor, memoryview]:
-        tensor = torch.empty(1, dtype=torch.uint8, device="cpu", pin_memory=True)
+        with torch.inference_mode(False):  # or it could be written only in that mode
+            tensor = torch.empty(1, dtype=torch.uint8, device="cpu", pin_memory=True)
         return tensor, tensor.numpy().data
 
 
 class Event:
     """A point in the work of a stream, which is either the user's or streamq's own."""
 
-    __slots__ = ("_checked", "_device", "_done", "_marker", "is_users")
+    __slots__ = ("_checked", "_device", "_done", "_marker", "is_users", "recorded_at")
 
-    def __init__(self, device: Device, marker: _Marker, is_users: bool) -> None:
+    def __init__(self, device: Device, marker: _Marker, is_users: bool, checked: bool) -> None:
         self._device, self._marker, self.is_users = device, marker, is_users
-        self._checked, self._done = marker.unwritten, False
+        self._checked, self._done = checked, False
+        self.recorded_at = time.monotonic()
 
     def __del__(self) -> None:
         self._device._spare.append(self._marker)
@@ -87,7 +89,7 @@ class Event:
             device.fail(str(error))
         if self._checked and not marker.receipt[1][0]:
             device.fail("an op failed to launch, and the work behind it was discarded")
-        self._done, marker.unwritten = True, False
+        self._done, marker.queued = True, False
         return True
 
 
@@ -177,13 +179,14 @@ class Device:
         self.check()
         try:
             marker = self._marker()
-            if stream is None and receipt and self.vendor.has_task_queue:
-                marker.receipt[1][0], marker.unwritten = 0, True
+            marker.queued = stream is None and self.vendor.has_task_queue
+            if checked := receipt and marker.queued:
+                marker.receipt[1][0] = 0
                 marker.receipt[0].copy_(self._one, non_blocking=True)
             marker.event.record(self._or_current(stream))
         except RuntimeError as error:
             self.fail(str(error))
-        return Event(self, marker, stream is None)
+        return Event(self, marker, stream is None, checked)
 
     def order_after(self, event: Event, stream: Stream | None = None) -> None:
         """Hold back later work on `stream` until `event`, which must be this card's."""
@@ -192,13 +195,14 @@ class Device:
         else:
             self._or_current(stream).wait_event(event._marker.event)
 
-    def until(self, event: Event) -> Generator[tuple[float], None, None]:
-        """Ends once `event` is done. Until then it yields how many seconds to pause for."""
+    def until(self, event: Event, since: float | None = None) -> Generator[tuple[float], None, None]:
+        """Ends once `event` is done. Until then it yields how many seconds to pause for. Patience runs `since`."""
         if event.query():
             return
         began = time.monotonic()
-        while (waited := time.monotonic() - began) < PATIENCE_S:
-            yield (min(waited / _POLLS_PER_WAIT, _POLL_S_MAX),)
+        deadline = (began if since is None else since) + PATIENCE_S
+        while (now := time.monotonic()) < deadline:
+            yield (min((now - began) / _POLLS_PER_WAIT, _POLL_S_MAX),)
             if event.query():
                 return
         if event.is_users:
@@ -207,8 +211,8 @@ class Device:
         self.fail(f"a copy has not ended in {PATIENCE_S:g} s")
 
     def wait(self, event: Event) -> None:
-        """Block this thread, without the GIL, until `event`."""
-        for (pause_s,) in self.until(event):
+        """Block this thread, without the GIL, until `event`. Events behind one hang all give up at about one time."""
+        for (pause_s,) in self.until(event, event.recorded_at):
             time.sleep(pause_s)
 
     def allocate(self, nbytes: int, stream: Stream | None = None, align: int = 1) -> torch.Tensor:
@@ -287,8 +291,7 @@ class Device:
     def _marker(self) -> _Marker:
         with contextlib.suppress(IndexError):
             marker = self._spare.popleft()
-            if not marker.unwritten or marker.event.query():
-                marker.unwritten = False
+            if not marker.queued or marker.event.query():
                 return marker
             self._spare.append(marker)
         self.keep(marker := _Marker(self._api.Event()))

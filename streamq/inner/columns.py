@@ -14,11 +14,12 @@ from streamq.client.batch.resolve import Tensors
 from streamq.client.read.collector import CollectorPaused
 from streamq.client.write.capture import capture
 from streamq.devices import cards_in_use
+from streamq.paths import d2h
 from streamq.units.values import ValueCodec
 
 __all__ = [
     "CODEC", "CollectorPaused", "Contents", "as_columns", "captured", "cards_in_use", "check_integer", "check_names",
-    "check_tags", "flat_lengths", "has_none", "rows_in",
+    "check_tags", "flat_lengths", "has_none", "host_copy", "rows_in",
 ]  # fmt: skip
 CODEC = ValueCodec(allow_pickle=True)
 
@@ -26,6 +27,13 @@ CODEC = ValueCodec(allow_pickle=True)
 def captured(values: dict[str, Any], *, columns: bool) -> dict[str, Any]:
     """Call it in the thread that made the values, so that device tensors are read after that thread's queued work."""
     return capture(values, CODEC, columns=columns) if cards_in_use() else values
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().to("cpu", copy=True)
+    if not tensor.is_cpu:
+        d2h.confirm(tensor.device)
+    return copy
 
 
 def has_none(contents: Contents, name: str) -> bool:

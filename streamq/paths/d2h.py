@@ -35,6 +35,12 @@ def clone(tensor: torch.Tensor) -> torch.Tensor:
         return _flat(tensor).clone().view(tensor.dtype).view(tensor.shape)
 
 
+def confirm(card: torch.device) -> None:
+    """After a blocking copy to the host, which an NPU makes even if it has dropped the work that fills the tensor."""
+    if (device := open_device(card)).vendor.has_task_queue:
+        device.wait(device.record())
+
+
 def pack(lane: Lane, block: torch.Tensor, columns: Iterable[tuple[int, int, Sequence[torch.Tensor]]]) -> None:
     """Concatenate each column's tensors into its range of `block`, in one launch for many."""
     with lane.device.failing("a put's tensors were being packed"), torch.no_grad(), lane.device.on(lane.stream):

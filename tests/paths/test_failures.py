@@ -1,14 +1,17 @@
 """A card that fails: nothing wrong is stored, no wait is endless, and the user's thread hears of it."""
 
+import asyncio
 import contextlib
 import gc
 import threading
+import types
 
 import pytest
 import torch
 
 import streamq
-from streamq.devices import cards_in_use
+from streamq.devices import cards_in_use, open_device
+from streamq.devices.device import PATIENCE_S
 from tests import standin, support
 from tests.paths.helpers import assert_payloads, fill, names, paths_of, slot_on
 from tests.standin.task_queue import ERROR
@@ -128,3 +131,66 @@ async def test_a_put_in_a_private_format_is_refused(npu, client, stream):
 def test_importing_torch_npu_puts_no_card_in_use(npu):
     npu.initialised = False
     assert not cards_in_use()
+
+
+async def test_a_put_in_inference_mode_leaves_the_card_usable_outside_it(npu, client, stream):
+    async with streamq.connect(client.address) as sq:
+        stream, value = await sq.stream(stream.name), support.payload("k").to("npu:0")
+        for index in range(6):  # until its event is used again
+            with torch.inference_mode(index < 3):
+                await stream.put(str(index), {"x": value})
+            gc.collect(0)
+        assert torch.equal((await stream.get(["5"]))["x"][0], support.payload("k"))
+
+
+async def put_through_the_host(stream, how, value):
+    """A unit is packed on one card at most, so these copy `value` to the host at once."""
+    if how == "reserve":
+        async with stream.reserve("k", {"y": ((1,), torch.int64)}, {"x": {"inner": value}}):
+            pass
+    else:
+        await stream.put("k", {"y": torch.ones(1, device="npu:1"), "x": {"inner": value}})
+
+
+@pytest.mark.parametrize("how", ["reserve", "other card"])
+async def test_a_tensor_that_goes_through_the_host_is_checked_too(npu, client, stream, impatient, how):
+    import torch_npu
+
+    async with streamq.connect(client.address) as sq:
+        stream, value = await sq.stream(stream.name), torch.ones(16, 16, device="npu:0")
+        with pytest.raises(streamq.DeviceError, match="private format 29"):
+            await put_through_the_host(stream, how, torch_npu.npu_format_cast(value, 29))
+        npu.queues[0].state = "dead"
+        impatient()
+        with pytest.raises(streamq.DeviceError, match="an earlier op has failed"):
+            await put_through_the_host(stream, how, value + 1)
+        assert await stored(client, stream) == 0
+
+
+def test_a_blocking_reservation_reads_after_its_callers_stream(runtime, shared_address):
+    api = getattr(torch, runtime.vendor)
+    with streamq.sync.connect(shared_address) as sq, api.stream(api.Stream(0)):
+        stream, value = sq.stream("reserved-from-" + runtime.vendor), torch.ones(4, device=f"{runtime.vendor}:0")
+        with stream.reserve("k", {"y": ((1,), torch.int64)}, {"x": {"inner": value + 1}}):
+            pass
+        assert stream.get(["k"])["x"][0]["inner"].tolist() == [2] * 4
+        stream.delete(["k"])
+
+
+def test_an_event_that_is_still_in_the_queue_is_not_used_for_a_copy(npu):
+    device, busy = open_device("npu:0"), torch.ones(1, device="npu:0")
+    device.record(receipt=False)  # as for a get that fails before it lands
+    device.wait(device.record(device.stream()))
+    assert busy.item() == 1
+
+
+async def test_puts_that_wait_for_one_hung_stream_give_up_together(npu, client, stream, monkeypatch):
+    async with streamq.connect(client.address) as sq:
+        stream, value = await sq.stream(stream.name), torch.ones(1, device="npu:0")
+        npu.queues[0].state = "dead"
+        now = [0.0]
+        clock = types.SimpleNamespace(monotonic=lambda: now[0], sleep=lambda _: now.append(now.pop() + 60))
+        monkeypatch.setattr("streamq.devices.device.time", clock)
+        puts = [stream.put(key, {"x": value}) for key in names(16)]
+        errors = await asyncio.gather(*puts, return_exceptions=True)
+        assert all(isinstance(error, streamq.DeviceError) for error in errors) and now[0] < 3 * PATIENCE_S

@@ -225,6 +225,8 @@ class Event:
 
     def record(self, stream=None):
         stream = stream or self.runtime.current_stream()
+        if self.stream and self.stream.task_queue and not stream.task_queue and self.stream.done < self.position:
+            self.runtime.violate("an event was recorded again, and its record in the task queue may come later and win")
         self.fate = "launched" if stream.admits() else "dropped" if stream.task_queue.state == "dead" else "discarded"
         self.stream, self.position, self.behind, self.polls = stream, stream.queued, dict(stream.behind), 0
 

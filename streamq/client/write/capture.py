@@ -36,6 +36,7 @@ def capture(
     With a `snapshot`, which is the engine's memory, the caller may change the values at once.
     """
     captured, cards, leaves = Captured(), list[torch.device](), list[Leaf]()
+    copied_from = set[torch.device]()
 
     def copy_of(value: Any) -> Any:
         captured.nbytes += value.nbytes
@@ -69,9 +70,13 @@ def capture(
             if leaf.card is not None and pack and not cards:
                 cards.append(leaf.card)
             if leaf.card is not None and not (pack and leaf.card == cards[0]):  # a unit is packed on one card
+                open_device(leaf.card).check_format(leaf.source)
+                copied_from.add(leaf.card)
                 leaf.source, leaf.card = tensor_bytes(leaf.source).cpu(), None
             elif snapshot is not None:
                 leaf.source = copy_of(leaf.source)
+    for card in copied_from:
+        d2h.confirm(card)
     captured.fences = {card: open_device(card).record() for card in set(cards)}
     return captured
 
