@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import secrets
@@ -72,6 +71,7 @@ def verify_paths(cards: Sequence[Device], fabric: str | None, deadline_s: float,
 
     with _engine(EngineOptions.parse(memory="512MiB")) as started:
         run(_checks(cards), started.address)
+        run(_plugin_checks(cards, say), started.address)
     if fabric is not None:
         network = {"token": secrets.token_hex(16), "fabric": fabric}
         with _engine(EngineOptions.parse(memory="256MiB", listen="tcp://127.0.0.1:0", **network)) as started:
@@ -112,13 +112,27 @@ def _checks(devices: Sequence[Device]) -> Iterator[Check]:
         if devices[0].vendor.has_task_queue:
             yield Check("format", f"a put of FRACTAL_NZ from {owner}", [(trials.refuse_private_format, owner)])
             yield Check("failure", f"an op that fails to launch on {owner}", [(trials.fail_an_op, owner)])
+
+
+def _plugin_checks(devices: Sequence[Device], say: Callable[..., None]) -> Iterator[Check]:
+    """One for each route that a plug-in offers to serve. Of one that serves none, it says why."""
+    cards = list(map(str, devices))
     targets = ["cpu", *cards[:1]]
     routes = [("dram", "cpu", target) for target in targets] + [("hbm", card, card) for card in cards[:1]]
-    for name, (tier, source, target) in itertools.product(plugins(), routes):
-        with contextlib.suppress(PathError), contextlib.closing(Router([name])) as router:
-            route = Route(tier, torch.device(target), 2 * MiB, "card" if tier == "hbm" else "host")
-            if router.offer(name, route).cost_s is not None:
-                yield _trip(name, Trip(name, source, target, hbm=tier == "hbm"))
+    for name in plugins():
+        refusals = []
+        try:
+            with contextlib.closing(Router([name])) as router:
+                for tier, source, target in routes:
+                    route = Route(tier, torch.device(target), 2 * MiB, "card" if tier == "hbm" else "host")
+                    if (offer := router.offer(name, route)).cost_s is None:
+                        refusals.append(offer.reason)
+                    else:
+                        yield _trip(name, Trip(name, source, target, hbm=tier == "hbm"))
+        except PathError:
+            say(f"  {name:<14} not checked, since it cannot be loaded")
+        if len(refusals) == len(routes):
+            say(f"  {name:<14} not checked, since it offers no route here ({'; '.join(dict.fromkeys(refusals))})")
 
 
 def _run(roles: list[Role], place: Place, deadline_s: float) -> tuple[bool, str]:

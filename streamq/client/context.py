@@ -25,6 +25,7 @@ class Context:
     def release(self) -> None:
         """Blocking, if a card was used."""
         try:
+            self.reader.closing.set_result(None)
             self.reader.threads.shutdown()
             self.packer.close()
         finally:

@@ -127,5 +127,5 @@ class PathDriver(Protocol):
 
         After raising, touch the target no more: another driver takes over, or another batch. Moves overlap. If this is
         an `async def`, they all run on one asyncio loop of streamq's, and one is cancelled when its batch is no longer
-        wanted. Otherwise several threads may call it at once, and a move to a card is never on an event loop.
+        wanted. Otherwise several threads of streamq's may call it at once, never on an event loop.
         """

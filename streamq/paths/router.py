@@ -72,6 +72,16 @@ def _check_source(route: Route, copies: Sequence[Copy]) -> None:
         check_owners(copies)
 
 
+def _contained(move: Callable[[], T]) -> T:
+    """A `SystemExit`, or asyncio's `CancelledError`, is the driver's failure, and must not end the reader's thread."""
+    try:
+        return move()
+    except BaseException as error:
+        if isinstance(error, Exception):
+            raise
+        raise RuntimeError(f"it raised {error!r}") from error
+
+
 class Router:
     def __init__(self, paths: Sequence[str] | None = None, fabric: Spec | None = None) -> None:
         known = [*_BUILT_IN, *plugins(), *(["fabric"] if fabric else [])]
@@ -93,14 +103,14 @@ class Router:
         self._lock = threading.Lock()
 
     def move(self, route: Route, copies: Sequence[Copy], target: Target, alone: bool = True) -> Steps[Choice]:
-        """If it is `alone`, this thread has nothing else to do, and a blocking driver runs in it."""
+        """If it is `alone`, this thread has nothing else to do, and a built-in blocking driver runs in it."""
         offers = {name: self.offer(name, route) for name in self._bidders(route)}
         setbacks = self._setbacks() if self._failures else {}
         ranked = sorted([(name in setbacks, cost, name) for name, (cost, _) in offers.items() if cost is not None])
         for _, _, name in ranked:
             _check_source(route, copies)
             try:
-                how = yield from self._run(self.drivers[name], copies, target, alone)
+                how = yield from self._run(self.drivers[name], copies, target, alone and name not in plugins())
             except (Unreachable, DeviceFailed):  # the holder's connection is gone, or the card: no path can do better
                 raise
             except Declined as error:
@@ -174,8 +184,10 @@ class Router:
             return (yield from self._on_loop(move))
         if alone:
             return move()
-        future = self._threads.submit(move)
-        return (yield from outcome(future, future.cancel))
+        future = self._threads.submit(_contained, move)
+        how = yield from outcome(future, future.cancel)
+        # A decorator can make an `async def` look like a plain function. Its bytes have yet to move.
+        return (yield from self._on_loop(lambda: how)) if inspect.isawaitable(how) else how
 
     def _on_loop(self, call: Callable[[], Any]) -> Steps[object]:
         with self._lock:
@@ -184,6 +196,7 @@ class Router:
 
     def offer(self, name: str, route: Route) -> Offer:
         try:
-            return self.drivers[name].offer(route)
+            cost_s, reason = self.drivers[name].offer(route)
+            return Offer(None if cost_s is None else float(cost_s), str(reason))
         except Exception as error:  # noqa: BLE001 - a plug-in may raise anything
             return Offer(None, f"its offer failed: {error!r}")

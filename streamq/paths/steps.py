@@ -36,12 +36,12 @@ def pause(waits: Waits, *more: Future[Any] | float) -> None:
         time.sleep(pause_s or 0)
 
 
-def finish(steps: Steps[T], stop: Future[None] | None = None) -> T:
-    """Blocking. Once `stop` is done, it cancels the steps and raises `CancelledError`."""
+def finish(steps: Steps[T], *stops: Future[None]) -> T:
+    """Blocking. Once one of `stops` is done, it cancels the steps and raises `CancelledError`."""
     try:
-        while stop is None or not stop.done():
+        while not any(map(Future.done, stops)):
             waits = next(steps)
-            pause(waits, *([stop] if stop and Future in map(type, waits) else []))
+            pause(waits, *(stops if Future in map(type, waits) else ()))
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     finally:
@@ -131,7 +131,10 @@ class DriverLoop:
         tasks: list[asyncio.Task[T]] = []
 
         async def move() -> T:
-            return await call()
+            try:
+                return await call()
+            except (SystemExit, KeyboardInterrupt) as error:  # they would stop the loop, with the other moves on it
+                raise RuntimeError(f"it raised {error!r}") from error
 
         def start() -> None:
             tasks.append(self._loop.create_task(move()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import threading
 from types import SimpleNamespace
 
@@ -90,12 +91,69 @@ async def test_cancelling_a_get_or_closing_a_consumer_ends_the_move_first(throug
         assert driver.log == ["stopped"] * 2
 
 
-async def test_an_async_driver_that_fails_gives_way(through):
+async def test_a_plain_move_that_returns_an_awaitable_has_landed_only_once_that_has(through):
+    class Decorated(Gated):
+        def move(self, copies, target):
+            return super().move(copies, target)
+
+    async with through(driver := Decorated()) as stream:
+        await fill(stream, "cpu", ["k"])
+        get = asyncio.ensure_future(stream.get(["k"]))
+        await support.eventually(lambda: driver.gates or get.done())
+        assert not get.done()
+        driver.gates[0].set()
+        assert_payloads(await get, ["k"])
+
+
+async def test_closing_the_client_cancels_the_move_of_a_get(through):
+    async with through(driver := Gated()) as stream:
+        await fill(stream, "cpu", ["k"])
+        get = asyncio.ensure_future(stream.get(["k"]))
+        await support.eventually(lambda: driver.gates)
+    assert driver.log == ["stopped", "closed"]
+    with pytest.raises(streamq.EngineUnavailable, match="closed"):
+        await get
+
+
+async def test_a_blocking_driver_leaves_the_event_loop_free(through):
+    async with through(driver := Blocking()) as stream:
+        await fill(stream, "cpu", ["k"])
+        get = asyncio.ensure_future(stream.get(["k"]))
+        await support.eventually(lambda: driver.gates)
+        driver.gates[0].set()
+        assert paths_of(await get) == {"gated"}
+
+
+def test_ctrl_c_in_a_blocking_get_ends_the_move_first(shared_address, monkeypatch):
+    class Interrupting(Gated):
+        async def move(self, copies, target):
+            asyncio.get_running_loop().call_later(0.02, signal.pthread_kill, main, signal.SIGINT)
+            await super().move(copies, target)
+
+    driver, main = Interrupting(), threading.get_ident()
+    monkeypatch.setattr(router, "plugins", lambda: {"gated": SimpleNamespace(load=lambda: lambda: driver)})
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        sq = stack.enter_context(streamq.sync.connect(shared_address))
+        stack.callback(sq.delete_stream, "interrupted-get")
+        (stream := sq.stream("interrupted-get")).put("k", {"x": support.payload("k")})
+        with pytest.raises(KeyboardInterrupt):
+            stream.get(["k"], into=slot_on("cpu"))
+        assert driver.log == ["stopped"]
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_a_driver_that_fails_gives_way(through, error, blocking):
     class Failing(Gated):
         async def move(self, copies, target):
-            raise OSError("link down")
+            raise error("link down")
 
-    async with through(Failing()) as stream:
+    class FailingInAThread(Gated):
+        def move(self, copies, target):
+            raise error("link down")
+
+    async with through(FailingInAThread() if blocking else Failing()) as stream:
         await fill(stream, "cpu", ["k"])
         assert_payloads(batch := await stream.get(["k"]), ["k"])
         assert paths_of(batch) == {"shm"} and "link down" in batch.paths[0].reason

@@ -81,16 +81,19 @@ class Idle:
     move = lambda *_: None
 class Crashing(Idle):
     move = lambda *_: os._exit(1)
+class Mute(Idle):
+    offer = lambda *_: None
 """
 
 
 def test_doctor_with_no_card_checks_plug_ins_and_notices_wrong_bytes_and_crashes(tmp_path):
     (tmp_path / "bad.py").write_text(PLUG_INS)
-    entries = "idle = bad:Idle", "crashing = bad:Crashing", "broken = absent:Driver"
+    entries = "idle = bad:Idle", "crashing = bad:Crashing", "broken = absent:Driver", "mute = bad:Mute"
     install(tmp_path, *entries, "striped = streamq_striped:StripedPath")
     done = verify(tmp_path, folders=[tmp_path, EXAMPLES / "custom_path"], env=NO_CARDS)
     assert re.search(r"npu +none.*\n +remedy: .*install CANN", done.stdout) and "need a device" in done.stdout
     assert re.search(r"broken .*cannot be loaded.*\n +remedy: repair or uninstall", done.stdout)
+    assert re.search(r"broken +not checked.*\n(.*\n)* +mute +not checked.*its offer failed", done.stdout)
     assert dict(outcomes(done.stdout)) == {"idle": "FAILED", "crashing": "FAILED", "shm": "ok", "striped": "ok"}
     assert done.returncode == 1 and "WRONG BYTES" in done.stdout and "its process died" in done.stdout
 

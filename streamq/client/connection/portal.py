@@ -32,7 +32,7 @@ class Portal:
         future = self._submit(coroutine)
         if not may_block(self._thread):
             raise cannot_block()
-        return self._result(future)
+        return self._result(future, coroutine)
 
     @contextlib.contextmanager
     def enter(self, manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -90,22 +90,28 @@ class Portal:
         coroutine.close()
         raise EngineUnavailable("this client is closed")
 
-    def _result(self, future: Future[T]) -> T:
+    def _result(self, future: Future[T], coroutine: object) -> T:
         try:
             return future.result()
         except BaseException:
             if future.cancel():  # Ctrl-C: wait until the loop has let go of the caller's tensors
-                self.call(asyncio.sleep(0))
+                self.call(_unwound(coroutine))
             raise
 
     def _leave(self, manager: contextlib.AbstractAsyncContextManager[Any], error: Exception | None) -> None:
         self._entered.discard(manager)
         if sys.is_finalizing() or (error is not None and not self._open):
             return  # the engine takes back all that a connection had
-        future = self._submit(manager.__aexit__(None if error is None else type(error), error, None))
+        future = self._submit(leaving := manager.__aexit__(None if error is None else type(error), error, None))
         patience = closing_patience(self._thread)
         if patience is None or wait([future], patience).done:
-            self._result(future)
+            self._result(future, leaving)
+
+
+async def _unwound(coroutine: object) -> None:
+    """A cancelled call goes on until the threads and drivers that it began have stopped."""
+    if tasks := [task for task in asyncio.all_tasks() if task.get_coro() is coroutine]:
+        await asyncio.wait(tasks)
 
 
 class _Interrupted(Exception):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from streamq.client.read.from_nodes import Grants, open_ahead
 from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
-from streamq.errors import StreamqError, UsageError
+from streamq.errors import EngineUnavailable, StreamqError, UsageError
 from streamq.paths.steps import Steps, finish
 from streamq.protocol import messages as p
 from streamq.units.copying import ON_LOOP_BYTES_MAX
@@ -54,7 +54,11 @@ async def _landed(reader: Reader, steps: Steps[Contents], blocks: bool) -> Conte
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
     stop: Future[None] = Future()
-    return await in_thread(reader.threads, partial(finish, steps, stop), partial(stop.set_result, None))
+    landing = partial(finish, steps, stop, reader.closing)
+    try:
+        return await in_thread(reader.threads, landing, partial(stop.set_result, None))
+    except CancelledError:  # not asyncio's
+        raise EngineUnavailable("this client was closed while the batch was landing") from None
 
 
 async def read(

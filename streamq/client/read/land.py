@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -106,6 +106,7 @@ class Reader:
         self.codec = codec
         self.pool = HostPool()
         self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
+        self.closing: Future[None] = Future()  # once it is done, the gets in those threads are cancelled
         self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 
     def land(
