@@ -98,11 +98,9 @@ def _for_parser(name: str, column: Any, rows: int) -> Any:
 
 
 def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return host_copy(value)
     if type(value) is list and any(isinstance(row, torch.Tensor) for row in value):
         return list(map(_copied, value))
-    return CODEC.decode(CODEC.encode(value))
+    return host_copy(value)
 
 
 def _is_nested(column: Any) -> bool:

@@ -29,10 +29,15 @@ def captured(values: dict[str, Any], *, columns: bool) -> dict[str, Any]:
     return capture(values, CODEC, columns=columns) if cards_in_use() else values
 
 
-def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    copy = tensor.detach().to("cpu", copy=True)
-    if not tensor.is_cpu:
-        d2h.confirm(tensor.device)
+def host_copy(value: Any) -> Any:
+    """A copy with its tensors in host memory. Call it in the thread that made them."""
+    if not isinstance(value, torch.Tensor):
+        if cards_in_use():
+            capture({"value": value}, CODEC, pack=False)  # for its checks
+        return CODEC.decode(CODEC.encode(value))
+    copy = value.detach().to("cpu", copy=True)
+    if not value.is_cpu:
+        d2h.confirm(value.device)
     return copy
 
 

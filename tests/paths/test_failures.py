@@ -12,6 +12,7 @@ import torch
 import streamq
 from streamq.devices import cards_in_use, open_device
 from streamq.devices.device import PATIENCE_S
+from streamq.inner.columns import host_copy
 from tests import standin, support
 from tests.paths.helpers import assert_payloads, fill, names, paths_of, slot_on
 from tests.standin.task_queue import ERROR
@@ -165,6 +166,9 @@ async def test_a_tensor_that_goes_through_the_host_is_checked_too(npu, client, s
         with pytest.raises(streamq.DeviceError, match="an earlier op has failed"):
             await put_through_the_host(stream, how, value + 1)
         assert await stored(client, stream) == 0
+        for parsed in (value, {"inner": value}):  # as for the drop-in's parsers and updates
+            with pytest.raises(streamq.DeviceError, match="an earlier op has failed"):
+                host_copy(parsed)
 
 
 def test_a_blocking_reservation_reads_after_its_callers_stream(runtime, shared_address):

@@ -15,6 +15,7 @@ from streamq.compat.transfer_queue.kv import Refused, key_list, name_list
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.errors import SampleNotFound, UsageError, name_some
 from streamq.inner import linking
+from streamq.inner.columns import cards_in_use
 from streamq.inner.jobs import PUBLIC
 from streamq.inner.tables import Described, Tables
 
@@ -97,6 +98,8 @@ def _kv_batch_update(
 def _update(keys: list[str], partition: str, new: dict[str, list[Any]], merge: Merge, final: bool) -> Job[KVBatchMeta]:
     if not new or not callable(merge):
         raise TypeError("an update needs at least one field, and a merge_fn that can be called")
+    if cards_in_use():  # only this thread's stream is behind the work that makes its tensors
+        new = copied_rows(new)
 
     def merged(stored: linking.Stored) -> dict[str, Any]:
         columns = copied_rows(new)  # `merge` may change them, and may be called again
