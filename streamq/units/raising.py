@@ -161,12 +161,12 @@ class Raising:
                 return NonTensorData(data=rows, batch_size=[])
             return NonTensorStack(*[stacked(row, depth - 1) for row in _listed(rows)])
 
-        wrappers: list[Callable[..., Any]] = [
-            lambda item: item,
-            lambda item, own=size: NonTensorData(data=item, batch_size=own),
-            lambda item, own=size: stacked(item, len(own)),
-        ]
-        source = {name: wrappers[wrapped](item, *own) for name, item, wrapped, *own in map(_listed, _listed(items))}
+        def wrap(item: Any, wrapped: int, own: list[int] = size) -> Any:
+            if wrapped == 1:
+                return NonTensorData(data=item, batch_size=own)
+            return stacked(item, len(own)) if wrapped else item
+
+        source = {name: wrap(*rest) for name, *rest in map(_listed, _listed(items))}
         return TensorDict(source, size, "cpu" if has_device else None, names if any(_listed(names)) else None)
 
     def _unpickle(self, data: memoryview) -> Any:

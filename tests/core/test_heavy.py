@@ -14,6 +14,7 @@ import streamq
 from streamq.errors import CapacityError, SchemaError
 from streamq.paths import shm
 from streamq.units import leaves, pack
+from streamq.units.format import layout_of
 
 KiB, MiB = 1 << 10, 1 << 20
 
@@ -288,3 +289,11 @@ async def test_a_put_may_have_one_value_that_was_freed_and_one_that_is_new(strea
     await asyncio.wait_for(stream.put("b", {"x": old, "y": new}), 60)
     batch = await stream.get(["b"])
     assert torch.equal(batch["x"][0], old) and torch.equal(batch["y"][0], new)
+
+
+async def test_a_strided_tensor_is_put_once_its_layout_has_left_the_cache(stream):
+    strided = torch.arange(10)[::2]
+    for key in "ab":
+        await stream.put(key, {"x": strided})
+        layout_of.cache_clear()
+    assert torch.equal((await stream.get(["b"]))["x"][0], strided)
