@@ -81,7 +81,7 @@ async def test_neighbouring_columns_are_one_entry_and_scattered_rows_never_overf
     assert list(map(len, watch.calls)) == [1]
 
     watch.calls.clear()
-    keys, rows = [str(row) for row in range(4500)], torch.randn(4500, 64)
+    keys, rows = [str(row) for row in range(4500)], torch.randn(4500, 128)
     await writer.put_many(keys, {"x": rows})
     keys.reverse()
     asked = [keys, *(keys[start : start + 600] for start in range(6))]
