@@ -544,6 +544,7 @@ class Consume(Call):
     vendor: str | None = None
     resumed: Resumed | None = None
     node: int | None = None  # set by the engine: the one whose memory the consumer shares
+    catalog: str = ""  # that its client knew the stream in
 
 
 class Want(Message):

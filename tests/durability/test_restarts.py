@@ -154,6 +154,17 @@ async def test_a_stream_that_was_not_durable_says_so(server, sq):
     await check_rows(stream, await fill(await sq.stream("s"), 2))
 
 
+async def test_a_consumer_that_opens_while_the_engine_is_away_waits_for_it(server, sq):
+    stream, wiped = await sq.stream("s", durable=True), await sq.stream("wiped")
+    keys = await fill(stream, 2, KiB)
+    await stream.finish()
+    server.kill()
+    calls = drain(stream), drain(wiped), asyncio.to_thread(server.start)
+    got, error, _ = await asyncio.gather(*calls, return_exceptions=True)
+    assert got == keys
+    assert isinstance(error, streamq.EngineUnavailable) and "not durable" in str(error)
+
+
 async def test_an_engine_that_stays_away_fails_the_calls_that_wait(server):
     async with streamq.connect(server.address, engine_timeout=1) as sq:
         stream = await sq.stream("s", durable=True)

@@ -109,10 +109,11 @@ def open_cursor(
     def start(before: ConsumerState | None) -> ConsumerState:
         channel.check_open()
         request.stream_id = request.stream_id or channel.opened.id
+        request.catalog = request.catalog or channel.link.welcome.catalog
         claim = into._claim() if into else Claim([], card) if card else None
         state = ConsumerState(claim, before)
         Prefetcher(state, partial(reader.land_beside_others, copy=copy, layouts=layouts, wanted=wanted)).start(
-            channel.link.endpoint, request, claim
+            channel.link, request, claim
         )
         return state
 

@@ -39,16 +39,17 @@ class Prefetcher:
         self._recovery = Recovery()
         self._queue: deque[_Landing | p.Notice] = deque()
 
-    def start(self, endpoint: Endpoint, request: p.Consume, claim: Claim | None) -> None:
-        arguments = (endpoint, request, claim and claim.predecessor)
+    def start(self, beside: Link, request: p.Consume, claim: Claim | None) -> None:
+        """`beside` is the client's own link."""
+        arguments = (beside.endpoint, beside.welcome.may_restart, request, claim and claim.predecessor)
         threading.Thread(target=self._run, args=arguments, name=PREFETCHER, daemon=True).start()
 
-    def _run(self, endpoint: Endpoint, request: p.Consume, predecessor: Future[None] | None) -> None:
+    def _run(self, endpoint: Endpoint, may_restart: bool, request: p.Consume, predecessor: Future[None] | None) -> None:
         state = self._state
         try:
             if predecessor is not None:
                 predecessor.result()
-            link = reconnect(endpoint, lambda: state.closing) if state.resumed else Link(endpoint)
+            link = self._connect(endpoint, may_restart)
             with contextlib.closing(link):
                 state.connected(link, request)
                 self._serve(link)
@@ -58,6 +59,15 @@ class Prefetcher:
             state.end(error, may_resume=paused or (isinstance(error, Disconnected) and link.welcome.may_restart))
         else:
             state.end(EngineUnavailable("this consumer is closed"), may_resume=False)
+
+    def _connect(self, endpoint: Endpoint, may_restart: bool) -> Link:
+        if not self._state.resumed:
+            try:
+                return Link(endpoint)
+            except EngineUnavailable as error:  # one that is merely silent has had its time
+                if not (may_restart and isinstance(error.__cause__, ConnectionError | FileNotFoundError)):
+                    raise
+        return reconnect(endpoint, lambda: self._state.closing)
 
     def _serve(self, link: Link) -> None:
         state, patience_s = self._state, ANSWER_PATIENCE_S

@@ -528,7 +528,9 @@ class Catalog:
 
     def _take_seat(self, peer: int, request: p.Consume) -> Work[str | None]:
         known, resumed = self.streams.get(request.stream), request.resumed
-        if resumed is not None and resumed.catalog != self.id and not (known and known.durable):
+        is_gone = known is None or known.id != request.stream_id
+        restarted = resumed.catalog != self.id if resumed else is_gone and request.catalog not in ("", self.id)
+        if restarted and not (known and known.durable):
             raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
         stream, options = self.stream(request.stream, request.stream_id), checked(request.options)
         if options.task not in stream.tasks:  # try it on a task of no stream first, so that a refusal declares none
