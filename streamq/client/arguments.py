@@ -30,6 +30,8 @@ def check_name(name: object, what: str) -> str:
     if isinstance(name, str) and 0 < len(name) <= NAME_CHARS_MAX and is_utf8(name):
         return name if type(name) is str else str.__str__(name)
     remedy = "" if isinstance(name, str | bytes | None) else f": give str({what.split()[-1]})"
+    if isinstance(name, tuple) and what == "field name":
+        remedy = ": name the whole field, since only get() and consume() take a path into a dict"
     raise SchemaError(
         f"a {what} must be a string of 1 to {NAME_CHARS_MAX} Unicode characters, not {name!r:.80}{remedy}"
     )

@@ -251,3 +251,15 @@ def test_a_partition_of_the_drop_in_is_replayed_as_it_was(shared_address, tmp_pa
         assert repr(read()) == repr(before)
     finally:
         tq.close()
+
+
+async def test_an_import_says_that_it_brings_dropped_samples_back(sq, stream, other, tmp_path, caplog):
+    source = await sq.stream(f"{stream.name}-source", tasks=["train"], keep_last=2)
+    await source.put_many(["kept", "filtered"], {"mm": [{"n": 0}, {"n": 1}]})
+    await source.drop(["filtered"])
+    with pytest.raises(streamq.SchemaError, match="take a path into a dict"):
+        await source.export(tmp_path / "a.parquet", [("mm", "n")])
+    await source.export(tmp_path / "a.parquet")
+    await sq.delete_stream(source.name)
+    assert await stream.import_from(tmp_path / "a.parquet", skip_dropped=True) == 1 and not caplog.text
+    assert await other.import_from(tmp_path / "a.parquet") == 2 and "1 of the imported samples" in caplog.text

@@ -87,7 +87,7 @@ async def import_into(
     skip_dropped: bool,
     progress: Progress | None,
 ) -> int:
-    count = done = 0
+    count = done = revived = 0
     with ThreadPoolExecutor(1, "streamq-import") as thread:
         files, total, _ = await in_thread(thread, lambda: survey(path))
         source = _read(files, columns, allow_pickle)
@@ -96,15 +96,23 @@ async def import_into(
             while True:
                 await wait_for(ahead, None)
                 if (samples := ahead.result()) is None:
-                    return count
+                    break
                 ahead = thread.submit(next, source, None)
                 rows = [row for row, dropped in enumerate(samples.dropped) if not (dropped and skip_dropped)]
                 await _put(stream, samples, rows, max(len(samples.keys) * unit_bytes // max(samples.nbytes, 1), 1))
                 count, done = count + len(rows), done + len(samples.keys)
+                revived += sum(1 for row in rows if samples.dropped[row] and samples.failures[row] is None)
                 if progress is not None:
                     progress(done, total)
         finally:
             await outlast(thread.submit(source.close))
+    if revived:
+        _log.warning(
+            "%d of the imported samples had been dropped or deleted, and a task will now get them or wait for them: "
+            "--skip-dropped, or skip_dropped=True, leaves them out",
+            revived,
+        )
+    return count
 
 
 async def _put(stream: Any, samples: Samples, rows: list[int], most: int) -> None:
