@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -125,7 +126,15 @@ class Client:
         """Write a snapshot of `streams`, or of all, to a directory. It replaces an older one atomically."""
         request = p.Checkpoint(0, absolute_path(path, "path"), _chosen(streams))
         await self._flush()
-        await self._channel.call(request)
+        await self._checkpoint(request)
+
+    async def _checkpoint(self, request: p.Checkpoint) -> None:
+        if lacking := await self._channel.call(request):
+            _log.warning(
+                "the checkpoint at %r lacks samples of stream %s that are lost: `streamq inspect` names them",
+                os.fsdecode(request.path),
+                name_some(lacking),
+            )
 
     async def restore(self, path: Directory, *, streams: Iterable[str] | None = None) -> None:
         """Replace `streams`, or those of a checkpoint that are this job's, all or none."""

@@ -209,7 +209,7 @@ class Tables:
         await (await self.open(table)).delete(keys, fields)
 
     async def checkpoint(self, path: Directory) -> None:
-        await self._channel.call(p.Checkpoint(0, absolute_path(path, "path"), job=self._job))
+        await self.client._checkpoint(p.Checkpoint(0, absolute_path(path, "path"), job=self._job))
 
     async def restore(self, path: Directory) -> None:
         """Tables that the checkpoint lacks are emptied in the same step."""

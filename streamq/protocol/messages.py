@@ -445,6 +445,8 @@ class Suspect(Call):
 
 
 class Checkpoint(Call):
+    """Answered with the names of the streams that have lost units, which it therefore lacks."""
+
     path: bytes
     streams: Keys | None = None
     job: Name | None = None  # or else this job's loose streams

@@ -14,7 +14,7 @@ from tests.support import drain, fill, payload
 
 async def test_two_stores_hand_over_everything_at_once_while_they_are_read_and_written(cluster):
     head, a, b = await cluster.start(memory="4MiB", spill_dir=True, data_dir=True)
-    spare = await cluster.launch(bare := cluster.hosts[3], join=cluster.address, memory="8MiB").ready()
+    spare = await cluster.launch(bare := cluster.hosts[3], join=cluster.address, memory="32MiB").ready()
     kinds = {"plain": {}, "durable": {"durable": True}, "twice": {"replicas": 2}}
     keys, readers = {}, {}
     for name, options in kinds.items():
@@ -61,6 +61,25 @@ async def test_two_stores_hand_over_everything_at_once_while_they_are_read_and_w
     assert checked(await readers["twice"].get(keys["twice"])) == keys["twice"]
     await head.restart()
     assert checked(await readers["durable"].get(keys["durable"])) == keys["durable"]
+
+
+async def test_a_store_keeps_its_replicas_until_there_is_room_to_make_them_again(cluster):
+    head, a, b = await cluster.start(catalog={"memory": "4MiB"}, drain_timeout=120, rejoin_timeout=0)
+    (ballast,) = await cluster.streams(head.host, keep=True)
+    heavy = await fill(ballast, 12, 256 * KiB)
+    writer, reader = await cluster.streams(a.host, head.host, replicas=2, keep=True)
+    keys = await fill(writer, 4, 256 * KiB)
+    a.process.send_signal(signal.SIGTERM)
+
+    async def has_begun():
+        return a.process.poll() is not None or await cluster.counter("draining_nodes")
+
+    await support.eventually(has_begun)
+    assert await cluster.counter("units_short_of_replicas") == 0
+    await ballast.delete(heavy)
+    assert await a.ended() == 0
+    b.kill()
+    assert checked(await reader.get(keys)) == keys
 
 
 async def test_with_too_little_room_a_store_waits_for_readers_or_says_what_it_left(cluster):

@@ -15,7 +15,7 @@ from tests.support import drain, fill
 from tests.tiers.helpers import files_in, flip_byte
 
 
-async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(cluster):
+async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(cluster, caplog):
     _, a, b = await cluster.start(rejoin_timeout=0.5)
     doomed, safe, reader = await cluster.streams(a.host, b.host, cluster.hosts[3], tasks=["default"])
     gone, kept = await fill(doomed, 6, 256 * KiB, "gone"), await fill(safe, 6, 256 * KiB, "kept")
@@ -26,6 +26,8 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
         with pytest.raises(streamq.SampleLost, match="node that was lost") as caught:
             await reader.get(["gone1", "kept1"])
         assert list(caught.value.keys) == ["gone1"]
+        await (await cluster.connect(b.host)).checkpoint(cluster.directory / "saved")
+        assert f"lacks samples of stream {safe.name!r}" in caplog.text
         kept += await fill(safe, 2, prefix="late")
         await safe.finish()
         assert await consume_all(reader) == (kept, gone)

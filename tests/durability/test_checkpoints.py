@@ -70,6 +70,7 @@ async def test_a_checkpoint_during_puts_and_deletes_is_one_moment(start, tmp_pat
     for _ in range(6):
         await sq.checkpoint(tmp_path / "saved")
         await other.restore(tmp_path / "saved")
+        assert (await other.stats())["streams"]["s"]["bytes_put"] >= rows * 32 * KiB
         await (copy := await other.stream("s")).finish()
         numbers = [int(key[1:]) for key in await drain(copy)]
         assert len(numbers) in (rows, rows + 1) and numbers == list(range(numbers[0], numbers[-1] + 1))

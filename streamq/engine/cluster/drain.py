@@ -45,11 +45,14 @@ class Drains:
             started = time.monotonic()
             only = [unit for unit in units if not self._roster.staying(unit)]
             for some in only, [unit for unit in units if self._roster.staying(unit)]:
+                if may_copy := not self._stranded(member):
+                    member.emptied = True
+                may_copy |= some is only
                 budget_bytes = min(other.node.budget_bytes for other in self._roster.members.values())
                 work = unit_groups(some, min(GROUP_BYTES_MAX, budget_bytes // (4 * _MOVERS)))
                 async with anyio.create_task_group() as movers:
                     for _ in range(_MOVERS):
-                        movers.start_soon(self._move_all, work, member)
+                        movers.start_soon(self._move_all, work, member, may_copy)
             if len(self.needed(member)) >= len(units) and not self._give_way():
                 await anyio.sleep(_REST_S + min(time.monotonic() - started, _PATIENCE_S))
         member.emptied = True
@@ -67,23 +70,26 @@ class Drains:
 
     def leftovers(self, member: Member) -> str | None:
         """What no other node has, in words."""
-        if not (units := [unit for unit in member.units.values() if unit.live and not self._roster.staying(unit)]):
+        if not (units := self._stranded(member)):
             return None
         streams = [name for name, s in self._catalog.streams.items() if any(map(s.table.units.__contains__, units))]
         size, saved = format_size(sum(unit.nbytes for unit in units)), sum(unit.place is not None for unit in units)
         durable = f". Of those, {saved} are still in its data_dir" * bool(saved)
         return f"{len(units)} units ({size}) of stream {name_some(streams)}, as {member.obstacle}{durable}"
 
+    def _stranded(self, member: Member) -> list[Unit]:
+        return [unit for unit in member.units.values() if unit.live and not self._roster.staying(unit)]
+
     def _leaving_holder(self, units: Sequence[Unit]) -> Member | None:
         holders = (self._roster.members[number] for unit in units for number in unit.nodes)
         return next((member for member in holders if member.draining), None)
 
-    async def _move_all(self, work: Iterator[list[Unit]], member: Member) -> None:
+    async def _move_all(self, work: Iterator[list[Unit]], member: Member, may_copy: bool) -> None:
         for group in work:
-            await self._move([unit for unit in group if unit.live or unit in self._roster.holds], member)
+            await self._move([unit for unit in group if unit.live or unit in self._roster.holds], member, may_copy)
 
-    async def _move(self, units: list[Unit], member: Member) -> None:
-        """Give them as many copies elsewhere as there is room for, and drop the member's if there is one."""
+    async def _move(self, units: list[Unit], member: Member, may_copy: bool = True) -> None:
+        """Give them as many copies elsewhere as there is room for, and drop the member's if those are enough."""
         roster, replication = self._roster, self._replication
         units = [unit for unit in units if unit.id in member.units and unit not in replication.moving]
         twice = [stream.table.units for stream in self._catalog.streams.values() if stream.is_replicated]
@@ -91,7 +97,8 @@ class Drains:
         obstacle = _NO_ROOM
         with replication.busy(units):
             for target in self._targets(any(unit.place is not None for unit in units)):
-                if not (short := [unit for unit in units if len(roster.staying(unit)) < copies[unit]]):
+                short = [unit for unit in units if len(roster.staying(unit)) < copies[unit]]
+                if not (short and may_copy):
                     break
                 try:
                     await self._copy_what_fits([unit for unit in short if target.number not in unit.nodes], target)
@@ -102,11 +109,13 @@ class Drains:
                 await replication.save([unit for unit in units if unit.place is not None], _PATIENCE_S)
             except StreamqError as error:
                 obstacle = str(error)
+            staying = max(sum(not other.draining for other in roster.members.values()), 1)
             for unit in units:
-                if unit.id in member.units and roster.staying(unit) and (unit.place is None or roster.is_kept(unit)):
+                is_safe = len(roster.staying(unit)) >= min(copies[unit], staying)
+                if unit.id in member.units and is_safe and (unit.place is None or roster.is_kept(unit)):
                     roster.remove_copy(unit, member)
                     roster.changed |= len(unit.nodes) < copies.pop(unit)
-        if copies:
+        if copies and may_copy:
             member.obstacle = obstacle
 
     async def _copy_what_fits(self, units: list[Unit], target: Member) -> None:

@@ -61,8 +61,8 @@ class Member:
     process: str = ""
     seats: frozenset[object] = frozenset()  # what tells a process that is started in its place
     draining: bool = False
-    emptied: bool = False  # by its drain
-    obstacle: str = "its drain has not had the time"
+    emptied: bool = False  # by its drain, of what no other node has
+    obstacle: str = "it is still handing over its units"
 
 
 class Roster:

@@ -52,16 +52,17 @@ class Checkpoints:
         self._lock = asyncio.Lock()
         node.tiers.also_busy.append(self._lock.locked)
 
-    async def write(self, path: str, request: Checkpoint, peer: int) -> None:
+    async def write(self, path: str, request: Checkpoint, peer: int) -> list[str]:
+        """Returns the streams that have units which could not be saved, as they are lost."""
         selection.to_save(request, self._catalog.streams)  # a wrong name is refused before anything is made
         async with self._using(path, "write a checkpoint to", shared=False):
             try:
-                await self._replace(path, request, peer)
+                return await self._replace(path, request, peer)
             except OSError as error:
                 full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if not full or not await off_loop(checkpoint_files.remove_leftovers, path):
                     raise
-                await self._replace(path, request, peer)
+                return await self._replace(path, request, peer)
 
     async def restore(self, path: str, request: Restore, peer: int) -> list[str]:
         """Replace streams, all or none, and return those left to other jobs. The bytes are copied in."""
@@ -116,11 +117,11 @@ class Checkpoints:
             except OSError as error:
                 raise StorageError(f"cannot {verb} {path!r}: {error}") from error
 
-    async def _replace(self, path: str, request: Checkpoint, peer: int) -> None:
+    async def _replace(self, path: str, request: Checkpoint, peer: int) -> list[str]:
         await off_loop(checkpoint_files.begin, path)
         disk, journal = Segments(path, GiB, sync=False, mode=diskio.BY_UMASK), journal_file.JournalFile(path)
         try:
-            await self._write_snapshots(disk, journal, request, peer)
+            lacking = await self._write_snapshots(disk, journal, request, peer)
             await disk.sync()
             await journal.publish()
         finally:
@@ -131,10 +132,11 @@ class Checkpoints:
                     await off_loop(checkpoint_files.abandon, path)
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next one will try again
             await off_loop(checkpoint_files.remove_segments, path, keep=set(disk.all))
+        return lacking
 
     async def _write_snapshots(
         self, disk: Segments, journal: journal_file.JournalFile, request: Checkpoint, peer: int
-    ) -> None:
+    ) -> list[str]:
         with contextlib.ExitStack() as undo:
             space = self._node.inventory.arena.space
             space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
@@ -148,10 +150,14 @@ class Checkpoints:
                     snapshot.units = [unit for unit in snapshot.units if unit not in looked_at]
             units = [unit for snapshot in snapshots for unit in snapshot.units]
             places = await export_units(units, disk, self._node, self._roster, self._replication)
-            for snapshot in snapshots:
-                records = snapshot.records([places.get(unit.id) for unit in snapshot.units])
-                for record in selection.as_saved(records, request.job):
+            lacking = []
+            for stream, snapshot in zip(streams, snapshots, strict=True):
+                saved_at = [places.get(unit.id) for unit in snapshot.units]
+                if not all(saved_at):
+                    lacking.append(stream.name)
+                for record in selection.as_saved(snapshot.records(saved_at), request.job):
                     await journal.append([record], sync=False)
+            return lacking
 
     def _durable_among(self, streams: Sequence[Stream]) -> list[Stream]:
         """A stream is durable after a restore if it was before or in the checkpoint, and there is a data directory."""

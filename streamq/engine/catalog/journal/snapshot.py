@@ -17,6 +17,7 @@ class Snapshot:
     def __init__(self, stream: Stream, *, own: bool = False) -> None:
         table = self._table = stream.table
         self.units = list(table.units)
+        self._put_bytes = {unit: unit.put_bytes for unit in self.units}
         self._samples = list(table.samples.values())
         self._originals = table.watch(self)
         self._claims = table.claims.image(stream.name)
@@ -50,7 +51,7 @@ class Snapshot:
         yield self._head
         for units in slices(self.units):
             index.update({unit: at for at, unit in enumerate(units, len(index))})
-            yield r.Units(name, [_unit_image(unit, places[index[unit]]) for unit in units])
+            yield r.Units(name, [_unit_image(unit, places[index[unit]], self._put_bytes[unit]) for unit in units])
         for samples in slices(self._samples):
             yield r.Samples(name, [_sample_image(self._originals.get(sample, sample), index) for sample in samples])
         yield from self._claims
@@ -59,7 +60,7 @@ class Snapshot:
         self._table.unwatch(self)
 
 
-def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:
+def _unit_image(unit: Unit, place: Place | None, put_bytes: int) -> r.UnitImage:
     return r.UnitImage(
         unit.rows,
         f"{unit.mask:x}",
@@ -68,7 +69,7 @@ def _unit_image(unit: Unit, place: Place | None) -> r.UnitImage:
         unit.measured,
         bytes(unit.lengths or b""),
         unit.digest,
-        unit.put_bytes,
+        put_bytes,
     )
 
 
