@@ -185,3 +185,20 @@ async def test_the_parts_of_a_batch_move_at_once(runtime, client, stream, monkey
             monkeypatch.setattr(DeviceIpcPath, "move", waiting)
             assert_payloads(batch := await stream.get(["k"], into=slot_on(card)), ["k"])
         assert paths_of(batch) == {"ipc", "h2d"}
+
+
+async def test_short_rows_of_many_units_reach_a_card_across_staging_blocks_and_a_plug_in(runtime, through, monkeypatch):
+    class Plain(Gated):
+        def offer(self, route):
+            return Offer(0.0 if route.device.type == "cpu" else None, "")
+
+        def move(self, copies, target):
+            for source, offset, at, nbytes in copies:
+                target.memory[at : at + nbytes] = source.memory[offset : offset + nbytes]
+
+    monkeypatch.setattr("streamq.paths.h2d.STAGING_BYTES", 10_000)
+    async with through(Plain()) as stream:
+        await fill(stream, "cpu", keys := names(20))
+        for device, path in [("cpu", "gated"), (f"{runtime.vendor}:0", "h2d")]:
+            assert_payloads(batch := await stream.get(keys, into=slot_on(device, 1 << 20)), keys)
+            assert paths_of(batch) == {path}
