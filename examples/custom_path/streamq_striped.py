@@ -26,8 +26,8 @@ class StripedPath:
         self._threads = ThreadPoolExecutor(THREADS, "striped")
 
     def offer(self, route: Route) -> Offer:
-        if route.tier != "dram" or route.device.type != "cpu":
-            return Offer(None, "it moves host memory to host memory")
+        if (route.tier, route.distance, route.device.type) != ("dram", "host", "cpu"):
+            return Offer(None, "it moves this host's memory to host memory")
         return Offer(FIXED_S + route.nbytes / BYTES_PER_S, "the batch is in host memory")
 
     async def move(self, copies: Sequence[Copy], target: Target) -> str:

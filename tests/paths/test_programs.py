@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import runpy
 
 import pytest
+import torch
 
 from streamq.devices import list_devices, open_device
 from streamq.devices.collective import obstacle
+from streamq.paths import Route
 from tests import standin, support
 
 EXAMPLES = support.ROOT / "examples"
@@ -108,6 +111,8 @@ def test_the_example_driver_takes_large_batches_only(tmp_path):
     entry = re.search(r'entry-points."streamq.paths"]\n(.*)', project)[1].replace('"', "")
     done = run("-m", "streamq_striped", folders=[install(tmp_path, entry), EXAMPLES / "custom_path"])
     assert re.findall(r"(\w+): (\w+)", done.stdout) == [("small", "shm"), ("large", "striped")]
+    driver = runpy.run_path(str(EXAMPLES / "custom_path/streamq_striped.py"))["StripedPath"]()
+    assert driver.offer(Route("dram", torch.device("cpu"), 1 << 30, "network")).cost_s is None
 
 
 @pytest.mark.parametrize("vendor", ["npu", *REAL])
