@@ -12,7 +12,7 @@ from tests.cluster.rig import KiB, checked, consume_all
 from tests.support import drain, fill, payload
 
 
-async def test_two_stores_hand_over_everything_at_once_while_they_are_read_and_written(cluster):
+async def test_two_stores_hand_over_everything_at_once_while_they_are_read_and_written(cluster, tmp_path):
     head, a, b = await cluster.start(memory="4MiB", spill_dir=True, data_dir=True)
     spare = await cluster.launch(bare := cluster.hosts[3], join=cluster.address, memory="32MiB").ready()
     kinds = {"plain": {}, "durable": {"durable": True}, "twice": {"replicas": 2}}
@@ -55,10 +55,12 @@ async def test_two_stores_hand_over_everything_at_once_while_they_are_read_and_w
     assert list((await readers["plain"].list_tags()).tags) == keys["plain"]
     assert checked(await readers["plain"].get(keys["plain"])) == keys["plain"]
     assert await cluster.counter("last_lost") == [] and "WARNING" not in head.log.read_text()
+    await (sq := await cluster.connect(head.host)).checkpoint(tmp_path / "saved", streams=["plain"])
     await readers["plain"].delete(keys["plain"])
     await cluster.until("units_short_of_replicas", equals=0)
     spare.kill()
     assert checked(await readers["twice"].get(keys["twice"])) == keys["twice"]
+    await asyncio.wait_for(sq.restore(tmp_path / "saved"), 60)  # it spills, with no wait for other stores to come
     await head.restart()
     assert checked(await readers["durable"].get(keys["durable"])) == keys["durable"]
 

@@ -81,7 +81,7 @@ class Import:
             nbytes = diskio.cover(places_of(group))[1]
             disk = spill.segments if spill.disk_bytes + nbytes <= spill.restore_limit_bytes else None
             ceiling = inventory.budget_bytes // 2 if disk else inventory.budget_bytes
-            while not (loaded := await self._load(group, ceiling)) and await self._spread():
+            while not (loaded := await self._load(group, ceiling)) and await self._spread(wait=disk is None):
                 pass
             if loaded:
                 self._loaded += group
@@ -103,12 +103,12 @@ class Import:
                 self._inventory.set_place(copy, None)
             return True
 
-    async def _spread(self) -> bool:
-        """Make room by moving what has been restored so far to other nodes."""
+    async def _spread(self, *, wait: bool) -> bool:
+        """Make room by moving what has been restored so far to other nodes. It may `wait` for one that is due."""
         while self._loaded and self._loaded[0].offset == NOWHERE:
             self._loaded.popleft()
         while not await self._replication.relieve(CATALOG_NODE, [copy.id for copy in self._loaded]):
-            if not await self._roster.absences.vacancy_filled():
+            if not (wait and await self._roster.absences.vacancy_filled()):
                 return False
         return True
 
