@@ -23,11 +23,14 @@ from fuzz.targets.engines import Client, engine_here, scratch
 from streamq.engine.cluster.listener import AcceptedTunnel
 from streamq.engine.cluster.stores import StoreLink, Stores
 from streamq.engine.engine import Engine
+from streamq.engine.slices import SLICE, Work
 from streamq.errors import PathError, StreamqError
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 
-Action = Literal["join", "put", "copy", "delete", "hear", "cut", "forsake", "echo", "kill", "damage", "drain", "wait"]
+Action = Literal[
+    "join", "put", "copy", "delete", "hear", "cut", "forsake", "echo", "kill", "damage", "drain", "work", "wait"
+]
 Step = tuple[Action, int, int]
 _STORES, _KEYS, _STEPS_MAX, _TURNS = 3, 4, 64, 12
 _numbers = itertools.count(1)
@@ -41,6 +44,7 @@ def seeds() -> Iterator[bytes]:
         "copy 0 1, hear 1, cut 1, copy 0 2, kill 0, wait 0, join 1, delete 0 0, cut 1",
         "copy 1 0, forsake 0, damage 1 0, kill 1, join 1, join 2, hear 2, copy 2 0",
         "drain 0, put 0 3, hear 1, cut 0, hear 1, join 0, hear 0, drain 0, hear 1, delete 0 2, hear 0",
+        "work 0, put 0 3, drain 0 1, hear 1, hear 1, hear 1, hear 0, wait 0, hear 1, hear 1, hear 0",
     ):
         steps = [[*step.split(), "0"][:3] for step in f"{start}, {script}".split(", ")]
         yield msgspec.msgpack.encode([(action, int(store), int(number)) for action, store, number in steps])
@@ -136,6 +140,7 @@ class _Cluster:
         )
         self._stores = [_Store(self._hub, f"store{index}") for index in range(_STORES)]
         self._doomed: set[int] = set()  # units that have had a copy destroyed
+        self._busy = False
         engine.node.turn.steps.append(self._hub.flush)
         self._roster.members[m.CATALOG_NODE].draining = True  # so that nothing is sent to it
         self._client.say(p.Attach(1, "s", keep=True))
@@ -167,7 +172,11 @@ class _Cluster:
             store.say(m.Damaged(id, None))
         elif action == "drain":
             store.say(m.Drain(then_leave=bool(number % 2)))
+        elif action == "work":  # the stream's requests are held until the next wait
+            self._busy = True
+            self._engine.catalog.chores.add("s", self._chore())
         elif action == "wait":
+            self._busy = False
             self._roster.uptime.paused_s -= 60
             self._engine.tick()
 
@@ -183,6 +192,10 @@ class _Cluster:
             assert store.units == {unit.id for unit in units if store.number in unit.nodes}, "a freed unit is kept"
         assert {unit.id for unit in units if not unit.nodes} <= self._doomed, "a unit is lost for no reason"
         assert not roster.absences.awaited and roster.absences.missed.keys() <= {unit.id for unit in units}
+
+    def _chore(self) -> Work[None]:
+        while self._busy:
+            yield SLICE
 
     async def _copy(self, source: int | None, target: int | None) -> None:
         """As for a replica."""

@@ -39,6 +39,10 @@ class Drains:
         holds, moving = self._roster.holds, self._replication.moving
         return [unit for unit in member.units.values() if unit.live or (unit in holds and unit not in moving)]
 
+    def may_go(self, member: Member) -> bool:
+        """A commit that came before the drain may still be held behind its stream's chores."""
+        return not (self.needed(member) or (member.units and self._catalog.chores.queues))
+
     async def empty(self, member: Member) -> None:
         """Return when it has nothing that is needed, or has gone. Only copies go first, as room may be short."""
         while units := self.needed(member):

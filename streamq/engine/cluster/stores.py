@@ -249,7 +249,7 @@ class StoreLink(Conversation[m.FromStore]):
             if self._leaving:
                 with contextlib.suppress(StorageError):
                     await self._stores.upstream.synced()  # until then, a restart would look in its data directory
-                if self._member is member and self._leaving and not drains.needed(member):
+                if self._member is member and self._leaving and drains.may_go(member):
                     self._bid_farewell(member)
             await anyio.sleep(_DRAIN_WATCH_S)
         drains.nodes.remove(member.number)
