@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import streamq
+from streamq.protocol.messages import Ping
 from tests import support
 from tests.cluster.rig import BRIEF_S, BULK_PORT, PORT, KiB, MiB, checked
 from tests.cluster.test_partitions import control_socket
@@ -69,6 +70,9 @@ async def test_a_paused_store_brings_back_what_is_still_wanted_and_nothing_else(
         assert (await stream.get([replaced]))["x"][0].equal(payload("new"))
         with pytest.raises(streamq.SampleNotFound):
             await stream.get([freed])
+    pool, answered = near.target._coalescer._packer._pool, []  # it pings while it closes, and gives up on silence
+    pool._link.send(Ping(pool._pending.add(lambda _, error: answered.append(error))))
+    await support.eventually(lambda: answered == [None])
     del view
     await other.delete([replaced, *kept])
     await cluster.until_empty()
