@@ -62,6 +62,7 @@ class Session(NodeSession):
         if self._writer is None and commit.writer is not None:
             self._writer = commit.writer[0]
             self._services.writers.setdefault(self._writer, self._hang_up)
+            self._catalog.receipts.expect(len(self._services.writers))
 
     # What the catalog asks of it.
 

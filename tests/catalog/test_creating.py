@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 
-from streamq.engine.catalog import inputs
+from streamq.engine.catalog import inputs, receipts, records
 from streamq.engine.catalog.effects import Deliver
+from streamq.engine.catalog.journal.replay import Replay
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
 from streamq.errors import StreamqError
@@ -95,3 +96,18 @@ def test_a_commit_that_needs_a_copy_first_is_left_alone(options, left):
     driver.ask(p.Attach(CALL, STREAM, **options))
     driver.ask(request := inputs.Create(STREAM, *zip(commit_of(chance, 1, [{}]), strict=True)))
     assert request.left == left
+
+
+def test_connected_writers_do_not_push_out_each_others_receipts(monkeypatch):
+    monkeypatch.setattr(receipts, "_WRITERS_REMEMBERED", 2)
+
+    def note(book, *writers):
+        for writer in writers:
+            book.note(p.Commit(7, STREAM, 0, 64, b"", [], None, None, True, writer=(writer, 0)))
+        return "".join(book.of)
+
+    (before := receipts.Receipts()).expect(4)
+    assert note(before, *"abcdefb") == "acdefb" and note(before, "g") == "cdefbg"
+    journal = [records.Receipts(before.of), records.Receipts({"c": [8]})]
+    (after := receipts.Receipts()).load(Replay(journal, "", 0.0).receipts)
+    assert note(after, *"hij") == "efbgchij"

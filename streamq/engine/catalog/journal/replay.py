@@ -64,7 +64,9 @@ class Replay:
             case r.Removed():
                 del self.streams[record.stream]
             case r.Receipts():
-                self.receipts.update(record.commits)
+                for writer, ids in record.commits.items():  # the least recent stay first
+                    self.receipts.pop(writer, None)
+                    self.receipts[writer] = ids
             case r.Moved():
                 if (unit := self._at.pop((record.old.segment, record.old.offset), None)) is not None:
                     self._put_at(unit, record.new)
