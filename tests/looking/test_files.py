@@ -19,6 +19,7 @@ from tensordict import NonTensorStack, TensorDict
 import streamq
 from streamq.cli.probe import named
 from streamq.client.archive import exports
+from streamq.client.archive.calls import scanner_for
 from streamq.compat import transfer_queue as tq
 from streamq.protocol.jobs import TAG_MARK
 from streamq.units.values import ValueCodec
@@ -263,3 +264,12 @@ async def test_an_import_says_that_it_brings_dropped_samples_back(sq, stream, ot
     await sq.delete_stream(source.name)
     assert await stream.import_from(tmp_path / "a.parquet", skip_dropped=True) == 1 and not caplog.text
     assert await other.import_from(tmp_path / "a.parquet") == 2 and "1 of the imported samples" in caplog.text
+
+
+async def test_a_put_that_waits_for_a_recorder_names_it(start):
+    stream = await (await start(memory="1MiB")).stream("s")
+    await stream.put("a", {"x": torch.rand(150_000)})
+    await scanner_for(stream._channel, stream._read, None, None, order="leaving").next_page()
+    await stream.delete(["a"])
+    with pytest.raises(streamq.Timeout, match="a recording of stream 's' is 1 samples behind"):
+        await stream.put("b", {"x": torch.rand(150_000)}, timeout=0.05)

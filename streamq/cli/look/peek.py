@@ -115,7 +115,7 @@ class Peek:
             self._say(f"task {task}: {f'dropped as {reasons[task]!r}' if is_dropped else standing}")
         for name, (value,) in samples.fields.items():
             self._say("")
-            self._say(f"{name}: {'not written' if value is ABSENT else type_of(_shown(value))}", "bold")
+            self._say(f"{name}: {'not written, or deleted' if value is ABSENT else type_of(_shown(value))}", "bold")
             if (chunks := samples.chunks[0].get(name)) is not None:
                 parts = [f"{at}:{at + n} at version {v}" for at, n, v in chunks_in(chunks.runs, chunks.versions)]
                 some = ", ".join(parts if full or len(parts) <= _CHUNKS_SHOWN else [*parts[:_CHUNKS_SHOWN], "..."])

@@ -22,6 +22,8 @@ def holders(streams: Iterable[StreamState]) -> str:
             found.append((count, f"stream {stream.table.name!r} holds {count} samples and has no task yet"))
         else:
             found += [(task.ledger.held, _holding(task)) for task in stream.tasks.values()]
+        for behind in (len(tap.queue) for tap in stream.table.recent.taps):
+            found.append((behind, f"a recording of stream {stream.table.name!r} is {behind} samples behind"))
     named = [text for count, text in sorted(found, reverse=True)[:_HOLDERS_NAMED] if count]
     return "; ".join(named) or "no stream holds samples: the space is pinned by reads, copy=False views or reservations"
 
