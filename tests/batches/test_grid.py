@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from streamq.client.batch.grid import Grid
+from streamq.client.batch.locate.grid import Grid
 from streamq.paths import runs
 from streamq.paths.driver import Runs, Source
 from streamq.paths.shm import gather

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamq.client.batch.grid import Grid
-from streamq.client.batch.leaves import Span, Units
+from streamq.client.batch.locate.grid import Grid
+from streamq.client.batch.locate.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, SharedRagged
 from streamq.client.batch.resolve import Cutter, Tensors, Values, read_column, written_type
 from streamq.errors import ProtocolError, SchemaError

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from streamq.client.batch.dense import Packed, Padded
-from streamq.client.batch.leaves import Span
+from streamq.client.batch.locate.leaves import Span
 from streamq.client.batch.padding_options import INT32_MAX, Layout
 from streamq.client.batch.ranges import CutArrays, Cutting, CutValues
 from streamq.client.batch.resolve import Cutter, TensorAt, Tensors, Values, literal

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from streamq.client.batch.chunks import SharedTensors, join
-from streamq.client.batch.leaves import Span
+from streamq.client.batch.locate.leaves import Span
 from streamq.client.batch.padding_options import Layout
 from streamq.client.batch.resolve import Cutter, LeafyRow, Tensors, Values
 from streamq.client.batch.splits import Ranges

@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 import torch
 
-from streamq.client.batch.grid import Grid
-from streamq.client.batch.leaves import Span, Units
+from streamq.client.batch.locate.grid import Grid
+from streamq.client.batch.locate.leaves import Span, Units
 from streamq.client.batch.ragged import Ragged, Rows
 from streamq.errors import ProtocolError, SchemaError
 from streamq.paths.driver import Source

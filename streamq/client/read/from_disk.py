@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from streamq.client.batch.leaves import stored_span
+from streamq.client.batch.locate.leaves import stored_span
 from streamq.client.batch.resolve import Tensors, Values
 from streamq.errors import StorageError
 from streamq.paths.driver import Source

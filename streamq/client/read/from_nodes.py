@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from streamq.client.batch.leaves import Opened
+from streamq.client.batch.locate.leaves import Opened
 from streamq.errors import ProtocolError, StreamqError
 from streamq.net import frames as f
 from streamq.net.bulk import BulkConnection, BulkPool, OpenGrant, Unreachable

@@ -13,9 +13,9 @@ import torch
 
 from streamq.client.batch.chunks import read_columns
 from streamq.client.batch.contents import Contents, tensor_in
-from streamq.client.batch.heads import Heads
 from streamq.client.batch.inside import Field, select
-from streamq.client.batch.leaves import Opened, Units
+from streamq.client.batch.locate.heads import Heads
+from streamq.client.batch.locate.leaves import Opened, Units
 from streamq.client.batch.padding import lay_out
 from streamq.client.batch.padding_options import Layout
 from streamq.client.batch.ranges import CutArrays

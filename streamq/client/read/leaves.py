@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from streamq.client.batch.leaves import Span, stored_span
+from streamq.client.batch.locate.leaves import Span, stored_span
 from streamq.client.batch.resolve import Tensors, Values
 from streamq.paths.driver import CPU, Copy, Source, Target
 from streamq.paths.router import Choice

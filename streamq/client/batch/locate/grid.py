@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.client.batch.heads import PIECES_MIN, Heads, Numbers
-from streamq.client.batch.leaves import Span, Units
+from streamq.client.batch.locate.heads import PIECES_MIN, Heads, Numbers
+from streamq.client.batch.locate.leaves import Span, Units
 from streamq.errors import ProtocolError
 from streamq.paths.driver import Runs, Source
 from streamq.protocol.messages import Piece

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import msgspec
 
-from streamq.client.batch.heads import Heads
+from streamq.client.batch.locate.heads import Heads
 from streamq.errors import ProtocolError
 from streamq.net.excerpts import ExcerptView
 from streamq.paths.driver import NO_MEMORY, Narrow, Source

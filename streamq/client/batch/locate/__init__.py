@@ -1,0 +1,1 @@
+"""Finds where in their units the bytes of a plan's rows are."""
