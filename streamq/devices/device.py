@@ -151,11 +151,13 @@ class Device:
     def bind(self, *, own_thread: bool = False) -> None:
         """Make this the calling thread's card. Every worker thread does so before anything else.
 
-        In streamq's own threads, `on` then leaves its stream current, which saves most of its cost.
+        In streamq's own threads, `on` then leaves its stream current, which saves most of its cost. A user's thread,
+        which may come here to close something, always gets its stream back.
         """
-        if not own_thread or _thread.card is not self:
-            self._api.set_device(self.index)
-        if own_thread or _thread.card is not None:
+        if own_thread and _thread.card is self:
+            return
+        self._api.set_device(self.index)
+        if _thread.card is not None or (own_thread and threading.current_thread().name.startswith("streamq")):
             _thread.card = self
 
     def stream(self) -> Stream:

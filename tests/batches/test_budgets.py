@@ -60,7 +60,7 @@ async def test_each_rank_gets_its_part_of_the_budget(stream):
 async def test_a_length_field_with_no_length_raises_and_keeps_the_samples(stream):
     async with consume(stream, max_tokens=10, length_field="n") as batches:
         await stream.put("a", {"x": tokens("a"), "n": 3})
-        with pytest.raises(streamq.UsageError, match=r"length_field='n' holds .* rank 1"):
+        with pytest.raises(streamq.UsageError, match=r"length_field='n' holds Python values"):
             await anext(batches)
     await stream.finish()
     assert await drain(stream, **BUDGET) == [["a"]]

@@ -43,6 +43,7 @@ def test_tensors_behave_as_on_a_real_card(device, mode):
 
 
 def test_reading_without_a_wait_gives_old_bytes(card):
+    card.bind(own_thread=True)  # in a user's thread, that must not leave a side stream current
     slot = card.allocate(64)
     stream = side_stream(card)
     card.copy(slot, pattern(64).pin_memory(), stream)

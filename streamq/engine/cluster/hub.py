@@ -85,7 +85,7 @@ class Hub:
         self._node.tasks.start_soon(self._replication.run)
 
     def stop(self) -> None:
-        self._stores.reset()
+        self._tunnels.see_off(self._stores.reset())
 
     def tick(self, now: float) -> None:
         self._tunnels.tick()

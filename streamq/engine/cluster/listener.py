@@ -6,7 +6,7 @@ import asyncio
 import hmac
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import zmq
@@ -24,6 +24,7 @@ _BIND_PATIENCE_S = 2.0  # an engine that was just killed needs a moment to go
 _READS_PER_TURN = 256
 _SUSPICION_S = 1.0
 _LINGER_MS = 500
+_SEE_OFF_S = 2.0
 # As plain integers: arithmetic on pyzmq's enums costs more than the call that they are for.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
@@ -90,6 +91,13 @@ class TunnelListener:
         for sock, handler in ((self._router, self._turn), (self._zap, self._authorise), (self._events, self.tick)):
             self._loop.add_reader(sock.fd, handler)  # type: ignore[arg-type]
             handler()
+
+    def see_off(self, tunnels: Iterable[AcceptedTunnel]) -> None:
+        """Block for a moment, until these have hung up. If we did so first, ZeroMQ could drop their last mail."""
+        self._flush()
+        fds, deadline = {tunnel.fd for tunnel in tunnels}, time.monotonic() + _SEE_OFF_S
+        while fds and self._events.poll(int(1000 * max(deadline - time.monotonic(), 0))):
+            fds.discard(recv_monitor_message(self._events)["value"])
 
     def close(self) -> None:
         self._flush()

@@ -63,10 +63,11 @@ class Stores:
     _ticked_at: float = 0.0
     _hint_at: float = 0.0
 
-    def reset(self) -> None:
-        """The catalog is stopping, so they need not keep anything for it."""
+    def reset(self) -> list[AcceptedTunnel]:
+        """The catalog is stopping, so they need not keep anything for it. Returns the tunnels that were told."""
         for link in self.links:
             link.send(m.Reset())
+        return [link._tunnel for link in self.links]
 
     def flush_soon(self, member: Member) -> None:
         self.unflushed.add(member)
