@@ -24,13 +24,24 @@ settings.load_profile("seeded")
 # A shell's background job starts with SIGINT ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These files run each case on two stand-in cards, which share nearly all their code.
+_ON_BOTH_STANDINS = {"test_contract.py", "test_hbm.py", "test_links.py"}
+
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests that CI has no time for")
     parser.addoption("--seeds", type=int, default=4, help="runs of the catalog's state machine, per case")
 
 
-def pytest_collection_modifyitems(items):
+def _is_thorough(item):
+    return item.get_closest_marker("thorough") or (item.path.name in _ON_BOTH_STANDINS and "standin-cuda" in item.name)
+
+
+def pytest_collection_modifyitems(config, items):
     """Long files start first, or one of them would still be running when the other workers have nothing left."""
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=list(filter(_is_thorough, items)))
+        items[:] = [item for item in items if not _is_thorough(item)]
     items.sort(key=lambda item: item.path.parent.name not in ("ray", "soak", "paths", "cluster"))
 
 

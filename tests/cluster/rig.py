@@ -18,6 +18,7 @@ import streamq
 from streamq.address import format_tcp
 from tests import support
 from tests.support.hosts import network
+from tests.support.processes import PYTHONPATH
 
 TOKEN = "correct horse battery staple"
 PORT, BULK_PORT = 7700, 7701
@@ -82,7 +83,7 @@ def _loop_on(host):
 
 class Node:
     def __init__(self, host, log, options, environment):
-        self.env = {**os.environ, "PYTHONPATH": str(support.ROOT), "STREAMQ_TOKEN": TOKEN, **dict(environment)}
+        self.env = {**os.environ, "PYTHONPATH": PYTHONPATH, "STREAMQ_TOKEN": TOKEN, **dict(environment)}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be most of a node's cost
         self.host, self.name, self.log, self.options = host, options["node_name"], log, options
         self.launch()

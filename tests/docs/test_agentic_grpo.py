@@ -19,6 +19,7 @@ import torch
 
 import streamq
 from tests import support
+from tests.support.processes import PYTHONPATH
 
 EXAMPLE = support.ROOT / "examples/agentic_grpo.py"
 PROMPTS, SAVE_EVERY = 280, 2
@@ -53,7 +54,7 @@ def run(directory, ranks, kill_at=None):
     """The job's output, up to the line that `kill_at` matches, or to its end."""
     command = [sys.executable, EXAMPLE, directory / "run", "--resume", "--ranks", ranks]
     command += ["--prompts", PROMPTS, "--save-every", SAVE_EVERY]
-    env, output = {**os.environ, "PYTHONPATH": str(support.ROOT), "TMPDIR": str(directory)}, ""
+    env, output = {**os.environ, "PYTHONPATH": PYTHONPATH, "TMPDIR": str(directory)}, ""
     options = {"env": env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with psutil.Popen(list(map(str, command)), **options) as job:
         try:

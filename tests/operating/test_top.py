@@ -23,7 +23,8 @@ from rich.console import Console
 import streamq
 from streamq.cli.view import describe
 from tests.operating.helpers import HOSTILE
-from tests.support import ROOT, eventually_sync, python, serve
+from tests.support import eventually_sync, python, serve
+from tests.support.processes import PYTHONPATH
 
 
 class Terminal:
@@ -35,7 +36,7 @@ class Terminal:
         self._parser = pyte.ByteStream(self.screen)
         fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", 40, 100, 0, 0))
         env = {name: text for name, text in os.environ.items() if name not in ("LINES", "COLUMNS")}
-        env |= {"PYTHONPATH": str(ROOT), "TERM": "linux", "LC_ALL": "C.UTF-8"}
+        env |= {"PYTHONPATH": PYTHONPATH, "TERM": "linux", "LC_ALL": "C.UTF-8"}
         self.modes = termios.tcgetattr(self.device)
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), self.device)
         self.process = stack.enter_context(

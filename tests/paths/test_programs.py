@@ -12,6 +12,7 @@ from streamq.devices import list_devices, open_device
 from streamq.devices.collective import obstacle
 from streamq.paths import Route
 from tests import standin, support
+from tests.support.processes import PYTHONPATH
 
 EXAMPLES = support.ROOT / "examples"
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
@@ -20,7 +21,7 @@ REAL = [pytest.param(None, marks=pytest.mark.device, id="real")] if list_devices
 
 def run(*args, vendor=None, folders=(), env=None, **switches):
     site = [support.ROOT / "tests/standin/site"] if vendor else []
-    path = os.pathsep.join(map(str, [*site, *folders, support.ROOT, os.environ.get("PYTHONPATH", support.ROOT)]))
+    path = os.pathsep.join(map(str, [*site, *folders, PYTHONPATH]))
     cards = json.dumps({"vendor": vendor, **switches})
     done = support.python(*args, env={"PYTHONPATH": path, "STANDIN": cards, **(env or {})})
     assert "Traceback" not in done.stderr and "rules were broken" not in done.stderr, done.stderr
@@ -68,6 +69,7 @@ def test_doctor_verifies_every_path(vendor, tmp_path, monkeypatch):
             assert "off until" in obstacle(open_device("npu:0"))
 
 
+@pytest.mark.thorough
 def test_doctor_gives_the_remedy_for_each_gap_of_an_old_machine(tmp_path):
     done = verify(tmp_path, "--device", "npu:1", vendor="npu", kernel="5.10.0", ipc=False)
     assert re.search(r"through pinned staging only.*\n +remedy: use Linux 5.11", done.stdout)
@@ -101,6 +103,7 @@ def test_doctor_with_no_card_checks_plug_ins_and_notices_wrong_bytes_and_crashes
     assert done.returncode == 1 and "WRONG BYTES" in done.stdout and "its process died" in done.stdout
 
 
+@pytest.mark.thorough
 def test_a_check_that_outlasts_its_deadline_fails(tmp_path):
     done = verify(tmp_path, "--deadline", "1e-9", env=NO_CARDS)
     assert done.returncode == 1 and "FAILED, it did not end within" in done.stdout
@@ -116,6 +119,7 @@ def test_the_example_driver_takes_large_batches_only(tmp_path):
 
 
 @pytest.mark.parametrize("vendor", ["npu", *REAL])
+@pytest.mark.thorough
 def test_weights_reach_several_workers_with_no_host_copy(vendor):
     workers = ["--workers", "npu:1", "npu:0"] if vendor else []
     done = run(EXAMPLES / "weights_p2p.py", "--width", 128, *workers, vendor=vendor)

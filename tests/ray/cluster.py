@@ -11,7 +11,7 @@ import psutil
 
 from tests.support import eventually_sync
 from tests.support.hosts import network
-from tests.support.processes import RAY_TOKEN, ROOT, is_alive
+from tests.support.processes import PYTHONPATH, RAY_TOKEN, ROOT, is_alive
 
 _PORT = 6379
 # A node that refuses connections is dead within a second. One that is only slow still has ten for each answer.
@@ -34,7 +34,7 @@ class RayCluster:
     def __init__(self, hosts, directory, env):
         self.hosts, self.directory = hosts, Path(directory)
         self.address = f"{hosts[0].ip}:{_PORT}"
-        self.env = {**os.environ, "PYTHONPATH": str(ROOT), **_SETTINGS, **env}
+        self.env = {**os.environ, "PYTHONPATH": PYTHONPATH, **_SETTINGS, **env}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker and engine would compile streamq again
         self.nodes = {}
 

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests import support
 from tests.support.hosts import network
 
@@ -17,6 +19,7 @@ def soak(out, *flags):
     return done.returncode, json.loads((out / "summary.json").read_text())
 
 
+@pytest.mark.thorough
 def test_a_minute_of_faults_breaks_no_promise(tmp_path):
     status, summary = soak(tmp_path, "--seed=2336", "--minutes=1", "--faults-per-minute=40")
     assert (status, summary["violations"]) == (0, [])

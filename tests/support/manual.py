@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 import streamq
-from tests.support.processes import ROOT
+from tests.support.processes import PYTHONPATH, ROOT
 
 PAGES = {page.name: page for page in sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])}
 _FENCED = re.compile(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.S | re.M)
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     def shell(self, *prefix, **options):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        options = {"env": {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)}, "text": True, **options}
+        options = {"env": {**os.environ, "PATH": path, "PYTHONPATH": PYTHONPATH}, "text": True, **options}
         return subprocess.Popen([*prefix, "bash", "-ec", self.code], **options)
 
 

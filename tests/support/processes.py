@@ -19,6 +19,7 @@ from tests.support.waiting import eventually_sync
 # Ray 2.61 starts no cluster without a token, and a fresh machine has none in its home directory.
 RAY_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 ROOT = Path(__file__).parents[2]
+PYTHONPATH = f"{ROOT}:{ROOT}/tests/site"
 _PATIENCE_S = 400  # it only ends a test that has failed, and a loaded machine takes half a minute to import torch
 _PRELOADED = ["torch", "pytest", "streamq.sync", "tests.support"]
 
@@ -89,7 +90,7 @@ def freeze(pid):
 
 
 def _environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    return {**os.environ, "PYTHONPATH": PYTHONPATH, **extra}
 
 
 def python(*args, env=None, **options):

@@ -4,9 +4,12 @@ import re
 import runpy
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.thorough
 def test_the_policy_learns_from_whole_groups(ray, capsys, monkeypatch):
     example = str(ROOT / "examples/verl_async_rollout.py")
     monkeypatch.setattr(sys, "argv", [example, "--workers", "1"])

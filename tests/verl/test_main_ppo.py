@@ -98,6 +98,7 @@ def test_a_resumed_run_takes_up_the_prompts_that_were_in_flight(demo, colocated)
     assert len(before | {prompt for _, prompt, _, _ in resumed.replies() if "case" in prompt}) == 4 * 8
 
 
+@pytest.mark.thorough
 def test_a_failure_shows_its_cause(demo):
     done, folder = demo("trainer.no_such_setting=1")
     assert done.returncode == 1 and "no_such_setting" in done.stderr and str(folder) in done.stderr

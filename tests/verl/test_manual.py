@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests import support
 from tests.support.manual import block
 
@@ -12,6 +14,7 @@ def test_the_storage_backend(ray, capsys):
     assert capsys.readouterr().out.endswith(program.output)
 
 
+@pytest.mark.thorough
 def test_grpo_trains_a_language_model(cluster, tmp_path):
     """Tiny models with random weights stand in for the two downloads."""
     import tokenizers
