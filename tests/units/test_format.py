@@ -90,4 +90,4 @@ def test_a_unit_of_blocks_has_the_bytes_of_any_other(rows, data):
     written = [memoryview(bytearray(draft.nbytes)) for draft in (quick, full)]
     quick.write(written[0])
     full.write(written[1])
-    assert (written[0], quick.lengths, quick.layout) == (written[1], full.lengths, full.layout)
+    assert (written[0], quick.lengths, quick.layout.encoded) == (written[1], full.lengths, full.layout.encoded)
