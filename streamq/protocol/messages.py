@@ -28,6 +28,7 @@ FIELDS_MAX = 1024
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+ByteCount = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]  # so that a sum of them can be stored
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS_MAX)]
 Keys = Annotated[list[Name], msgspec.Meta(min_length=1)]
@@ -169,7 +170,7 @@ class Blob(msgspec.Struct, array_like=True, gc=False):
 
     digest: Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
     nbytes: Count  # 0 if it is only referred to
-    put_bytes: Count
+    put_bytes: ByteCount
     users: Annotated[list[tuple[Count, Name]], msgspec.Meta(min_length=1)]  # row, field
     unit_id: int = 0  # set by the node that takes it in
 
@@ -195,7 +196,7 @@ class Commit(Call):
     unit: bytes = b""  # from a client with no store: the unit itself, if it was too small to be worth a push
     permits: list[int | None] | None = None  # the `Pace` in whose block each row was written
     blobs: list[Blob] = []
-    saved_bytes: Count = 0  # by storing the unit's integers narrow
+    saved_bytes: ByteCount = 0  # by storing the unit's integers narrow
     intent: Intent | None = None
 
     @property

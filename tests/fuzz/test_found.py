@@ -9,6 +9,7 @@ from msgspec.msgpack import Ext, decode, encode
 from fuzz.judging import check
 from fuzz.targets import bulk_answers, bulk_requests, checkpoint, control, journal, samples, unit
 from streamq import CapacityError, ProtocolError
+from streamq.engine.catalog.records import Put
 from streamq.protocol import messages as p
 from streamq.units.cut import cut
 from streamq.units.format import UnitView
@@ -173,3 +174,9 @@ def test_chunks_with_impossible_bounds(refused, which):
 def test_a_unit_that_claims_to_be_far_longer_than_its_segment(refused):
     number = next(index for index, each in enumerate(decode(next(checkpoint.seeds()))) if each[0] == "Units")
     refused(checkpoint, edited(checkpoint, 0, (number, 2, 0, 2, 2), 1 << 50))
+
+
+def test_a_put_that_claims_to_have_saved_more_bytes_than_can_be_counted(refused):
+    records = decode(next(journal.seeds()))
+    number = next(index for index, each in enumerate(records) if each[0] == "Put")
+    refused(journal, edited(journal, 0, (number, 1 + Put.__struct_fields__.index("saved_bytes")), (1 << 64) - 1))

@@ -160,7 +160,7 @@ class Put(Record):
     writer: str = ""
     permits: list[int | None] | None = None
     blobs: list[tuple[Blob, Place | None]] = []  # one that was held already has its earlier place
-    saved_bytes: int = 0
+    saved_bytes: Tally = 0
     intent: Intent | None = None
 
     @classmethod
