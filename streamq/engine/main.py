@@ -128,9 +128,18 @@ class _Doors:
 
 
 async def _accept(node: Node, open_session: OpenSession, listener: socket.socket) -> None:
+    """Not by `sock_accept`, which can raise in a callback if a client arrives just as it is cancelled."""
+    loop, fd = asyncio.get_running_loop(), listener.fileno()
     while True:
+        loop.add_reader(fd, (ready := asyncio.Event()).set)
         try:
-            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            await ready.wait()
+        finally:
+            loop.remove_reader(fd)
+        try:
+            sock, _ = listener.accept()
+        except BlockingIOError:
+            pass
         except OSError as error:
             _log.warning("cannot accept a client: %s", error)
             await anyio.sleep(1)
