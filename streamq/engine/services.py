@@ -8,9 +8,9 @@ from typing import Any
 
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.cluster.drain import Drains
+from streamq.engine.cluster.local_catalog import LocalCatalog
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
-from streamq.engine.cluster.upstream import LocalCatalog
 from streamq.engine.dispatcher import Dispatcher
 from streamq.engine.durable.checkpoints import Checkpoints
 from streamq.engine.durable.streams import DurableStreams

@@ -46,7 +46,7 @@ class Session(NodeSession):
         return _HANDLERS.get(type(request), Session._submit)(self, request)
 
     def is_consumer(self) -> bool:
-        return self._catalog.is_consumer(self.peer)
+        return self.peer in self._catalog.seats
 
     def leave(self) -> None:
         self._bye(p.Bye(0))
@@ -201,7 +201,7 @@ class Session(NodeSession):
         return at_once(self._services.stats())
 
     def _why_waiting(self, _: p.WhyWaiting) -> str:
-        facts = [self._catalog.explain(self.peer)]
+        facts = [self._catalog.seats.explain(self.peer)]
         if self.outbox.queue:
             facts.append("a batch is on its way from a disk, a card or another node")
         facts += [f"on node {name!r}, {why}" for name, why in self._roster.stalled_owners().items()]

@@ -82,7 +82,7 @@ async def test_a_client_that_stops_in_mid_message_holds_nobody_up(client):
 
 
 async def test_a_client_of_another_version_is_told_so(shared_address, monkeypatch, no_leaks):
-    monkeypatch.setattr(p, "VERSION", p.VERSION + 1)
+    monkeypatch.setattr(p.framing, "VERSION", p.VERSION + 1)
     with pytest.raises(ProtocolError, match="install the same streamq"):
         async with streamq.connect(shared_address):
             pass

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, zip_longest
 from types import GeneratorType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, msgpack
 
 from streamq.engine.catalog import abandoned, inputs, ownership, stalls
 from streamq.engine.catalog import records as r
@@ -29,25 +29,23 @@ from streamq.engine.catalog.effects import (
     Refuse,
     ReplyOnceSynced,
 )
+from streamq.engine.catalog.handlers import samples, seats
+from streamq.engine.catalog.handlers.samples import Stored
 from streamq.engine.catalog.journal.consistency import inconsistency
 from streamq.engine.catalog.journal.snapshot import Snapshot
 from streamq.engine.catalog.receipts import Receipts
-from streamq.engine.catalog.samples import indexed, links
+from streamq.engine.catalog.samples import indexed
 from streamq.engine.catalog.samples.authors import Fate
-from streamq.engine.catalog.samples.changelog import list_in_parts
 from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
-from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
 from streamq.engine.catalog.turns.rota import Rota
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.catalog.waits import parts_to
 from streamq.engine.slices import Work, each, slices
 from streamq.errors import (
-    UNIT_LOST,
     CapacityError,
     EngineUnavailable,
     ProtocolError,
@@ -57,25 +55,11 @@ from streamq.errors import (
     stream_deleted,
 )
 from streamq.protocol import messages as p
-from streamq.protocol.consume_options import checked
 from streamq.sizes import GiB, format_size
 
 _LATER = object()  # a handler's result when an effect will answer the request
 _HEAP_OVERRUN = 1.25
 _REQUEST_COST = 4  # in samples, beside its keys
-
-
-class _Seat(NamedTuple):
-    stream: Stream
-    task: Task
-    consumer: Consumer
-
-
-class _Stored(Struct, gc=False):
-    """A handler's result, when the answer says that a change to this stream has been made for good."""
-
-    stream: Stream
-    value: object = None
 
 
 class Catalog:
@@ -86,15 +70,12 @@ class Catalog:
         self.streams: dict[str, Stream] = {}
         self.receipts = Receipts()
         self.installs = 0
-        self._load_selector = load_selector
+        self.seats = seats.Seats(id, self.streams, self.stream, load_selector)
         self._effects: list[Effect] = []
-        self._seats: dict[int, _Seat] = {}  # by peer
-        self._unseated: dict[int, str] = {}  # consumers whose stream was deleted, with its name
         self._entered = 0
         self._leftovers = ownership.Leftovers()
         self._used: defaultdict[int, set[str]] = defaultdict(set)  # by peer: the streams that it may have tickets in
         self._opened: defaultdict[int, set[str]] = defaultdict(set)  # and the others that it must leave
-        self._joining: dict[int, str] = {}  # consumers that are not yet seated, with their streams
         self._moves: dict[object, list[Log]] = {}  # for each image that is being made: the units that have moved since
         self.waited: set[str] = set()  # the streams whose waits are to be looked at, since they have changed
         self.chores = Chores()
@@ -122,14 +103,12 @@ class Catalog:
 
     def _stream_of(self, peer: int, request: inputs.Input) -> str | None:
         name: str | None = getattr(request.commit if type(request) is inputs.Write else request, "stream", None)
-        if name is None and (seat := self._seats.get(peer)) is not None:
-            return seat.stream.name
-        return name or self._joining.get(peer)
+        return name or self.seats.stream_of(peer)
 
     def _hold(self, name: str, peer: int, request: inputs.Input) -> None:
         promised, commit = self._promises(name), request.commit if type(request) is inputs.Write else request
         if type(request) is p.Consume:
-            self._joining[peer] = name
+            self.seats.joining[peer] = name
 
         def apply() -> None:
             if type(request) is inputs.Write and self._promises(name) != promised:
@@ -174,7 +153,7 @@ class Catalog:
             self._touch(name)
         if not id or value is _LATER:
             return
-        if type(value) is _Stored:
+        if type(value) is Stored:
             answer = ReplyOnceSynced if value.stream.table.journalled else Notify
             self._effects.append(answer(peer, p.Reply(id, value.value)))
         else:
@@ -200,9 +179,7 @@ class Catalog:
 
     def validate(self) -> None:
         """Raise `AssertionError` if its state contradicts itself. This scans everything, so it is for tests."""
-        seated = {(seat.task, seat.consumer) for seat in self._seats.values()}
-        if seated != {(task, consumer) for task in self._tasks() for consumer in task.consumers}:
-            raise AssertionError("the peers' seats are not the tasks' consumers")
+        self.seats.validate()
         for name, stream in self.streams.items():
             if self.chores.is_working(name):
                 continue
@@ -231,16 +208,6 @@ class Catalog:
             return None
         return f"its records of keys and tags have reached heap_limit={format_size(self._heap_limit_bytes)}"
 
-    def is_consumer(self, peer: int) -> bool:
-        return peer in self._seats or peer in self._unseated or peer in self._joining
-
-    def explain(self, peer: int) -> str:
-        """Why a consumer has no batch."""
-        if peer in self._joining:
-            return f"the backlog of stream {self._joining[peer]!r} is being looked through"
-        _, task, consumer = self._seat(peer)
-        return task.explain(consumer)
-
     def known(self, request: p.Reserve) -> int:
         stream = self.stream(request.stream, request.stream_id)
         stream.check_keys(request.keys, request.create)
@@ -252,7 +219,7 @@ class Catalog:
     def deadlock(self, completions_blocked: bool) -> str | None:
         if any(self.streams[name].table.recent for name in self.retaining):  # those will be recorded, or give way
             return None
-        if not any(task.starved() for task in self._open_tasks()):
+        if not any(task.starved() for task in self.seats.tasks()):
             return None
         return stalls.deadlock(self.streams.values(), completions_blocked)
 
@@ -262,12 +229,12 @@ class Catalog:
         return episodes + sum(task.backlog.stragglers() for task in self._tasks())
 
     def progress(self) -> object:
-        tasks = self._open_tasks()
+        tasks = self.seats.tasks()
         return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
 
     def upcoming(self, *, open_only: bool) -> Iterator[tuple[Unit, int, int]]:
         """What tasks will read, the soonest first: a unit, a row and a count. Tasks are taken to advance alike."""
-        tasks = self._open_tasks() if open_only else self._tasks()
+        tasks = self.seats.tasks() if open_only else self._tasks()
         queues = [task.backlog.upcoming() for task in tasks if task.backlog.ready.count]
         seen: set[tuple[Unit, int, int] | None] = {None}
         for run in chain.from_iterable(zip_longest(*queues)):
@@ -291,16 +258,6 @@ class Catalog:
 
     def _tasks(self) -> Iterator[Task]:
         return (task for stream in self.streams.values() for task in stream.tasks.values())
-
-    def _open_tasks(self) -> Iterable[Task]:
-        return dict.fromkeys(seat.task for seat in self._seats.values())
-
-    def _seat(self, peer: int) -> _Seat:
-        if peer not in self._seats:
-            if peer in self._unseated:
-                raise stream_deleted(self._unseated[peer])
-            raise ProtocolError("this connection has no consumer")
-        return self._seats[peer]
 
     # Writing and reading.
 
@@ -345,21 +302,18 @@ class Catalog:
     def _list_streams(self, _: int, request: p.ListStreams) -> list[str]:
         return sorted(self.streams)
 
-    def _delete_stream(self, _: int, request: p.DeleteStream) -> Work[_Stored | bool]:
+    def _delete_stream(self, _: int, request: p.DeleteStream) -> Work[Stored | bool]:
         if (stream := self.streams.get(request.stream)) is None:
             return False
         yield from self._remove(stream)
-        return _Stored(stream, True)
+        return Stored(stream, True)
 
     def _remove(self, stream: Stream) -> Work[None]:
         name, error = stream.name, stream_deleted(stream.name)
         stream.table.log(r.Removed(name))  # ahead of the units, whose files must outlast the journal's need of them
         self._effects += [Notify(peer, p.StreamDeleted(name, stream.id)) for peer in stream.openers]
         stream.waits.fail(error)
-        for consumer in [consumer for task in stream.tasks.values() for consumer in task.consumers]:
-            del self._seats[consumer.peer]
-            self._unseated[consumer.peer] = name
-            self._effects.append(Notify(consumer.peer, p.Failure.of(0, error)))
+        self._effects += [Notify(peer, p.Failure.of(0, error)) for peer in self.seats.unseat(stream)]
         for names in self.waited, self.retaining, *self._used.values(), *self._opened.values():
             names.discard(name)
         del self.streams[name]
@@ -367,7 +321,7 @@ class Catalog:
         self.heap_bytes -= self._heap_of.pop(name, 0)
         yield from self._free(stream)
 
-    def _write(self, peer: int, request: inputs.Write) -> _Stored:
+    def _write(self, peer: int, request: inputs.Write) -> Stored:
         commit = request.commit
         try:
             if self.receipts.is_late(commit):
@@ -382,7 +336,7 @@ class Catalog:
             raise
         if (receipt := self.receipts.note(commit)) and stream.table.journalled:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
-        return _Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
+        return Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
 
     def _check_tags_fit(self, stream: Stream, commit: p.Commit) -> None:
         """Writes to samples that exist never wait for the heap, as only they may free it. So heavy ones are refused."""
@@ -418,7 +372,7 @@ class Catalog:
         if created:
             stream.admit(created)
 
-    def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[_Stored]:
+    def _change(self, peer: int, request: p.Delete | p.Dismiss | p.Finish | p.Advance) -> Work[Stored]:
         stream = self.stream(request.stream)
         if isinstance(request, p.Delete):
             yield from each(request.keys, partial(stream.clear_keys, fields=request.fields))
@@ -430,7 +384,7 @@ class Catalog:
         else:
             self._opened[peer].add(request.stream)
             yield from stream.advance(request, peer)
-        return _Stored(stream)
+        return Stored(stream)
 
     def _get(self, peer: int, request: p.Get) -> object:
         self._effects.append(Deliver(peer, self.stream(request.stream).get(request, peer)))
@@ -443,33 +397,11 @@ class Catalog:
             self.retaining.add(stream.name)
         return stream.scans.next_page(peer, request)
 
-    def _describe(self, _: int, request: p.Describe) -> p.Description:
-        return indexed.describe(self.stream(request.stream).table, request.keys)
+    def _ask_stream(self, peer: int, request: Any) -> object:
+        return samples.HANDLERS[type(request)](self.stream(request.stream), peer, request)
 
-    def _inspect(self, _: int, request: p.Inspect) -> list[p.Inspected | None]:
-        return links.inspect(self.stream(request.stream).table, request)
-
-    def _clear_unlinked(self, _: int, request: p.ClearUnlinked) -> Work[_Stored]:
-        stream, stale, cleared = self.stream(request.stream), set(request.stale), list[str]()
-        for some in slices(list(stream.table.samples)):
-            stream.delete(keys := links.unlinked(stream.table, some, stale))
-            cleared += keys
-            yield len(some)
-        return _Stored(stream, sorted(cleared))
-
-    def _locate(self, _: int, request: p.Locate) -> list[str | None]:
-        return indexed.locate(self.stream(request.stream).table, request.indexes)
-
-    def _survey(self, _: int, request: p.Survey) -> p.Census | None:
-        return indexed.survey(self.stream(request.stream).table, request)
-
-    def _unclaim(self, _: int, request: p.Unclaim) -> _Stored:
-        indexed.unclaim((stream := self.stream(request.stream)).table, request.task)
-        return _Stored(stream)
-
-    def _list_abandoned(self, peer: int, request: p.ListAbandoned) -> Work[p.Listing]:
-        samples = yield from abandoned.resumable(stream := self.stream(request.stream))
-        return p.Listing((yield from list_in_parts(samples, parts_to(stream.table, peer, request.id))), [], "", True)
+    def _ask_seats(self, peer: int, request: Any) -> object:
+        return seats.HANDLERS[type(request)](self.seats, peer, request)
 
     def _list_loose(self, _: int, request: p.ListLoose) -> list[str]:
         return [stream.name for stream in ownership.tables_of(request.job, self.streams) if stream.table.seq]
@@ -498,82 +430,14 @@ class Catalog:
         for name in sorted({*names, *self.chores.queues}):
             self.chores.in_turn(name, partial(apply, name))
 
-    def _bye(self, peer: int, request: p.Bye) -> _Stored | None:
+    def _bye(self, peer: int, request: p.Bye) -> Stored | None:
         def leave(stream: Stream) -> None:
             stream.leave(peer, request.clean)
             self._used.pop(peer, None)
             self._opened.pop(peer, None)
 
         self._for_each([*self._used.pop(peer, ()), *self._opened.pop(peer, ())], leave)
-        self._unseated.pop(peer, None)
-        if (seat := self._seats.pop(peer, None)) is None:
-            return None
-        seat.task.leave(seat.consumer, request.clean)
-        return _Stored(seat.stream)
-
-    # Consuming.
-
-    def _consume(self, peer: int, request: p.Consume) -> Work[str | None]:
-        self._joining.pop(peer, None)
-        if self.is_consumer(peer) or len(set(request.options.fields)) < len(request.options.fields):
-            raise ProtocolError("a consumer needs a connection of its own, and distinct fields")
-        self._joining[peer] = request.stream
-        return self._join(peer, request)
-
-    def _join(self, peer: int, request: p.Consume) -> Work[str | None]:
-        try:
-            return (yield from self._take_seat(peer, request))
-        finally:
-            del self._joining[peer]
-
-    def _take_seat(self, peer: int, request: p.Consume) -> Work[str | None]:
-        known, resumed = self.streams.get(request.stream), request.resumed
-        is_gone = known is None or known.id != request.stream_id
-        restarted = resumed.catalog != self.id if resumed else is_gone and request.catalog not in ("", self.id)
-        if restarted and not (known and known.durable):
-            raise EngineUnavailable(f"the engine restarted, and stream {request.stream!r} was not durable")
-        stream, options = self.stream(request.stream, request.stream_id), checked(request.options)
-        if options.task not in stream.tasks:  # try it on a task of no stream first, so that a refusal declares none
-            yield from stream.trial(options.task).join(peer, options, load_selector=self._load_selector)
-        task = stream.task(options.task)
-        consumer = yield from task.join(peer, options, resumed, request.node, load_selector=self._load_selector)
-        self._seats[peer] = _Seat(stream, task, consumer)
-        if stream.table.closed and not task.ledger.held and resumed is None:
-            return (
-                f"{task.label} has nothing to consume: the stream {stream.table.ending}, and was before this consumer "
-                "began. If this is a new job, call delete_stream() first, or use another name"
-            )
-        return None
-
-    def _want(self, peer: int, request: p.Want) -> None:
-        _, task, consumer = self._seat(peer)
-        task.want(consumer, request.waiting)
-
-    def _confirm(self, peer: int, request: p.Confirm) -> _Stored:
-        stream, task, consumer = self._seat(peer)
-        return _Stored(stream, task.confirm(consumer, request.lease))
-
-    def _take(self, peer: int, request: p.Take) -> None:
-        _, task, consumer = self._seat(peer)
-        task.take(consumer, request.lease, request.used)
-
-    def _use(self, peer: int, request: p.Use) -> None:
-        if (lease := self._seat(peer).consumer.leases.get(request.lease)) is not None and not lease.untaken:
-            lease.used = request.used
-
-    def _reject(self, peer: int, request: p.Reject) -> _Stored:
-        stream, task, consumer = self._seat(peer)
-        task.reject(consumer, request.lease, request.keys)
-        return _Stored(stream)
-
-    def _settle(self, peer: int, request: p.Settle) -> _Stored:
-        stream, task, consumer = self._seat(peer)
-        task.settle(consumer, request.lease, request.outcome)
-        return _Stored(stream)
-
-    def _spoil(self, peer: int, request: inputs.Spoil) -> None:
-        if (seat := self._seats.get(peer)) is not None and request.lease in seat.consumer.leases:
-            seat.task.spoil(seat.consumer, request.lease, request.keys, UNIT_LOST)
+        return self.seats.leave(peer, request.clean)
 
     # News from the engine.
 
@@ -704,26 +568,12 @@ _HANDLERS: dict[type, Callable[[Catalog, int, Any], object]] = {
     **dict.fromkeys([p.Delete, p.Dismiss, p.Finish, p.Advance], Catalog._change),
     p.Get: Catalog._get,
     p.Scan: Catalog._scan,
-    p.Describe: Catalog._describe,
-    p.Inspect: Catalog._inspect,
-    p.ClearUnlinked: Catalog._clear_unlinked,
-    p.Locate: Catalog._locate,
-    p.Survey: Catalog._survey,
-    p.Claim: Catalog._watch,
-    p.Unclaim: Catalog._unclaim,
-    p.ListAbandoned: Catalog._list_abandoned,
     p.ListLoose: Catalog._list_loose,
-    **dict.fromkeys([p.Follow, p.ListTags, p.ListDrops, p.Pace], Catalog._watch),
+    **dict.fromkeys([p.Follow, p.ListTags, p.ListDrops, p.Pace, p.Claim], Catalog._watch),
+    **dict.fromkeys(samples.HANDLERS, Catalog._ask_stream),
+    **dict.fromkeys(seats.HANDLERS, Catalog._ask_seats),
     p.Withdraw: Catalog._withdraw,
     p.Bye: Catalog._bye,
-    p.Consume: Catalog._consume,
-    p.Want: Catalog._want,
-    p.Confirm: Catalog._confirm,
-    p.Take: Catalog._take,
-    p.Use: Catalog._use,
-    p.Reject: Catalog._reject,
-    p.Settle: Catalog._settle,
-    inputs.Spoil: Catalog._spoil,
     inputs.Fence: Catalog._fence,
     inputs.Relocate: Catalog._relocate,
     inputs.Saved: Catalog._saved,

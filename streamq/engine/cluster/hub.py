@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from streamq.address import format_tcp, is_wildcard, split_tcp
 from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel, TunnelListener
+from streamq.engine.cluster.local_catalog import LocalCatalog
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Roster
 from streamq.engine.cluster.stores import OpenSession, StoreLink, Stores
-from streamq.engine.cluster.upstream import LocalCatalog
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.node.node import Node
 from streamq.net.access import bulk_key

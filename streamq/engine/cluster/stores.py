@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel
+from streamq.engine.cluster.local_catalog import LocalCatalog
 from streamq.engine.cluster.proxy import StoreProxy
 from streamq.engine.cluster.replication import Replication
 from streamq.engine.cluster.roster import Member, Roster
-from streamq.engine.cluster.upstream import LocalCatalog
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.node.node import Node
 from streamq.engine.node.tiers.data_dir import catalog_of

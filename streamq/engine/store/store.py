@@ -32,8 +32,8 @@ from streamq.engine.node.tiers.copies import unit_ids
 from streamq.engine.node.tiers.tiers import directories
 from streamq.engine.orders import Orders
 from streamq.engine.store.relay import Relay
+from streamq.engine.store.remote_catalog import RemoteCatalog
 from streamq.engine.store.uplink import Uplink, dial
-from streamq.engine.store.upstream import RemoteCatalog
 from streamq.engine.turn import Turn
 from streamq.errors import SampleLost, StreamqError
 from streamq.net.access import bulk_key

@@ -1,0 +1,1 @@
+"""Handlers for the requests that need only one stream, or only a consumer's seat in it."""
