@@ -129,11 +129,14 @@ class Client:
         await self._checkpoint(request)
 
     async def _checkpoint(self, request: p.Checkpoint) -> None:
-        if lacking := await self._channel.call(request):
+        (samples, streams, older), path = await self._channel.call(request), os.fsdecode(request.path)
+        if samples:
             _log.warning(
-                "the checkpoint at %r lacks samples of stream %s that are lost: `streamq inspect` names them",
-                os.fsdecode(request.path),
-                name_some(lacking),
+                "the checkpoint at %r lacks %d samples of stream %s that are lost: `streamq inspect` names them%s",
+                path,
+                samples,
+                name_some(streams),
+                f". The one before has some of them, so it is kept in {os.path.join(path, older)!r}" if older else "",
             )
 
     async def restore(self, path: Directory, *, streams: Iterable[str] | None = None) -> None:

@@ -20,14 +20,17 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
     doomed, safe, reader = await cluster.streams(a.host, b.host, cluster.hosts[3], tasks=["default"])
     gone, kept = await fill(doomed, 6, 256 * KiB, "gone"), await fill(safe, 6, 256 * KiB, "kept")
     await doomed.put(kept[0], {"unread": 1})
+    await (sq := await cluster.connect(b.host)).checkpoint(saved := cluster.directory / "saved")
     async with doomed.consume(["x"], batch_size=8) as batches:  # its leases go with it
         assert checked(await anext(batches)) == gone + kept[:2]
         a.kill()
         with pytest.raises(streamq.SampleLost, match="node that was lost") as caught:
             await reader.get(["gone1", "kept1"])
         assert list(caught.value.keys) == ["gone1"]
-        await (await cluster.connect(b.host)).checkpoint(cluster.directory / "saved")
-        assert f"lacks samples of stream {safe.name!r}" in caplog.text
+        await sq.checkpoint(saved)
+        await sq.checkpoint(saved)
+        (whole,) = saved.glob("set-aside-*")
+        assert f"lacks 7 samples of stream {safe.name!r}" in caplog.text and str(whole) in caplog.text
         kept += await fill(safe, 2, prefix="late")
         await safe.finish()
         assert await consume_all(reader) == (kept, gone)
@@ -35,6 +38,8 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
     stats = await cluster.counter()
     assert (stats["lost_nodes"], stats["lost_units"]) == (1, 7) and a.name in stats["last_lost"][0]
     await cluster.until_empty()
+    await sq.restore(whole)
+    assert checked(await reader.get(gone, ["x"])) == gone
 
 
 async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):

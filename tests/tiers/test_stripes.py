@@ -76,6 +76,23 @@ async def test_a_bad_byte_loses_only_its_own_sample(start, tmp_path, batch_size)
         await stream.get(hit[:1])
 
 
+async def test_a_checkpoint_that_lacks_a_row_sets_aside_the_one_that_has_it(start, tmp_path):
+    sq, saved = await start("1MiB", spill_dir=tmp_path / "spill"), tmp_path / "saved"
+    stream, keys = await sq.stream("s", keep=True), [f"k{i}" for i in range(128)]
+    for first in range(0, 128, 8):
+        await put_rows(stream, keys[first : first + 8], 16 * KiB)
+    await settled(sq)
+    await sq.checkpoint(saved)
+    assert any(damage_row(tmp_path / "spill", payload(key, 16 * KiB)) for key in keys[3::8])
+    await sq.checkpoint(saved)
+    await sq.checkpoint(saved)
+    (older,) = saved.glob("set-aside-*")
+    assert inspect_directory(str(older))["intact"] and not inspect_directory(str(saved))["intact"]
+    assert {path.name for path in older.glob("*.seg")}.isdisjoint(path.name for path in saved.glob("*.seg"))
+    await sq.restore(older)
+    await check_rows(stream, keys)
+
+
 async def test_damage_in_a_checkpoint_or_a_data_directory_is_named_by_sample(no_leaks, tmp_path):
     keys = [f"k{i}" for i in range(8)]
     async with streamq.start(memory="4MiB", data_dir=tmp_path / "data") as sq:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterable, Mapping
 
 from streamq.engine.catalog.journal.replay import Replay
-from streamq.engine.durable import journal_file
+from streamq.engine.catalog.journal.snapshot import Snapshot
+from streamq.engine.catalog.stream import Stream
+from streamq.engine.durable import journal_file, selection
 from streamq.engine.durable.directories import Kind, expect
+from streamq.engine.node.tiers.data_dir import set_aside
+from streamq.engine.slices import at_once
 from streamq.errors import StorageError
 from streamq.tiers import diskio
 from streamq.tiers.ssd import segment_path, segments_in
@@ -25,6 +31,35 @@ def abandon(path: str) -> None:
     diskio.sync_directory(path)
     if os.path.exists(os.path.join(path, journal_file.NAME)) or not segments_in(path):
         diskio.remove(os.path.join(path, journal_file.DRAFT))
+
+
+def spare_older(path: str, lacking: Mapping[str, set[str]], job: str | None, new: Iterable[int]) -> str | None:
+    """Set the checkpoint aside if it may have any of the keys that the next one, in the `new` segments, lacks.
+
+    Returns the folder's name. The checkpoints after that lack the same keys, so one loss makes one folder.
+    """
+    if not os.path.exists(os.path.join(path, journal_file.NAME)):
+        return None
+    journal = journal_file.StoredJournal(path)
+    with contextlib.suppress(StorageError):  # a damaged one may have them
+        streams = Replay(selection.as_loaded(journal.records(), job), path, 0.0).streams
+        if not any(_has_any(streams[name], keys) for name, keys in lacking.items() if name in streams):
+            return None
+    try:
+        folder = set_aside(path, f"{journal.salt:x}".encode(), journal_file.NAME)
+    except OSError as error:
+        raise StorageError(
+            f"the checkpoint in {path!r} has samples that have since been lost, and cannot be set aside ({error}): "
+            "write the new one to another directory"
+        ) from None
+    for id in new:
+        diskio.remove(segment_path(folder, id))
+    return os.path.basename(folder)
+
+
+def _has_any(stream: Stream, keys: set[str]) -> bool:
+    lacking = at_once(Snapshot(stream).lacking([unit.place for unit in stream.table.units]))
+    return any(key in stream.table.samples and key not in lacking for key in keys)
 
 
 def remove_segments(path: str, keep: set[int]) -> bool:

@@ -25,7 +25,7 @@ from streamq.engine.durable.streams import DurableStreams
 from streamq.engine.node.node import Node
 from streamq.engine.turn import in_turns, until
 from streamq.errors import StorageError, UsageError, name_some
-from streamq.protocol.messages import Checkpoint, Restore
+from streamq.protocol.messages import Checkpoint, Restore, Shortfall
 from streamq.sizes import GiB
 from streamq.tiers import diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill
@@ -52,8 +52,7 @@ class Checkpoints:
         self._lock = asyncio.Lock()
         node.tiers.also_busy.append(self._lock.locked)
 
-    async def write(self, path: str, request: Checkpoint, peer: int) -> list[str]:
-        """Returns the streams that have units which could not be saved, as they are lost."""
+    async def write(self, path: str, request: Checkpoint, peer: int) -> Shortfall:
         selection.to_save(request, self._catalog.streams)  # a wrong name is refused before anything is made
         async with self._using(path, "write a checkpoint to", shared=False):
             try:
@@ -117,12 +116,14 @@ class Checkpoints:
             except OSError as error:
                 raise StorageError(f"cannot {verb} {path!r}: {error}") from error
 
-    async def _replace(self, path: str, request: Checkpoint, peer: int) -> list[str]:
+    async def _replace(self, path: str, request: Checkpoint, peer: int) -> Shortfall:
         await off_loop(checkpoint_files.begin, path)
         disk, journal = Segments(path, GiB, sync=False, mode=diskio.BY_UMASK), journal_file.JournalFile(path)
         try:
             lacking = await self._write_snapshots(disk, journal, request, peer)
             await disk.sync()
+            spare = partial(checkpoint_files.spare_older, path, lacking, request.job, list(disk.all))
+            older = await off_loop(spare) if lacking else None
             await journal.publish()
         finally:
             if not journal.published:
@@ -132,11 +133,12 @@ class Checkpoints:
                     await off_loop(checkpoint_files.abandon, path)
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next one will try again
             await off_loop(checkpoint_files.remove_segments, path, keep=set(disk.all))
-        return lacking
+        return Shortfall(sum(map(len, lacking.values())), list(lacking), older)
 
     async def _write_snapshots(
         self, disk: Segments, journal: journal_file.JournalFile, request: Checkpoint, peer: int
-    ) -> list[str]:
+    ) -> dict[str, set[str]]:
+        """Returns the keys that could not be saved, as they are lost, by stream."""
         with contextlib.ExitStack() as undo:
             space = self._node.inventory.arena.space
             space.gentle = True  # what the snapshot holds cannot be reused, so the arena grows
@@ -150,11 +152,11 @@ class Checkpoints:
                     snapshot.units = [unit for unit in snapshot.units if unit not in looked_at]
             units = [unit for snapshot in snapshots for unit in snapshot.units]
             places = await export_units(units, disk, self._node, self._roster, self._replication)
-            lacking = []
+            lacking = {}
             for stream, snapshot in zip(streams, snapshots, strict=True):
                 saved_at = [places.get(unit.id) for unit in snapshot.units]
-                if not all(saved_at):
-                    lacking.append(stream.name)
+                if keys := await in_turns(snapshot.lacking(saved_at)):
+                    lacking[stream.name] = keys
                 for record in selection.as_saved(snapshot.records(saved_at), request.job):
                     await journal.append([record], sync=False)
             return lacking

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -80,11 +80,19 @@ class Dismiss(Call):
 
 
 class Checkpoint(Call):
-    """Answered with the names of the streams that have lost units, which it therefore lacks."""
+    """Answered with a `Shortfall`."""
 
     path: bytes
     streams: Keys | None = None
     job: Name | None = None  # or else this job's loose streams
+
+
+class Shortfall(NamedTuple):
+    """What a checkpoint lacks, as it is lost."""
+
+    samples: int
+    streams: list[str]
+    older: str | None  # the folder in it that keeps the checkpoint which it replaced, if that has any of them
 
 
 class Restore(Call):

@@ -9,7 +9,7 @@ from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.slices import slices
+from streamq.engine.slices import Work, gather, slices
 from streamq.units.place import Place
 
 
@@ -55,6 +55,18 @@ class Snapshot:
         for samples in slices(self._samples):
             yield r.Samples(name, [_sample_image(self._originals.get(sample, sample), index) for sample in samples])
         yield from self._claims
+
+    def lacking(self, places: Sequence[Place | None]) -> Work[set[str]]:
+        """The keys of the samples with a row that is not stored at those places."""
+        kept: dict[Unit, set[int]] = {}  # of the units that are not whole
+        for some in slices(zip(self.units, places, strict=True)):
+            kept |= {u: set((place and place.kept) or ()) for u, place in some if not place or place.kept is not None}
+            yield len(some)
+
+        def lacks(sample: Sample) -> bool:
+            return any(u in kept and row not in kept[u] for u, row in self._originals.get(sample, sample).rows())
+
+        return {sample.key for sample in (yield from gather(self._samples if kept else (), lacks))}
 
     def close(self) -> None:
         self._table.unwatch(self)
