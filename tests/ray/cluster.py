@@ -38,25 +38,26 @@ class RayCluster:
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker and engine would compile streamq again
         self.nodes = {}
 
-    def add(self, number):
+    def add(self, number, *flags):
         """Start a node, and return when Ray has it. Node 0 is the head.
 
         Some of Ray's waits at its start cannot be set, and a loaded machine can miss them. It then exits or hangs.
         """
         log = self.directory / f"node{number}.log"
-        assert self._start(number, log) or self._start(number, log), log.read_text()
+        assert self._start(number, log, flags) or self._start(number, log, flags), log.read_text()
 
-    def _start(self, number, log):
+    def _start(self, number, log, flags):
         host = self.hosts[number]
         role = [f"--address={self.address}"]
         if number == 0:
             role = ["--head", f"--port={_PORT}", "--include-dashboard=false", f"--temp-dir={self.directory}"]
         options = [f"--node-ip-address={host.ip}", f'--resources={{"node{number}": 100}}', "--num-cpus=1"]
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--object-store-memory=80000000"]
+        in_the_cloud = {"RAY_CLOUD_INSTANCE_ID": str(number), "RAY_NODE_TYPE_NAME": f"node{number}"}
         with log.open("w") as output:
             self.nodes[number] = node = subprocess.Popen(
-                host.command("setpriv", "--pdeathsig=KILL", *_CONTAINED, *command, *role, *options),
-                env={**self.env, "PYTHONUNBUFFERED": "1"},
+                host.command("setpriv", "--pdeathsig=KILL", *_CONTAINED, *command, *role, *options, *flags),
+                env={**self.env, **in_the_cloud, "PYTHONUNBUFFERED": "1"},
                 stdout=output,
                 stderr=output,
             )

@@ -22,7 +22,7 @@ from streamq.integrations import ray as on_ray
 from tests.support import drain, eventually, fill
 
 MiB = 1 << 20
-launched = []
+launched, submitted = [], []
 
 
 class Worker:
@@ -110,6 +110,11 @@ async def nodes():
         return {name.partition("/")[0]: stats for name, stats in (await sq.stats())["cluster"]["nodes"].items()}
 
 
+async def lost_nodes():
+    async with streamq.connect() as sq:
+        return (await sq.stats())["cluster"]["lost_nodes"]
+
+
 def launch(**options):
     launched.append(cluster := on_ray.launch(**options))
     return cluster.started_here, cluster.tcp_address
@@ -132,9 +137,18 @@ def what_ray_shows():
     return repr([ray._private.state.actors(), ray.nodes(), ray.get_runtime_context().runtime_env, ray.timeline()])
 
 
+def submit(number, function, *args):
+    """The task needs the node's only CPU."""
+    submitted.append(ray.remote(function).options(num_cpus=1, resources={f"node{number}": 1}).remote(*args))
+
+
+def result():
+    return ray.get(submitted.pop())
+
+
 def in_a_task(number, function, *args):
-    """It needs the node's only CPU."""
-    return ray.get(ray.remote(function).options(num_cpus=1, resources={f"node{number}": 1}).remote(*args))
+    submit(number, function, *args)
+    return result()
 
 
 def produce_blocking(name):
