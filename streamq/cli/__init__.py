@@ -74,11 +74,13 @@ _stream = click.option("--stream", metavar="NAME", help="Show only this stream."
 @option_flags("token", "token_file")
 def stats(address: str | None, as_json: bool, stream: str | None, timeout: float, **flags: Any) -> None:
     """Print an engine's rates, backlog, waits and bottleneck."""
-    from streamq.cli.probe import ask_once, locate, narrowed
+    from streamq.cli.probe import locate, narrowed
     from streamq.cli.view import describe
+    from streamq.client.connection.link import ask_once
+    from streamq.protocol.messages import Stats
     from streamq.terminal import console
 
-    found, out = narrowed(ask_once(locate(address, timeout, **flags)), stream, required=True), console()
+    found, out = narrowed(ask_once(locate(address, timeout, **flags), Stats(1)), stream, required=True), console()
     click.echo(json.dumps(found, indent=2)) if as_json else out.print(describe(found, out.width))
 
 

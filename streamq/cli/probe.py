@@ -1,20 +1,17 @@
-"""Finds an engine, and asks it a question. It maps no memory and loads no torch, so a command starts at once."""
+"""Finds an engine and its streams. Its endpoint maps no memory and loads no torch, so a command starts at once."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import select
 from collections.abc import Collection
 from typing import Any
 
 from streamq.address import default_address, is_tcp
-from streamq.client.connection.link import TICK_S, Endpoint, Link
+from streamq.client.connection.link import Endpoint
 from streamq.config.sources import configure
 from streamq.errors import EngineUnavailable, UsageError, name_some
 from streamq.net.access import key_of
-from streamq.protocol import messages as p
 from streamq.protocol.jobs import job_of, prefix_of
 
 _LISTENS = "00010000"  # a socket's flags in /proc/net/unix
@@ -66,23 +63,3 @@ def narrowed(stats: dict[str, Any], stream: str | None, *, required: bool) -> di
         part["streams"] = {each: counts for each, counts in part["streams"].items() if each == name}
     stats["bottlenecks"] = [found for found in stats["bottlenecks"] if found.get("stream") in (name, None)]
     return stats
-
-
-def ask(link: Link, request: p.Call | None = None) -> Any:
-    """Blocking. Its id must be 1. By default it asks for the stats."""
-    link.send(request or p.Stats(1))
-    poller = select.poll()
-    poller.register(link.socket, select.POLLIN)
-    while True:
-        if not poller.poll(1000 * TICK_S):
-            link.tick()
-        for notice in link.receive():
-            if isinstance(notice, p.Failure):
-                raise notice.error()
-            if isinstance(notice, p.Reply) and notice.id == 1:
-                return notice.value
-
-
-def ask_once(endpoint: Endpoint, request: p.Call | None = None) -> Any:
-    with contextlib.closing(Link(endpoint)) as link:
-        return ask(link, request)

@@ -22,10 +22,12 @@ from rich.styled import Styled
 from rich.text import Text
 
 from streamq import terminal
-from streamq.cli.probe import ask, narrowed
+from streamq.cli.probe import narrowed
 from streamq.cli.view import FAULT, describe, sentence
 from streamq.client.connection.link import Endpoint, Link
 from streamq.errors import StreamqError, UsageError
+from streamq.protocol.messages import Stats
+from streamq.threads import spawn
 
 _KEY_WAIT_S = 0.1
 _KEY = re.compile(rb"\x1b[\[O](\d~|[A-Z])")  # the group tells the arrows, Page Up, Page Down, Home and End apart
@@ -38,8 +40,8 @@ class _Watcher:
         link = Link(endpoint)
         self._stream = stream
         # The latest stats, and why they are old.
-        self.news: tuple[dict[str, Any], str | None] = narrowed(ask(link), stream, required=True), None
-        threading.Thread(target=self._watch, args=(link, interval_s), name="streamq-top", daemon=True).start()
+        self.news: tuple[dict[str, Any], str | None] = narrowed(link.ask(Stats(1)), stream, required=True), None
+        spawn("top", self._watch, link, interval_s)
 
     def _watch(self, link: Link, interval_s: float) -> None:
         answered_at = time.strftime("%X")
@@ -47,7 +49,8 @@ class _Watcher:
             time.sleep(interval_s)
             try:
                 link = link if link.is_open else Link(link.endpoint)
-                self.news, answered_at = (narrowed(ask(link), self._stream, required=False), None), time.strftime("%X")
+                self.news = narrowed(link.ask(Stats(1)), self._stream, required=False), None
+                answered_at = time.strftime("%X")
             except StreamqError as error:
                 link.close()
                 self.news = self.news[0], f"No answer since {answered_at}, and still trying: {error}"

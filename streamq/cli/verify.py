@@ -6,7 +6,6 @@ import contextlib
 import multiprocessing
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from streamq.cli.trials import Place, Trip
 from streamq.client.connection.embedded import embedded_engine
 from streamq.config.options import EngineOptions, Started
 from streamq.config.sources import configure
+from streamq.deadlines import Deadline
 from streamq.devices import Device, verified
 from streamq.errors import PathError, StreamqError
 from streamq.paths.driver import Route
@@ -149,12 +149,12 @@ def _run(roles: list[Role], place: Place, deadline_s: float) -> tuple[bool, str]
             children.callback(process.join, 1)
             children.callback(process.kill)
             running.append(children.enter_context(ours))
-        deadline, remarks, met = time.monotonic() + deadline_s, dict.fromkeys(running, ""), list[Any]()
+        deadline, remarks, met = Deadline(deadline_s), dict.fromkeys(running, ""), list[Any]()
         while running:
             if len(met) == len(running):
                 while met:
                     met.pop().send(None)
-            ready: list[Any] = wait(running, left_s) if (left_s := deadline - time.monotonic()) > 0 else []
+            ready: list[Any] = wait(running, left_s) if (left_s := deadline.left_s) else []
             if not ready:
                 return False, f"it did not end within {deadline_s:g} s"
             try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import accumulate
 from typing import Any
@@ -27,6 +26,7 @@ from streamq.inner.columns import (
     host_copy,
     rows_in,
 )
+from streamq.threads import thread_pool
 from streamq.units.copying import OneThread
 
 Parser = Callable[[Any], Any]
@@ -84,7 +84,7 @@ def _parsed(columns: dict[str, Any], rows: int, parser: Parser) -> dict[str, Any
     if not callable(parser):
         raise UsageError(f"data_parser must be callable, not a {type(parser).__qualname__}")
     given = {name: _copied(_for_parser(name, column, rows)) for name, column in columns.items()}
-    with ThreadPoolExecutor(1, "streamq-parser") as thread:
+    with thread_pool("parser") as thread:
         parsed = thread.submit(parser, given).result()
     if not isinstance(parsed, dict) or parsed.keys() != columns.keys():
         raise UsageError(f"data_parser must return a dict of the fields that it was given: {sorted(columns)}")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store
 
+from streamq.deadlines import Deadline
 from streamq.devices import verified
 from streamq.devices.device import Device, Event
 from streamq.errors import DeviceError, StreamqError, Timeout
@@ -119,7 +120,7 @@ class Link:
         kind, card = (self.device.vendor.kind, self.device.identity) if self.device else ("cpu", "")
         nonce, refusal = secrets.token_hex(8), self.device and obstacle(self.device)
         store.set(f"end{rank}", f"{kind}|{card}|{nonce}|{refusal or ''}")
-        deadline = time.monotonic() + timeout_s
+        deadline = Deadline(timeout_s)
         while not store.check([f"end{self._peer}"]):  # a file store's own wait counts in whole seconds
             if not self._wanted():
                 raise DeviceError("the link was given up before its peer joined")
@@ -155,7 +156,7 @@ class Link:
         finally:
             self._busy.release()
 
-    def _agree(self, gloo: Any, direction: int, nbytes: int, deadline: float) -> None:
+    def _agree(self, gloo: Any, direction: int, nbytes: int, deadline: Deadline) -> None:
         mine, theirs = torch.tensor([[direction, nbytes], [0, 0]], device="cpu")
         # The receive is awaited first: gloo fails it when the peer closes, but may leave a send waiting.
         for work in (self._post(gloo, _RECV, theirs, _HEADER), self._post(gloo, _SEND, mine, _HEADER)):
@@ -167,7 +168,7 @@ class Link:
             raise DeviceError(f"this end of the link has {nbytes} bytes and the other {peer_nbytes}")
 
     @contextlib.contextmanager
-    def _turn(self, device: Device, gloo: Any, deadline: float) -> Iterator[None]:
+    def _turn(self, device: Device, gloo: Any, deadline: Deadline) -> Iterator[None]:
         """Have both cards to this link alone, where links may share a stream and crossed transfers would deadlock.
 
         Every link takes its two cards in the order of their identities, so no ring of links waits for itself.
@@ -189,7 +190,7 @@ class Link:
             device.turn.release()
 
     def _move_on_card(
-        self, device: Device, cards: Any, direction: int, tensor: torch.Tensor, after: Event | None, deadline: float
+        self, device: Device, cards: Any, direction: int, tensor: torch.Tensor, after: Event | None, deadline: Deadline
     ) -> None:
         with device.on(self._stream):
             if after is not None:
@@ -218,30 +219,30 @@ class Link:
     def _post(self, backend: Any, direction: int, tensor: torch.Tensor, tag: int) -> Any:
         return (backend.send if direction == _SEND else backend.recv)([tensor], self._peer, tag)
 
-    def _pause(self, deadline: float, seconds: float) -> None:
-        if self._closed.wait(seconds) or time.monotonic() >= deadline:
+    def _pause(self, deadline: Deadline, seconds: float) -> None:
+        if self._closed.wait(seconds) or not deadline.left_s:
             raise RuntimeError("aborted")
 
     @contextlib.contextmanager
-    def _failing(self, what: str, timeout_s: float) -> Iterator[float]:
+    def _failing(self, what: str, timeout_s: float) -> Iterator[Deadline]:
         """Give the deadline, and turn the backends' errors into ours."""
-        deadline = time.monotonic() + timeout_s
+        deadline = Deadline(timeout_s)
         try:
             yield deadline
         except StreamqError:
             self.abort()
             raise
         except (AttributeError, RuntimeError) as error:
-            late, reason = time.monotonic() >= deadline, "it was aborted" if self.closed else error
+            late, reason = not deadline.left_s, "it was aborted" if self.closed else error
             self.abort()
             if late:
                 raise Timeout(f"waited {timeout_s} s for {what}") from error
             raise DeviceError(f"the link failed while waiting for {what}: {reason}") from error
 
 
-def _left(deadline: float) -> timedelta:
+def _left(deadline: Deadline) -> timedelta:
     # Gloo rounds down to milliseconds, and takes zero for no limit.
-    return timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.002)
+    return timedelta(seconds=deadline.left_s + 0.002)
 
 
 def _file_store(path: str | os.PathLike[str], timeout_s: float) -> Store:

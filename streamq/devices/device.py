@@ -20,6 +20,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 
+from streamq import threads
 from streamq.devices.vendors import VENDORS, Vendor
 from streamq.errors import CapacityError, DeviceError, StreamqError
 
@@ -157,7 +158,7 @@ class Device:
         if own_thread and _thread.card is self:
             return
         self._api.set_device(self.index)
-        if _thread.card is not None or (own_thread and threading.current_thread().name.startswith("streamq")):
+        if _thread.card is not None or (own_thread and threads.current.role):
             _thread.card = self
 
     def stream(self) -> Stream:

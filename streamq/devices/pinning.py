@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from streamq.devices.device import Device
 from streamq.errors import CapacityError, DeviceError
 from streamq.sizes import HUGE_PAGE_BYTES, round_up
+from streamq.threads import thread_pool
 
 PAGE_BYTES = mmap.PAGESIZE
 _MAP_HUGE_PAGES = 0x40000 | 21 << 26  # MAP_HUGETLB | MAP_HUGE_2MB
@@ -61,7 +61,7 @@ def _isolated(device: Device, call: Callable[[], bool]) -> bool:
         except RuntimeError:
             return False
 
-    with ThreadPoolExecutor(1, "streamq-pin") as thread:
+    with thread_pool("pin") as thread:
         return thread.submit(run).result()
 
 

@@ -10,7 +10,6 @@ import os
 import resource
 import socket
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -19,6 +18,7 @@ import msgspec
 
 from streamq.address import is_tcp, unique_address
 from streamq.config.options import EngineOptions, Started
+from streamq.deadlines import Deadline
 from streamq.engine.engine import running_engine
 from streamq.engine.garbage import spare_survivors
 from streamq.engine.node.connection import Connection, OpenSession
@@ -27,6 +27,7 @@ from streamq.engine.orders import Orders
 from streamq.engine.output import never_block_on_output
 from streamq.engine.stats.export import exporting
 from streamq.errors import AuthError, EngineUnavailable, StreamqError
+from streamq.net import readiness
 from streamq.net.listener import listen
 from streamq.protocol.messages import Failure
 
@@ -76,7 +77,7 @@ async def _stay_joined(
     from streamq.engine.store.store import REJOIN_S, running_store
 
     assert options.join is not None
-    deadline: float | None = time.monotonic() + _JOIN_PATIENCE_S
+    deadline: Deadline | None = Deadline(_JOIN_PATIENCE_S)
     complaint = None
     while True:
         try:
@@ -91,7 +92,7 @@ async def _stay_joined(
         except StreamqError as error:
             if orders.draining or (owner is not None and os.getppid() != owner):
                 return
-            if deadline is not None and (not isinstance(error, EngineUnavailable) or time.monotonic() > deadline):
+            if deadline is not None and not (isinstance(error, EngineUnavailable) and deadline.left_s):
                 raise
             if complaint != (complaint := str(error)):
                 _log.warning("cannot join yet: %s", error)
@@ -128,23 +129,9 @@ class _Doors:
 
 
 async def _accept(node: Node, open_session: OpenSession, listener: socket.socket) -> None:
-    """Not by `sock_accept`, which can raise in a callback if a client arrives just as it is cancelled."""
-    loop, fd = asyncio.get_running_loop(), listener.fileno()
     while True:
-        loop.add_reader(fd, (ready := asyncio.Event()).set)
-        try:
-            await ready.wait()
-        finally:
-            loop.remove_reader(fd)
-        try:
-            sock, _ = listener.accept()
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            _log.warning("cannot accept a client: %s", error)
-            await anyio.sleep(1)
-        else:
-            Connection(node, open_session, sock)
+        sock, _ = await readiness.accept(listener)
+        Connection(node, open_session, sock)
 
 
 async def _tick(tick: Callable[[], None], owner: int | None, orders: Orders) -> None:

@@ -9,8 +9,9 @@ import os
 import queue
 import select
 import sys
-import threading
 from typing import Any
+
+from streamq.threads import spawn
 
 _BACKLOG_LINES_MAX = 4096
 _EXIT_PATIENCE_S = 0.5
@@ -32,8 +33,7 @@ class _Outlet(io.RawIOBase):
         self._fd = fd
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._dropped = 0
-        self._thread = threading.Thread(target=self._drain, name="streamq-output", daemon=True)
-        self._thread.start()
+        self._thread = spawn("output", self._drain)
         atexit.register(self._finish)
 
     def writable(self) -> bool:

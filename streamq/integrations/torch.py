@@ -12,7 +12,6 @@ import itertools
 import multiprocessing
 import os
 import sys
-import threading
 import time
 import weakref
 from collections import deque
@@ -26,9 +25,11 @@ from typing_extensions import Unpack
 
 from streamq import sync
 from streamq.config.arguments import ConnectOptions
+from streamq.deadlines import Deadline
 from streamq.errors import LeaseExpired, StreamqError, Timeout, UsageError
 from streamq.inner.consuming import ConsumeOptions, check_name, check_names, finalizing, mark_used, run_ahead
 from streamq.integrations.torch_lookahead import Lookahead
+from streamq.threads import spawn
 
 __all__ = ["StreamDataset", "StreamLoader"]
 
@@ -283,9 +284,9 @@ class _Crew:
 
     def _ask(self, worker: int, order: str, number: int) -> Any:
         """Send an order and wait for the answer. A dead worker's pipe stays open, as the other workers inherited it."""
-        pipe, deadline = self._pipes[worker], time.monotonic() + _WORKER_PATIENCE_S
+        pipe, deadline = self._pipes[worker], Deadline(_WORKER_PATIENCE_S)
         pipe.send((order, number))
-        while time.monotonic() < deadline:
+        while deadline.left_s:
             if pipe.poll(_IDLE_S):
                 answered, answer = pipe.recv()
                 if answered == number:  # an earlier wait may have been interrupted
@@ -308,8 +309,7 @@ class _Worker(IterableDataset[_Event]):
     def __iter__(self) -> Iterator[_Event]:
         info, held = get_worker_info(), dict[int, sync.Batch]()
         assert info is not None
-        orders = threading.Thread(target=_obey, args=(self._pipes[info.id], held), name="streamq-acks", daemon=True)
-        orders.start()
+        spawn("acks", _obey, self._pipes[info.id], held)
         # The consumer closes first, which ends the thread's wait.
         with concurrent.futures.ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
             try:

@@ -8,7 +8,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from streamq.net import frames as f
 from streamq.net.access import SEAL_BYTES
 from streamq.net.records import Garbled, Records, pump
 from streamq.protocol import messages as p
+from streamq.threads import thread_pool
 
 _log = logging.getLogger(__name__)
 _TRIES_MAX = 4  # in a row, on connections that each broke with nothing gained
@@ -186,7 +187,7 @@ class BulkPool:
         self._idle: dict[Address, list[BulkConnection]] = {}
         self._count = 0
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_THREADS_MAX, "streamq-bulk")
+        self._threads = thread_pool("bulk", _THREADS_MAX)
         self._closed = False
 
     def open(self, network: p.Network, holder: p.Holder) -> OpenGrant:

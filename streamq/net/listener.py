@@ -7,32 +7,29 @@ import errno
 import os
 import socket
 import stat
-import time
 from collections.abc import Iterator
 
 from streamq.address import format_tcp, resolve, socket_name
+from streamq.deadlines import PREDECESSOR_S, retry
 from streamq.errors import EngineUnavailable
-
-_PATIENCE_S = 2.0  # an engine whose owner was just killed needs a moment to go
 
 
 @contextlib.contextmanager
-def listen(address: str, patience_s: float = _PATIENCE_S) -> Iterator[socket.socket]:
+def listen(address: str, patience_s: float = PREDECESSOR_S) -> Iterator[socket.socket]:
     name = socket_name(address)
     is_file = not name.startswith("\0")
+
+    def bind() -> None:
+        if is_file:
+            _remove_stale(name)
+        sock.bind(name)
+
     with socket.socket(socket.AF_UNIX) as sock:
         os.fchmod(sock.fileno(), 0o600)
-        deadline = time.monotonic() + patience_s
-        while True:
-            try:
-                if is_file:
-                    _remove_stale(name)
-                sock.bind(name)
-                break
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
-                    raise EngineUnavailable(f"cannot listen at {address}: {error.strerror}") from None
-                time.sleep(0.02)
+        try:
+            retry(bind, patience_s, is_taken)
+        except OSError as error:
+            raise EngineUnavailable(f"cannot listen at {address}: {error.strerror}") from None
         sock.listen(socket.SOMAXCONN)
         sock.setblocking(False)
         try:
@@ -41,6 +38,11 @@ def listen(address: str, patience_s: float = _PATIENCE_S) -> Iterator[socket.soc
             if is_file:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(name)
+
+
+def is_taken(error: Exception) -> bool:
+    """For the errors of sockets and of ZeroMQ alike."""
+    return getattr(error, "errno", None) == errno.EADDRINUSE
 
 
 def listen_tcp(host: str, port: int) -> socket.socket:

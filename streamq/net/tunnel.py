@@ -13,7 +13,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import threading
 import time
 from functools import cache
 from typing import cast
@@ -22,9 +21,11 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from streamq.address import format_tcp, resolve
+from streamq.deadlines import Deadline
 from streamq.errors import AuthError, EngineUnavailable
 from streamq.net.access import curve_pair
 from streamq.net.frames import hang_up
+from streamq.threads import spawn
 
 CHUNK_BYTES = 1 << 18
 _LINGER_MS = 2000
@@ -139,7 +140,7 @@ def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socke
         raise EngineUnavailable(f"cannot connect to {address}: {error}") from error
     dealer.resources.callback(hang_up, ours)
     ours.setblocking(False)
-    threading.Thread(target=_carry, args=(ours, dealer), name="streamq-tunnel", daemon=True).start()
+    spawn("tunnel", _carry, ours, dealer)
     return theirs
 
 
@@ -176,8 +177,8 @@ def _connect(address: str, key: bytes, timeout_s: float, patience_s: float) -> D
 
 
 def _await_handshake(events: Socket, address: str, timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while events.poll(int(1000 * max(deadline - time.monotonic(), 0))):
+    deadline = Deadline(timeout_s)
+    while events.poll(int(1000 * deadline.left_s)):
         event = recv_monitor_message(events)["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return

@@ -15,7 +15,6 @@ import secrets
 import tempfile
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -29,6 +28,7 @@ from streamq.paths.driver import Copy, Declined, Offer, Pool, Route, Target
 from streamq.paths.lanes import Lanes, Range, tensor_of
 from streamq.paths.peers import Peers, by_pool, owner_is_alive
 from streamq.sizes import MiB
+from streamq.threads import spawn, thread_pool
 
 _log = logging.getLogger(__name__)
 _BYTES_PER_S = 50e9
@@ -91,7 +91,7 @@ class CollectivePath:
         if why_not := obstacle(open_device(target.device)):
             raise Declined(why_not)
         work = [(pool, transfer) for pool, ranges in by_pool(copies) for transfer in _transfers(ranges)]
-        with ThreadPoolExecutor(min(len(work), _LINKS_AT_ONCE), "streamq-receive") as threads:
+        with thread_pool("receive", min(len(work), _LINKS_AT_ONCE)) as threads:
             for result in [threads.submit(self._receive, target, *item) for item in work]:
                 result.result()
 
@@ -149,9 +149,7 @@ class Sender:
         with self._lock:
             if name not in self._links and ranges:
                 end = _Outbound()
-                thread = threading.Thread(target=self._serve, args=(name, end), name="streamq-send", daemon=True)
-                self._links[name] = end, thread
-                thread.start()
+                self._links[name] = end, spawn("send", self._serve, name, end)
             if name in self._links:
                 end = self._links[name][0]
                 end.wanted = end.wanted and bool(ranges)

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from streamq.errors import PathError
 from streamq.paths.driver import Copy, Pool
 from streamq.paths.lanes import Range
+from streamq.threads import spawn
 from streamq.tiers.pages import memory_file
 
 IDLE_MAX = 16
@@ -121,8 +122,7 @@ class Peers(Generic[C]):
             self._dropped += [surplus.connection for surplus in self._idle[:-IDLE_MAX]]
             del self._idle[:-IDLE_MAX]
             if self._sweeper is None:
-                self._sweeper = threading.Thread(target=self._keep_sweeping, name="streamq-peers", daemon=True)
-                self._sweeper.start()
+                self._sweeper = spawn("peers", self._keep_sweeping)
             if self._dropped:
                 self._news.set()
 

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +27,7 @@ from streamq.paths.runs import spelled_out
 from streamq.paths.shm import SharedMemoryPath
 from streamq.paths.steps import DriverLoop, Steps, finish, outcome
 from streamq.paths.tcp import TcpPath
+from streamq.threads import thread_pool
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ class Router:
         self.drivers = {name: driver for name, driver in loaded.items() if driver is not None}
         self._failures: dict[str, tuple[float, str]] = {}
         self._bidding: dict[tuple[str, object, str], list[str]] = {}
-        self._threads = ThreadPoolExecutor(_THREADS_MAX, "streamq-move")
+        self._threads = thread_pool("move", _THREADS_MAX)
         self._loop: DriverLoop | None = None
         self._lock = threading.Lock()
 

@@ -11,12 +11,13 @@ import concurrent.futures
 import contextlib
 import select
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from streamq.threads import spawn
 
 T = TypeVar("T")
 Waits = Sequence[Future[Any] | float]
@@ -123,8 +124,7 @@ class DriverLoop:
     def __init__(self) -> None:
         self._loop = loop = asyncio.new_event_loop()
         self._closing: asyncio.Future[None] = loop.create_future()
-        self._thread = threading.Thread(target=self._serve, name="streamq-drivers", daemon=True)
-        self._thread.start()
+        self._thread = spawn("drivers", self._serve)
 
     def run(self, call: Callable[[], Awaitable[T]]) -> Steps[T]:
         future: Future[T] = Future()  # done only when the task is, which `run_coroutine_threadsafe`'s is not

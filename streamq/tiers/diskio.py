@@ -11,11 +11,11 @@ import errno
 import fcntl
 import mmap
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import eq
 
+from streamq.deadlines import retry
 from streamq.errors import ProtocolError
 from streamq.sizes import HUGE_PAGE_BYTES, KiB, MiB, round_up
 from streamq.tiers.checksums import Check, block_sums, checksum, is_intact
@@ -352,15 +352,12 @@ def sync_directory(path: str) -> None:
 def lock_directory(path: str, patience_s: float, *, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until it is closed or its process dies; None if another process has it."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    deadline = time.monotonic() + patience_s
+    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
     try:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-                return os.dup(fd)
-            if time.monotonic() >= deadline:
-                return None
-            time.sleep(0.02)
+        retry(lambda: fcntl.flock(fd, mode), patience_s, lambda error: isinstance(error, BlockingIOError))
+        return os.dup(fd)
+    except BlockingIOError:
+        return None
     finally:
         os.close(fd)
 

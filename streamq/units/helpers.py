@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from streamq.threads import spawn
+
 _Inbox = SimpleQueue[Callable[[], None]]
 
 
@@ -27,7 +29,7 @@ class Helpers:
             if self._vacancies.acquire(blocking=False):
                 (inbox := _Inbox()).put(job)
                 try:
-                    threading.Thread(target=self._serve, args=(inbox,), name="streamq-copy", daemon=True).start()
+                    spawn("copy", self._serve, inbox)
                 except RuntimeError:  # the process is at its limit, or exiting
                     self._vacancies.release()
 

@@ -4,12 +4,13 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from streamq.bench import machine, sandbox
+from streamq.deadlines import retry
 
 FAR_IP, _NEAR_IP = "10.78.0.1", "10.78.0.2"
 PORT = 7077
@@ -43,15 +44,8 @@ class Far:
     """A process of its own on the far host, which runs one system's `far.Agent` until this is closed."""
 
     def __init__(self, host: str) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
-        while True:
-            try:
-                self._line = multiprocessing.connection.Client((host, PORT), authkey=secret())
-                return
-            except ConnectionRefusedError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.1)
+        dial = partial(multiprocessing.connection.Client, (host, PORT), authkey=secret())
+        self._line = retry(dial, _PATIENCE_S, lambda error: isinstance(error, ConnectionRefusedError), 0.1)
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         self._line.send((method, arguments))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamq.cli.probe import ask_once, locate, named
+from streamq.cli.probe import locate, named
+from streamq.client.connection.link import ask_once
 from streamq.config.options import EngineOptions, absolute_path
 from streamq.config.sources import configure
 from streamq.errors import UsageError
@@ -36,7 +37,7 @@ class Source:
     def streams(self) -> dict[str, Any]:
         """Their counters, by name."""
         if self._streams is None:
-            streams = self._stored() if self._endpoint is None else ask_once(self._endpoint)["streams"]
+            streams = self._stored() if self._endpoint is None else ask_once(self._endpoint, p.Stats(1))["streams"]
             self._streams = {name: streams[name] for name in sorted(streams) if name.rpartition("/")[2] != NOTES}
         return self._streams
 

@@ -8,7 +8,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from streamq.client.read.scan import Scanner, Seen
 from streamq.columnar.forms import NONE
 from streamq.errors import EngineUnavailable, StorageError, StreamClosed, name_some
 from streamq.sizes import MiB
+from streamq.threads import thread_pool
 from streamq.units.values import ValueCodec
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class _Export:
         self.writer = Writer(folder, Layout(), codec)
         self.count = self.unpublished_bytes = 0
         self._progress = progress
-        self._thread = ThreadPoolExecutor(1, "streamq-export")
+        self._thread = thread_pool("export")
         self._work: Future[None] | None = None
         self._seen: list[Seen] = []
         self._nbytes = 0

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from streamq.client.connection.waiting import in_thread, outlast, wait_for
 from streamq.errors import SampleNotFound, SchemaError, StorageError, StreamqError
 from streamq.protocol.jobs import TAG_MARK
 from streamq.protocol.messages import chunks_in
+from streamq.threads import thread_pool
 from streamq.units.values import ValueCodec
 
 _log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ async def import_into(
     progress: Progress | None,
 ) -> int:
     count = done = revived = 0
-    with ThreadPoolExecutor(1, "streamq-import") as thread:
+    with thread_pool("import") as thread:
         files, total, _ = await in_thread(thread, lambda: survey(path))
         source = _read(files, columns, allow_pickle)
         ahead = thread.submit(next, source, None)

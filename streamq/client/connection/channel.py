@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_er
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.calls import OnAnswer, Pending
+from streamq.threads import spawn
 
 _log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Channel:
         except StreamqError as error:
             if isinstance(error, Disconnected) and self.link.welcome.may_restart:
                 self._hang_up()
-                threading.Thread(target=self._await_restart, name="streamq-reconnect", daemon=True).start()
+                spawn("reconnect", self._await_restart)
             else:
                 self._fail(error)
             return

@@ -11,11 +11,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamq.address import is_tcp, peer_uid, socket_name, split_tcp
+from streamq.deadlines import Uptime
 from streamq.errors import AuthError, EngineUnavailable, ProtocolError, UsageError
 from streamq.protocol import messages as p
+from streamq.threads import spawn
 
 if TYPE_CHECKING:
     from streamq.client.connection.arena import ArenaMapping
@@ -103,6 +105,16 @@ class Link:
             self.tick()
         return ready
 
+    def ask(self, request: p.Call) -> Any:
+        """Blocking, on a link that is used for nothing else. The request needs an id."""
+        self.send(request)
+        while True:
+            for notice in self.receive() if self.poll() else ():
+                if isinstance(notice, p.Failure):
+                    raise notice.error()
+                if isinstance(notice, p.Reply) and notice.id == request.id:
+                    return notice.value
+
     def tick(self) -> None:
         """Call every `TICK_S` while waiting. Ticks are counted, not clocked, so a pause of this process is no fault."""
         self._silent_s += TICK_S
@@ -149,7 +161,7 @@ class Link:
                 if not rest:
                     self._sending.release()
             if rest:
-                threading.Thread(target=self._drain, args=(memoryview(rest),), name="streamq-send", daemon=True).start()
+                spawn("send", self._drain, memoryview(rest))
 
     def _send_some(self, data: bytes | memoryview) -> int:
         try:
@@ -220,18 +232,21 @@ def _dial(endpoint: Endpoint, patience_s: float) -> socket.socket:
 
 def reconnect(endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
     """Blocking. Wait for a restarted engine, or for a cut to heal. A pause of this process is not counted."""
-    left_s = endpoint.timeout_s
-    while left_s > 0 and not give_up():
-        started = time.monotonic()
+    until = (uptime := Uptime(_ATTEMPT_S_MAX)).now() + endpoint.timeout_s
+    while (left_s := until - uptime.now()) > 0 and not give_up():
         try:
             return Link(endpoint, min(left_s, _ATTEMPT_S_MAX))
         except (EngineUnavailable, AuthError):  # another process may have the address for a moment
             time.sleep(_RECONNECT_S)
-            left_s -= min(time.monotonic() - started, _ATTEMPT_S_MAX)
     raise EngineUnavailable(
         f"the engine at {endpoint.address} has stopped or is cut off, and was not back within "
         f"engine_timeout={endpoint.timeout_s:g} s"
     )
+
+
+def ask_once(endpoint: Endpoint, request: p.Call) -> Any:
+    with contextlib.closing(Link(endpoint)) as link:
+        return link.ask(request)
 
 
 class Hold:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from streamq.client.connection.link import forked_error
 from streamq.client.connection.waiting import cannot_block, closing_patience, may_block
 from streamq.errors import EngineUnavailable
+from streamq.threads import spawn
 
 T = TypeVar("T")
 
@@ -25,8 +26,7 @@ class Portal:
         self._lock = threading.RLock()  # a finalizer may interrupt its holder
         self._open = True
         self._entered: set[object] = set()  # or the collector would close them too, along with their users
-        self._thread = threading.Thread(target=self._run_loop, name="streamq-loop", daemon=True)
-        self._thread.start()
+        self._thread = spawn("loop", self._run_loop)
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = self._submit(coroutine)

@@ -10,13 +10,13 @@ import hashlib
 import logging
 import os
 import sys
-import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NamedTuple
 
 from streamq.address import default_address
 from streamq.client.connection.link import Endpoint, Link, reconnect
+from streamq.deadlines import retry
 from streamq.errors import AuthError, EngineUnavailable, UsageError
 
 _log = logging.getLogger(__name__)
@@ -100,12 +100,8 @@ def reach(address: str | None, dial: Callable[[str], Link], timeout_s: float, sh
 
 def _once_awake(dial: Callable[[str], Link], address: str, timeout_s: float) -> Link:
     """A worker's child cannot ask for a store, but one is started soon after its node has work."""
-    deadline = time.monotonic() + min(timeout_s, _WAKING_S)
-    while time.monotonic() < deadline:
-        with contextlib.suppress(EngineUnavailable):
-            return dial(address)
-        time.sleep(0.1)
-    return dial(address)
+    patience_s = min(timeout_s, _WAKING_S)
+    return retry(lambda: dial(address), patience_s, lambda error: isinstance(error, EngineUnavailable), 0.1)
 
 
 def _follow(directions: Directions, timeout_s: float, shares_memory: bool) -> Link:

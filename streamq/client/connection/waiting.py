@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import anyio
 
+from streamq import threads
 from streamq.errors import UsageError
 
 ANSWER_PATIENCE_S = 2.0  # for a question that a live engine answers at once
 COMPLAIN_AFTER_S = 120.0  # a wait with no timeout is logged after this long, and then ever less often
 _FINALIZER_PATIENCE_S = 30.0
-PREFETCHER = "streamq-prefetcher"  # the name of each consumer's thread
+PREFETCHER = "prefetcher"  # the role of each consumer's thread
 
 T = TypeVar("T")
 
@@ -44,9 +45,9 @@ def may_block(on: threading.Thread | None = None) -> bool:
     The garbage collector runs the user's `with` and `finally` blocks in any thread, streamq's own included, and again
     as the interpreter exits, when no other thread runs any more.
     """
-    if sys.is_finalizing() or (current := threading.current_thread()) is on or current.name == PREFETCHER:
+    if sys.is_finalizing() or threading.current_thread() is on or threads.current.role == PREFETCHER:
         return False
-    return not (_in_finalizer() and current.name.startswith("streamq-"))
+    return not (_in_finalizer() and threads.current.role)
 
 
 def closing_patience(on: threading.Thread | None = None) -> float | None:
@@ -98,9 +99,9 @@ async def outlast(future: Future[Any]) -> None:
                 await wait_for(future, None)
 
 
-async def in_thread(threads: Executor, call: Callable[[], T], hurry: Callable[[], None] = lambda: None) -> T:
+async def in_thread(executor: Executor, call: Callable[[], T], hurry: Callable[[], None] = lambda: None) -> T:
     """If this is cancelled, it calls `hurry`, and still returns only after the call has."""
-    future = threads.submit(call)
+    future = executor.submit(call)
     try:
         await wait_for(future, None)
     except asyncio.CancelledError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from streamq.client.read.slots import Claim, Slot
 from streamq.errors import DeviceError, EngineUnavailable, StreamqError
 from streamq.paths.steps import Sleeper, Steps, Waits, pause
 from streamq.protocol import messages as p
+from streamq.threads import spawn
 
 Land = Callable[[Hold, p.Plan, Slot | None], Steps[Contents]]
 
@@ -42,7 +42,7 @@ class Prefetcher:
     def start(self, beside: Link, request: p.Consume, claim: Claim | None) -> None:
         """`beside` is the client's own link."""
         arguments = (beside.endpoint, beside.welcome.may_restart, request, claim and claim.predecessor)
-        threading.Thread(target=self._run, args=arguments, name=PREFETCHER, daemon=True).start()
+        spawn(PREFETCHER, self._run, *arguments)
 
     def _run(self, endpoint: Endpoint, may_restart: bool, request: p.Consume, predecessor: Future[None] | None) -> None:
         state = self._state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 from streamq.client.batch.locate.leaves import Opened
 from streamq.errors import ProtocolError, StreamqError
 from streamq.net import frames as f
+from streamq.net import readiness
 from streamq.net.bulk import BulkConnection, BulkPool, OpenGrant, Unreachable
 from streamq.net.excerpts import ExcerptView
 from streamq.net.records import DONTWAIT
@@ -42,32 +42,15 @@ async def open_ahead(bulk: BulkPool, network: p.Network, plan: p.Plan, grants: G
 
 async def _answer(connection: BulkConnection) -> f.Opened | None:
     """None if the holder stays silent. Ticks are counted, not clocked, so a loop that was blocked is no fault."""
-    loop, fd, ticks = asyncio.get_running_loop(), connection.socket.fileno(), 0
-    future: asyncio.Future[f.Opened | None] = loop.create_future()
-    timer: asyncio.TimerHandle
-
-    def read() -> None:
-        nonlocal ticks
-        ticks = 0
-        try:
-            if not future.done() and isinstance(answer := connection.poll(f.Opened, DONTWAIT), f.Opened):
-                future.set_result(answer)
-        except Exception as error:  # noqa: BLE001 - it is raised where the future is awaited
-            future.set_exception(error)
-
-    def tick() -> None:
-        nonlocal ticks, timer
-        timer = loop.call_later(connection.timeout_s / _TICKS, tick)
-        if (ticks := ticks + 1) >= _TICKS and not future.done():
-            future.set_result(None)
-
-    loop.add_reader(fd, read)
-    timer = loop.call_later(connection.timeout_s / _TICKS, tick)
-    try:
-        return await future
-    finally:
-        timer.cancel()
-        loop.remove_reader(fd)
+    silent_ticks = 0
+    while silent_ticks < _TICKS:
+        if not await readiness.ready(connection.socket, timeout_s=connection.timeout_s / _TICKS):
+            silent_ticks += 1
+        elif isinstance(answer := connection.poll(f.Opened, DONTWAIT), f.Opened):
+            return answer
+        else:
+            silent_ticks = 0
+    return None
 
 
 @contextlib.contextmanager

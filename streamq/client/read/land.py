@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -37,6 +37,7 @@ from streamq.paths.shm import gather
 from streamq.paths.steps import Steps, together
 from streamq.protocol import messages as p
 from streamq.sizes import round_up
+from streamq.threads import thread_pool
 from streamq.units.format import ALIGN, UnitView
 from streamq.units.private_memory import HostPool
 from streamq.units.values import ValueCodec
@@ -105,7 +106,7 @@ class Reader:
         self.router = router
         self.codec = codec
         self.pool = HostPool()
-        self.threads = ThreadPoolExecutor(thread_name_prefix="streamq-get")
+        self.threads = thread_pool("get", None)
         self.closing: Future[None] = Future()  # once it is done, the gets in those threads are cancelled
         self.bulk = BulkPool(router.fabric.kind if router.fabric else "")
 

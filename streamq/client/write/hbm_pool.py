@@ -20,6 +20,7 @@ from streamq.paths.peers import Beacon
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
 from streamq.sizes import round_up
+from streamq.threads import spawn
 from streamq.tiers.allocator import Extents
 
 _log = logging.getLogger(__name__)
@@ -57,8 +58,7 @@ class HbmPool:
         kind, card = device.vendor.kind, device.identity
         id = self._pending.add(self._on_offered)
         self._link.send(p.OfferPool(id, self.name, kind, card, nbytes, handle, exposed, os.getpid()))
-        self._thread = threading.Thread(target=self._serve, name="streamq-hbm", daemon=True)
-        self._thread.start()
+        self._thread = spawn("hbm", self._serve)
         self._offered.wait()
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from streamq.client.connection.link import Link
 from streamq.client.write.hbm_pool import HbmPool
@@ -13,6 +13,7 @@ from streamq.net.fabric import Spec
 from streamq.paths import d2h
 from streamq.paths.lanes import Lane, Lanes
 from streamq.protocol import messages as p
+from streamq.threads import thread_pool
 from streamq.units.pack import Draft
 
 
@@ -23,7 +24,7 @@ class Packer:
         self._lanes = lanes
         self._hbm_bytes = hbm_bytes
         self._pool: HbmPool | None = None
-        self._thread = ThreadPoolExecutor(1, "streamq-pack")  # one, so that units keep their order
+        self._thread = thread_pool("pack")  # one, so that units keep their order
 
     def pack(
         self, link: Link, draft: Draft, memory: memoryview, grant: p.InArena, fences: Sequence[Event]

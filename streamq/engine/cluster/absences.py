@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from streamq.deadlines import Uptime
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.uptime import Uptime
 
 _log = logging.getLogger(__name__)
 _LOSSES_LISTED = 16

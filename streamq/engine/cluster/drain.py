@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import anyio
 
+from streamq.deadlines import Deadline
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.replication import GROUP_BYTES_MAX, Replication, unit_groups
@@ -63,12 +64,12 @@ class Drains:
 
     async def forward(self, units: Sequence[Unit], patience_s: float) -> None:
         """Take a commit's units off a node that is draining. They wait for its older ones, which need the room more."""
-        deadline = time.monotonic() + patience_s
+        deadline = Deadline(patience_s)
         while member := self._leaving_holder(units):
             if member.emptied:
                 await self._move(list(units), member)
             if self._leaving_holder(units) is member:
-                if time.monotonic() > deadline:
+                if not deadline.left_s:
                     raise Timeout(f"node {member.name!r} is being drained, and takes no puts: {member.obstacle}")
                 await anyio.sleep(_REST_S)
 

@@ -28,6 +28,7 @@ from streamq.net.listener import listen_tcp
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 
+_GAP_S_MAX = 1.0  # a running engine reads its clock twenty times a second
 _RELIEF_PAUSE_S = 0.2  # after a try that moved nothing
 
 
@@ -80,7 +81,8 @@ class Hub:
     def start(self, identity: str | None) -> None:
         """`identity` is what the stores' data directories must be marked with."""
         self._stores.identity = identity
-        self._stores.roster.uptime.watch()
+        self._stores.roster.uptime.now()  # start-up was no pause
+        self._stores.roster.uptime.gap_s_max = _GAP_S_MAX
         self._tunnels.open(partial(_Arrival, partial(_RemoteClient, self._node, self._stores), self._stores))
         self._node.tasks.start_soon(self._replication.run)
 

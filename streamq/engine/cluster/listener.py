@@ -14,13 +14,14 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from streamq.address import resolve
+from streamq.deadlines import PREDECESSOR_S, Deadline, retry
 from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable
 from streamq.net.access import curve_pair
+from streamq.net.listener import is_taken
 from streamq.net.tunnel import CHUNK_BYTES, has_mail, tune
 from streamq.protocol import messages as p
 
-_BIND_PATIENCE_S = 2.0  # an engine that was just killed needs a moment to go
 _READS_PER_TURN = 256
 _SUSPICION_S = 1.0
 _LINGER_MS = 500
@@ -95,8 +96,8 @@ class TunnelListener:
     def see_off(self, tunnels: Iterable[AcceptedTunnel]) -> None:
         """Block for a moment, until these have hung up. If we did so first, ZeroMQ could drop their last mail."""
         self._flush()
-        fds, deadline = {tunnel.fd for tunnel in tunnels}, time.monotonic() + _SEE_OFF_S
-        while fds and self._events.poll(int(1000 * max(deadline - time.monotonic(), 0))):
+        fds, deadline = {tunnel.fd for tunnel in tunnels}, Deadline(_SEE_OFF_S)
+        while fds and self._events.poll(int(1000 * deadline.left_s)):
             fds.discard(recv_monitor_message(self._events)["value"])
 
     def close(self) -> None:
@@ -127,15 +128,9 @@ class TunnelListener:
     def _bind(self, address: str) -> int:
         family, host, port = resolve(address)
         self._router.ipv6 = family == socket.AF_INET6
-        deadline = time.monotonic() + _BIND_PATIENCE_S
-        while True:
-            try:
-                self._router.bind(f"tcp://{f'[{host}]' if self._router.ipv6 else host}:{port or '*'}")
-                return int(self._router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-            except zmq.ZMQError as error:
-                if error.errno != zmq.EADDRINUSE or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
+        endpoint = f"tcp://{f'[{host}]' if self._router.ipv6 else host}:{port or '*'}"
+        retry(lambda: self._router.bind(endpoint), PREDECESSOR_S, is_taken)
+        return int(self._router.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def _authorise(self) -> None:
         while self._zap.poll(0):

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import msgspec
 
+from streamq.deadlines import Uptime
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.absences import Absences
 from streamq.engine.pins import Pins
-from streamq.engine.uptime import Uptime
 from streamq.errors import EngineUnavailable
 from streamq.net.access import seal
 from streamq.net.frames import Grant

@@ -13,6 +13,7 @@ from typing import Protocol, cast
 import anyio
 from msgspec.structs import replace
 
+from streamq.deadlines import Uptime
 from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel
 from streamq.engine.cluster.local_catalog import LocalCatalog
@@ -60,7 +61,7 @@ class Stores:
     unflushed: set[Member] = field(default_factory=set)
     hints_due: bool = False  # some store may have hints that no longer hold
     _flushing: asyncio.TimerHandle | None = None
-    _ticked_at: float = 0.0
+    _uptime: Uptime = field(default_factory=partial(Uptime, _TICK_S_MAX))
     _hint_at: float = 0.0
 
     def reset(self) -> list[AcceptedTunnel]:
@@ -87,7 +88,7 @@ class Stores:
         self.flush()
 
     def tick(self, now: float) -> None:
-        elapsed_s, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
+        elapsed_s = self._uptime.lap(now)
         nodes = 1 << len(self.links).bit_length() >> 1  # a power of two, so that it seldom changes
         for link in list(self.links):
             link.tick(elapsed_s, nodes)

@@ -11,7 +11,6 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import TypeVar
@@ -26,11 +25,13 @@ from streamq.engine.node.tiers.tiers import Tiers
 from streamq.engine.pins import Pin
 from streamq.errors import AuthError, ProtocolError, Replan, SampleLost, StreamqError
 from streamq.net import frames as f
+from streamq.net import readiness
 from streamq.net.access import SEAL_BYTES, is_sealed
 from streamq.net.excerpts import Cutting
 from streamq.net.records import DONTWAIT, Garbled, Records, pump
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, format_size
+from streamq.threads import thread_pool
 from streamq.tiers.sparse import SparseUnit
 from streamq.units.format import UnitView
 
@@ -51,7 +52,7 @@ class BulkServer:
         self.port: int = listener.getsockname()[1]
         self.grant_key = secrets.token_bytes(32)
         self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
-        self.threads = ThreadPoolExecutor(_THREADS, "streamq-serve")
+        self.threads = thread_pool("serve", _THREADS)
         self.connections = self.sent_bytes = self.received_bytes = 0
         self.listener = listener
         self.reading: dict[_Caller, float] = {}  # those that have units pinned, and since when, the oldest first
@@ -60,13 +61,8 @@ class BulkServer:
         bytes(2048 * KiB)  # once it has freed such a block, glibc keeps the pages of smaller ones, such as answers'
         with self.threads:
             while True:
-                try:
-                    sock, peer = await asyncio.get_running_loop().sock_accept(self.listener)
-                except OSError as error:
-                    _log.warning("cannot accept a bulk connection: %s", error)
-                    await anyio.sleep(1)
-                else:
-                    self.tiers.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
+                sock, peer = await readiness.accept(self.listener)
+                self.tiers.tasks.start_soon(_Caller(self, sock, format_tcp(*peer[:2])).serve)
 
     def stalled(self) -> str | None:
         """The oldest read, if it is slow. It is not cut off: the catalog would keep its units for the reader anyway."""
@@ -337,14 +333,8 @@ class _Caller:
             await self._ready(sending)
 
     async def _ready(self, sending: bool) -> None:
-        loop, ready = self._loop, self._loop.create_future()
-        add, remove = (loop.add_writer, loop.remove_writer) if sending else (loop.add_reader, loop.remove_reader)
         self._listening &= sending
-        add(self._fd, lambda: None if ready.done() else ready.set_result(None))
-        try:
-            await ready
-        finally:
-            remove(self._fd)
+        await readiness.ready(self._socket, sending=sending)
 
 
 def _grant_in(request: f.Open) -> f.Grant:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TypeVar
@@ -23,6 +22,7 @@ from streamq.net.frames import decode_grant
 from streamq.protocol import messages as p
 from streamq.protocol.cluster import CATALOG_NODE, UnitHead
 from streamq.sizes import format_size
+from streamq.threads import thread_pool
 from streamq.tiers import diskio
 from streamq.units.format import Blueprint
 
@@ -47,7 +47,7 @@ class Fetcher:
         self._inventory = tiers.inventory
         self._network = network
         self._wires = BulkPool()
-        self._threads = ThreadPoolExecutor(_THREADS, "streamq-fetch")
+        self._threads = thread_pool("fetch", _THREADS)
         self._mirrors: dict[object, _Mirror] = {}
         self.fetched_bytes = 0
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ray
 from ray._private import state  # Ray has no public call for drains, and its own Serve and Data use this one
 
-from streamq.client.connection.link import Endpoint, Link
+from streamq.client.connection.link import Endpoint, ask_once
 from streamq.errors import StreamqError
 from streamq.protocol import messages as p
 
@@ -81,13 +81,8 @@ def _without_work(nodes: dict[str, dict[str, float]]) -> set[str]:
 
 
 def _stats(local: str) -> dict[str, Any] | None:
-    endpoint = Endpoint(local, _STATS_PATIENCE_S, maps_arena=False)
-    with contextlib.suppress(StreamqError), contextlib.closing(Link(endpoint)) as link:
-        link.send(p.Stats(1))
-        while True:
-            for notice in link.receive() if link.poll() else ():
-                if isinstance(notice, p.Reply | p.Failure) and notice.id == 1:
-                    return notice.value if isinstance(notice, p.Reply) else None
+    with contextlib.suppress(StreamqError):
+        return dict(ask_once(Endpoint(local, _STATS_PATIENCE_S, maps_arena=False), p.Stats(1)))
     return None
 
 

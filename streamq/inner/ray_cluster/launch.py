@@ -17,6 +17,7 @@ from streamq.client.connection.ray_discovery import Directions, answer_of, job_n
 from streamq.config.arguments import LaunchOptions
 from streamq.config.options import EngineOptions
 from streamq.config.sources import check_options, configure
+from streamq.deadlines import Deadline
 from streamq.errors import EngineUnavailable, UsageError
 from streamq.inner.ray_cluster.actors import Setup, StreamqSupervisor, create
 from streamq.net.listener import listen_tcp
@@ -130,6 +131,6 @@ def _stop(name: str, supervisor: Any) -> None:
             answer_of(supervisor.stop.remote(), _STOP_PATIENCE_S)
     finally:
         ray.kill(supervisor)
-    deadline = time.monotonic() + _STOP_PATIENCE_S
-    while supervisor_of(name) == supervisor and time.monotonic() < deadline:
+    deadline = Deadline(_STOP_PATIENCE_S)
+    while supervisor_of(name) == supervisor and deadline.left_s:
         time.sleep(0.01)

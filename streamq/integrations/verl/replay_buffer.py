@@ -7,7 +7,6 @@ trainer.v1.sampler.custom_sampler.name=ReplayBuffer
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Any
 
 from verl.trainer.ppo.v1 import replay_buffer as verl
@@ -16,6 +15,7 @@ from streamq import TagChanges
 from streamq.compat import switch
 from streamq.compat.transfer_queue.kv import shown
 from streamq.compat.transfer_queue.lifecycle import attached
+from streamq.deadlines import Deadline
 from streamq.errors import Timeout, UsageError
 from streamq.inner.tables import Tables
 
@@ -47,9 +47,9 @@ class ReplayBuffer(verl.ReplayBuffer):  # type: ignore[misc]
 
     def _wait_for_next_poll(self, partition_id: str, last_debug_time: float) -> float:
         """Until a group ends or something is removed, which are the changes that can alter a decision."""
-        attachment, report_at = attached(), time.monotonic() + max(verl.VERL_REPLAY_BUFFER_DEBUG_INTERVAL_SECONDS, 1)
+        attachment, report = attached(), Deadline(max(verl.VERL_REPLAY_BUFFER_DEBUG_INTERVAL_SECONDS, 1))
         with contextlib.suppress(Timeout):
-            while (left := report_at - time.monotonic()) > 0:
+            while left := report.left_s:
                 waiting = attachment.tables.wait_tags(partition_id, self._cursors.get(partition_id), left)
                 if self._apply(partition_id, attachment.bridge.call(waiting)):
                     break

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Iterable
 import anyio
 from anyio.abc import TaskGroup
 
+from streamq.deadlines import Deadline
 from streamq.engine.node.tiers.admission import Admission
 from streamq.engine.node.tiers.copies import NOWHERE, Copy, Inventory
 from streamq.engine.node.tiers.data_dir import DataDir
@@ -173,9 +174,9 @@ class Compaction:
                 tasks.start_soon(self._remove, disk, segment)
 
     async def _remove(self, disk: Segments, segment: Segment) -> None:
-        deadline = time.monotonic() + _REMOVAL_DELAY_S_MAX
+        deadline = Deadline(_REMOVAL_DELAY_S_MAX)
         async with self._removing[disk]:
-            while time.monotonic() < deadline and self._removal_can_wait(disk):
+            while deadline.left_s and self._removal_can_wait(disk):
                 await anyio.sleep(0.02)
             if disk is self._data_dir.disk:
                 await self._data_dir.upstream.synced()  # until then, a restart would still look here

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from streamq.deadlines import PREDECESSOR_S
 from streamq.engine.node.tiers.copies import Copy, Inventory
 from streamq.engine.node.tiers.transfers import Transfers, groups
 from streamq.engine.node.tiers.upstream import Upstream
@@ -19,7 +20,6 @@ from streamq.tiers import checksums, diskio
 from streamq.tiers.ssd import Segments, off_loop, refuse_inside_spill, segment_path, segments_in
 
 _log = logging.getLogger(__name__)
-_LOCK_PATIENCE_S = 2.0
 _SPARE_BYTES = MiB // 2  # left free for the journal, so that acknowledgements can still drain a full disk
 IDENTITY = "catalog.id"
 
@@ -29,7 +29,7 @@ def data_directory(path: str) -> Iterator[None]:
     try:
         refuse_inside_spill(path, f"use data_dir={path!r}")
         diskio.make_directory(path)
-        lock = diskio.lock_directory(path, _LOCK_PATIENCE_S)
+        lock = diskio.lock_directory(path, PREDECESSOR_S)
     except OSError as error:
         raise StorageError(f"cannot use data_dir={path!r}: {error}") from error
     if lock is None:

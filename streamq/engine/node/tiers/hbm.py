@@ -15,6 +15,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from streamq.deadlines import Uptime
 from streamq.engine.node.tiers.admission import Admission
 from streamq.engine.node.tiers.copies import NO_ID, Copy, Inventory, Tail
 from streamq.engine.node.tiers.needs import Needs
@@ -71,7 +72,7 @@ class Hbm:
         self.pools: dict[str, Pool] = {}
         self._demotions: dict[Copy, asyncio.Event] = {}
         self._readers = Pins(self._free)
-        self._ticked_at = 0.0
+        self._uptime = Uptime(_TICK_S_MAX)
         self.demoted_bytes = self.lost_units = 0
         inventory.on_tail_dropped = self._retire
 
@@ -117,7 +118,7 @@ class Hbm:
             self._tasks.start_soon(self._drain, pool)
 
     def tick(self, now: float) -> None:
-        elapsed_s, self._ticked_at = min(now - self._ticked_at, _TICK_S_MAX), now
+        elapsed_s = self._uptime.lap(now)
         for pool in self.pools.values():
             if pool.jobs.waiting:
                 pool.silent_s += elapsed_s

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from streamq.deadlines import Uptime
+
 Ticket = tuple[int, int]  # a peer, and its request
 
 _STILL_S = 1.0  # after this long with no sign of life, a full store is worth a warning
@@ -20,6 +22,7 @@ class Patience:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self._grace_s = min(_STILL_S, timeout_s / 2)
+        self._uptime = Uptime(_TICK_S_MAX)
         self._still_s = 0.0
         self._since: dict[Ticket, float] = {}
         self._warned_at: dict[int, float] = {}
@@ -32,10 +35,11 @@ class Patience:
 
     def tick(self, now: float, waiting: Collection[Ticket], uses: int, held_bytes: int) -> None:
         """`uses` counts reads and clears. `held_bytes` falls when something is freed."""
+        elapsed_s = self._uptime.lap(now)
         if uses != self._uses or held_bytes < self._held_bytes:
             self._still_s = 0.0
         elif waiting:
-            self._still_s += min(now - self._now, _TICK_S_MAX)
+            self._still_s += elapsed_s
         self._now, self._uses, self._held_bytes = now, uses, held_bytes
         self._since = {ticket: self._since.get(ticket, now) for ticket in waiting}
 
