@@ -284,7 +284,7 @@ async def test_a_store_that_sends_a_malformed_frame_is_put_out_and_no_other(shar
     )
     assert "malformed" in store.ask(MALFORMED["noise"]).message
     assert await shared.counter("absent_nodes") == ["odd"]
-    assert "it sent a message that the catalog refused" in shared.nodes[0].log.read_text()
+    await support.eventually(lambda: "it sent a message that the catalog refused" in shared.nodes[0].log.read_text())
 
 
 async def test_a_refused_client_of_a_store_leaves_no_unit_there(shared):

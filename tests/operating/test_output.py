@@ -89,13 +89,15 @@ async def test_an_embedded_engine(spawn, tmp_path):
 
 
 _FLOOD = """
-import os, sys
+import fcntl, os, sys
 from streamq.engine.output import never_block_on_output
 read, write = os.pipe()
+full = os.write(write, bytes(fcntl.fcntl(write, fcntl.F_GETPIPE_SZ)))  # or its thread might catch up half-way
 os.dup2(write, 2)
 never_block_on_output()
 for number in range(50_000):
     print(number, file=sys.stderr)
+os.read(read, full)
 numbers = []
 for line in open(read):
     if "left out" in line:
