@@ -33,6 +33,7 @@ Action = Literal[
 ]
 Step = tuple[Action, int, int]
 _STORES, _KEYS, _STEPS_MAX, _TURNS = 3, 4, 64, 12
+_HASTY = 12  # a step with this number or more is followed by the next after one turn
 _numbers = itertools.count(1)
 
 
@@ -44,6 +45,7 @@ def seeds() -> Iterator[bytes]:
         "copy 0 1, hear 1, cut 1, copy 0 2, kill 0, wait 0, join 1, delete 0 0, cut 1",
         "copy 1 0, forsake 0, damage 1 0, kill 1, join 1, join 2, hear 2, copy 2 0",
         "drain 0, put 0 3, hear 1, cut 0, hear 1, join 0, hear 0, drain 0, hear 1, delete 0 2, hear 0",
+        "cut 0 12, join 0 12, hear 0 12, delete 0 12, put 0 15, cut 0 12, copy 1 12, join 0 12, hear 0 12",
         "work 0, put 0 3, drain 0 1, hear 1, hear 1, hear 1, hear 0, wait 0, hear 1, hear 1, hear 0",
     ):
         steps = [[*step.split(), "0"][:3] for step in f"{start}, {script}".split(", ")]
@@ -59,6 +61,7 @@ def run(data: bytes) -> bool:
         scratch() as directory,
         mock.patch.multiple("streamq.engine.cluster.drain", _REST_S=0, _PATIENCE_S=0),  # so that steps take no time
         mock.patch("streamq.engine.cluster.stores._DRAIN_WATCH_S", 0),
+        mock.patch("streamq.engine.slices.SLICE", 1 if len(script) % 2 else SLICE),  # joins and leaves take turns
     ):
         anyio.run(partial(_play, script[:_STEPS_MAX], directory))
     return True
@@ -206,8 +209,8 @@ class _Cluster:
                 await replication.copy([unit for unit in units if target not in unit.nodes], target, 1.0)
 
 
-async def _turns() -> None:
-    for _ in range(_TURNS):
+async def _turns(count: int = 4 * _TURNS) -> None:
+    for _ in range(count):
         await asyncio.sleep(0)
 
 
@@ -216,6 +219,6 @@ async def _play(script: list[Step], directory: Path) -> None:
         cluster = _Cluster(engine, directory)
         for step in script:
             cluster.act(*step)
-            await _turns()
+            await _turns(1 if step[2] >= _HASTY else _TURNS)
             engine.catalog.validate()
         await cluster.check()

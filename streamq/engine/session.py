@@ -89,7 +89,7 @@ class Session(NodeSession):
 
     def undeliverable(self, id: int, error: StreamqError) -> None:
         if self.is_consumer() and isinstance(error, SampleLost):
-            self._services.dispatcher.submit(Spoil(id, error.keys), self.peer)
+            self._services.dispatcher.submit(Spoil(id, error.keys, self._roster.is_gone), self.peer)
         else:
             super().undeliverable(id, error)
 

@@ -60,6 +60,9 @@ async def test_a_paused_store_brings_back_what_is_still_wanted_and_nothing_else(
     support.freeze(store.process.pid)
     with pytest.raises(streamq.SampleLost):  # the wait is over
         await other.get(kept[:1])
+    with pytest.raises(streamq.SampleLost) as caught:
+        await drain(other, batch_size=1, prefetch=0)
+    assert list(caught.value.keys) == [freed], "the task gave up more than it had reached"
     await other.delete([freed, viewed])
     await other.put(replaced, {"x": payload("new")})
     store.process.send_signal(signal.SIGCONT)

@@ -42,6 +42,25 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
     assert checked(await reader.get(gone, ["x"])) == gone
 
 
+async def test_a_killed_stores_samples_make_one_error_and_their_groups_another(cluster):
+    head, store = await cluster.start(1, rejoin_timeout=0)
+    far, near = await cluster.streams(store.host, head.host, tasks=["alone", "grouped"])
+    for stream, name, groups in (far, "gone", range(40)), (near, "kept", range(41)), (near, "mate", [40]):
+        keys = [f"{name}{group}" for group in groups]
+        await stream.put_many(keys, {"x": list(map(support.payload, keys))}, tags=[{"g": group} for group in groups])
+    await far.put("kept40", {"unread": 1})
+    await near.finish()
+    store.kill()
+    for task, options, lost in ("alone", {}, [40]), ("grouped", {"group_by": "g", "group_size": 2}, [40, 40]):
+        async with near.consume(["x"], task=task, batch_size=2, prefetch=0, timeout=30, **options) as batches:
+            for count in lost:
+                with pytest.raises(streamq.SampleLost) as caught:
+                    await anext(batches)
+                assert len(caught.value.keys) == count
+            assert [key async for batch in batches for key in checked(batch)][-2:] == ["kept40", "mate40"]
+    await cluster.until_empty()
+
+
 async def test_a_client_outlives_its_stores_restart_or_gets_an_error(cluster):
     _, store = await cluster.start(1)
     (patient,) = await cluster.streams(store.host, name="s", tasks=["default"])

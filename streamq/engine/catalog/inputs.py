@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct, field
 
@@ -44,6 +44,7 @@ class Spoil(Struct):
 
     lease: int
     keys: Sequence[str]
+    is_gone: Callable[[Unit], bool]  # for good
 
 
 class Fence(Struct):

@@ -13,29 +13,35 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 
 from streamq.deadlines import Uptime
 from streamq.engine.catalog.unit import Unit
+from streamq.engine.slices import Work, slices
 
 _log = logging.getLogger(__name__)
 _LOSSES_LISTED = 16
+_GIVEN_UP_PER_TICK = 32_768
 
 
-class Absence(NamedTuple):
+@dataclass(slots=True)
+class Absence:
     name: str
     why: str
     seats: frozenset[object]  # another process that joins with one of these has taken its place
-    units: dict[int, Unit]
-    until: float
+    units: dict[int, Unit] = field(default_factory=dict)
+    until: float = math.inf
 
 
 class Absences:
     def __init__(self, uptime: Uptime, wait_s: float) -> None:
         self.missed: dict[int, Unit] = {}  # by id: those that a store has left with, and that have not been freed
+        self.on_silent: set[int] = set()  # those of them whose store fell silent, and so may only be paused or cut off
         self.awaited: dict[Unit, float] = {}  # and until when, the soonest first
         self.lost_units = self.vacancies = 0
         self._uptime = uptime
@@ -45,23 +51,32 @@ class Absences:
         self._lost: list[str] = []
         self._lost_nodes = 0
 
-    def begin(self, process: str, name: str, why: str, seats: frozenset[object], units: dict[int, Unit]) -> None:
+    def begin(self, process: str, absence: Absence) -> None:
+        name, why = absence.name, absence.why
         _log.warning("node %r is absent, and reads wait rejoin_timeout=%g s for it: %s", name, self._wait_s, why)
-        self._absent[process] = Absence(name, why, seats, units, self._uptime.now() + self._wait_s)
-        self.missed.update(units)
+        self._absent[process] = absence
 
-    def end(self, process: str, seats: frozenset[object]) -> None:
+    def miss(self, units: dict[int, Unit], silent: bool) -> None:
+        self.missed.update(units)
+        self.on_silent.update(units if silent else ())
+
+    def start_clock(self, absence: Absence) -> None:
+        absence.until = self._uptime.now() + self._wait_s
+
+    def end(self, process: str, seats: frozenset[object]) -> Work[None]:
         """A store has joined, and what it brought has been taken. `seats` are those that it takes from others."""
-        self.vacancies -= bool(self.vacancies and seats)
         ended = [other for other, absence in self._absent.items() if other == process or absence.seats & seats]
-        for other in ended:
-            absence = self._absent.pop(other)
-            gone = (unit for unit in absence.units.values() if unit in self.awaited and unit.place is None)
-            self._give_up([unit for unit in gone if not self.is_expected(unit)])
+        for other, absence in [(other, self._absent.pop(other)) for other in ended]:
+            for some in slices(absence.units.values()):
+                gone = (unit for unit in some if unit in self.awaited and unit.place is None)
+                self._give_up([unit for unit in gone if not self.is_expected(unit)])
+                self.on_silent.difference_update(unit.id for unit in some if not self.is_expected(unit))
+                yield len(some)
             if other == process:
                 _log.warning("node %r is back", absence.name)
             else:
-                self._lose(absence)
+                self.count_lost(absence)
+        self.vacancies -= bool(self.vacancies and seats)
         self.announce()
 
     def is_expected(self, unit: Unit) -> bool:
@@ -72,6 +87,7 @@ class Absences:
 
     def forget(self, unit: Unit) -> None:
         self.missed.pop(unit.id, None)
+        self.on_silent.discard(unit.id)
         if self.awaited.pop(unit, None) is not None:
             self.announce()
 
@@ -88,19 +104,20 @@ class Absences:
                 await self._news.wait()
         return self.vacancies < vacancies
 
-    def count_lost(self, name: str, why: str, units: Iterable[Unit]) -> None:
-        only = sum(bool(unit.live) and not unit.nodes for unit in units)
+    def count_lost(self, absence: Absence) -> None:
+        name, why = absence.name, absence.why
+        only = len([unit for unit in absence.units.values() if unit.live and not unit.nodes])
         _log.warning("node %r is lost, with the only copy of %d units: %s", name, only, why)
         self._lost = [*self._lost[1 - _LOSSES_LISTED :], f"{name}: {why}"]
         self._lost_nodes += 1
 
     def tick(self) -> None:
-        now = self._uptime.now()
-        if overdue := list(itertools.takewhile(lambda unit: self.awaited[unit] <= now, self.awaited)):
+        now, soonest = self._uptime.now(), itertools.islice(self.awaited, _GIVEN_UP_PER_TICK)
+        if overdue := list(itertools.takewhile(lambda unit: self.awaited[unit] <= now, soonest)):
             self._give_up(overdue)
             self.announce()
         for process in [process for process, absence in self._absent.items() if absence.until <= now]:
-            self._lose(self._absent.pop(process))
+            self.count_lost(self._absent.pop(process))
 
     def announce(self) -> None:
         news, self._news = self._news, asyncio.Event()
@@ -114,9 +131,6 @@ class Absences:
             "lost_units": self.lost_units,
             "awaited_units": len(self.awaited),
         }
-
-    def _lose(self, absence: Absence) -> None:
-        self.count_lost(absence.name, absence.why, absence.units.values())
 
     def _give_up(self, units: list[Unit]) -> None:
         for unit in units:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,8 +15,10 @@ import msgspec
 from streamq.deadlines import Uptime
 from streamq.engine.catalog import inputs
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.cluster.absences import Absences
+from streamq.engine.cluster.absences import Absence, Absences
 from streamq.engine.pins import Pins
+from streamq.engine.slices import Work, slices
+from streamq.engine.turn import until
 from streamq.errors import EngineUnavailable
 from streamq.net.access import seal
 from streamq.net.frames import Grant
@@ -60,7 +62,8 @@ class Member:
     units: dict[int, Unit] = field(default_factory=dict)  # by id
     process: str = ""
     seats: frozenset[object] = frozenset()  # what tells a process that is started in its place
-    draining: bool = False
+    draining: bool = False  # it is given no unit, and its copies are not relied on. So too while it joins or leaves
+    has_left: bool = False
     emptied: bool = False  # by its drain, of what no other node has
     obstacle: str = "it is still handing over its units"
 
@@ -90,8 +93,8 @@ class Roster:
         self.members[member.number], self.changed = member, True
         return member
 
-    def reconcile(self, member: Member, ids: Iterable[int], saved: Mapping[int, Place]) -> None:
-        """A store is back with these units, some `saved` in its data directory. Take those that are still wanted."""
+    def reconcile(self, member: Member, ids: list[int], saved: Mapping[int, Place]) -> None:
+        """A store is back with these units, some `saved` in its data directory. It keeps those that are wanted."""
         for unit in filter(None, map(self.absences.missed.get, ids)):
             keeps = unit.place is not None and self.keepers.get(unit) is None and unit.id in saved
             if len(unit.nodes) < 2 or keeps:  # else its replica has been made again
@@ -100,29 +103,56 @@ class Roster:
                 self.keepers[unit] = member.number
             elif keeps:  # it has moved the durable copy, and could not say so
                 self.saved(unit, saved[unit.id], member)
+        self.absences.on_silent.difference_update(ids)
+        member.node.forget([id for id in ids if id not in member.units])
 
-    def adopt(self, member: Member, segments: Collection[int]) -> list[m.Adoption]:
-        """The durable units that are in these segments of its data directory are that node's again."""
-        adopted = []
-        for unit, keeper in self.keepers.items():
-            if keeper is None and unit.place and unit.place.segment in segments and unit.id not in member.units:
-                adopted.append(m.Adoption(unit.id, unit.rows, unit.place))
+    def orphans(self, segments: Collection[int], listed: Container[int] = ()) -> Work[dict[Unit, m.Adoption]]:
+        """The durable units with no keeper that are in these segments of a data directory, but for the `listed` ids."""
+        found = {}
+        for some in slices(list(self.keepers) if segments else ()):
+            for unit in some:
+                if self._is_orphan(unit) and unit.place and unit.place.segment in segments and unit.id not in listed:
+                    found[unit] = m.Adoption(unit.id, unit.rows, unit.place)
+            yield len(some)
+        return found
+
+    def adopt(self, member: Member, orphans: Mapping[Unit, m.Adoption]) -> Work[None]:
+        """They are that node's again, unless they have been freed or saved elsewhere since."""
+        for unit, adoption in orphans.items():
+            if self._is_orphan(unit) and unit.place == adoption.place:
                 self.add_copy(unit, member)
                 self.keepers[unit] = member.number
-        self.absences.announce()
-        return adopted
+            else:
+                member.node.forget((unit.id,))
+            yield 1
 
-    def leave(self, member: Member, fault: str | None) -> None:
-        """With a `fault` it is absent. With none it was stopped, and is lost if it had the only copy of something."""
-        del self.members[member.number]
-        units = dict(member.units)
-        self.absences.vacancies += fault is None
+    def _is_orphan(self, unit: Unit) -> bool:
+        return unit in self.keepers and self.keepers[unit] is None
+
+    def leave(self, member: Member, fault: str | None, *, silent: bool) -> Work[None]:
+        """With a `fault` it is absent. With none it was stopped, and is lost if it had the only copy of something.
+
+        It stays a member for as long as any unit is said to be on it.
+        """
+        absence, lost = Absence(member.name, fault or "it was stopped", member.seats), False
         if fault is not None:
-            self.absences.begin(member.process, member.name, fault, member.seats, units)
-        self.lose(member, units, may_return=True)
-        if fault is None and any(unit.live and self.is_lost(unit) for unit in units.values()):
-            self.absences.count_lost(member.name, "it was stopped", units.values())
-        elif fault is None:
+            self.absences.begin(member.process, absence)
+        while member.units:
+            for ids in slices(list(member.units)):
+                absence.units |= (units := {id: member.units[id] for id in ids if id in member.units})
+                if fault is not None:
+                    self.absences.miss(units, silent)
+                self.lose(member, units, may_return=True)
+                lost = lost or any(unit.live and self.is_lost(unit) for unit in units.values())
+                yield len(ids)
+        del self.members[member.number]
+        self.absences.vacancies += fault is None
+        self.changed = True
+        if fault is not None:
+            self.absences.start_clock(absence)
+        elif lost:
+            self.absences.count_lost(absence)
+        else:
             _log.info("node %r has stopped", member.name)
 
     async def is_alive(self, number: int) -> bool:
@@ -131,6 +161,7 @@ class Roster:
         if (member := self.members.get(number)) is not None:
             with contextlib.suppress(EngineUnavailable):
                 await member.node.probe()
+            await until(lambda: not (member.has_left and number in self.members))
         return number in self.members
 
     def node_stats(self) -> dict[str, dict[str, Any]]:
@@ -219,6 +250,10 @@ class Roster:
 
     def is_lost(self, unit: Unit) -> bool:
         return not unit.nodes and unit not in self.absences.awaited
+
+    def is_gone(self, unit: Unit) -> bool:
+        """Lost, and with no sign that it may come back, as it would from a data directory or a store that is paused."""
+        return self.is_lost(unit) and unit.place is None and unit.id not in self.absences.on_silent
 
     def staying(self, unit: Unit) -> list[int]:
         """Those of its nodes that are not being drained."""

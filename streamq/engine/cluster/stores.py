@@ -14,6 +14,7 @@ import anyio
 from msgspec.structs import replace
 
 from streamq.deadlines import Uptime
+from streamq.engine.catalog.turns.chores import Chores
 from streamq.engine.cluster.drain import Drains
 from streamq.engine.cluster.listener import AcceptedTunnel
 from streamq.engine.cluster.local_catalog import LocalCatalog
@@ -23,6 +24,7 @@ from streamq.engine.cluster.roster import Member, Roster
 from streamq.engine.node.conversation import Conversation, Handler
 from streamq.engine.node.node import Node
 from streamq.engine.node.tiers.data_dir import catalog_of
+from streamq.engine.slices import Work, each
 from streamq.errors import EngineUnavailable, ProtocolError, StorageError, StreamqError
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
@@ -31,6 +33,7 @@ from streamq.protocol.calls import answer_with
 _TICK_S_MAX = 0.2  # a longer gap is this process's own pause, and no fault of a store's
 _FEW_STORES = 4
 _DRAIN_WATCH_S = 0.05
+_ROLL = "members"  # the one queue of joins and leaves
 
 
 class CatalogSession(Handler[p.Request], Protocol):
@@ -60,6 +63,8 @@ class Stores:
     attempts: dict[str, int] = field(default_factory=dict)  # each process's latest `Join`
     unflushed: set[Member] = field(default_factory=set)
     hints_due: bool = False  # some store may have hints that no longer hold
+    changes: Chores = field(default_factory=Chores)  # a join is held until the joins and leaves before it are done
+    _proceeding: bool = False
     _flushing: asyncio.TimerHandle | None = None
     _uptime: Uptime = field(default_factory=partial(Uptime, _TICK_S_MAX))
     _hint_at: float = 0.0
@@ -69,6 +74,21 @@ class Stores:
         for link in self.links:
             link.send(m.Reset())
         return [link._tunnel for link in self.links]
+
+    def change(self, work: Work[None]) -> None:
+        """A store joins or leaves. With few units, that is done when this returns."""
+        self.changes.add(_ROLL, work)
+        if not self._proceeding:
+            self._proceed()
+
+    def _proceed(self) -> None:
+        self._proceeding = True
+        try:
+            self.changes.run(only_fresh=False)
+        finally:
+            self._proceeding = bool(self.changes.queues and self.node.turn.steps)  # no steps: the engine is stopping
+            if self._proceeding:
+                asyncio.get_running_loop().call_soon(self._proceed)
 
     def flush_soon(self, member: Member) -> None:
         self.unflushed.add(member)
@@ -147,6 +167,7 @@ class StoreLink(Conversation[m.FromStore]):
         self._roster = stores.roster
         self._tunnel = tunnel
         self._member: Member | None = None
+        self._early: list[m.FromStore] | None = None  # what it says while it is being joined
         self._clients: dict[int, _Client] = {}
         self._writers: dict[int, int] = {}  # of the clients that have committed and are heard: their sessions' peers
         self._nodes = 1  # that it has been told of
@@ -175,7 +196,9 @@ class StoreLink(Conversation[m.FromStore]):
         self.handler, self.failed = None, True
         member, self._member = self._member, None
         if member is not None:
-            self._roster.leave(member, self._why)
+            member.draining = member.has_left = True
+            silent = self._silent_s > self._stores.network.timeout_s / 2
+            self._stores.change(self._roster.leave(member, self._why, silent=silent))
             lost = EngineUnavailable(f"node {member.name!r} has gone: {self._why or 'it was stopped'}")
             self._stores.proxies.pop(member).calls.close(lost)
         while self._clients:
@@ -183,6 +206,9 @@ class StoreLink(Conversation[m.FromStore]):
 
     def handle(self, message: m.FromStore) -> None:
         self._silent_s, member, stores = 0.0, self._member, self._stores
+        if self._early is not None:
+            self._early.append(message)
+            return
         if member is None:
             self._join(message)
             return
@@ -267,8 +293,11 @@ class StoreLink(Conversation[m.FromStore]):
     def _join(self, join: m.FromStore) -> None:
         if not isinstance(join, m.Join):
             raise ProtocolError("a store must join first")
-        stores, roster, name, catalog = self._stores, self._roster, join.name, self._stores.node.welcome.catalog
-        if join.catalog not in ("", catalog):  # its ids are another catalog's, and may mean other units here
+        stores = self._stores
+        if join.catalog not in (
+            "",
+            stores.node.welcome.catalog,
+        ):  # its ids are another catalog's, and may mean other units here
             self.send(m.Reset())
             return self._tunnel.hang_up()
         if join.attempt < stores.attempts.get(join.process, 0):
@@ -276,12 +305,24 @@ class StoreLink(Conversation[m.FromStore]):
         stores.attempts[join.process] = join.attempt
         if join.segments and catalog_of(join.owner) != catalog_of(stores.identity):
             raise StorageError(
-                f"the data_dir of node {name!r} holds durable samples of another catalog, which joining would "
+                f"the data_dir of node {join.name!r} holds durable samples of another catalog, which joining would "
                 "delete: start the catalog with its own data_dir, or give the node an empty one"
             )
-        for link in list(stores.links):
+        self._early = []
+        stores.changes.in_turn(_ROLL, partial(self._take_place, join))
+
+    def _take_place(self, join: m.Join) -> None:
+        for link in [] if self.failed else list(self._stores.links):
             if link._member is not None and self._replaces(join, link._member):
                 link._hang_up("it has joined again")
+        self._stores.change(self._enter(join))
+
+    def _enter(self, join: m.Join) -> Work[None]:
+        """It is answered first, so that it serves each unit from the moment that the roster has it there."""
+        stores, roster, name, listed = self._stores, self._roster, join.name, join.units if join.catalog else []
+        orphans = yield from roster.orphans(set(join.segments or ()), set(listed))
+        if self.failed:
+            return
         if any(member.name == name for member in roster.members.values()):
             name = f"{name}#{join.bulk.port}"
         proxy = StoreProxy(self.send, join, lambda: stores.flush_soon(member))
@@ -289,11 +330,15 @@ class StoreLink(Conversation[m.FromStore]):
         stores.proxies[member], stores.at_ip[self._tunnel.ip] = proxy, name
         member.process, stores.hints_due = join.process, True
         member.seats = frozenset([(self._tunnel.ip, join.name), (join.bulk.host, join.bulk.port)])
-        roster.reconcile(member, join.units if join.catalog else (), join.saved)
-        network, adopted = replace(stores.network, node=name), roster.adopt(member, set(join.segments or ()))
-        roster.absences.end(join.process, frozenset() if join.catalog else member.seats)
-        self.send(m.Joined(member.number, catalog, stores.identity, network, adopted, stores.bound))
-        proxy.forget(id for id in join.units if id not in member.units)
+        member.draining, network, catalog = True, replace(stores.network, node=name), stores.node.welcome.catalog
+        self.send(m.Joined(member.number, catalog, stores.identity, network, list(orphans.values()), stores.bound))
+        yield from each(listed, partial(roster.reconcile, member, saved=join.saved))
+        yield from roster.adopt(member, orphans)
+        yield from roster.absences.end(join.process, frozenset() if join.catalog else member.seats)
+        member.draining, roster.changed = member.has_left, True
+        early, self._early = self._early or [], None
+        for message in early:
+            self.hear(message)
 
     def _replaces(self, new: m.Join, old: Member) -> bool:
         """A store may be back before its old connection is missed. That must go first, to give up its durable units."""

@@ -21,6 +21,7 @@ from streamq.engine.durable.journal import Journal
 from streamq.engine.durable.journal_file import StoredJournal
 from streamq.engine.durable.repair import leave_out_torn_end
 from streamq.engine.node.node import Node
+from streamq.engine.slices import at_once
 from streamq.engine.turn import until
 from streamq.errors import CapacityError, EngineUnavailable, PathError, StorageError, Timeout
 from streamq.protocol.cluster import CATALOG_NODE
@@ -69,7 +70,9 @@ class DurableStreams:
                 self._stored_options[stream] = _options(stream)
                 for unit in stream.table.units:
                     self._roster.await_keeper(unit)
-        self._node.adopt(self._roster.adopt(self._roster.members[CATALOG_NODE], data_dir.disk.all))
+        orphans = at_once(self._roster.orphans(data_dir.disk.all))
+        at_once(self._roster.adopt(self._roster.members[CATALOG_NODE], orphans))
+        self._node.adopt(list(orphans.values()))
         self.journal.error = StorageError(f"cannot write a journal in data_dir={directory!r}")
         await self.journal.compact()
         if self.journal.error is not None and not self._catalog.streams:

@@ -26,6 +26,7 @@ from streamq.protocol.messages import ConsumeOptions
 
 _LATE_WINDOW_S = 3600.0
 _GROUPS_NAMED = 4
+_MATE_LOST = "others of their groups were lost; group_policy='drop' or 'partial' goes on without raising for that"
 _CAUSES = {
     "group_deadline": "its group_deadline passed",
     "group_unfinished": "the stream finished",
@@ -161,7 +162,7 @@ class Groups:
                     del self.forming[group.name]
                     self._maybe_late.pop(group, None)
             elif self._policy != "partial" or group.vacant >= self.size:
-                self._close(group, "group_failed", failure)
+                self._close(group, "group_failed", _MATE_LOST if reason == "lost" else failure)
             else:
                 self._set_vacant(group.value, group.vacant)
                 if len(group.ready) + group.vacant >= self.size:
@@ -178,7 +179,8 @@ class Groups:
         else:
             self.retire(value)
             if reason != "deleted":
-                why_lost = self._why_lost(value, len(rest), "group_failed", None) if rest else None
+                detail = _MATE_LOST if reason == "lost" else None
+                why_lost = self._why_lost(value, len(rest), "group_failed", detail) if rest else None
                 self._verdicts.append(Verdict(list(rest), "group_failed", value, why_lost))
 
     def retract(self, sample: Sample, whole: Sequence[Sample]) -> None:
@@ -313,6 +315,8 @@ class Groups:
     def _why_lost(self, value: Any, ready: int, reason: str, detail: str | None) -> str | None:
         if self._policy != "raise":
             return None
+        if detail is _MATE_LOST:  # it names no group, so that all of them make one error
+            return detail
         return (
             f"group {value!r:.200} had {ready} of its {self.size} samples when {_CAUSES[reason]}"
             f"{f' ({detail})' if detail else ''}; group_policy='drop' or 'partial' goes on without raising"

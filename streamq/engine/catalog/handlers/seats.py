@@ -12,12 +12,7 @@ from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.leases import Consumer
 from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.slices import Work
-from streamq.errors import (
-    UNIT_LOST,
-    EngineUnavailable,
-    ProtocolError,
-    stream_deleted,
-)
+from streamq.errors import EngineUnavailable, ProtocolError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.consume_options import checked
 
@@ -135,9 +130,9 @@ class Seats:
         task.settle(consumer, request.lease, request.outcome)
         return Stored(stream)
 
-    def spoil(self, peer: int, request: inputs.Spoil) -> None:
+    def spoil(self, peer: int, request: inputs.Spoil) -> Work[None]:
         if (seat := self._seats.get(peer)) is not None and request.lease in seat.consumer.leases:
-            seat.task.spoil(seat.consumer, request.lease, request.keys, UNIT_LOST)
+            yield from seat.task.spoil(seat.consumer, request.lease, request.keys, request.is_gone)
 
     def leave(self, peer: int, clean: bool) -> Stored | None:
         self._unseated.pop(peer, None)

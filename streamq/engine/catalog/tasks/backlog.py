@@ -404,9 +404,8 @@ class Backlog:
         return queued
 
     def _report_loss(self, keys: list[str], why: str) -> None:
-        """The keys join the latest loss if it has the same cause and is not yet offered."""
-        losses, joins = self.ledger.losses, self.unoffered and self.unoffered[-1].why == why
-        id = self.unoffered[-1].id if joins else self.ledger.last_loss + 1
-        self.ledger.set_loss(id, why, keys)
-        if not joins:
-            self.unoffered.append(losses[id])
+        """The keys join a loss with the same cause that is not yet offered. Samples and their groups come by turns."""
+        joined = next((loss for loss in self.unoffered[-2:] if loss.why == why), None)
+        self.ledger.set_loss(id := joined.id if joined else self.ledger.last_loss + 1, why, keys)
+        if joined is None:
+            self.unoffered.append(self.ledger.losses[id])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from streamq.engine.catalog.batching.selector import GuardedSelector, SelectorLoader
 from streamq.engine.catalog.ledger import Ledger
+from streamq.engine.catalog.samples.plan import plan_read
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Table
 from streamq.engine.catalog.tasks.backlog import Backlog
@@ -15,9 +16,10 @@ from streamq.engine.catalog.tasks.competing import Competition
 from streamq.engine.catalog.tasks.delivery import Delivery
 from streamq.engine.catalog.tasks.leases import Consumer, Lease, State
 from streamq.engine.catalog.tasks.ranks import Ranks, check_steps
-from streamq.engine.slices import Work
+from streamq.engine.catalog.unit import Unit
+from streamq.engine.slices import Work, gather, slices
 from streamq.engine.stopwatch import Stopwatch
-from streamq.errors import LeaseExpired, SchemaError
+from streamq.errors import UNIT_LOST, LeaseExpired, SchemaError
 from streamq.protocol.consume_options import has_ranks, terms
 from streamq.protocol.messages import ConsumeOptions, Resumed
 
@@ -136,12 +138,27 @@ class Task:
 
     # What happens to them.
 
-    def spoil(self, consumer: Consumer, id: int, keys: Sequence[str], why: str) -> None:
-        """A lease could not be sent, as the bytes of some of its samples are gone. The others go back."""
-        lease, lost = consumer.leases.pop(id), set(keys)
+    def spoil(self, consumer: Consumer, id: int, keys: Sequence[str], is_gone: Callable[[Unit], bool]) -> Work[None]:
+        """A lease could not be sent, as the bytes of some of its samples are lost. The others go back.
+
+        If they are gone for good, the task gives up all such samples at once, so that one error names them.
+        """
+        lease, lost, bit, schema = consumer.lease(id), set(keys), self.ledger.bit, self._table.schema
+
+        def is_unreadable(sample: Sample) -> bool:
+            if sample.done & bit or not any(is_gone(unit) for unit, _ in sample.rows()):
+                return False
+            fields = [name for name in consumer.options.fields if schema.bits[name] & sample.mask]
+            return any(map(is_gone, plan_read(0, [sample], fields, schema).units))
+
+        sweeps = any(map(is_unreadable, lease.samples))
         if lease.state is not State.EXPIRED:
-            self.backlog.lose([sample for sample in lease.samples if sample.key in lost], "lost", why)
+            self.backlog.lose([sample for sample in lease.samples if sample.key in lost], "lost", UNIT_LOST)
+        del consumer.leases[id]
         self._give_back(consumer, lease)
+        for some in slices((yield from gather(self._table.samples.values() if sweeps else ())), weight=4):
+            self.backlog.lose([s for s in some if not s.leased & bit and is_unreadable(s)], "lost", UNIT_LOST)
+            yield 4 * len(some)
         self._delivery.dispatch()
 
     def advance(self, versions: int) -> None:
