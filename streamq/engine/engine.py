@@ -72,6 +72,10 @@ class Engine:
     def address(self) -> str:
         return self.options.address if self.hub is None else self.hub.network.address
 
+    @property
+    def _busy_s(self) -> float:
+        return time.process_time() - self.node.poller.idle_s
+
     def open_session(
         self, send: Callable[[p.Message], None], hang_up: Callable[[], None], node: int | None = CATALOG_NODE
     ) -> Session:
@@ -90,7 +94,7 @@ class Engine:
             self.hub.tick(now)
         self.node.tick(now)
         if self.activity.is_due:
-            self.activity.note(self.roster.node_stats(), time.process_time())
+            self.activity.note(self.roster.node_stats(), self._busy_s)
 
     def hang_up(self) -> None:
         """With no data directory there is nothing to come back to, so clients over TCP are told not to wait."""
@@ -105,7 +109,7 @@ class Engine:
         self._submit(inputs.Wake())  # which brings the catalog's clock up to date
         catalog, nodes = self.catalog, self.roster.node_stats()
         node = next(iter(nodes.values()))
-        activity = self.activity.stats(nodes, time.process_time())
+        activity = self.activity.stats(nodes, self._busy_s)
         streams, found = {}, list(of_nodes(catalog, nodes, activity))
         for name in list(catalog.streams):
             if (stream := catalog.streams.get(name)) is not None:

@@ -14,6 +14,7 @@ from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_er
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
 from streamq.protocol.calls import OnAnswer, Pending
+from streamq.protocol.polling import Poller
 from streamq.threads import spawn
 
 _log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Channel:
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
+        self._poller = Poller()
         self._parts: dict[int, tuple[dict[str, p.Tags], list[str]]] = {}  # of the listings that are arriving
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)
@@ -89,6 +91,7 @@ class Channel:
             for call, _ in answered:
                 del waiting[call.id]
             raise
+        self._poller.expect()
         if self.failure is not None:
             self.loop.call_soon(self._pending.close, self.failure)
         elif self._timer is None and waiting:
@@ -131,6 +134,7 @@ class Channel:
         self._fail(EngineUnavailable(f"this client of {self.link.endpoint.address} is closed"))
 
     def _read(self) -> None:
+        self._poller.heard()
         try:
             notices = self.link.receive()
         except StreamqError as error:

@@ -73,6 +73,7 @@ class Connection(Conversation[p.Request]):
             return
         except OSError:
             data = b""
+        self._node.poller.heard()
         self._corked = True
         with self._node.turn:
             if data:
@@ -83,6 +84,7 @@ class Connection(Conversation[p.Request]):
         self._corked = False
         if self._outbox:
             self._flush()
+        self._node.poller.expect()
 
     def _flush(self) -> None:
         try:

@@ -21,6 +21,7 @@ from streamq.engine.node.tiers.upstream import Upstream
 from streamq.engine.turn import Turn
 from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
+from streamq.protocol.polling import Poller
 from streamq.units.place import Place
 
 
@@ -31,6 +32,7 @@ class Node:
         self.options = options
         self.tasks = tasks
         self.turn = turn
+        self.poller = Poller()
         self.peers: dict[int, Callable[[p.Message], None]] = {}  # how to send to each client
         self.peer_numbers = itertools.count(1)
         self.connections: set[Callable[[], None]] = set()  # how to hang up on each client on this host

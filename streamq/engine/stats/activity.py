@@ -59,7 +59,7 @@ class Activity:
             rate = self._rates(total, before.get(key, {}))
             match key:
                 case ("engine",):
-                    stats["cpu_share"] = rate["cpu_s"]
+                    stats["cpu_share"] = max(rate["cpu_s"], 0.0)
                 case ("node", name):
                     stats["nodes"][name] = {
                         "room_wait_s": total["room"],
