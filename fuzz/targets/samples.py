@@ -38,7 +38,7 @@ def units() -> list[bytes]:
     packed = []
     for fields in columns:
         draft = Draft(ROWS, fields.items(), _CODEC)
-        draft.study(shareable=False)
+        draft.study(None).run()
         draft.arrange()
         draft.write(memoryview(memory := bytearray(draft.nbytes)))
         packed.append(bytes(memory))

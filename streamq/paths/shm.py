@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from operator import itemgetter
 
+import numpy as np
 import torch
 
 from streamq.paths.driver import CPU, Copy, Offer, Route, Target
-from streamq.paths.runs import gather_runs, spelled_out
+from streamq.paths.runs import joined, part_of
 from streamq.sizes import KiB, MiB
-from streamq.units.copying import UNLOCKED_BYTES_MIN, Join, Move, address_at, copy_all, copy_in_kernel
+from streamq.units.copying import UNLOCKED_BYTES_MIN, Job, address_at, gathers, joins, moves, piece_for, run_all
 
 _BYTES_PER_S = 10e9
-_ALONE_BYTES = 2 * MiB  # a copy this long is a run by itself
-_UNLOCKED_COPY_BYTES = 32 * KiB  # below this average, a run's parts cost more to hand to torch than to copy
-_MIDDLING_COPY_BYTES = range(16 * KiB, 128 * KiB)  # on average
-_ONE_CALL_BYTES_MAX = 4 * MiB  # more gain from several threads
+_LOCKED_BYTES_MAX = 2 * MiB
+_SHORT_BYTES_MAX = (
+    128 * KiB
+)  # on average. Longer ranges are worth a tensor each, as torch copies faster than the kernel
 _length = itemgetter(3)
 
 
@@ -31,53 +33,39 @@ class SharedMemoryPath:
 
 
 def gather(copies: Sequence[Copy], memory: memoryview) -> None:
-    """Carry out host copies, for every path. A busy thread may keep the GIL for 5 ms, so this seldom lets go of it.
-
-    Short copies keep it. A few MiB of middling ones go in one system call. Of the rest, each run that is contiguous in
-    `memory` lets go of it once, and may use several cores.
-    """
-    if in_runs := [copy for copy in copies if copy[0].runs]:
-        copies = [copy for copy in copies if not copy[0].runs] if gather_runs(in_runs, memory) else spelled_out(copies)
-        if sum(map(_length, copies)) < UNLOCKED_BYTES_MIN:
-            _copy_locked(copies, memory)
-            return
-    span = copies[-1][2] + copies[-1][3] - copies[0][2] if copies else 0
-    if span < UNLOCKED_BYTES_MIN:
+    """Carry out host copies, for every path. A busy thread may keep the GIL for 5 ms, so this seldom lets go of it."""
+    if (nbytes := sum(map(_length, copies))) < _LOCKED_BYTES_MAX:
         _copy_locked(copies, memory)
         return
-    if span <= _ONE_CALL_BYTES_MAX and span // len(copies) in _MIDDLING_COPY_BYTES and _copy_at_once(copies, memory):
-        return
-    if max(map(_length, copies)) < _UNLOCKED_COPY_BYTES:
-        _copy_locked(copies, memory)
-        return
-    first, moves, joins = 0, list[Move](), list[Join]()
-    for index, (_, _, at, nbytes) in enumerate(copies, 1):
-        if index == len(copies) or copies[index][2] != at + nbytes or max(nbytes, copies[index][3]) >= _ALONE_BYTES:
-            run, start, end, first = copies[first:index], copies[first][2], at + nbytes, index
-            if end - start < max(UNLOCKED_BYTES_MIN, _UNLOCKED_COPY_BYTES * len(run)):
-                _copy_locked(run, memory)
-            elif len(run) == 1 and not run[0][0].memory.readonly:
-                source, offset = run[0][:2]
-                moves.append((address_at(memory, at, nbytes), address_at(source.memory, offset, nbytes), nbytes))
-            else:
-                joins.append(
-                    Join([_bytes(s.memory, offset, n) for s, offset, _, n in run], _bytes(memory, start, end - start))
-                )
-    copy_all(moves, joins)
+    jobs, piece_bytes, first = list[Job](), piece_for(nbytes), 0
+    for index, copy in enumerate(copies, 1):
+        if index == len(copies) or not _are_neighbours(copy, copies[index], piece_bytes):
+            jobs += _jobs(copies[first:index], memory, piece_bytes)
+            first = index
+    run_all(jobs, nbytes)
 
 
-def _copy_at_once(copies: Sequence[Copy], memory: memoryview) -> bool:
-    base, starts, moves = address_at(memory, 0, len(memory)), dict[int, int](), list[Move]()
-    for source, offset, at, nbytes in copies:
-        block = source.memory
-        if block.readonly or not (
-            nbytes > 0 and 0 <= offset <= len(block) - nbytes and 0 <= at <= len(memory) - nbytes
-        ):
-            return False
-        if (start := starts.get(id(block))) is None:
-            start = starts[id(block)] = address_at(block, 0, len(block))
-        moves.append((base + at, start + offset, nbytes))
-    return copy_in_kernel(moves)
+def _are_neighbours(one: Copy, two: Copy, piece_bytes: int) -> bool:
+    return one[2] + one[3] == two[2] and max(one[3], two[3]) < piece_bytes and not (one[0].runs or two[0].runs)
+
+
+def _jobs(copies: Sequence[Copy], memory: memoryview, piece_bytes: int) -> list[Job]:
+    """For copies that land end to end."""
+    source, offset, at, _ = copies[0]
+    target = address_at(memory, at, nbytes := sum(map(_length, copies)))
+    if source.runs:
+        ranges = part_of(source.runs, offset, nbytes).ranges.copy()
+        ranges[:, 0] += address_at(source.memory, 0, 0)
+        return gathers(target, ranges, piece_bytes)
+    if nbytes < UNLOCKED_BYTES_MIN or any(copy[0].memory.readonly for copy in copies):
+        return [partial(_copy_locked, copies, memory)]
+    if len(copies) == 1:
+        return moves(target, address_at(source.memory, offset, nbytes), nbytes, piece_bytes)
+    if nbytes < _SHORT_BYTES_MAX * len(copies):
+        ranges = np.array([(address_at(source.memory, offset, length), length) for source, offset, _, length in copies])
+        return gathers(target, ranges, piece_bytes)
+    parts = [_bytes(source.memory, offset, length) for source, offset, _, length in copies]
+    return joins(parts, _bytes(memory, at, nbytes), piece_bytes)
 
 
 def _bytes(memory: memoryview, offset: int, nbytes: int) -> torch.Tensor:
@@ -86,4 +74,7 @@ def _bytes(memory: memoryview, offset: int, nbytes: int) -> torch.Tensor:
 
 def _copy_locked(copies: Sequence[Copy], memory: memoryview) -> None:
     for source, offset, at, nbytes in copies:
-        memory[at : at + nbytes] = source.memory[offset : offset + nbytes]
+        if source.runs is None:
+            memory[at : at + nbytes] = source.memory[offset : offset + nbytes]
+        else:
+            memory[at : at + nbytes] = joined(source.memory, part_of(source.runs, offset, nbytes).ranges)

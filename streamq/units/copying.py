@@ -1,5 +1,6 @@
-"""Copies host memory without the GIL, on several cores if there is enough of it.
+"""Every copy of host memory is cut into jobs, which `run_all` does without the GIL, on several cores if they are large.
 
+A job is whatever call suits its source: `moves` for one range, `joins` for tensors, `gathers` for many short ranges.
 torch's own worker threads are kept out of it. They meet at a barrier after each tensor, so on a busy host a copy of
 1 MB can take 10 ms; they spin afterwards; and once they have run, a forked child hangs at its first use of them.
 """
@@ -8,14 +9,16 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import threading
-from array import array
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from streamq.sizes import KiB, MiB, round_up
 from streamq.units.helpers import Helpers
@@ -24,25 +27,29 @@ _THREADS_MAX = 8  # more gain little, as the memory bus is full
 _BYTES_PER_THREAD_MIN = MiB
 _PIECE_BYTES_MIN = MiB
 _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others little
+_RANGES_PER_CALL = 1024  # the kernel's limit
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
 UNLOCKED_BYTES_MIN = 512 * KiB
 ON_LOOP_BYTES_MAX = 48 * MiB  # a longer copy takes over 5 ms, and far more into fresh pages
 
-Move = tuple[int, int, int]
-"""A target address, a source address and a length. Starting one costs far less than a call into torch."""
-
 Job = Callable[[], object]
 """A piece of work on memory, most of which is done without the GIL."""
 
-T = TypeVar("T")
-
 _helpers = Helpers(_THREADS_MAX - 1)
-move_locked, _move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
-move_locked.argtypes = _move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-move_locked.restype = _move_unlocked.restype = None
-_move_ranges = ctypes.CDLL(None).process_vm_readv
-_move_ranges.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
-_move_ranges.restype = ctypes.c_ssize_t
+move_locked, move_unlocked = ctypes.PyDLL(None).memmove, ctypes.CDLL(None).memmove
+move_locked.argtypes = move_unlocked.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+move_locked.restype = move_unlocked.restype = None
+_write_ranges = ctypes.CDLL(None).process_vm_writev
+_write_ranges.argtypes = [
+    ctypes.c_int,
+    ctypes.c_char_p,
+    ctypes.c_ulong,
+    ctypes.c_char_p,
+    ctypes.c_ulong,
+    ctypes.c_ulong,
+]
+_write_ranges.restype = ctypes.c_ssize_t
+_RANGE = struct.Struct("@PN")
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -63,20 +70,6 @@ class OneThread:
 
     def __exit__(self, *_: object) -> None:
         _set_own_threads(self._threads)
-
-
-class Join(NamedTuple):
-    """`parts`, all 0-d or all 1-D, or a lone one of any rank, fill `out`."""
-
-    parts: Sequence[torch.Tensor]
-    out: torch.Tensor
-    name: str = ""
-
-
-class JoinError(RuntimeError):
-    def __init__(self, join: Join, cause: Exception) -> None:
-        super().__init__(str(cause))
-        self.name = join.name
 
 
 def address_at(memory: memoryview, offset: int, nbytes: int) -> int:
@@ -110,29 +103,73 @@ def plain_address(tensor: torch.Tensor, nbytes: int) -> int:
         return 0
 
 
-def copy_all(moves: Sequence[Move], joins: Sequence[Join]) -> None:
-    """However this ends, no thread touches the memory afterwards."""
-    nbytes = sum([move[2] for move in moves] + [join.out.nbytes for join in joins])
-    joins = [join if join.parts[0].ndim < 2 else _flat(join) for join in joins]
-    if (threads := _threads_for(nbytes)) < 2:
-        _work(deque(moves), deque(joins))
-        return
-    piece_bytes = max(_PIECE_BYTES_MIN, nbytes // (threads * _PIECES_PER_THREAD))
-    move_queue = deque(piece for move in moves for piece in _move_pieces(move, piece_bytes))
-    join_queue = deque(piece for join in joins for piece in _join_pieces(join, piece_bytes))
-    _share(partial(_work, move_queue, join_queue), threads, [move_queue, join_queue])
+def piece_for(nbytes: int) -> int:
+    """How much one job should copy, of so much in all. Each lets go of the GIL once, so there are few."""
+    threads = _threads_for(nbytes)
+    return max(_PIECE_BYTES_MIN, nbytes // (threads * _PIECES_PER_THREAD) if threads > 1 else nbytes)
+
+
+def moves(target: int, source: int, nbytes: int, piece_bytes: int) -> list[Job]:
+    if nbytes < UNLOCKED_BYTES_MIN:
+        return [partial(move_locked, target, source, nbytes)]
+    step = round_up(-(-nbytes // max(1, nbytes // piece_bytes)), 4 * KiB)
+    return [partial(move_unlocked, target + at, source + at, min(step, nbytes - at)) for at in range(0, nbytes, step)]
+
+
+def joins(parts: Sequence[torch.Tensor], out: torch.Tensor, piece_bytes: int) -> list[Job]:
+    """`parts`, all 0-d or all 1-D, or a lone one of any rank, fill `out`. They may be strided."""
+    if parts[0].ndim > 1:
+        with OneThread():
+            parts = [parts[0].reshape(-1)]
+    if out.nbytes < 2 * piece_bytes or not parts[0].ndim or any(part.layout != torch.strided for part in parts):
+        return [partial(_join, parts, out)]
+    step, jobs, group, start, end = piece_bytes // out.itemsize, list[Job](), [], 0, 0
+    for part in parts:
+        for some in part.split(step) if part.numel() > step else (part,):
+            group.append(some)
+            end += some.numel()
+            if end - start >= step:
+                jobs.append(partial(_join, group, out[start:end]))
+                group, start = [], end
+    return [*jobs, partial(_join, group, out[start:end])] if end > start else jobs
+
+
+def _join(parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    with OneThread(), torch.inference_mode():  # the one mode that takes any tensor, whatever mode it was made in
+        (torch.cat if parts[0].ndim else torch.stack)(tuple(parts), out=out)
+
+
+def gathers(target: int, ranges: NDArray[np.int64], piece_bytes: int) -> list[Job]:
+    """Each row of `ranges` is an address and a length. They land end to end."""
+    ends, jobs, first, start = ranges[:, 1].cumsum().tolist(), list[Job](), 0, 0
+    while first < len(ends):
+        last = min(bisect_left(ends, start + piece_bytes) + 1, first + _RANGES_PER_CALL, len(ends))
+        jobs.append(partial(_gather, target + start, ranges[first:last].tobytes(), ends[last - 1] - start))
+        first, start = last, ends[last - 1]
+    return jobs
+
+
+def _gather(target: int, ranges: bytes, nbytes: int) -> None:
+    """As a write to this very process. The kernel pins the written side's pages, so that is the side in one piece."""
+    if _write_ranges(os.getpid(), ranges, len(ranges) // _RANGE.size, _RANGE.pack(target, nbytes), 1, 0) != nbytes:
+        for source, length in _RANGE.iter_unpack(ranges):  # a sandbox may refuse that call
+            move_locked(target, source, length)
+            target += length
 
 
 def run_all(jobs: Sequence[Job], nbytes: int) -> None:
-    """Likewise, for jobs that between them go through `nbytes`."""
-    queue = deque(jobs)
-
-    def work() -> None:
-        while job := _take(queue):
-            job()
-
-    if queue:
-        _share(work, min(len(jobs), _threads_for(nbytes)), [queue])
+    """Between them they go through `nbytes`. However this ends, no thread touches the memory afterwards."""
+    queue, errors = deque(jobs), list[Exception]()
+    locks = [threading.Lock() for _ in range(min(len(jobs), _threads_for(nbytes)) - 1)]
+    try:
+        for lock in locks:
+            _helpers.start(partial(_help, queue, lock, errors))
+        _work(queue)
+    finally:
+        queue.clear()
+        _outlast(locks)
+    if errors:
+        raise errors[0]
 
 
 def _threads_for(nbytes: int) -> int:
@@ -140,82 +177,19 @@ def _threads_for(nbytes: int) -> int:
     return min(torch.get_num_threads(), _THREADS_MAX, threads) if threads > 1 else 1
 
 
-def _share(work: Callable[[], None], threads: int, queues: list[deque[Any]]) -> None:
-    locks, errors = [threading.Lock() for _ in range(threads - 1)], list[Exception]()
-    try:
-        for lock in locks:
-            _helpers.start(partial(_help, work, lock, errors))
-        work()
-    finally:
-        for queue in queues:
-            queue.clear()
-        _outlast(locks)
-    if errors:
-        raise errors[0]
+def _work(queue: deque[Job]) -> None:
+    while queue:
+        try:
+            job = queue.popleft()
+        except IndexError:  # another thread was first
+            return
+        job()
 
 
-def copy_in_kernel(moves: Sequence[Move]) -> bool:
-    """Up to 1,024 moves in one call without the GIL, as a read of this process's memory. False if it is refused."""
-    targets = array("Q", [word for target, _, nbytes in moves for word in (target, nbytes)])
-    sources = array("Q", [word for _, source, nbytes in moves for word in (source, nbytes)])
-    moved: int = _move_ranges(
-        os.getpid(), targets.buffer_info()[0], len(moves), sources.buffer_info()[0], len(moves), 0
-    )
-    return moved == sum(targets[1::2])
-
-
-def _move_pieces(move: Move, piece_bytes: int) -> list[Move]:
-    target, source, nbytes = move
-    step = round_up(-(-nbytes // max(1, nbytes // piece_bytes)), 4 * KiB)
-    return [(target + at, source + at, min(step, nbytes - at)) for at in range(0, nbytes, step)]
-
-
-def _flat(join: Join) -> Join:
-    with OneThread():
-        return Join([join.parts[0].reshape(-1)], join.out, join.name)
-
-
-def _join_pieces(join: Join, piece_bytes: int) -> Iterator[Join]:
-    parts, out, name = join
-    if out.nbytes < 2 * piece_bytes or not parts[0].ndim or any(part.layout != torch.strided for part in parts):
-        yield join
-        return
-    step, group, start, end = piece_bytes // out.element_size(), [], 0, 0
-    for part in parts:
-        for some in part.split(step) if part.numel() > step else (part,):
-            group.append(some)
-            end += some.numel()
-            if end - start >= step:
-                yield Join(group, out[start:end], name)
-                group, start = [], end
-    if end > start:
-        yield Join(group, out[start:end], name)
-
-
-def _take(queue: deque[T]) -> T | None:
-    try:
-        return queue.popleft() if queue else None
-    except IndexError:  # another thread was first
-        return None
-
-
-def _work(moves: deque[Move], joins: deque[Join]) -> None:
-    while move := _take(moves):
-        (move_locked if move[2] < UNLOCKED_BYTES_MIN else _move_unlocked)(*move)
-    if not joins:
-        return
-    with OneThread(), torch.inference_mode():  # the one mode that takes any tensor, whatever mode it was made in
-        while join := _take(joins):
-            try:
-                (torch.cat if join.parts[0].ndim else torch.stack)(tuple(join.parts), out=join.out)
-            except (RuntimeError, TypeError) as error:
-                raise JoinError(join, error) from error
-
-
-def _help(work: Callable[[], None], lock: threading.Lock, errors: list[Exception]) -> None:
+def _help(queue: deque[Job], lock: threading.Lock, errors: list[Exception]) -> None:
     with lock:
         try:
-            work()
+            _work(queue)
         except Exception as error:  # noqa: BLE001 - it is raised in the caller's thread
             errors.append(error)
 

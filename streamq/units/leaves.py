@@ -7,18 +7,16 @@ that holds them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
-import xxhash
 
 from streamq.errors import SchemaError
 from streamq.sizes import KiB, MiB
-from streamq.units.copying import Job, OneThread, memory_at, plain_address, run_all
+from streamq.units.copying import Job, OneThread, plain_address
 from streamq.units.dtypes import dtype_name
 
 LEAF_BYTES_MIN = 16 * KiB  # inside a value. Smaller ones cost less to encode with it
@@ -28,12 +26,10 @@ BYTES = "bytes"  # the dtype of a leaf that is a `bytes` object
 NARROWING_MAX = 8  # times
 LEAF_ALIGN = 16
 PIECE_BYTES = 2 * MiB  # for one thread at a time. Digests depend on it
-_PROBE_BYTES = 512
 
-_WIDE = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
-_NARROW = [(name, np.iinfo(name)) for name in ("uint8", "int8", "int16", "int32")]
-WIDTHS = {name: np.dtype(name).itemsize for name in (*_WIDE, "uint8", "int8")}
-WIDE = frozenset(getattr(torch, name) for name in _WIDE if hasattr(torch, name))
+WIDE_NAMES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
+WIDTHS = {name: np.dtype(name).itemsize for name in (*WIDE_NAMES, "uint8", "int8")}
+WIDE = frozenset(getattr(torch, name) for name in WIDE_NAMES if hasattr(torch, name))
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -75,9 +71,9 @@ def casts(target: memoryview, target_dtype: str, source: memoryview, source_dtyp
 
 
 class Leaf:
-    """It refers to the caller's memory. `study` finds its address, its digest and its narrowest type."""
+    """It refers to the caller's memory. A `Study` finds the rest."""
 
-    __slots__ = ("address", "card", "digest", "dtype", "narrow", "nbytes", "source")
+    __slots__ = ("address", "card", "digest", "dtype", "glimpse", "narrow", "nbytes", "source")
 
     def __init__(self, source: torch.Tensor | np.ndarray | bytes) -> None:
         self.source: Any = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else source
@@ -91,6 +87,7 @@ class Leaf:
         else:
             self.dtype = source.dtype.name if source.dtype.kind in "iu" and source.dtype.isnative else "uint8"
         self.address, self.digest, self.narrow = 0, b"", ""
+        self.glimpse: int | None = None  # if it is to be a blob. Equal values have equal ones
 
     @property
     def is_scattered(self) -> bool:
@@ -113,55 +110,3 @@ class Leaf:
             with OneThread():
                 self.source = tensor_bytes(self.source)
             self.address = self.source.data_ptr()
-
-
-def _narrowest(dtype: str, least: int, most: int) -> str:
-    return next((name for name, n in _NARROW if n.min <= least and most <= n.max and WIDTHS[name] < WIDTHS[dtype]), "")
-
-
-class _Findings:
-    """About one block of memory, piece by piece."""
-
-    def __init__(self, leaf: Leaf, hashed: bool) -> None:
-        self._dtype, self._memory = leaf.dtype, memory_at(leaf.address, leaf.nbytes)
-        self._hashed = hashed and leaf.nbytes >= BLOB_BYTES_MIN
-        self._ranged = leaf.dtype in _WIDE and leaf.nbytes >= NARROW_BYTES_MIN
-        if self._ranged:  # values that are too wide mostly show it at once
-            start = np.frombuffer(self._memory[:_PROBE_BYTES], leaf.dtype)
-            self._ranged = bool(_narrowest(leaf.dtype, int(start.min()), int(start.max())))
-        pieces = -(-leaf.nbytes // PIECE_BYTES) if self._hashed or self._ranged else 0
-        self._digests, self._least, self._most = [b""] * pieces, [0] * pieces, [0] * pieces
-
-    def jobs(self) -> list[Job]:
-        return [partial(self._look, piece) for piece in range(len(self._digests))]
-
-    def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(b"".join([self._dtype.encode(), *self._digests])) if self._hashed else b""
-
-    def narrow(self) -> str:
-        return _narrowest(self._dtype, min(self._least), max(self._most)) if self._ranged else ""
-
-    def _look(self, piece: int) -> None:
-        memory = self._memory[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
-        if self._hashed:
-            (hasher := xxhash.xxh3_128()).update(memory)  # unlike the single call, this lets go of the GIL
-            self._digests[piece] = hasher.digest()
-        if self._ranged:
-            items, width = np.frombuffer(memory, self._dtype), WIDTHS[self._dtype]
-            self._most[piece] = int(items.view(f"u{width}").max())
-            if self._most[piece] >> (8 * width - 1):  # only then can one be negative
-                self._least[piece], self._most[piece] = int(items.min()), int(items.max())
-
-
-def study(leaves: Iterable[Leaf], hashed: bool) -> None:
-    """Blocking. It reads each host leaf that may be narrowed or shared, once, on several cores."""
-    findings: dict[tuple[int, int, str], _Findings] = {}
-    found = []
-    for leaf in leaves:
-        leaf.locate()
-        if (key := (leaf.address, leaf.nbytes, leaf.dtype)) not in findings:
-            findings[key] = _Findings(leaf, hashed)
-        found.append((leaf, findings[key]))
-    run_all([job for each in findings.values() for job in each.jobs()], sum(key[1] for key in findings))
-    for leaf, each in found:
-        leaf.digest, leaf.narrow = each.digest(), each.narrow()

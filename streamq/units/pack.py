@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from streamq.errors import SchemaError
 from streamq.sizes import round_up
-from streamq.units.copying import Job, Join, JoinError, Move, address_at, copy_all, memory_at, plain_address, run_all
+from streamq.units.copying import Job, address_at, joins, memory_at, moves, piece_for, plain_address, run_all
 from streamq.units.dtypes import dtype_named
 from streamq.units.format import BLOB, Blueprint, Column, Kind, layout_of
-from streamq.units.leaves import LEAF_ALIGN, Entry, Leaf, casts, study
+from streamq.units.leaves import LEAF_ALIGN, Entry, Leaf, casts
 from streamq.units.lowering import pack
-from streamq.units.regions import Region, encoded, refusal, regions_of
+from streamq.units.regions import Region, refusal, regions_of
+from streamq.units.study import Hashing, Study
 from streamq.units.values import ValueCodec
+
+_NO_DIGEST = bytes(16)
+_CHANGED = "a value was changed while it was being put: leave it alone until the put returns"
 
 
 class BlobDraft:
@@ -25,11 +30,26 @@ class BlobDraft:
     def __init__(self, leaf: Leaf, known: bool) -> None:
         self.leaf = leaf
         self.users: list[tuple[int, str]] = []  # row, field
-        entry = Entry(leaf.dtype, leaf.nbytes, leaf.digest, 0, leaf.narrow)
-        leaves = Region(Column(BLOB, Kind.LEAVES), [leaf.stored_bytes], leaves=[(0, leaf)])
-        self.regions = [encoded(BLOB, Kind.INDEX, [pack([entry])]), leaves]
+        self.reference = Entry(leaf.dtype, leaf.nbytes, leaf.digest or _NO_DIGEST)
+        self._entry = Entry(leaf.dtype, leaf.nbytes, self.reference.digest, 0, leaf.narrow)
+        leaves = Region(Column(BLOB, Kind.LEAVES), [leaf.stored_bytes])
+        self.regions = [_index(BLOB, [[self._entry]]), leaves]
         self.blueprint = _blueprint(1, self.regions)
         self.nbytes = 0 if known else self.blueprint.nbytes
+
+    def name(self, digest: bytes) -> None:
+        """It is known by the bytes that were stored, so that no other sample can ever get wrong ones."""
+        if self.leaf.digest not in (b"", digest):
+            raise SchemaError(_CHANGED)
+        self.reference.digest = self._entry.digest = digest
+
+
+def _cells(entries: Sequence[list[Entry]]) -> list[bytes]:
+    return [pack(row) if row else b"" for row in entries]
+
+
+def _index(name: str, entries: list[list[Entry]]) -> Region:
+    return Region(Column(name, Kind.INDEX), list(map(len, _cells(entries))), entries=entries)
 
 
 def _blueprint(rows: int, regions: list[Region]) -> Blueprint:
@@ -58,50 +78,49 @@ class _Shelf:
 class Draft:
     """A measured unit, behind the blobs that it brings. It refers to the caller's tensors, and reads them in `write`.
 
-    If it has `leaves`, call `study` and then `arrange` first. Until then its sizes leave them out.
+    If it has `leaves`, run its `study` and then `arrange` it first. Until then its sizes leave them out.
     """
 
     def __init__(self, rows: int, columns: Iterable[tuple[str, Any]], codec: ValueCodec) -> None:
         self._rows = rows
         self.regions = regions_of(columns, codec)
         self.leaves = [leaf for region in self.regions if region.apart for row in region.apart for leaf in row]
-        self.blobs: dict[bytes, BlobDraft] = {}
+        self.blobs: dict[object, BlobDraft] = {}
         self.saved_bytes = 0  # by narrowing, outside its blobs
         self._measure()
 
-    def study(self, shareable: bool) -> None:
-        """Blocking."""
-        for region in self.regions:
-            if region.apart:
-                try:
-                    study([leaf for row in region.apart for leaf in row if leaf.card is None], shareable)
-                except (RuntimeError, MemoryError) as error:
-                    raise refusal(region.column.name, error) from error
+    def study(self, seen: Container[int] | None) -> Study:
+        return Study([leaf for leaf in self.leaves if leaf.card is None], seen)
 
-    def arrange(self, known: Container[bytes] = ()) -> None:
-        """Give each leaf its place. Blobs with `known` digests are referred to, and not written."""
+    def arrange(self, sent: Mapping[int, bytes | None] = {}, lacking: Container[bytes] = ()) -> None:
+        """Give each leaf its place. `sent` has digests by glimpse, or None for one that is still being written.
+
+        Those blobs are referred to, and not written, unless the engine has said that they are `lacking`.
+        """
         for region in [region for region in self.regions if region.apart]:
-            self.regions += self._shelve(region.column.name, region.apart, known)
+            self.regions += self._shelve(region.column.name, region.apart, sent, lacking)
         self._measure()
 
-    def _shelve(self, name: str, apart: Sequence[Sequence[Leaf]], known: Container[bytes]) -> list[Region]:
-        host, card, cells = _Shelf(), _Shelf(), []
+    def _shelve(
+        self, name: str, apart: Sequence[Sequence[Leaf]], sent: Mapping[int, bytes | None], lacking: Container[bytes]
+    ) -> list[Region]:
+        host, card, index = _Shelf(), _Shelf(), list[list[Entry]]()
         for row, leaves in enumerate(apart):
-            entries = []
+            index.append(entries := [])
             for leaf in leaves:
-                if leaf.digest:
-                    if leaf.digest not in self.blobs:
-                        self.blobs[leaf.digest] = BlobDraft(leaf, leaf.digest in known)
-                    self.blobs[leaf.digest].users.append((row, name))
-                    entries.append(Entry(leaf.dtype, leaf.nbytes, leaf.digest))
+                if leaf.glimpse is not None:
+                    if (blob := self.blobs.get(key := leaf.digest or leaf.glimpse)) is None:
+                        known = leaf.digest and sent.get(leaf.glimpse, b"") in (leaf.digest, None)
+                        blob = self.blobs[key] = BlobDraft(leaf, bool(known) and leaf.digest not in lacking)
+                    blob.users.append((row, name))
+                    entries.append(blob.reference)
                 else:
                     offset = (card if leaf.card else host).add(leaf)
                     entries.append(Entry(leaf.dtype, leaf.nbytes, b"", offset, leaf.narrow, bool(leaf.card)))
                     self.saved_bytes += leaf.nbytes - leaf.stored_bytes
-            cells.append(pack(entries) if entries else b"")
             host.end_row()
             card.end_row()
-        regions = [encoded(name, Kind.INDEX, cells)]
+        regions = [_index(name, index)]
         for kind, shelf in (Kind.LEAVES, host), (Kind.CARD_LEAVES, card):
             if shelf.leaves:
                 regions.append(
@@ -151,54 +170,54 @@ class Draft:
         return runs
 
     def write(self, memory: memoryview) -> None:
-        """Write everything but the tail."""
-        writing, at = _Writing(address_at(memory, 0, self.head_bytes)), 0
+        """Write everything but the tail. Its blobs then have their digests."""
+        base, at, brought = address_at(memory, 0, self.head_bytes), 0, []
         for blob in self.blobs.values():
             if blob.nbytes:
-                writing.add(memory[at:], at, blob.blueprint, blob.regions)
+                brought.append((blob, at, Hashing(blob.leaf, base + at + blob.blueprint.regions[-1][0])))
                 at += blob.nbytes
-        writing.add(memory[at:] if at else memory, at, self.blueprint, self.regions)
-        try:
-            copy_all(writing.moves, writing.joins)
-        except JoinError as error:
-            raise refusal(error.name, error) from error
-        if writing.casts:
-            run_all(writing.casts, writing.cast_bytes)
+        jobs, piece_bytes = [job for *_, hashing in brought for job in hashing.jobs], piece_for(self.head_bytes)
+        for region, (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+            if (region.tensors or region.leaves) and region.card is None and start < end:
+                try:
+                    jobs += _copies(region, memory[at + start : at + end], base + at + start, piece_bytes)
+                except (RuntimeError, TypeError) as error:
+                    raise refusal(region.column.name, error) from error
+        run_all(jobs, self.head_bytes + self.saved_bytes)
+        for blob, start, hashing in brought:
+            blob.name(hashing.digest())
+            _write_cells(memory[start:], blob.blueprint, blob.regions)
+        if brought and len({blob.reference.digest for blob in self.blobs.values()}) < len(self.blobs):
+            raise SchemaError(_CHANGED)
+        _write_cells(memory[at:], self.blueprint, self.regions)
 
 
-class _Writing:
-    """Writes heads and cells at once, and gathers the copies that are worth several threads."""
+def _write_cells(memory: memoryview, blueprint: Blueprint, regions: list[Region]) -> None:
+    blueprint.write_head(memory)
+    for region, (start, end) in zip(regions, blueprint.regions, strict=True):
+        if region.data or region.entries:
+            memory[start:end] = region.data or b"".join(_cells(region.entries))
 
-    def __init__(self, address: int) -> None:
-        self._address = address
-        self.moves: list[Move] = []
-        self.joins: list[Join] = []
-        self.casts: list[Job] = []
-        self.cast_bytes = 0
 
-    def add(self, memory: memoryview, at: int, blueprint: Blueprint, regions: list[Region]) -> None:
-        blueprint.write_head(memory)
-        base = self._address + at
-        for (column, _, data, tensors, card, _, _, leaves), (start, end) in zip(
-            regions, blueprint.regions, strict=True
-        ):
-            if data:
-                memory[start:end] = data
-            elif card is not None or end == start:
-                continue
-            elif leaves:
-                for offset, leaf in leaves:
-                    self._add_leaf(base + start + offset, leaf)
-            elif len(tensors) == 1 and (source := plain_address(tensors[0], end - start)):
-                self.moves.append((base + start, source, end - start))
-            elif tensors:
-                out = torch.frombuffer(memory[start:end], dtype=dtype_named(column.dtype))
-                self.joins.append(Join(tensors, out, column.name))
-
-    def _add_leaf(self, address: int, leaf: Leaf) -> None:
+def _copies(region: Region, memory: memoryview, address: int, piece_bytes: int) -> list[Job]:
+    """Of a region's tensors, or its leaves, into its `memory`."""
+    if len(region.tensors) == 1 and (source := plain_address(region.tensors[0], len(memory))):
+        return moves(address, source, len(memory), piece_bytes)
+    if region.tensors:
+        out = torch.frombuffer(memory, dtype=dtype_named(region.column.dtype))
+        return [partial(_refusing, region.column.name, job) for job in joins(region.tensors, out, piece_bytes)]
+    jobs = []
+    for offset, leaf in region.leaves:
         if leaf.narrow:
-            source = memory_at(leaf.address, leaf.nbytes)
-            self.casts += casts(memory_at(address, leaf.stored_bytes), leaf.narrow, source, leaf.dtype)
-            self.cast_bytes += leaf.nbytes
+            target = memory[offset : offset + leaf.stored_bytes]
+            jobs += casts(target, leaf.narrow, memory_at(leaf.address, leaf.nbytes), leaf.dtype)
         else:
-            self.moves.append((address, leaf.address, leaf.nbytes))
+            jobs += moves(address + offset, leaf.address, leaf.nbytes, piece_bytes)
+    return jobs
+
+
+def _refusing(name: str, job: Job) -> None:
+    try:
+        job()
+    except (RuntimeError, TypeError) as error:
+        raise refusal(name, error) from error

@@ -14,7 +14,7 @@ from streamq.errors import SchemaError
 from streamq.units.copying import OneThread
 from streamq.units.dtypes import dtype_name
 from streamq.units.format import ARRAYS, Column, Kind
-from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, WIDE, Leaf
+from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, WIDE, Entry, Leaf
 from streamq.units.values import NIL, ValueCodec, check_dense
 
 _dtype, _ndim, _nbytes, _is_cpu = map(attrgetter, ("dtype", "ndim", "nbytes", "is_cpu"))
@@ -31,7 +31,7 @@ class Blank(NamedTuple):
 
 
 class Region(NamedTuple):
-    """One column of a unit. Its bytes are `data`, or the elements of `tensors` as a `Join` takes them, or `leaves`."""
+    """One column of a unit. Its bytes are `data`, or the elements of `tensors` as `joins` takes them, or `leaves`."""
 
     column: Column
     sizes: Sequence[int]
@@ -41,13 +41,14 @@ class Region(NamedTuple):
     lengths: Sequence[int] = ()  # of the rows' first dimension, if they have one
     apart: Sequence[Sequence[Leaf]] = ()  # each row's leaves, which other columns will hold
     leaves: Sequence[tuple[int, Leaf]] = ()  # each with its offset in the region
+    entries: Sequence[list[Entry]] = ()  # of an index, which is encoded last, once its blobs have their digests
 
 
 def encoded(name: str, kind: Kind, cells: list[bytes]) -> Region:
     return Region(Column(name, kind), list(map(len, cells)), b"".join(cells))
 
 
-def _apart_from(dtype: torch.dtype) -> int:
+def apart_from(dtype: torch.dtype) -> int:
     """The size from which a host tensor is a leaf, so that it can be narrowed or shared."""
     return NARROW_BYTES_MIN if dtype in WIDE else BLOB_BYTES_MIN
 
@@ -82,7 +83,7 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
     dtype, apart = tensors[0].dtype, list[Sequence[Leaf]]()
     plain = whole and ranks == {1}
     lengths = [size // dtype.itemsize for size in sizes] if plain else [0 if r is None else r.shape[0] for r in rows]
-    if max(sizes) >= NARROW_BYTES_MIN and card is None and max(sizes) >= (least := _apart_from(dtype)):
+    if max(sizes) >= NARROW_BYTES_MIN and card is None and max(sizes) >= (least := apart_from(dtype)):
         for tensor in tensors:
             check_dense(tensor)
         apart = [(Leaf(row),) if size >= least else () for row, size in zip(rows, sizes, strict=True)]
@@ -119,7 +120,7 @@ def _regions(name: str, rows: Any, codec: ValueCodec) -> list[Region]:
         return _dense_regions(name, rows.shape, rows.dtype, ())
     if isinstance(rows, torch.Tensor):
         check_dense(rows)
-        if not rows.is_cpu or rows.nbytes < len(rows) * _apart_from(rows.dtype):
+        if not rows.is_cpu or rows.nbytes < len(rows) * apart_from(rows.dtype):
             return _dense_regions(name, rows.shape, rows.dtype, [rows])
         rows = rows.detach().unbind()
     types = set(map(type, rows))

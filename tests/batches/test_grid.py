@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from streamq.client.batch.locate.grid import Grid
-from streamq.paths import runs
+from streamq.paths import runs, shm
 from streamq.paths.driver import Runs, Source
 from streamq.paths.shm import gather
+from streamq.units import copying
 from tests.support import assert_same
 
 
@@ -18,9 +19,10 @@ from tests.support import assert_same
 async def test_rows_of_many_units_come_back_in_any_order(client, stream, seed, monkeypatch):
     rng, samples, used, spans = random.Random(seed), {}, [], Grid.spans
     monkeypatch.setattr(Grid, "spans", lambda *args: (used.extend(found := spans(*args)), found)[1])
-    monkeypatch.setattr(runs, "_RUNS_PER_CALL", [1024, 7][seed % 2])
+    monkeypatch.setattr(copying, "_RANGES_PER_CALL", [1024, 7][seed % 2])
+    monkeypatch.setattr(shm, "_LOCKED_BYTES_MAX", (seed == 3) << 30)
     if seed == 2:  # as in a sandbox
-        monkeypatch.setattr(runs, "_write_locked", lambda *_: -1)
+        monkeypatch.setattr(copying, "_write_ranges", lambda *_: -1)
 
     def sample():
         holed = seed % 2 and rng.random() < 0.1

@@ -1,6 +1,7 @@
 """Heavy values: tensors inside other values, equal values that are stored once, and narrow integers."""
 
 import asyncio
+import contextlib
 import dataclasses
 import fractions
 import threading
@@ -13,7 +14,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 import streamq
 from streamq.errors import CapacityError, SchemaError
 from streamq.paths import shm
-from streamq.units import leaves, pack
+from streamq.units import pack, study
 from streamq.units.format import layout_of
 
 KiB, MiB = 1 << 10, 1 << 20
@@ -247,12 +248,12 @@ async def test_a_large_put_and_get_leave_the_callers_loop_free(start, monkeypatc
         return lambda *args: threads.append(threading.current_thread().name) or function(*args)
 
     stream = await (await start(memory="256MiB")).stream("s")
-    for module, name in (leaves, "run_all"), (pack, "copy_all"), (shm, "copy_all"):
-        monkeypatch.setattr(module, name, noting(getattr(module, name)))
-    value = torch.ones(16 * MiB)
+    for module in study, pack, shm:
+        monkeypatch.setattr(module, "run_all", noting(module.run_all))
+    value = torch.arange(16 * MiB)
     await stream.put("k", {"m": {"x": value}})
     assert same((await stream.get(["k"]))["m"], [{"x": value}])
-    assert len(threads) == 3 and "MainThread" not in threads
+    assert len(threads) >= 3 and "MainThread" not in threads
 
 
 async def test_what_would_never_end_is_refused_at_once(stream):
@@ -297,3 +298,31 @@ async def test_a_strided_tensor_is_put_once_its_layout_has_left_the_cache(stream
         await stream.put(key, {"x": strided})
         layout_of.cache_clear()
     assert torch.equal((await stream.get(["b"]))["x"][0], strided)
+
+
+async def test_only_a_value_that_may_be_a_repeat_is_read_before_it_is_copied(stream, monkeypatch):
+    ahead, hashing = [], study.Hashing
+    monkeypatch.setattr(study, "Hashing", lambda leaf: ahead.append(leaf) or hashing(leaf))
+    await asyncio.gather(*(stream.put(f"k{seed}", {"v": image(seed)}) for seed in range(4)))
+    assert not ahead
+    await stream.put("again", {"v": image(2)})
+    assert len(ahead) == 1 and same(list((await stream.get(["k1", "again"]))["v"]), [image(1), image(2)])
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+async def test_a_value_that_is_changed_during_its_put_reaches_no_other_sample(stream, monkeypatch, seen_before):
+    value, run_all = image(0), pack.run_all
+    if seen_before:
+        await stream.put("gone", {"v": image(0)})
+        await stream.delete(["gone"])
+
+    def changing(jobs, nbytes):
+        value[150, 7] += any(getattr(job.func, "__name__", "") == "_hash" for job in jobs)
+        run_all(jobs, nbytes)
+
+    with monkeypatch.context() as patch, contextlib.suppress(SchemaError):
+        patch.setattr(pack, "run_all", changing)
+        await stream.put("careless", {"v": value})
+    assert not same(value, image(0))
+    await stream.put("careful", {"v": image(0)})
+    assert same((await stream.get(["careful"]))["v"][0], image(0))

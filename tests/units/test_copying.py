@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from streamq.errors import SchemaError
 from streamq.paths.driver import Source
 from streamq.paths.shm import gather
 from streamq.sizes import MiB
 from streamq.units import copying
-from streamq.units.copying import Join, JoinError, address_at, copy_all, plain_address
+from streamq.units.copying import address_at, joins, plain_address, run_all
 from streamq.units.helpers import Helpers
+from streamq.units.pack import Draft
+from streamq.units.values import ValueCodec
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +29,10 @@ def four_threads(monkeypatch):
 
 
 def joined(*columns):
-    joins = [
-        Join(parts, torch.zeros(sum(map(torch.numel, parts)), dtype=parts[0].dtype), f"f{i}")
-        for i, parts in enumerate(columns)
-    ]
-    copy_all([], joins)
-    return [join.out for join in joins]
+    outs = [torch.zeros(sum(map(torch.numel, parts)), dtype=parts[0].dtype) for parts in columns]
+    jobs = [job for parts, out in zip(columns, outs, strict=True) for job in joins(parts, out, MiB)]
+    run_all(jobs, sum(out.nbytes for out in outs))
+    return outs
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -55,11 +56,13 @@ def test_large_unusual_tensors_are_exact(mode):
     assert all(map(torch.equal, outs, parts)) and not any(out.requires_grad for out in outs)
 
 
-def test_a_failure_in_any_thread_names_its_join():
+def test_a_failure_in_any_thread_names_its_field():
+    rows = {name: [torch.ones(100_000) for _ in range(8)] for name in "abc"}
+    draft = Draft(8, rows.items(), ValueCodec(False))
+    draft.regions[1] = draft.regions[1]._replace(tensors=[row.to_sparse() for row in rows["b"]])
     for _ in range(5):
-        with pytest.raises(JoinError) as caught:
-            joined([torch.ones(2 * MiB)], [torch.ones(MiB).to_sparse()], [torch.ones(2 * MiB)])
-        assert caught.value.name == "f1"
+        with pytest.raises(SchemaError, match="field 'b'"):
+            draft.write(memoryview(bytearray(draft.nbytes)))
 
 
 def test_the_caller_does_it_all_if_no_thread_can_start(monkeypatch):
@@ -129,24 +132,23 @@ def test_gathered_ranges_land_exactly_and_leave_the_gaps_alone(seed):
 
 @pytest.mark.parametrize("way", ["kernel", "refused", "cut short", "read-only"])
 def test_middling_ranges_land_exactly_whatever_the_kernel_allows(monkeypatch, way):
-    rng, real, calls = random.Random(0), copying._move_ranges, []
+    rng, real, calls = random.Random(0), copying._write_ranges, []
 
-    def move_ranges(pid, targets, count, sources, _, flags):
+    def write_ranges(pid, sources, count, *target):
         calls.append(count)
-        count -= way == "cut short"
-        return -1 if way == "refused" else real(pid, targets, count, sources, count, flags)
+        return -1 if way == "refused" else real(pid, sources, count - (way == "cut short"), *target)
 
-    monkeypatch.setattr(copying, "_move_ranges", move_ranges)
+    monkeypatch.setattr(copying, "_write_ranges", write_ranges)
     blocks = np.random.default_rng(0).integers(1, 256, (3, 90_000), dtype=np.uint8)
     sources = [Source("dram", block.data.toreadonly() if way == "read-only" else block.data) for block in blocks]
-    copies, (target, expected) = [], np.zeros((2, 50 * 40_000), np.uint8)
+    copies, (target, expected) = [], np.zeros((2, 200 * 40_000), np.uint8)
     for at in range(0, len(target), 40_000):
-        index, offset, nbytes = rng.randrange(3), rng.randint(0, 50_000), rng.choice([1, 39_999, 40_000])
+        index, offset, nbytes = rng.randrange(3), rng.randint(0, 50_000), rng.choices([1, 40_000], [1, 40])[0]
         copies.append((sources[index], offset, at, nbytes))
         expected[at : at + nbytes] = blocks[index, offset : offset + nbytes]
     gather(copies, target.data)
     assert np.array_equal(target, expected)
-    assert calls == ([] if way == "read-only" else [50])
+    assert (sum(calls) > 100, len(calls) < 20) == (way != "read-only", True)
 
 
 @pytest.mark.parametrize(("offset", "nbytes"), [(-1, 4), (5, 4), (0, 9)])

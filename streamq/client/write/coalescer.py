@@ -28,6 +28,7 @@ from streamq.net.bulk import Unreachable
 from streamq.protocol import messages as p
 from streamq.sizes import KiB, MiB
 from streamq.units.blocks import draft_of
+from streamq.units.copying import ON_LOOP_BYTES_MAX
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROWING_MAX
 from streamq.units.pack import Draft
 from streamq.units.private_memory import HostPool
@@ -38,7 +39,7 @@ UNIT_ROWS_MAX = 1024
 _CARRIED_BYTES_MAX = 320 * KiB  # over TCP, a unit this small goes inside its commit, which saves two round trips
 _COMMITS_IN_FLIGHT_MAX = 2
 _WITH_LEAVES_BYTES_MAX = 128 * MiB  # of coalesced writes, whose blobs are freed one by one
-_ON_LOOP_BYTES_MAX = 2 * UNIT_BYTES_MAX  # of one unit among the many that a turn of the loop may write
+_AMONG_OTHERS_BYTES_MAX = 2 * UNIT_BYTES_MAX  # of one unit among the many that a turn of the loop may write
 _DIGESTS_REMEMBERED = 4096
 _RECHECK_S = 0.01
 
@@ -114,7 +115,7 @@ class Coalescer:
         self._leaf_bytes_max = min(_WITH_LEAVES_BYTES_MAX, channel.link.welcome.budget_bytes // 16)
         self._queue: list[Write] = []
         self._behind: deque[list[Write]] | None = None  # a unit whose leaves a thread is studying, in their order
-        self._known: dict[bytes, None] = {}  # the blobs that it has sent lately, which its node may still have
+        self._sent: dict[int, bytes | None] = {}  # its latest blobs, which its node may still have: see `Draft.arrange`
         self._latest: dict[str, Write] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
@@ -215,9 +216,9 @@ class Coalescer:
 
     def _study(self, writes: list[Write], draft: Draft) -> None:
         """Find the digests and the narrowest types of its leaves."""
-        study = partial(draft.study, not any(write.in_place or write.edit for write in writes))
-        if sum(leaf.nbytes for leaf in draft.leaves) <= UNIT_BYTES_MAX:
-            study()
+        study = draft.study(None if any(write.in_place or write.edit for write in writes) else self._sent)
+        if study.nbytes <= UNIT_BYTES_MAX:
+            study.run()
             self._arrange(writes, draft)
             return
 
@@ -238,20 +239,31 @@ class Coalescer:
                 self._behind += behind
             self._schedule()
 
-        studying, self._behind = self._packer.run(study), deque()
+        studying, self._behind = self._packer.run(study.run), deque()
         asyncio.wrap_future(studying).add_done_callback(studied)
         for write in writes:
             write.packing = studying
 
     def _arrange(self, writes: list[Write], draft: Draft) -> None:
         """If the engine lacks a blob that is taken for known, it says so, and the writes start again."""
-        known, lacking = self._known, {digest for write in writes for digest in write.lacking}
-        draft.arrange(known.keys() - lacking if lacking else known)
-        for digest in draft.blobs:
-            known[digest] = known.pop(digest, None)
-        for digest in list(islice(known, max(0, len(known) - _DIGESTS_REMEMBERED))):
-            del known[digest]
+        draft.arrange(self._sent, {digest for write in writes for digest in write.lacking})
+        self._remember(draft, written=False)
         self._place(writes, draft)
+
+    def _remember(self, draft: Draft, *, written: bool) -> None:
+        sent = self._sent
+        for blob in draft.blobs.values():
+            assert blob.leaf.glimpse is not None
+            sent.pop(blob.leaf.glimpse, None)
+            sent[blob.leaf.glimpse] = blob.reference.digest if written else blob.leaf.digest or None
+        for glimpse in list(islice(sent, max(0, len(sent) - _DIGESTS_REMEMBERED))):
+            del sent[glimpse]
+
+    def _add_blobs(self, commit: p.Commit, draft: Draft) -> None:
+        """Once the draft is written."""
+        commit.blobs = [p.Blob(b.reference.digest, b.nbytes, b.leaf.nbytes, b.users) for b in draft.blobs.values()]
+        commit.saved_bytes = draft.saved_bytes
+        self._remember(draft, written=True)
 
     def _place(self, writes: list[Write], draft: Draft) -> None:
         slow = self._reserving or writes[0].in_place or self._needs_thread(draft)
@@ -262,7 +274,8 @@ class Coalescer:
 
     def _needs_thread(self, draft: Draft) -> bool:
         """Units keep their order, so those behind a large one go through the thread too."""
-        most = _ON_LOOP_BYTES_MAX if self._channel.link.attached else _CARRIED_BYTES_MAX
+        on_loop = ON_LOOP_BYTES_MAX if self.idle else _AMONG_OTHERS_BYTES_MAX
+        most = on_loop if self._channel.link.attached else _CARRIED_BYTES_MAX
         return draft.card is not None or draft.nbytes > most or self._writing > 0
 
     def _still_wanted(self, writes: list[Write]) -> list[Write]:
@@ -346,9 +359,8 @@ class Coalescer:
             intent=writes[0].intent,
             stream_id=self._channel.opened.id,
         )
-        if draft.leaves:
-            commit.blobs = [p.Blob(d, blob.nbytes, blob.leaf.nbytes, blob.users) for d, blob in draft.blobs.items()]
-            commit.saved_bytes = draft.saved_bytes
+        if draft.leaves and not threaded:
+            self._add_blobs(commit, draft)
         if any(write.permit for write in writes):
             commit.permits = [write.permit for write in writes for _ in write.keys]
         if writes[0].in_place:
@@ -377,6 +389,8 @@ class Coalescer:
                 if channel.link is not hold.link or not channel.connected:
                     raise channel.failure or NotApplied("the engine restarted")
                 future.result()
+                if draft.leaves:
+                    self._add_blobs(commit, draft)
                 channel.request((commit, partial(self._committed, writes)))
                 hold.farewell = None
             except Exception as error:  # noqa: BLE001 - as in `_start`
@@ -416,8 +430,6 @@ class Coalescer:
         if isinstance(error, BlobsMissing):
             brought = [blob.digest for blob in writes[0].sent.blobs or () if blob.nbytes] if writes[0].sent else []
             lacking = (*map(bytes.fromhex, error.keys), *brought)  # those have gone with the commit
-            for digest in lacking:
-                self._known.pop(digest, None)
             for write in writes:
                 write.sent, write.lacking = None, lacking
             self._start(writes)

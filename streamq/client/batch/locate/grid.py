@@ -10,6 +10,7 @@ from streamq.client.batch.locate.heads import PIECES_MIN, Heads, Numbers
 from streamq.client.batch.locate.leaves import Span, Units
 from streamq.errors import ProtocolError
 from streamq.paths.driver import Runs, Source
+from streamq.paths.runs import joined
 from streamq.protocol.messages import Piece
 from streamq.sizes import KiB
 from streamq.units.format import Kind, Layout
@@ -74,5 +75,4 @@ class Grid:
         return [(units[unit][1], start, nbytes) for unit, start, nbytes in spans if nbytes]
 
     def joined(self, line: int) -> bytes:
-        memory, ranges = self._memory, zip(*self._ranges[line].T.tolist(), strict=True)
-        return b"".join([memory[start : start + nbytes] for start, nbytes in ranges])
+        return joined(self._memory, self._ranges[line])
