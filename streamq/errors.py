@@ -53,7 +53,10 @@ class Repeated(SchemaError):
 
 
 class Whole(SchemaError):
-    """Private: the chunk is to follow whole values, which the writer describes. `keys` are their stamp and names."""
+    """Private: the chunk is to follow whole values, which the writer describes.
+
+    `keys` are their stamp, and then each one's name and length. That is 0 if the engine does not know it.
+    """
 
     code = "whole"
 

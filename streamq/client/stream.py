@@ -363,10 +363,15 @@ class Stream:
     async def _compare(self, key: str, edit: p.Edit, values: dict[str, Any], asked: SchemaError) -> None:
         """The engine sees no values, so this describes those that the chunks follow, or compares those they repeat."""
         chunks = edit.append or {}
-        names = asked.keys[1:] if isinstance(asked, Whole) else list(chunks)
-        stored = Batch(cast(Contents, await self._read(p.Get(0, self.name, [key], names, if_common=True))))
+        whole = zip(asked.keys[1::2], map(int, asked.keys[2::2]), strict=True) if isinstance(asked, Whole) else ()
+        lengths = dict(whole) or dict.fromkeys(chunks, 0)
+        request = p.Get(0, self.name, [key], list(lengths), if_common=True, ranged=any(lengths.values()))
+        request.ranges = {name: [(0, 1)] for name, length in lengths.items() if length}  # one item shows the form
+        layouts = {name: sliced(bounds) for name, bounds in request.ranges.items()}
+        contents = await read(self._channel, self._context.reader, request, None, True, layouts=layouts)
+        stored = Batch(cast(Contents, contents))
         if isinstance(asked, Whole):
-            edit.prefixes = {name: prefix_of(name, stored[name][0], chunks[name]) for name in stored.fields}
+            edit.prefixes = {n: prefix_of(n, stored[n][0], chunks[n], lengths[n]) for n in stored.fields}
             edit.stamp = asked.keys[0]
         else:
             edit.same = all(repeats_truly(chunks[name], values[name], stored[name][0]) for name in stored.fields)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 SHARED = "shared"  # the job whose streams have plain names
+SHARED_TICKET = "/"  # is in the ticket of a `Claim` that several ranks make
 TEMPORARY = "~"  # begins the name of a job whose streams end with it
 PUBLIC = "__public__"  # the partition whose values the job's other partitions may link to
 NOTES = "transfer_queue.notes"  # a stream whose one key's tags tell every process what the first has set up

@@ -30,6 +30,16 @@ def noise(nbytes, seed):
     return torch.rand(nbytes // 4, generator=torch.Generator().manual_seed(seed))
 
 
+async def test_a_chunk_follows_a_whole_value_without_reading_it(start):
+    sq, value = await start("16MiB"), noise(1024 * KiB, 0)
+    stream = await sq.stream("s")
+    await stream.put("k", {"tensor": value, "array": value.numpy()})
+    await stream.append("k", {"tensor": value[:2], "array": value[:2].numpy()}, offset=len(value))
+    assert 0 < sum(path["bytes"] for path in (await sq.stats())["activity"]["paths"].values()) < KiB
+    batch, grown = await stream.get(["k"]), torch.cat([value, value[:2]])
+    assert_same([batch["tensor"][0], batch["array"][0]], [grown, grown.numpy()])
+
+
 async def has(stream, key, expected):
     batch = await stream.get([key])
     assert sorted(batch.fields) == sorted(expected)

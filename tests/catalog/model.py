@@ -96,7 +96,7 @@ class Model(Driver):
             assert before is None or before == image_of(self.stream)
             if not isinstance(error, Whole):
                 return False
-            edit.stamp, *whole = error.keys
+            edit.stamp, whole = error.keys[0], error.keys[1::2]
             edit.prefixes = {name: p.Chunk(None, self.lives[keys[0]].length(name), "t") for name in whole}
             return self.write(keys, names, lengths, tags=tags, version=version, edit=edit)
         assert not missing

@@ -91,6 +91,11 @@ def test_groups_are_whole_and_ranks_share_a_batch_in_every_process(init):
     in_child(another_rank)
     with pytest.raises(RuntimeError, match="multiple of n_samples_per_prompt=2"):
         fetch(client, 3)
+    client.put(numbers(1, "y"), meta.select_samples([1]))
+    client.clear_samples(meta.select_samples([2, 3]))
+    with pytest.raises(RuntimeError, match="0/0 have been cleared"):  # a late rank must not take the next rows
+        fetch(client, 2, **asked)
+    assert fetch(client, 2, **asked | {"batch_index": 2}) == [0, 1]
 
 
 @pytest.mark.parametrize(("sampler", "workers"), [("RankAwareSampler", 0), ("RankAwareSampler", 2), (None, 0)])

@@ -140,6 +140,18 @@ async def backlog(rig, count):
             await asyncio.sleep(1)
 
 
+async def many(rig, count):
+    import torch
+
+    keys, column = list(map(str, range(count))), torch.ones(count, 2)
+    async with rig.engine("--memory", "1GiB") as sq:
+        stream = await sq.stream("s", tasks=["t"])
+        async with rig.step(f"one put_many of {count}"):
+            await stream.put_many(keys, {"x": column}, tags={"uid": "p"}, version=0)
+        async with rig.step("get"):
+            await stream.get(keys)
+
+
 async def idle(rig, count):
     async with rig.engine("--memory", "1GiB") as sq:
         stream = await sq.stream("s")

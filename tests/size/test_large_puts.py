@@ -1,4 +1,4 @@
-"""A large put's fresh pages are claimed off the engine's loop."""
+"""A large put's fresh pages are claimed off the engine's loop, and a large get lands off the caller's."""
 
 import asyncio
 import errno
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import streamq
+from streamq.client.read import get, leaves
 from streamq.sizes import MiB
 from tests.durability.inprocess import engine_here
 from tests.support import check_accounts, payload, until_equal, used_bytes
@@ -64,3 +65,20 @@ async def test_others_are_served_while_a_large_put_gets_its_pages(monkeypatch, o
         assert torch.equal((await stream.get(["a"]))["x"][0], value)
         assert kernel.on_loop_bytes < 8 * MiB
         check_accounts(await sq.stats())
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_get_that_is_large_only_once_it_is_widened_leaves_the_loop(start, monkeypatch, nested):
+    def run_all(*jobs):
+        threads.append(threading.current_thread())
+        widen(*jobs)
+
+    threads, widen, mask = [], leaves.run_all, torch.ones(MiB // 8, dtype=torch.int64)
+    monkeypatch.setattr(leaves, "run_all", run_all)
+    for module in get, leaves:
+        monkeypatch.setattr(module, "ON_LOOP_BYTES_MAX", MiB // 2)
+    stream = await (await start("16MiB")).stream("s")
+    await stream.put("k", {"x": {"mask": mask} if nested else mask})
+    row = (await stream.get(["k"]))["x"][0]
+    assert torch.equal(row["mask"] if nested else row, mask)
+    assert threads and threading.main_thread() not in threads

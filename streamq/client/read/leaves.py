@@ -11,7 +11,7 @@ from streamq.paths.router import Choice
 from streamq.paths.shm import gather
 from streamq.paths.steps import Steps
 from streamq.sizes import round_up
-from streamq.units.copying import blank_bytes, run_all
+from streamq.units.copying import ON_LOOP_BYTES_MAX, blank_bytes, run_all
 from streamq.units.format import ALIGN
 from streamq.units.leaves import BYTES, casts
 from streamq.units.private_memory import HostPool
@@ -29,6 +29,8 @@ class LeafLanding:
         """A `Move` that takes narrow sources too."""
         if not (narrow := [copy for copy in copies if copy[0].narrow]):
             return (yield from self._move(copies, target))
+        if sum([copy[3] for copy in copies]) > ON_LOOP_BYTES_MAX:
+            yield (0.0,)  # a `get` that looked light by its stored bytes goes to a thread once it waits
         others = [copy for copy in copies if not copy[0].narrow]
         if target.tensor is None:
             paths = yield from self._move(others, target._replace(exclusive=False))

@@ -30,15 +30,15 @@ def chunks_of(fields: Mapping[str, Any], offset: int | Mapping[str, int] | None)
     return chunks
 
 
-def prefix_of(name: str, stored: Any, chunk: p.Chunk) -> p.Chunk:
-    """A whole value, described as the chunk that `chunk` will follow. None is an empty one."""
+def prefix_of(name: str, stored: Any, chunk: p.Chunk, length: int) -> p.Chunk:
+    """A whole value, or the start of one of that `length`, as the chunk that `chunk` will follow. None is empty."""
     if stored is None:
         return p.Chunk(None, 0, chunk.form)
     try:
         form = _form(name, stored)
     except SchemaError:
         raise SchemaError(f"field {name!r} holds {stored!r:.80}, which has no first dimension to grow along") from None
-    return p.Chunk(None, len(stored), form)
+    return p.Chunk(None, length or len(stored), form)
 
 
 def repeats_truly(chunk: p.Chunk, value: Any, stored: Any) -> bool:

@@ -12,8 +12,9 @@ from streamq.compat.transfer_queue import kv
 from streamq.compat.transfer_queue.batch_meta import BatchMeta
 from streamq.compat.transfer_queue.jobs import Job, twins
 from streamq.compat.transfer_queue.lifecycle import attached
-from streamq.errors import Timeout, UsageError
+from streamq.errors import SampleNotFound, Timeout, UsageError
 from streamq.inner.columns import check_integer, check_names
+from streamq.inner.jobs import SHARED_TICKET
 from streamq.inner.tables import Census, Tables
 
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
@@ -109,6 +110,8 @@ def _fetch(partition: str, fields: list[str], size: int, task: str | None, sampl
                 f"in partition {partition!r}, {error}: raise TQ_CONTROLLER_GET_METADATA_TIMEOUT to wait longer, or set "
                 "controller.polling_mode to get an empty BatchMeta"
             ) from None
+        except SampleNotFound as error:
+            raise Refused(f"in partition {partition!r}, {error}") from None
         return BatchMeta._of(partition, keys, found, fields, True) if keys else BatchMeta()
 
     return Job(claim)
@@ -120,7 +123,7 @@ def _ticket(rules: Conventions, sampling: dict[str, Any]) -> str:
     if rules.sampler == "RankAwareSampler" and (rank is None or batch is None or rank < 0):
         raise Refused("RankAwareSampler needs a sampling_config with a dp_rank of 0 or more, and a batch_index")
     is_shared = rules.sampler != "SequentialSampler" and rank is not None and batch is not None
-    return f"{rank}/{batch}" if is_shared else uuid.uuid4().hex
+    return f"{rank}{SHARED_TICKET}{batch}" if is_shared else uuid.uuid4().hex
 
 
 async def _every_row(tables: Tables, partition: str, fields: list[str]) -> BatchMeta:

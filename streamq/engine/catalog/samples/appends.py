@@ -13,10 +13,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from functools import reduce
+from itertools import chain
 from operator import or_
 
 from streamq.engine.catalog.samples.authors import Author
-from streamq.engine.catalog.samples.sample import Chunks, Sample
+from streamq.engine.catalog.samples.sample import Chunks, Sample, total_length
 from streamq.engine.catalog.samples.schema import Schema
 from streamq.engine.catalog.unit import Unit
 from streamq.errors import Repeated, SampleNotFound, SchemaError, Whole
@@ -48,7 +49,9 @@ def find_prefixes(edit: Edit, key: str, sample: Sample | None, schema: Schema) -
                 )
             whole.append(name)
     if whole and not (given.keys() >= set(whole) and edit.stamp == _stamp(edit, sample, schema)):
-        raise Whole(f"{key!r} of stream {schema.stream!r} has whole values", [_stamp(edit, sample, schema), *whole])
+        lengths = [str(total_length([sample], name, schema.bits[name])) for name in whole]
+        facts = [_stamp(edit, sample, schema), *chain(*zip(whole, lengths, strict=True))]
+        raise Whole(f"{key!r} of stream {schema.stream!r} has whole values", facts)
     edit.prefixes = prefixes | {name: given[name] for name in whole} or None
 
 

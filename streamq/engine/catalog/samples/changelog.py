@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice, takewhile
+from itertools import islice
 from operator import attrgetter
 from typing import cast
 
@@ -20,13 +20,14 @@ SendPart = Callable[[dict[str, Tags], list[str]], None]  # of a listing: tags by
 
 
 class TagLog:
-    """The latest change to each key. It costs nothing until somebody has listed the stream."""
+    """The latest changes to keys and tags. It costs nothing until somebody has listed the stream."""
 
     def __init__(self) -> None:
         self.active = False
         self.epoch = ""  # changes with a restart or a restore, so that a cursor from before is known for one
-        self._seq = self._floor = 0
-        self._changes: OrderedDict[str, tuple[int, int]] = OrderedDict()  # its latest change, and latest removal
+        self._seq = 0
+        self._keys: deque[str] = deque()  # not a dict, whose growth would stop the loop
+        self._removals: deque[bool] = deque()  # for each of those
 
     @property
     def cursor(self) -> str:
@@ -34,26 +35,32 @@ class TagLog:
 
     def note(self, key: str, samples: int, *, removed: bool = False) -> None:
         self._seq += 1
-        _, removed_at = self._changes.pop(key, (0, 0))
-        self._changes[key] = self._seq, self._seq if removed else removed_at
-        for _ in range(min(len(self._changes) - 2 * max(samples, _CHANGES_KEPT_MIN), 4)):
-            _, (self._floor, _) = self._changes.popitem(last=False)
+        self._keys.append(key)
+        self._removals.append(removed)
+        for _ in range(min(len(self._keys) - 2 * max(samples, _CHANGES_KEPT_MIN), 4)):
+            self._keys.popleft()
+            self._removals.popleft()
 
     def since(self, cursor: str | None, samples: Mapping[str, Sample], send: SendPart) -> Work[Listing]:
         """Everything, if the cursor is not one that it can go on from."""
         self.active = True
         epoch, _, number = (cursor or "").partition(":")
-        if epoch != self.epoch or not number.isdecimal() or not self._floor <= (seq := int(number)) <= self._seq:
+        if (
+            epoch != self.epoch
+            or not number.isdecimal()
+            or not 0 <= (count := self._seq - int(number)) <= len(self._keys)
+        ):
             return Listing((yield from list_in_parts(samples.values(), send)), [], self.cursor, True)
-        changes = self._changes
-        recent = yield from ordered(
-            takewhile(lambda key: changes[key][0] > seq, reversed(changes)), lambda key: changes[key][0], None
-        )
+        recent: dict[str, bool] = {}  # the latest first, each with whether it has been removed since
+        for some in slices(islice(zip(reversed(self._keys), reversed(self._removals), strict=True), count)):
+            for key, is_removal in some:
+                recent[key] = is_removal or recent.get(key, False)
+            yield len(some)
         removed: list[str] = []
 
         def found() -> Iterator[Sample | None]:
-            for key in recent:
-                removed.extend([key] * (changes[key][1] > seq))
+            for key, was_removed in reversed(recent.items()):
+                removed.extend([key] * was_removed)
                 if is_long(len(removed)):
                     send({}, removed.copy())
                     removed.clear()
@@ -63,7 +70,7 @@ class TagLog:
         return Listing((yield from list_in_parts(cast(Iterator[Sample], changed), send)), removed, self.cursor, False)
 
     def clear(self) -> Work[None]:
-        return empty(self._changes)
+        return empty(self._keys)
 
 
 def list_in_parts(samples: Iterable[Sample], send: SendPart) -> Work[dict[str, Tags]]:

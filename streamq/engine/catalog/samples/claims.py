@@ -1,7 +1,8 @@
 """TransferQueue's tasks, which claim samples for good in the order of their creation. There are no leases.
 
 A claim has a ticket, and asking again with that ticket gives the same batch. So the ranks of one replica share a batch,
-and a request that is sent again after a restart loses none.
+and a request that is sent again after a restart loses none. A ticket that ranks share outlasts its samples, or a late
+rank would take other rows under it.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from itertools import count
 
 from streamq.engine.catalog.records import Claimed
 from streamq.engine.catalog.samples.sample import Sample
+from streamq.protocol.jobs import SHARED_TICKET
 
 
 class _Task:
@@ -37,12 +39,12 @@ class Claims:
                 del task.unclaimed[sample]
                 continue
             del task.batches[ticket][sample]
-            if not task.batches[ticket]:
+            if not (task.batches[ticket] or SHARED_TICKET in ticket):
                 del task.batches[ticket]
 
-    def batch(self, task: str, ticket: str) -> list[Sample]:
-        """What is left of an earlier claim."""
-        return list(self.tasks[task].batches.get(ticket, ())) if task in self.tasks else []
+    def batch(self, task: str, ticket: str) -> Iterable[Sample] | None:
+        """What is left of an earlier claim, if there was one."""
+        return self.tasks[task].batches.get(ticket) if task in self.tasks else None
 
     def choose(self, task: str, need: int, size: int, group: int) -> list[Sample]:
         """The first `size` unclaimed samples that have the fields `need`, in runs of `group` neighbours. Or none."""

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from streamq.engine.catalog.records import Claimed, Unclaimed
 from streamq.engine.catalog.samples.table import Table
+from streamq.errors import SampleNotFound
 from streamq.protocol import messages as p
 
 _seq = attrgetter("seq")
@@ -42,7 +43,13 @@ def survey(table: Table, request: p.Survey) -> p.Census | None:
 def claim(table: Table, request: p.Claim) -> tuple[list[str], p.Description] | None:
     """None if there is no batch yet, and the request waits for one."""
     claims, bits = table.claims, table.schema.bits
-    keys = [sample.key for sample in claims.batch(request.task, request.ticket)]
+    earlier = claims.batch(request.task, request.ticket)
+    keys = [sample.key for sample in earlier or ()]
+    if earlier is not None and not keys:
+        raise SampleNotFound(
+            f"the rows that task {request.task!r} got for dp_rank/batch_index {request.ticket} have been cleared: "
+            "clear rows once every rank has them, and use a batch_index again only after clear_partition()"
+        )
     if not keys and all(name in bits for name in request.fields):
         need = table.schema.mask_of(request.fields)
         if samples := claims.choose(request.task, need, request.size, request.group):
