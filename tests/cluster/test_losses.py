@@ -42,7 +42,7 @@ async def test_a_lost_nodes_samples_are_named_and_counted_and_the_rest_flow_on(c
     assert checked(await reader.get(gone, ["x"])) == gone
 
 
-async def test_a_killed_stores_samples_make_one_error_and_their_groups_another(cluster):
+async def test_a_killed_stores_samples_make_one_error_and_their_groups_another(cluster, caplog):
     head, store = await cluster.start(1, rejoin_timeout=0)
     far, near = await cluster.streams(store.host, head.host, tasks=["alone", "grouped"])
     for stream, name, groups in (far, "gone", range(40)), (near, "kept", range(41)), (near, "mate", [40]):
@@ -51,6 +51,7 @@ async def test_a_killed_stores_samples_make_one_error_and_their_groups_another(c
     await far.put("kept40", {"unread": 1})
     await near.finish()
     store.kill()
+    assert sum([len(batch) async for batch in near.scan(["x"])]) == 42 and caplog.text.count("leaves out") == 1
     for task, options, lost in ("alone", {}, [40]), ("grouped", {"group_by": "g", "group_size": 2}, [40, 40]):
         async with near.consume(["x"], task=task, batch_size=2, prefetch=0, timeout=30, **options) as batches:
             for count in lost:

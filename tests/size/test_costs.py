@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from streamq.engine import slices
-from streamq.engine.catalog import inputs
+from streamq.engine.catalog import catalog, inputs
 from streamq.engine.catalog.journal.replay import Replay
 from streamq.protocol import messages as p
 from tests.catalog.driver import CALL, STREAM
@@ -59,17 +59,19 @@ def longest_turns(count):
     job.catalog.handle = counted
     for name, do in {
         "durable restore": lambda: job.ask(inputs.Install([restored], [STREAM])),
+        "put_many": lambda: job.put(range(count, 2 * count)),
         "join": lambda: job.join(fields=["x"], group_by="uid", group_size=8, max_staleness=1),
         "advance": lambda: job.ask(p.Advance(CALL, STREAM, 5, False)),
     }.items():
         do()
         longest[name] = max(turns)
         turns.clear()
-    assert job.stream.table.journalled and job.stream.tasks["default"].stats()["dropped"] == {"stale": count}
+    assert job.stream.table.journalled and job.stream.tasks["default"].stats()["dropped"] == {"stale": 2 * count}
     return longest
 
 
 def test_no_turn_grows_with_the_backlog(monkeypatch):
     monkeypatch.setattr(slices, "SLICE", 32)
+    monkeypatch.setattr(catalog, "_KEYS_AT_ONCE_MAX", 64)
     short, long = longest_turns(1024), longest_turns(4096)
     assert [name for name in long if long[name] > 1.5 * short[name]] == [], (short, long)

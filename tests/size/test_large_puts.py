@@ -82,3 +82,22 @@ async def test_a_get_that_is_large_only_once_it_is_widened_leaves_the_loop(start
     row = (await stream.get(["k"]))["x"][0]
     assert torch.equal(row["mask"] if nested else row, mask)
     assert threads and threading.main_thread() not in threads
+
+
+async def test_a_put_many_that_takes_many_turns_is_all_or_nothing_and_replays(tmp_path):
+    keys = list(map(str, range(9000)))
+    columns, tags = {"x": torch.arange(9000).view(-1, 1)}, [{"n": key} for key in keys]
+    async with engine_here(memory="64MiB", data_dir=tmp_path) as sq:
+        stream = await sq.stream("s", durable=True, tasks=["default"])
+        await stream.put("first", {"x": torch.ones(1, dtype=torch.int64)})
+        with pytest.raises(streamq.SchemaError):
+            await stream.put_many(keys, {"x": columns["x"].float()})
+        async with stream.consume(["x"], capacity=8000, batch_size=8000, prefetch=0):  # which evicts, slice by slice
+            await stream.put_many(keys, columns, tags=tags, version=list(range(9000)))
+        check_accounts(await sq.stats())
+    async with engine_here(memory="64MiB", data_dir=tmp_path) as sq:
+        stream = await sq.stream("s")
+        assert list((await stream.list_tags()).tags) == keys[1000:]
+        batch = await stream.get(keys[1000::999])
+        assert (batch["x"].values.tolist(), batch.tags) == (list(range(1000, 9000, 999)), tags[1000::999])
+        assert list(batch.versions) == list(range(1000, 9000, 999))

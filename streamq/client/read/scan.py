@@ -78,15 +78,17 @@ class Scanner:
         self._channel.withdraw(self.request.scan)
 
     async def _read_alike(self, keys: list[str], names: list[str], rows: dict[str, tuple[BatchBase, int]]) -> None:
-        """They are halved if they turn out to differ: in a field's type, or as one has lost a field or its bytes."""
+        """They are halved if they turn out to differ: in a field's type, or as one has lost a field."""
         request = p.Get(0, self.request.stream, keys, names, if_common=True, scan=self.request.scan)
         try:
             contents = await self._read(request)
         except (MixedField, SampleLost, SampleNotFound) as error:
-            if len(keys) == 1 or isinstance(error, SampleNotFound):
-                self.lost += len(keys)
+            named = set(error.keys) if isinstance(error, SampleLost) else ()
+            if len(keys) == 1 or isinstance(error, SampleNotFound) or any(key in named for key in keys):
+                rest = [key for key in keys if named and key not in named]
+                self.lost += len(keys) - len(rest)
                 _log.warning("a scan leaves out what it cannot read: %s", error)
-                return
+                return await self._read_alike(rest, names, rows) if 0 < len(rest) < len(keys) else None
             contents = None
         if contents is not None and (len(contents.columns) == len(names) or len(keys) == 1):
             contents.codec = self.codec or contents.codec

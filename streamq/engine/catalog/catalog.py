@@ -58,6 +58,7 @@ from streamq.protocol import messages as p
 from streamq.sizes import GiB, format_size
 
 _LATER = object()  # a handler's result when an effect will answer the request
+_KEYS_AT_ONCE_MAX = 8192  # of one commit
 _HEAP_OVERRUN = 1.25
 _REQUEST_COST = 4  # in samples, beside its keys
 
@@ -321,7 +322,20 @@ class Catalog:
         self.heap_bytes -= self._heap_of.pop(name, 0)
         yield from self._free(stream)
 
-    def _write(self, peer: int, request: inputs.Write) -> Stored:
+    def _write(self, peer: int, request: inputs.Write) -> Stored | Work[Stored]:
+        if len(request.commit.keys) > _KEYS_AT_ONCE_MAX:
+            return self._write_many(peer, request)
+        stream, commit = self._commit(peer, request, None), request.commit
+        return Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
+
+    def _write_many(self, peer: int, request: inputs.Write) -> Work[Stored]:
+        commit, rest, known = request.commit, list[Work[None]](), self.streams.get(request.commit.stream)
+        stream = self._commit(peer, request, rest if known and (yield from known.only_creates(commit)) else None)
+        yield from chain(*rest)
+        return Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
+
+    def _commit(self, peer: int, request: inputs.Write, rest: list[Work[None]] | None) -> Stream:
+        """With `rest`, the making of its samples is left there."""
         commit = request.commit
         try:
             if self.receipts.is_late(commit):
@@ -330,13 +344,16 @@ class Catalog:
             if commit.tags and self.heap_bytes > self._heap_limit_bytes * _HEAP_OVERRUN:
                 self._check_tags_fit(stream, commit)
             (self._used if commit.permits else self._opened)[peer].add(commit.stream)
-            stream.commit(commit, request.unit, peer, request.blobs)
+            if rest is None:
+                stream.commit(commit, request.unit, peer, request.blobs)
+            else:
+                rest.append(stream.create_in_slices(commit, request.unit, peer))
         except StreamqError:
             self._effects += map(Free, request.units)
             raise
         if (receipt := self.receipts.note(commit)) and stream.table.journalled:
             stream.table.log(r.Receipts(receipt))  # in the put's frame, so a restart has both or neither
-        return Stored(stream, indexed.describe(stream.table, commit.keys) if commit.describe else None)
+        return stream
 
     def _check_tags_fit(self, stream: Stream, commit: p.Commit) -> None:
         """Writes to samples that exist never wait for the heap, as only they may free it. So heavy ones are refused."""
@@ -358,6 +375,7 @@ class Catalog:
             fits = commit.stream == name and commit.stream_id in ("", stream.id) and not commit.describe
             if (
                 fits
+                and len(commit.keys) <= _KEYS_AT_ONCE_MAX
                 and peer not in waiting
                 and not receipts.is_late(commit)
                 and (new := stream.create(commit, unit, peer))

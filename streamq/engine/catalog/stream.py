@@ -10,6 +10,8 @@ from itertools import repeat
 from operator import and_, or_
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamq.engine.catalog.abandoned import Sweeper
 from streamq.engine.catalog.effects import Effect, Free, Read, Thin
 from streamq.engine.catalog.records import Advanced, Configured, Deleted, Finished, Put
@@ -264,12 +266,7 @@ class Stream:
     def apply(self, request: Commit, unit: Unit, authors: Sequence[Author], blobs: Sequence[Unit] = ()) -> list[Sample]:
         """What a replay does again. Returns the samples that it marks failed."""
         table = self.table
-        unit.mask = table.schema.admit(request.layout)
-        unit.shared = request.shared
-        if request.lengths:
-            unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
-        if table.journalled:
-            table.log(Put.of(request, unit.place, authors[0].writer, [blob.place for blob in blobs]))
+        self._register(request, unit, authors[0], blobs)
         if blobs:
             table.hold(request, blobs)
         for key, edit in zip(request.keys, request.edits or (), strict=False):
@@ -285,15 +282,54 @@ class Stream:
         table.weigh_written(request, written)
         if blobs:
             table.link(request, blobs)
+        for task in self.tasks.values():
+            task.backlog.written(written)
+        return written.failed
+
+    def _register(self, request: Commit, unit: Unit, author: Author, blobs: Sequence[Unit]) -> None:
+        unit.mask = self.table.schema.admit(request.layout)
+        unit.shared = request.shared
+        if request.lengths:
+            unit.measured, unit.lengths = measured_fields(request.layout), array("q", request.lengths)
+        if self.table.journalled:
+            self.table.log(Put.of(request, unit.place, author.writer, [blob.place for blob in blobs]))
         if not (request.edits and all(edit and edit.merge for edit in request.edits)):
             self.units_written += 1
             self.samples_written += len(request.keys)
             self.bytes_written += unit.nbytes + request.saved_bytes
             for blob in request.blobs:
                 self.bytes_written += blob.put_bytes * len(blob.users)
-        for task in self.tasks.values():
-            task.backlog.written(written)
-        return written.failed
+
+    def only_creates(self, request: Commit) -> Work[bool]:
+        """Whether each row makes a new sample of whole fields, which no task can drop before its slice comes."""
+        table, seen = self.table, set[str]()
+        if request.edits or request.intent or request.blobs or request.shared or request.permits or table.closed:
+            return False
+        for keys in slices(request.keys):
+            if not table.samples.keys().isdisjoint(keys) or table.freed.among(keys):
+                return False
+            seen.update(keys)
+            yield len(keys) // 4
+        return request.create and len(seen) == len(request.keys) and bool(parse_layout(request.layout).columns)
+
+    def create_in_slices(self, request: Commit, unit: Unit, peer: int) -> Work[None]:
+        """For a commit that `only_creates`. This call refuses it or logs it, and the work makes its samples."""
+        _check_shape(request)
+        self._register(request, unit, (authors := self.table.authors.of(peer, request))[0], ())
+
+        def create() -> Work[None]:
+            for some in slices(range(len(authors))):
+                rows, tags, versions = slice(some[0], some[-1] + 1), request.tags, request.versions
+                part = replace(
+                    request, keys=request.keys[rows], tags=tags and tags[rows], versions=versions and versions[rows]
+                )
+                self.table.weigh_written(part, written := self.table.write(unit, part, authors[rows], rows.start))
+                for task in self.tasks.values():
+                    task.backlog.written(written)
+                yield len(some)
+            self.dispatch(())
+
+        return create()
 
     def get(self, request: Get, peer: int) -> Read:
         """Fields that are still growing are read as far as they have got."""

@@ -149,17 +149,18 @@ class Table:
             self._announce(commit, written)
         return created
 
-    def write(self, unit: Unit, commit: Commit, authors: Iterable[Author]) -> Written:
+    def write(self, unit: Unit, commit: Commit, authors: Iterable[Author], first: int = 0) -> Written:
+        """The commit may be a slice of the unit's, from its row `first` on."""
         samples, mask, seq, now = self.samples, unit.mask, self.seq, self.now
         keys, written = commit.keys, Written([], [], [])
         nothing = [None] * len(keys)
-        unit.live = len(keys) if mask else 0
-        if mask:
+        if mask and not first:
+            unit.live = len(keys) if unit.shared else unit.rows
             unit.put_bytes = (unit.nbytes + commit.saved_bytes) * (len(keys) if unit.shared else 1)
             self.enter(unit)
-        else:
+        elif not mask:
             self.effects.append(Free(unit))
-        rows = [0] * len(keys) if unit.shared else range(len(keys))
+        rows = [0] * len(keys) if unit.shared else range(first, first + len(keys))
         columns = commit.tags or nothing, commit.versions or nothing, commit.edits or nothing, authors
         for row, key, tags, version, edit, author in zip(rows, keys, *columns, strict=True):
             seq += 1
