@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from streamq.client.consume.batches import BatchStream
     from streamq.client.read.slots import Buffers
     from streamq.client.stream import Stream
-    from streamq.client.watch import Appended, Drop, Drops, TagChanges
+    from streamq.client.watch import Appended
+    from streamq.protocol.messages import Drop, Drops, TagChanges
 
 __version__ = "0.1.0"
 __all__ = [

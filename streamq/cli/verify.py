@@ -81,7 +81,7 @@ def verify_paths(cards: Sequence[Device], fabric: str | None, deadline_s: float,
     say(f"\n{sum(passed for _, passed in outcomes)} of {len(outcomes)} checks passed.")
     links = [passed for name, passed in outcomes if name == "collective"]
     if links and not (vendor := cards[0].vendor).aborts_transfers:
-        verified.note(vendor, "collective", all(links))
+        verified.note(vendor, all(links))
         say(f"The collective path is now {'on' if all(links) else 'off'} for this user, host and set of versions.")
     return all(passed for _, passed in outcomes)
 

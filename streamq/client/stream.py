@@ -269,19 +269,19 @@ class Stream:
         request = p.Follow(0, self.name, check.check_timeout(timeout), 0, key, field, check.check_offset(offset) or 0)
         return watch.follow(self._channel, self._read, request)
 
-    async def list_tags(self, since: str | None = None) -> watch.TagChanges:
+    async def list_tags(self, since: str | None = None) -> p.TagChanges:
         """Every key with its tags, as of one moment; or, `since` an earlier listing's cursor, what has changed."""
         return await watch.tag_changes(self._channel, self.name, since, False, None)
 
-    async def wait_tags(self, since: str | None, *, timeout: float | None = None) -> watch.TagChanges:
+    async def wait_tags(self, since: str | None, *, timeout: float | None = None) -> p.TagChanges:
         """`list_tags`, as soon as a key has been created, tagged or removed since the cursor."""
         return await watch.tag_changes(self._channel, self.name, since, True, check.check_timeout(timeout))
 
-    async def list_drops(self, since: int = 0) -> watch.Drops:
+    async def list_drops(self, since: int = 0) -> p.Drops:
         """What the stream's tasks have dropped, and why, so that producers can refill."""
         return await watch.drops(self._channel, self.name, since, False, None)
 
-    async def wait_drops(self, since: int, *, timeout: float | None = None) -> watch.Drops:
+    async def wait_drops(self, since: int, *, timeout: float | None = None) -> p.Drops:
         """`list_drops`, as soon as there is one after the cursor."""
         return await watch.drops(self._channel, self.name, since, True, check.check_timeout(timeout))
 

@@ -16,34 +16,9 @@ from streamq.client.connection.waiting import COMPLAIN_AFTER_S
 from streamq.client.write.permit import Permit
 from streamq.errors import Timeout, UsageError
 from streamq.protocol import messages as p
+from streamq.protocol.messages import Drop, Drops, TagChanges
 
 _log = logging.getLogger(__name__)
-
-
-class TagChanges(NamedTuple):
-    """A stream's keys at one moment. To keep a copy: clear it if `whole`, forget `removed`, update with `tags`."""
-
-    tags: dict[str, dict[str, Any]]  # all the tags of each key that is new or has changed, in the order of creation
-    removed: list[str]
-    cursor: str
-    whole: bool
-
-
-class Drop(NamedTuple):
-    """Samples that a task gave up. `group` is set on exactly one drop of each group that it gave up."""
-
-    task: str
-    reason: str
-    keys: list[str]
-    tags: list[dict[str, Any]]
-    group: Any
-    detail: str | None = None  # what `mark_failed` said
-
-
-class Drops(NamedTuple):
-    drops: list[Drop]
-    cursor: int
-    missed: int  # drops after the given cursor that are no longer remembered
 
 
 class Appended(NamedTuple):

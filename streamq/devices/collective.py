@@ -31,7 +31,7 @@ _overrides: dict[str, tuple[int, str | None]] = {}  # of each variable: how many
 def obstacle(device: Device) -> str | None:
     """Why this process must make no link on `device`."""
     vendor = device.vendor
-    if not vendor.aborts_transfers and not verified.has_passed(vendor, "collective"):
+    if not vendor.aborts_transfers and not verified.has_passed(vendor):
         return f"{vendor.backend_name} links are off until `streamq doctor --verify` has passed them on this machine"
     return vendor.backend_obstacle()
 

@@ -13,7 +13,7 @@ class Orders:
     def __init__(self, drain_timeout_s: float) -> None:
         self.stopping = asyncio.Event()
         self.draining = False  # a store hands over its units. Unless it is `stopping`, it stays while it has clients
-        self.deadline = math.inf  # for that
+        self.deadline = math.inf  # for draining
         self.cluster_is_ending = False  # so there is nothing to hand over, or to warn of
         self._drain_timeout_s = drain_timeout_s
 

@@ -13,13 +13,13 @@ from streamq.client.batch.contents import Contents
 from streamq.client.batch.resolve import MixedField
 from streamq.client.client import Client
 from streamq.client.stream import Stream
-from streamq.client.watch import TagChanges
 from streamq.config.arguments import Directory
 from streamq.config.options import absolute_path
 from streamq.errors import CapacityError, StreamClosed, UsageError, stream_deleted
 from streamq.inner.columns import rows_in
 from streamq.protocol import messages as p
 from streamq.protocol.jobs import PUBLIC, job_of, prefix_of
+from streamq.protocol.messages import TagChanges
 
 Census = p.Census
 P = ParamSpec("P")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import streamq
+from streamq import Drop
 from streamq.engine.catalog.records import AnyRecord, Claimed, Needed, Removed, Unclaimed, Unseen
 from streamq.engine.durable.inspection import inspect_directory
 from streamq.engine.durable.journal_file import VERSION, read_records
@@ -37,6 +38,8 @@ def fields_given(value):
             if (inner := getattr(value, field.name)) and inner != field.default:
                 yield f"{type(value).__name__}.{field.name}"
                 yield from fields_given(inner)
+    elif isinstance(value, Drop):
+        yield from (f"Drop.{name}" for name, inner in value._asdict().items() if inner)
     elif isinstance(value, list | dict):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from fields_given(inner)

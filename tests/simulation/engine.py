@@ -58,8 +58,8 @@ class Engine:
             answer = self._handle(inputs.Proceed())
         if type(answer) is p.Failure:
             raise answer.error()
-        if answer and type(answer.value) is p.Listing:
-            answer.value.tags = self._parts | answer.value.tags
+        if answer and type(answer.value) is p.TagChanges:
+            answer.value = answer.value._replace(tags=self._parts | answer.value.tags)
         return answer and answer.value
 
     def rest(self):

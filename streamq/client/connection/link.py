@@ -258,7 +258,7 @@ class Hold:
         link.holds.add(id(self))
 
     def until_collected(self, holder: object) -> None:
-        """The finalizer does nothing but refer to this hold, which so lasts as long as `holder`."""
+        """Last as long as `holder` does. The finalizer is there only to keep a reference to this hold."""
         weakref.finalize(holder, id, self).atexit = False
 
     def end(self) -> None:

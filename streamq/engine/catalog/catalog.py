@@ -9,13 +9,13 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain
 from types import GeneratorType
 from typing import Any, cast
 
 from msgspec import Raw, msgpack
 
-from streamq.engine.catalog import abandoned, inputs, ownership, stalls
+from streamq.engine.catalog import abandoned, inputs, ownership
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.batching.selector import SelectorLoader
 from streamq.engine.catalog.effects import (
@@ -40,10 +40,8 @@ from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.samples.table import Clock
 from streamq.engine.catalog.stream import Stream
-from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.turns.chores import NO_STREAM, Chores
 from streamq.engine.catalog.turns.rota import Rota
-from streamq.engine.catalog.unit import Unit
 from streamq.engine.slices import Work, each, slices
 from streamq.errors import (
     CapacityError,
@@ -163,7 +161,7 @@ class Catalog:
 
     @contextlib.contextmanager
     def _refusing(self, peer: int) -> Iterator[None]:
-        """The peer is no longer the caller of `handle`, so an error that is raised would not reach it."""
+        """For work that runs after its `handle` has returned. An error must then reach the peer as an effect."""
         try:
             yield
         except ProtocolError as error:
@@ -214,35 +212,6 @@ class Catalog:
         stream.check_keys(request.keys, request.create)
         return sum(map(stream.table.samples.__contains__, request.keys))
 
-    def holders(self) -> str:
-        return stalls.holders(self.streams.values())
-
-    def deadlock(self, completions_blocked: bool) -> str | None:
-        if any(self.streams[name].table.recent for name in self.retaining):  # those will be recorded, or give way
-            return None
-        if not any(task.starved() for task in self.seats.tasks()):
-            return None
-        return stalls.deadlock(self.streams.values(), completions_blocked)
-
-    def sheddable(self) -> int:
-        """Samples that are unlikely ever to be used, and that a full engine may drop."""
-        episodes = sum(len(abandoned.episodes(stream)) for stream in self.streams.values())
-        return episodes + sum(task.backlog.stragglers() for task in self._tasks())
-
-    def progress(self) -> object:
-        tasks = self.seats.tasks()
-        return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
-
-    def upcoming(self, *, open_only: bool) -> Iterator[tuple[Unit, int, int]]:
-        """What tasks will read, the soonest first: a unit, a row and a count. Tasks are taken to advance alike."""
-        tasks = self.seats.tasks() if open_only else self._tasks()
-        queues = [task.backlog.upcoming() for task in tasks if task.backlog.ready.count]
-        seen: set[tuple[Unit, int, int] | None] = {None}
-        for run in chain.from_iterable(zip_longest(*queues)):
-            if run not in seen:
-                seen.add(run)
-                yield run
-
     def is_at_rest(self, matters: Callable[[Stream], object]) -> bool:
         """Whether those streams have no change that is half made, so that they can be saved or replaced."""
         working = (self.streams.get(name) for name in self.chores.queues if self.chores.is_working(name))
@@ -256,9 +225,6 @@ class Catalog:
             snapshots = [undo.enter_context(contextlib.closing(Snapshot(stream))) for stream in journalled]
             images = [snapshot.records([unit.place for unit in snapshot.units]) for snapshot in snapshots]
             yield chain([r.Receipts(dict(self.receipts.of))], *images)
-
-    def _tasks(self) -> Iterator[Task]:
-        return (task for stream in self.streams.values() for task in stream.tasks.values())
 
     # Writing and reading.
 
@@ -295,7 +261,7 @@ class Catalog:
             self._effects += [Notify(peer, p.Declared(stream.id, dtypes)) for peer in peers]
 
     def _retain(self, stream: Stream) -> None:
-        """Only from now on, since what a replay would keep may have been deleted from the disk."""
+        """Begin `keep_last`. A replay of the journal keeps none, since their units may have been deleted from disk."""
         if stream.keep_last:
             stream.table.recent.limit = stream.keep_last
             self.retaining.add(stream.name)
@@ -438,7 +404,7 @@ class Catalog:
         self._for_each(self._used.get(peer, ()), withdraw)
 
     def _for_each(self, names: Iterable[str], change: Callable[[Stream], None]) -> None:
-        """Those streams, each in its turn. So are the streams with chores, since a held request may use any."""
+        """Change those streams, each after its chores. All with chores are included: a held request may use one."""
 
         def apply(name: str) -> None:
             if (stream := self.streams.get(name)) is not None:

@@ -144,7 +144,7 @@ class TunnelListener:
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        """The descriptor signals edges, and any use of the socket may swallow one, so a turn ends with a look."""
+        """ZeroMQ's descriptor is edge-triggered, and a send may swallow an edge, so a turn ends by looking again."""
         if self._accept is None:
             return
         self._due = True

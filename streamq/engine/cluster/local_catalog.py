@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import chain, zip_longest
 
-from streamq.engine.catalog import inputs
+from streamq.engine.catalog import abandoned, inputs, stalls
 from streamq.engine.catalog.catalog import Catalog
+from streamq.engine.catalog.tasks.task import Task
 from streamq.engine.catalog.unit import Unit
 from streamq.engine.cluster.roster import Member, Roster
 from streamq.protocol.cluster import CATALOG_NODE
@@ -43,14 +45,19 @@ class LocalCatalog:
         return self._catalog.known(request)
 
     def holders(self) -> str:
-        return self._catalog.holders()
+        return stalls.holders(self._catalog.streams.values())
 
     def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
         """With `shed`, stragglers and abandoned episodes are dropped first, which may be enough."""
-        stuck = self._catalog.deadlock(completions_blocked)
-        if stuck and shed and (before := self._catalog.sheddable()):
+        streams = self._catalog.streams
+        if any(streams[name].table.recent for name in self._catalog.retaining):  # those will be recorded, or give way
+            return None
+        if not any(task.starved() for task in self._catalog.seats.tasks()):
+            return None
+        stuck = stalls.deadlock(streams.values(), completions_blocked)
+        if stuck and shed and (before := self._sheddable()):
             self._submit(inputs.Shed())
-            if self._catalog.sheddable() < before:
+            if self._sheddable() < before:
                 return None
         return stuck
 
@@ -62,13 +69,21 @@ class LocalCatalog:
         return request.gave
 
     def progress(self) -> object:
-        return self._catalog.progress()
+        tasks = self._catalog.seats.tasks()
+        return [(task, len(task.backlog.ready), task.backlog.leased, task.ledger.acked) for task in tasks]
 
     def upcoming(self, *, open_only: bool) -> Iterable[tuple[int, int, int]]:
-        return ((unit.id, row, count) for unit, row, count in self._catalog.upcoming(open_only=open_only))
+        return ((unit.id, row, count) for unit, row, count in self.upcoming_units(open_only=open_only))
 
     def upcoming_units(self, *, open_only: bool) -> Iterable[tuple[Unit, int, int]]:
-        return self._catalog.upcoming(open_only=open_only)
+        """What tasks will read, the soonest first: a unit, a row and a count. Tasks are taken to advance alike."""
+        tasks = self._catalog.seats.tasks() if open_only else self._tasks()
+        queues = [task.backlog.upcoming() for task in tasks if task.backlog.ready.count]
+        seen: set[tuple[Unit, int, int] | None] = {None}
+        for run in chain.from_iterable(zip_longest(*queues)):
+            if run not in seen:
+                seen.add(run)
+                yield run
 
     def lost(self, id: int, rows: list[int] | None = None) -> None:
         self._roster.damage(self._roster.members[CATALOG_NODE], id, rows)
@@ -78,3 +93,11 @@ class LocalCatalog:
 
     async def synced(self) -> None:
         await self._journal_synced()
+
+    def _sheddable(self) -> int:
+        """Samples that are unlikely ever to be used, and that a full engine may drop."""
+        episodes = sum(len(abandoned.episodes(stream)) for stream in self._catalog.streams.values())
+        return episodes + sum(task.backlog.stragglers() for task in self._tasks())
+
+    def _tasks(self) -> Iterator[Task]:
+        return (task for stream in self._catalog.streams.values() for task in stream.tasks.values())

@@ -213,7 +213,7 @@ class Roster:
             self.keepers[unit] = None
 
     def lose(self, member: Member, ids: Iterable[int], *, may_return: bool) -> None:
-        """`may_return` is about its data directory."""
+        """With `may_return`, reads wait for its durable units, since its data directory may be brought back."""
         for unit in filter(None, map(member.units.get, ids)):
             self.remove_copy(unit, member)
             if not unit.nodes and ((may_return and unit.place is not None) or self.absences.is_expected(unit)):

@@ -95,7 +95,7 @@ class Stores:
         self.node.turn.changed()
 
     def flush(self) -> None:
-        """Tell stores what to forget. A batch may free a few units on each of many, so then the next news must wait."""
+        """Tell stores what to forget. After telling many it pauses, or each batch would cost a message to each."""
         if self.unflushed and self._flushing is None:
             members, self.unflushed = self.unflushed, set()
             for proxy in filter(None, map(self.proxies.get, members)):

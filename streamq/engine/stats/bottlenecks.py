@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from heapq import nsmallest
 from typing import Any, NamedTuple
 
+from streamq.engine.catalog import stalls
 from streamq.engine.catalog.catalog import Catalog
 from streamq.engine.catalog.stream import Stream
 from streamq.engine.catalog.tasks.task import Task
@@ -41,7 +42,7 @@ def of_nodes(catalog: Catalog, nodes: Nodes, activity: Mapping[str, Any]) -> Ite
     if full := [name for name, share in shares.items() if share >= _NOTABLE_SHARE or (share and name in waiting)]:
         name = max(full, key=shares.__getitem__)
         where = f" on node {name!r}" * (len(nodes) > 1) + f" and {len(full) - 1} more" * (len(full) > 1)
-        text = f"puts wait for room{where}: {_fullness(nodes[name])}; {catalog.holders()}"
+        text = f"puts wait for room{where}: {_fullness(nodes[name])}; {stalls.holders(catalog.streams.values())}"
         yield Found("room", text, shares[name])
 
 

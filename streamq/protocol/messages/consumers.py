@@ -1,7 +1,5 @@
 """One consumer, on a connection of its own."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -120,7 +118,7 @@ class WhyWaiting(Call):
 
 
 class Lost(Message):
-    """A lease on a piece of bad news, so that exactly one consumer raises it, or each rank does once."""
+    """A `SampleLost` to raise. It is leased like a batch, so that exactly one consumer raises it, or each rank once."""
 
     lease: int
     failure: Failure

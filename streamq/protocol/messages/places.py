@@ -1,7 +1,5 @@
 """Where a unit's bytes are."""
 
-from __future__ import annotations
-
 import msgspec
 
 from streamq.protocol.messages.base import (

@@ -1,7 +1,5 @@
 """A producer's pool of HBM, on a connection of its own."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from streamq.protocol.messages.base import (

@@ -1,7 +1,5 @@
 """Asking for samples, and the plans that say where their bytes are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 

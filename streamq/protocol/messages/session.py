@@ -1,7 +1,5 @@
 """About a connection as a whole, and the engine behind it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Opening, changing and saving streams."""
 
-from __future__ import annotations
-
 from typing import Annotated, NamedTuple
 
 import msgspec

@@ -1,7 +1,5 @@
 """What the drop-in for TransferQueue asks of its key-value tables."""
 
-from __future__ import annotations
-
 import msgspec
 
 from streamq.protocol.jobs import SHARED

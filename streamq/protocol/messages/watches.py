@@ -1,8 +1,6 @@
 """Waiting for something to happen in a stream, and the listings that answer."""
 
-from __future__ import annotations
-
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -45,20 +43,22 @@ class ListTags(Watch):
 
 
 class ListAbandoned(Call):
-    """Answered with a `Listing`."""
+    """Answered with `TagChanges`."""
 
     stream: Name
 
 
-class Listing(msgspec.Struct, array_like=True):
-    tags: dict[str, Tags]
+class TagChanges(NamedTuple):
+    """A stream's keys at one moment. To keep a copy: clear it if `whole`, forget `removed`, update with `tags`."""
+
+    tags: dict[str, Tags]  # all the tags of each key that is new or has changed, in the order of creation
     removed: list[str]
     cursor: str
     whole: bool
 
 
 class Part(Message):
-    """The start of a long `Listing`, ahead of the reply that has the rest."""
+    """The start of long `TagChanges`, ahead of the reply that has the rest."""
 
     id: int
     tags: dict[str, Tags]
@@ -70,16 +70,18 @@ class ListDrops(Watch):
     wait: bool
 
 
-class Drop(msgspec.Struct, array_like=True):
+class Drop(NamedTuple):
+    """Samples that a task gave up. `group` is set on exactly one drop of each group that it gave up."""
+
     task: str
     reason: str
     keys: list[str]
     tags: list[Tags]
     group: Any
-    detail: str | None = None
+    detail: str | None = None  # what `mark_failed` said
 
 
-class Drops(msgspec.Struct, array_like=True):
+class Drops(NamedTuple):
     drops: list[Drop]
     cursor: int
-    missed: int
+    missed: int  # drops after the given cursor that are no longer remembered

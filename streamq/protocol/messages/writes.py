@@ -1,7 +1,5 @@
 """Getting space in the arena, and committing the unit that was written there."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec
@@ -79,9 +77,7 @@ class Edit(msgspec.Struct, array_like=True):
     seal_all: bool = False
     failure: str | None = None
     restart: list[Name] | None = None  # fields to empty first
-    same: bool | None = (
-        None  # whether the chunks that repeat earlier ones have their values, once the writer has looked
-    )
+    same: bool | None = None  # whether chunks that repeat earlier ones have equal values, once the writer has looked
     merge: dict[Name, Merge] | None = None
     prefixes: dict[Name, Chunk] | None = None  # the complete values that the chunks follow, each described as a chunk
     stamp: str = ""  # of those values, when the writer read them

@@ -37,9 +37,9 @@ def _unclaim(stream: Stream, _: int, request: p.Unclaim) -> Stored:
     return Stored(stream)
 
 
-def _list_abandoned(stream: Stream, peer: int, request: p.ListAbandoned) -> Work[p.Listing]:
+def _list_abandoned(stream: Stream, peer: int, request: p.ListAbandoned) -> Work[p.TagChanges]:
     samples = yield from abandoned.resumable(stream)
-    return p.Listing((yield from list_in_parts(samples, parts_to(stream.table, peer, request.id))), [], "", True)
+    return p.TagChanges((yield from list_in_parts(samples, parts_to(stream.table, peer, request.id))), [], "", True)
 
 
 HANDLERS: dict[type, Callable[[Stream, int, Any], object]] = {

@@ -11,7 +11,7 @@ from typing import cast
 from streamq.engine.catalog.samples.heap import LIGHT_TAG_BYTES, sent_bytes
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.slices import Work, empty, is_long, ordered, slices
-from streamq.protocol.messages import Drop, Drops, Listing, Tags
+from streamq.protocol.messages import Drop, Drops, TagChanges, Tags
 
 _CHANGES_KEPT_MIN = 65536
 _DROPPED_KEYS_MAX = 65536
@@ -41,7 +41,7 @@ class TagLog:
             self._keys.popleft()
             self._removals.popleft()
 
-    def since(self, cursor: str | None, samples: Mapping[str, Sample], send: SendPart) -> Work[Listing]:
+    def since(self, cursor: str | None, samples: Mapping[str, Sample], send: SendPart) -> Work[TagChanges]:
         """Everything, if the cursor is not one that it can go on from."""
         self.active = True
         epoch, _, number = (cursor or "").partition(":")
@@ -50,7 +50,7 @@ class TagLog:
             or not number.isdecimal()
             or not 0 <= (count := self._seq - int(number)) <= len(self._keys)
         ):
-            return Listing((yield from list_in_parts(samples.values(), send)), [], self.cursor, True)
+            return TagChanges((yield from list_in_parts(samples.values(), send)), [], self.cursor, True)
         recent: dict[str, bool] = {}  # the latest first, each with whether it has been removed since
         for some in slices(islice(zip(reversed(self._keys), reversed(self._removals), strict=True), count)):
             for key, is_removal in some:
@@ -67,7 +67,9 @@ class TagLog:
                 yield samples.get(key)
 
         changed = yield from ordered(found(), attrgetter("seq"), bool)
-        return Listing((yield from list_in_parts(cast(Iterator[Sample], changed), send)), removed, self.cursor, False)
+        return TagChanges(
+            (yield from list_in_parts(cast(Iterator[Sample], changed), send)), removed, self.cursor, False
+        )
 
     def clear(self) -> Work[None]:
         return empty(self._keys)

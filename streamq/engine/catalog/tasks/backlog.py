@@ -89,13 +89,13 @@ class Backlog:
         return unusable
 
     def enforcing(self, work: Work[None]) -> Work[None]:
-        """Work of the ready set, with what it gives up concluded slice by slice."""
+        """Run the ready set's work, and after each slice record the samples that it has given up."""
         for spent in work:
             self.enforce()
             yield spent
 
     def clear(self) -> Work[None]:
-        """Its stream is gone."""
+        """Let go of everything, in slices, as its stream is gone."""
         yield from self.ready.clear()
         yield from empty(self.incomplete, self.ledger.attempts, self.ledger.uses, self.ledger.gaps)
 
@@ -206,7 +206,7 @@ class Backlog:
         self.enforce()
 
     def enforce(self) -> None:
-        """Conclude what the ready set has given up."""
+        """Record as dropped, or as lost, the samples that the ready set has given up."""
         for samples, reason, group, why_lost in self.ready.verdicts:
             samples = [sample for sample in samples if not sample.done & self._bit]
             self._unfile(samples)

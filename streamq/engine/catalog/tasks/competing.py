@@ -135,7 +135,7 @@ class Competition(Delivery):
                     self._revoke(consumer, lease)
 
     def _may_end(self, consumer: Consumer) -> bool:
-        """Not while another's batch may come back. One that itself waits for the end is ignored, or both would hang."""
+        """Not while another consumer's batch may come back, unless it too waits for the end: then both would hang."""
         others = (other for other in self._consumers if not (other is consumer or other.ended or self._is_idle(other)))
         out = (lease for other in others for lease in other.leases.values() if lease.state is not State.EXPIRED)
         return not any(lease.untaken or self._table.failure is None for lease in out)

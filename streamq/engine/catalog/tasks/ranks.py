@@ -93,7 +93,7 @@ class Ranks(Delivery):
         self._seats: dict[Seat, Consumer] = {}
         self._nodes: list[int | None] = [None] * self._ranks
         self._formed = 0  # steps and losses, those that were dissolved included
-        self._hungry: dict[Consumer, None] = {}  # they have credit, and have had every step so far
+        self._hungry: dict[Consumer, None] = {}  # ranks with a free slot, which have been sent every step so far
         self._starved: dict[Consumer, None] = {}  # those of them whose users are waiting
         self._crashed: set[Seat] = set()
         self._declined: set[Seat] = set()  # they gave back a step that they had taken and not used, and took none since
@@ -187,7 +187,7 @@ class Ranks(Delivery):
                 self._feed(consumer)
 
     def _feed(self, consumer: Consumer) -> bool:
-        """Returns whether it could take more."""
+        """Send a rank what it is due. Returns whether it could take more."""
         starved = self._is_idle(consumer) and consumer.has_slot
         if starved and not self._serve(consumer):
             self._hungry[consumer] = self._starved[consumer] = None

@@ -216,7 +216,7 @@ class Admission:
     def _end_standstill(self, now: float) -> None:
         """Warn the writers of a full store that nobody uses, and in the end fail their puts.
 
-        Those who read by key never say what they wait for, so only time can tell that they wait for these very puts.
+        Readers by key do not say what they wait for, so `_end_deadlock` cannot see their deadlocks. Only a timeout can.
         """
         patience, held_bytes = self._patience, self._inventory.used_bytes - self.slab_bytes - self.reserved_bytes
         patience.tick(now, self.waiting, self._upstream.uses, held_bytes)

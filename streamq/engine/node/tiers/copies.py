@@ -50,7 +50,7 @@ class Copy(msgspec.Struct, gc=False, eq=False):
 
     id: int  # its unit's
     rows: int
-    nbytes: int  # that a reader would get, and likewise `kept`
+    nbytes: int  # of the copy that a reader would get: the one in DRAM, or else the one on disk. So is `kept`
     offset: int  # in the arena
     kept: list[int] | None = None  # the rows that are left, once it has been cut
     disk: Place | None = None
@@ -148,7 +148,7 @@ class Inventory:
         return copy
 
     def find(self, ids: Iterable[int]) -> list[Copy]:
-        """One that is not here reads as lost."""
+        """An id that this node lacks gives an empty copy, which is `lost`."""
         return [self.by_id.get(id) or Copy(NO_ID, 0, 0, NOWHERE) for id in ids]
 
     def upcoming(self, *, open_only: bool) -> Iterator[tuple[Copy, int, int]]:

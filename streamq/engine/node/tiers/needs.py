@@ -1,4 +1,4 @@
-"""Decides what stands for some rows of a copy that is only on disk: the whole unit, or just their stripes."""
+"""Decides what to load for some rows of a copy that is only on disk: the whole unit, or just their stripes."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Patience:
         self._since = {ticket: self._since.get(ticket, now) for ticket in waiting}
 
     def granted(self, ticket: Ticket) -> None:
-        """Room for a write that had to wait was freed, though it was taken again before a tick could see that."""
+        """A waiting write has got room. That is progress, which `tick` would miss as the room is in use again."""
         if ticket in self._since:
             self._still_s = 0.0
 

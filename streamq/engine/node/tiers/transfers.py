@@ -192,7 +192,7 @@ class Transfers:
             return [pair and pair[1] for pair in written]
 
     async def gather(self, wanted: Sequence[Sequence[Copy]]) -> list[tuple[Copy, memoryview]]:
-        """For each list of pinned copies, as `Needs.serve` gives them, one unit in host memory, and what stands for it.
+        """For each list of pinned copies, as `Needs.serve` gives them, one unit in host memory, with its `Copy`.
 
         What the arena has no room for is read into a buffer of its own. Raises `SampleLost` if any is damaged.
         """
