@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from itertools import count
 from numbers import Real
 from operator import index
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import numpy as np
@@ -21,6 +21,7 @@ from streamq.protocol.messages import NAME_CHARS_MAX, Tags
 from streamq.sizes import KiB
 from streamq.units.values import is_utf8
 
+T = TypeVar("T")
 _TAG_DEPTH_MAX = 8
 _TAG_CHARS_MAX = 64 * KiB
 _TAG_ITEMS_MAX = 256 * KiB
@@ -141,13 +142,13 @@ def _tag_value(name: str, value: Any, depth: int, items: Iterator[int]) -> objec
     )
 
 
-def per_row(values: Any, rows: int, what: str) -> Sequence[Any]:
+def per_row(values: Any, rows: int, what: str, checked: Callable[[Any], T]) -> list[T]:
     """One value for every row, or a list with one each."""
-    if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
-        return [values] * rows
+    if not isinstance(values, (list, tuple)) and not getattr(values, "ndim", 0):
+        return [checked(values)] * rows
     if len(values) != rows:
         raise SchemaError(f"there are {rows} keys but {len(values)} {what}: give one per key, or one for all")
-    return values  # type: ignore[no-any-return]
+    return list(map(checked, values))
 
 
 def as_fields(fields: Any) -> dict[str, Any]:

@@ -396,8 +396,8 @@ class Stream:
         self, keys: list[str], columns: dict[str, Any], tags: Any = None, version: Any = None, create: bool = True
     ) -> Write:
         self._channel.check()
-        all_tags = list(map(check.check_tags, check.per_row(tags, len(keys), "tags")))
-        versions = list(map(check.check_version, check.per_row(version, len(keys), "versions")))
+        all_tags = check.per_row(tags, len(keys), "tags", check.check_tags)
+        versions = check.per_row(version, len(keys), "versions", check.check_version)
         return Write(self._channel.loop.create_future(), keys, columns, all_tags, versions, bool(create), False)
 
     @contextlib.asynccontextmanager

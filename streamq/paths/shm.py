@@ -11,11 +11,20 @@ import torch
 
 from streamq.paths.driver import CPU, Copy, Offer, Route, Target
 from streamq.paths.runs import joined, part_of
-from streamq.sizes import KiB, MiB
-from streamq.units.copying import UNLOCKED_BYTES_MIN, Job, address_at, gathers, joins, moves, piece_for, run_all
+from streamq.sizes import KiB
+from streamq.units.copying import (
+    LOCKED_BYTES_MAX,
+    UNLOCKED_BYTES_MIN,
+    Job,
+    address_at,
+    gathers,
+    joins,
+    moves,
+    piece_for,
+    run_all,
+)
 
 _BYTES_PER_S = 10e9
-_LOCKED_BYTES_MAX = 2 * MiB
 _SHORT_BYTES_MAX = (
     128 * KiB
 )  # on average. Longer ranges are worth a tensor each, as torch copies faster than the kernel
@@ -34,7 +43,7 @@ class SharedMemoryPath:
 
 def gather(copies: Sequence[Copy], memory: memoryview) -> None:
     """Carry out host copies, for every path. A busy thread may keep the GIL for 5 ms, so this seldom lets go of it."""
-    if (nbytes := sum(map(_length, copies))) < _LOCKED_BYTES_MAX:
+    if (nbytes := sum(map(_length, copies))) < LOCKED_BYTES_MAX:
         _copy_locked(copies, memory)
         return
     jobs, piece_bytes, first = list[Job](), piece_for(nbytes), 0

@@ -13,8 +13,10 @@ import struct
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -30,6 +32,7 @@ _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others l
 _RANGES_PER_CALL = 1024  # the kernel's limit
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
 UNLOCKED_BYTES_MIN = 512 * KiB
+LOCKED_BYTES_MAX = 2 * MiB  # of several copies together
 ON_LOOP_BYTES_MAX = 48 * MiB  # a longer copy takes over 5 ms, and far more into fresh pages
 
 Job = Callable[[], object]
@@ -57,6 +60,8 @@ _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_is_contiguous, _is_neg, _is_conj = torch.Tensor.is_contiguous, torch.Tensor.is_neg, torch.Tensor.is_conj
+_data_ptr, _storage_offset, _nbytes = torch.Tensor.data_ptr, torch.Tensor.storage_offset, attrgetter("nbytes")
 # Unlike `torch.set_num_threads`, OpenMP's call changes the calling thread alone.
 _set_own_threads = ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
 
@@ -92,15 +97,34 @@ def blank_bytes(nbytes: int) -> tuple[bytes, memoryview]:
 
 def plain_address(tensor: torch.Tensor, nbytes: int) -> int:
     """Where a host tensor's `nbytes` are, if they are its values in order. Otherwise 0."""
-    if type(tensor) is not torch.Tensor or tensor.is_nested:
-        return 0
+    addresses = type(tensor) is torch.Tensor and not tensor.is_nested and plain_addresses([tensor], [nbytes])
+    return addresses[0] if addresses else 0
+
+
+def plain_addresses(tensors: Sequence[torch.Tensor], sizes: list[int]) -> list[int] | None:
+    """Likewise for all of these, which are neither nested nor of a subclass. Otherwise None."""
     try:
-        plain = tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj() and tensor.nbytes == nbytes
-        if not plain or ((offset := tensor.storage_offset()) and tensor.data_ptr() == offset * tensor.itemsize):
-            return 0  # a view of a storage that has been freed points to just its offset
-        return tensor.data_ptr()
-    except RuntimeError:  # it has no memory of its own
-        return 0
+        if not all(map(_is_contiguous, tensors)) or any(map(_is_neg, tensors)) or any(map(_is_conj, tensors)):
+            return None
+        addresses = list(map(_data_ptr, tensors))
+    except RuntimeError:  # one has no memory of its own
+        return None
+    if list(map(_nbytes, tensors)) != sizes:
+        return None
+    if 0 in addresses or any(map(_storage_offset, tensors)):
+        for tensor, address, nbytes in zip(tensors, addresses, sizes, strict=True):
+            if nbytes and address == tensor.storage_offset() * tensor.itemsize:  # its storage has been freed
+                return None
+    return addresses
+
+
+def move_all(targets: Iterable[int], sources: list[int], sizes: list[int]) -> None:
+    """The `moves` of a few ranges, at once."""
+    if (nbytes := sum(sizes)) < LOCKED_BYTES_MAX:
+        deque(map(move_locked, targets, sources, sizes), 0)
+    else:
+        pieces = map(moves, targets, sources, sizes, repeat(piece_for(nbytes)))
+        run_all(list(chain.from_iterable(pieces)), nbytes)
 
 
 def piece_for(nbytes: int) -> int:

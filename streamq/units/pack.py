@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -84,7 +85,9 @@ class Draft:
     def __init__(self, rows: int, columns: Iterable[tuple[str, Any]], codec: ValueCodec) -> None:
         self._rows = rows
         self.regions = regions_of(columns, codec)
-        self.leaves = [leaf for region in self.regions if region.apart for row in region.apart for leaf in row]
+        self.leaves: Sequence[Leaf] = [
+            leaf for region in self.regions if region.apart for row in region.apart for leaf in row
+        ]
         self.blobs: dict[object, BlobDraft] = {}
         self.saved_bytes = 0  # by narrowing, outside its blobs
         self._measure()
@@ -139,14 +142,11 @@ class Draft:
             self._host_columns = sum(region.card != self.card for region in self.regions)
         self.blueprint = _blueprint(self._rows, self.regions)
         self.layout = self.blueprint.layout
+        self.lengths = array("q", list(chain.from_iterable([region.lengths for region in self.regions]))).tobytes()
         self.start = sum([blob.nbytes for blob in self.blobs.values()]) if self.blobs else 0
         self.nbytes = self.start + self.blueprint.nbytes
         head_bytes = self.blueprint.nbytes if self.card is None else self.blueprint.regions[self._host_columns][0]
         self.head_bytes = self.start + head_bytes
-
-    @property
-    def lengths(self) -> bytes:
-        return array("q", [length for region in self.regions for length in region.lengths]).tobytes()
 
     @property
     def may_stay_on_card(self) -> bool:

@@ -20,7 +20,7 @@ async def test_rows_of_many_units_come_back_in_any_order(client, stream, seed, m
     rng, samples, used, spans = random.Random(seed), {}, [], Grid.spans
     monkeypatch.setattr(Grid, "spans", lambda *args: (used.extend(found := spans(*args)), found)[1])
     monkeypatch.setattr(copying, "_RANGES_PER_CALL", [1024, 7][seed % 2])
-    monkeypatch.setattr(shm, "_LOCKED_BYTES_MAX", (seed == 3) << 30)
+    monkeypatch.setattr(shm, "LOCKED_BYTES_MAX", (seed == 3) << 30)
     if seed == 2:  # as in a sandbox
         monkeypatch.setattr(copying, "_write_ranges", lambda *_: -1)
 

@@ -78,18 +78,21 @@ class Channel:
 
     def request(self, *calls: tuple[p.Message, OnAnswer | None]) -> None:
         """Send messages in one write. Each `OnAnswer` is called once, later, with a value or an error."""
-        answered: list[tuple[Any, OnAnswer]] = [(call, answer) for call, answer in calls if answer is not None]
         waiting = self._pending.waiting
-        for call, answer in answered:
-            call.id = self._pending.add(answer, call)
-            if type(call) is p.Commit and self.link.welcome.may_restart:
-                call.writer = self._writer, next(id for id, (other, _) in waiting.items() if type(other) is p.Commit)
+        messages: list[Any] = []
+        for message, answer in calls:
+            messages.append(message)
+            if answer is not None:
+                messages[-1].id = self._pending.add(answer, message)
+                if type(message) is p.Commit and self.link.welcome.may_restart:
+                    oldest = next(id for id, (other, _) in waiting.items() if type(other) is p.Commit)
+                    message.writer = self._writer, oldest
         try:
             if self.connected:
-                self.link.send(*[message for message, _ in calls])
+                self.link.send(*messages)
         except CapacityError:  # too large to send, so no answer will come
-            for call, _ in answered:
-                del waiting[call.id]
+            for message in messages:
+                waiting.pop(getattr(message, "id", 0), None)
             raise
         self._poller.expect()
         if self.failure is not None:

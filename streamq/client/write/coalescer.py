@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from streamq.client.arguments import check_names
@@ -42,16 +43,28 @@ _WITH_LEAVES_BYTES_MAX = 128 * MiB  # of coalesced writes, whose blobs are freed
 _AMONG_OTHERS_BYTES_MAX = 2 * UNIT_BYTES_MAX  # of one unit among the many that a turn of the loop may write
 _DIGESTS_REMEMBERED = 4096
 _RECHECK_S = 0.01
+_future, _keys, _tags, _versions, _values, _edit, _permit = map(
+    attrgetter, ("future", "keys", "tags", "versions", "values", "edit", "permit")
+)
+_is_done = methodcaller("done")
 
 
 class Write:
     """One call's data. A `single` holds one value per name, and may share a unit; otherwise `values` are columns."""
 
-    __slots__ = (
-        "after", "before", "compare", "create", "edit", "fences", "future", "in_place", "intent", "keys", "lacking",
-        "names", "order", "packing", "permit", "resent", "sent", "shared", "single", "tags", "ticket", "values",
-        "versions",
-    )  # fmt: skip
+    in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
+    sent: p.Commit | None = None
+    resent = False  # after a push that failed, perhaps only because its node was paused
+    lacking: tuple[bytes, ...] = ()  # blobs that it must bring, whoever else has sent them
+    edit: p.Edit | None = None  # only a `single` has one
+    compare: Callable[[SchemaError], Awaitable[None]] | None = None  # reads what the engine asks about
+    intent: p.Intent | None = None  # only a write that is not `single` has one
+    permit: int | None = None
+    shared = False  # its columns have one row, for all its keys
+    packing: Future[Any] | None = None  # a thread is reading its tensors
+    ticket: _Ticket | None = None
+    before: set[Write] | None = None  # unfinished writes to the same keys, which go first
+    after: list[Write] | None = None
 
     def __init__(
         self,
@@ -71,20 +84,7 @@ class Write:
         self.versions = versions
         self.create = create
         self.single = single
-        self.in_place = False  # the future gets a `Commit` and the `Draft`, once there is space; its owner sends it
-        self.sent: p.Commit | None = None
-        self.resent = False  # after a push that failed, perhaps only because its node was paused
-        self.lacking: tuple[bytes, ...] = ()  # blobs that it must bring, whoever else has sent them
-        self.edit: p.Edit | None = None  # only a `single` has one
-        self.compare: Callable[[SchemaError], Awaitable[None]] | None = None  # reads what the engine asks about
-        self.intent: p.Intent | None = None  # only a write that is not `single` has one
-        self.permit: int | None = None
-        self.shared = False  # its columns have one row, for all its keys
         self.fences = fields.fences if type(fields) is Captured else None
-        self.packing: Future[Any] | None = None  # a thread is reading its device tensors
-        self.ticket: _Ticket | None = None
-        self.before: set[Write] | None = None  # unfinished writes to the same keys, which go first
-        self.after: list[Write] | None = None
 
 
 class _Ticket:
@@ -127,7 +127,7 @@ class Coalescer:
         return not (self._reserving or self._committing or self._behind is not None)
 
     def write(self, write: Write, timeout: float | None) -> Awaitable[Any]:
-        self.add(write, at_once=self._lone and not self._queue and self.idle)
+        self.add(write, self._lone and not self._queue and self.idle)
         return self._outcome(write, timeout)
 
     def commit(self, commit: p.Commit, timeout: float | None) -> Awaitable[Any]:
@@ -189,7 +189,7 @@ class Coalescer:
         if self._behind is not None:
             self._behind.append(writes)
             return
-        if not (writes := self._still_wanted(writes)):
+        if any(map(_is_done, map(_future, writes))) and not (writes := self._still_wanted(writes)):
             return
         try:
             self._channel.check_open()
@@ -274,9 +274,11 @@ class Coalescer:
 
     def _needs_thread(self, draft: Draft) -> bool:
         """Units keep their order, so those behind a large one go through the thread too."""
-        on_loop = ON_LOOP_BYTES_MAX if self.idle else _AMONG_OTHERS_BYTES_MAX
-        most = on_loop if self._channel.link.attached else _CARRIED_BYTES_MAX
-        return draft.card is not None or draft.nbytes > most or self._writing > 0
+        if draft.card is not None or self._writing:
+            return True
+        if draft.nbytes <= _CARRIED_BYTES_MAX or not self._channel.link.attached:
+            return draft.nbytes > _CARRIED_BYTES_MAX
+        return draft.nbytes > (ON_LOOP_BYTES_MAX if self.idle else _AMONG_OTHERS_BYTES_MAX)
 
     def _still_wanted(self, writes: list[Write]) -> list[Write]:
         """Leave out those that were cancelled or timed out: their tensors must not be read."""
@@ -294,7 +296,7 @@ class Coalescer:
                 draft := draft_of(names, first.values, None if first.single else rows, self._codec)
             ):
                 return draft
-            columns = zip(*[write.values for write in writes], strict=True) if first.single else first.values
+            columns = zip(*map(_values, writes), strict=True) if first.single else first.values
             return Draft(rows, zip(names, columns, strict=True), self._codec)
         except SchemaError as error:
             where = f"{name_some(first.keys)} of stream {self._stream!r}"
@@ -332,43 +334,43 @@ class Coalescer:
             self._start(writes)
 
     def _commit(self, writes: list[Write], draft: Draft, grant: p.InArena) -> None:
-        offset = grant.offset
-        link = self._channel.link
-        memory = link.arena.writable[offset : offset + draft.nbytes] if link.attached else self._pool.take(draft.nbytes)
-        threaded = self._needs_thread(draft) and not writes[0].in_place
+        offset, nbytes, first, link = grant.offset, draft.nbytes, writes[0], self._channel.link
+        memory = link.arena.writable[offset : offset + nbytes] if link.attached else self._pool.take(nbytes)
+        threaded = self._needs_thread(draft) and not first.in_place
         if not threaded:
             draft.write(memory)
-        keys = [key for write in writes for key in write.keys]
-        tags = [tag for write in writes for tag in write.tags]
-        versions = [version for write in writes for version in write.versions]
-        edits = [write.edit for write in writes]
+        if len(writes) == 1:
+            keys, tags, versions = list(first.keys), list(first.tags), list(first.versions)
+        else:
+            keys, tags, versions = (list(chain.from_iterable(map(part, writes))) for part in (_keys, _tags, _versions))
         commit = p.Commit(
             0,
             self._stream,
             offset,
-            draft.nbytes,
+            nbytes,
             draft.layout.encoded,
             keys,
             tags if any(tags) else None,
             versions if versions.count(None) < len(versions) else None,
-            writes[0].create,
+            first.create,
             lengths=draft.lengths,
-            edits=edits if any(edits) else None,
-            shared=writes[0].shared,
+            edits=list(map(_edit, writes)) if any(map(_edit, writes)) else None,
+            shared=first.shared,
             describe=self.describing,
-            intent=writes[0].intent,
+            intent=first.intent,
             stream_id=self._channel.opened.id,
         )
         if draft.leaves and not threaded:
             self._add_blobs(commit, draft)
-        if any(write.permit for write in writes):
+        if any(map(_permit, writes)):
             commit.permits = [write.permit for write in writes for _ in write.keys]
-        if writes[0].in_place:
-            writes[0].future.set_result((commit, draft))
+        if first.in_place:
+            first.future.set_result((commit, draft))
             self._finish(writes, None)
             return
         if not threaded:
-            commit.unit = b"" if link.attached else bytes(memory)
+            if not link.attached:
+                commit.unit = bytes(memory)
             self._slab.commit(commit, partial(self._committed, writes))
         else:
             self._pack(writes, draft, memory, grant, commit)

@@ -14,6 +14,7 @@ from streamq.units.format import ALIGN
 _UNIT_BYTES_MAX = 4 * MiB  # larger units reserve their own space: a round trip costs little beside their copy
 _SLAB_BYTES_MIN = 256 * KiB
 _UNITS_PER_SLAB = 4
+_STEADY_BYTES = MiB  # that slabs grow to, for a writer that keeps using them up
 
 
 class Slab:
@@ -21,6 +22,7 @@ class Slab:
         self._channel = channel
         self._start = self._end = 0
         self._asking = False
+        self._least_bytes = _SLAB_BYTES_MIN
         channel.on_recall = self._give_back
 
     def peek(self, nbytes: int) -> int | None:
@@ -36,7 +38,10 @@ class Slab:
             self._start = start
             return
         fair_share = self._channel.link.welcome.budget_bytes // 64
-        nbytes = round_up(max(expected, min(max(_UNITS_PER_SLAB * commit.nbytes, _SLAB_BYTES_MIN), fair_share)), ALIGN)
+        nbytes = round_up(
+            max(expected, min(max(_UNITS_PER_SLAB * commit.nbytes, self._least_bytes), fair_share)), ALIGN
+        )
+        self._least_bytes = min(2 * self._least_bytes, _STEADY_BYTES)
 
         def granted(offset: Any, _: StreamqError | None) -> None:
             self._asking = False
@@ -51,4 +56,4 @@ class Slab:
     def _give_back(self) -> None:
         if self._start < self._end:
             self._channel.link.send(p.GiveBack(self._start))
-        self._start = self._end = 0
+        self._start, self._end, self._least_bytes = 0, 0, _SLAB_BYTES_MIN
