@@ -92,8 +92,7 @@ class Commits:
                 self._send(failure_of(id, error))
         self._impatient.discard(id)
         if self._copying.pop(id, False) is False:
-            for unit in write.units:
-                roster.free(unit)
+            roster.free(*write.units)
             return
         try:
             self._services.dispatcher.submit(write, self._peer)

@@ -84,7 +84,11 @@ class Dispatcher:
 
     def _carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Free):
-            self._roster.free(effect.unit)
+            units = [effect.unit]
+            while self._effects and type(more := self._effects[0]) is Free:
+                units.append(more.unit)
+                self._effects.popleft()
+            self._roster.free(*units)
         elif isinstance(effect, Log):
             self._journal.append(effect.record)
         elif isinstance(effect, Thin):

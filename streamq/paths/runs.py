@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from streamq.paths.driver import Copy, Runs, Source
 
+_TINY_BYTES = 48  # on average. Such runs are quicker to pick byte by byte
+
 
 def part_of(runs: Runs, offset: int, nbytes: int) -> Runs:
     if nbytes == runs.nbytes:
@@ -23,8 +25,11 @@ def part_of(runs: Runs, offset: int, nbytes: int) -> Runs:
 
 
 def joined(memory: memoryview, ranges: NDArray[np.int64]) -> bytes:
-    starts = ranges[:, 0]
-    return b"".join(map(memory.__getitem__, map(slice, starts.tolist(), (starts + ranges[:, 1]).tolist())))
+    starts, lengths = ranges.T
+    if (nbytes := lengths.sum()) < _TINY_BYTES * len(ranges):
+        places = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(nbytes)
+        return np.frombuffer(memory, np.uint8)[places].tobytes()
+    return b"".join(map(memory.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist())))
 
 
 def spelled_out(copies: Sequence[Copy]) -> list[Copy]:

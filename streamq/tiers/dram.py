@@ -66,6 +66,7 @@ class Arena:
         # Clients pin whole chunks for DMA, which would fault in any page that is not backed, behind the budget's back.
         self.chunk_bytes = min(max(1 << (budget_bytes // 16).bit_length() - 1, HUGE_PAGE_BYTES), _CHUNK_BYTES_MAX)
         self._backed: Counter[int] = Counter()
+        self._partly_backed: set[int] = set()
         self._epoch = 1
         self.on_release: Callable[[int, int], None] = lambda start, end: None  # told before pages are released
         self.space = Allocator(self, budget_bytes, self.span_bytes, page_bytes, self.chunk_bytes)
@@ -90,10 +91,13 @@ class Arena:
 
     def epoch_of(self, start: int, nbytes: int) -> int:
         """0 if the range's chunks lack pages, and so must not be pinned. Else a number that each release raises."""
-        step = self.chunk_bytes
-        if (first := start // step) == (last := (start + nbytes - 1) // step):  # asked of each unit in each plan
-            return self._epoch if self._backed[first] == step else 0
-        return self._epoch if all(self._backed[chunk] == step for chunk in range(first, last + 1)) else 0
+        chunks = range(start // self.chunk_bytes, (start + nbytes - 1) // self.chunk_bytes + 1)
+        return self._epoch if all(self._backed[chunk] == self.chunk_bytes for chunk in chunks) else 0
+
+    @property
+    def common_epoch(self) -> int:
+        """That of every range in use, or 0 if they may differ."""
+        return 0 if self._partly_backed else self._epoch
 
     def allocate(self, nbytes: int, align: int = 1) -> int | None:
         try:
@@ -181,3 +185,5 @@ class Arena:
         step = self.chunk_bytes
         for first in range(start // step * step, end, step):
             self._backed[first // step] += sign * (min(end, first + step) - max(start, first))
+            is_partial = 0 < self._backed[first // step] < step
+            (self._partly_backed.add if is_partial else self._partly_backed.discard)(first // step)

@@ -18,7 +18,7 @@ from streamq.errors import SchemaError
 from streamq.sizes import round_up
 from streamq.units.copying import address_at, move_all, plain_addresses
 from streamq.units.dtypes import dtype_name
-from streamq.units.format import ALIGN, HEADER, MAGIC, VERSION, Column, Kind, layout_of, table_offset
+from streamq.units.format import ALIGN, MAGIC, VERSION, Column, Kind, head_of, layout_of
 from streamq.units.leaves import LEAF_BYTES_MIN
 from streamq.units.lowering import pack
 from streamq.units.pack import Draft
@@ -63,8 +63,7 @@ class _Form:
             tensor += 1
         self.columns = sorted(range(len(columns)), key=self.blocks.__getitem__)  # for each block, its column
         self.layout = layout_of(tuple(columns))
-        room = table_offset(len(self.layout.encoded)) - HEADER.size
-        self.head = struct.Struct(f"{HEADER.format}{room}s{len(columns) * (self.rows + 1)}q")
+        self.head = head_of(self.layout.encoded, len(columns), self.rows)
         self.start = round_up(self.head.size, ALIGN)
         self.lengths = struct.Struct(f"{sum(self.ragged) * self.rows}q")
 

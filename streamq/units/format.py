@@ -87,6 +87,11 @@ def table_offset(layout_bytes: int) -> int:
     return round_up(HEADER.size + layout_bytes, 8)
 
 
+def head_of(layout: bytes, columns: int, rows: int) -> struct.Struct:
+    """Packs the header's fields, the layout and the table."""
+    return struct.Struct(f"{HEADER.format}{table_offset(len(layout)) - HEADER.size}s{columns * (rows + 1)}q")
+
+
 def table_at(memory: memoryview) -> int:
     """Where a unit's header says that its layout ends, and its table begins."""
     return table_offset(HEADER.unpack_from(memory)[4]) if len(memory) >= HEADER.size else 0

@@ -14,13 +14,16 @@ from streamq.errors import SchemaError
 from streamq.sizes import round_up
 from streamq.units.copying import Job, address_at, joins, memory_at, moves, piece_for, plain_address, run_all
 from streamq.units.dtypes import dtype_named
-from streamq.units.format import BLOB, Blueprint, Column, Kind, layout_of
+from streamq.units.format import ALIGN, BLOB, MAGIC, VERSION, Blueprint, Column, Kind, head_of, layout_of
 from streamq.units.leaves import LEAF_ALIGN, Entry, Leaf, casts
 from streamq.units.lowering import pack
 from streamq.units.regions import Region, refusal, regions_of
 from streamq.units.study import Hashing, Study
 from streamq.units.values import ValueCodec
 
+_BLOB_LAYOUT = layout_of((Column(BLOB, Kind.INDEX), Column(BLOB, Kind.LEAVES))).encoded
+_BLOB_HEAD = head_of(_BLOB_LAYOUT, columns=2, rows=1)
+_BLOB_INDEX = round_up(_BLOB_HEAD.size, ALIGN)
 _NO_DIGEST = bytes(16)
 _CHANGED = "a value was changed while it was being put: leave it alone until the put returns"
 
@@ -33,28 +36,23 @@ class BlobDraft:
         self.users: list[tuple[int, str]] = []  # row, field
         self.reference = Entry(leaf.dtype, leaf.nbytes, leaf.digest or _NO_DIGEST)
         self._entry = Entry(leaf.dtype, leaf.nbytes, self.reference.digest, 0, leaf.narrow)
-        leaves = Region(Column(BLOB, Kind.LEAVES), [leaf.stored_bytes])
-        self.regions = [_index(BLOB, [[self._entry]]), leaves]
-        self.blueprint = _blueprint(1, self.regions)
-        self.nbytes = 0 if known else self.blueprint.nbytes
+        self._index_end = _BLOB_INDEX + len(pack([self._entry]))
+        self.start = round_up(self._index_end, ALIGN)  # of the leaf's bytes
+        self._end = self.start + leaf.stored_bytes
+        self.nbytes = 0 if known else round_up(self._end, ALIGN)
 
-    def name(self, digest: bytes) -> None:
+    def write_head(self, memory: memoryview, at: int, digest: bytes) -> None:
         """It is known by the bytes that were stored, so that no other sample can ever get wrong ones."""
         if self.leaf.digest not in (b"", digest):
             raise SchemaError(_CHANGED)
         self.reference.digest = self._entry.digest = digest
+        table = _BLOB_INDEX, self._index_end, self.start, self._end
+        _BLOB_HEAD.pack_into(memory, at, MAGIC, VERSION, 2, 1, len(_BLOB_LAYOUT), self.nbytes, _BLOB_LAYOUT, *table)
+        memory[at + _BLOB_INDEX : at + self._index_end] = pack([self._entry])
 
 
 def _cells(entries: Sequence[list[Entry]]) -> list[bytes]:
     return [pack(row) if row else b"" for row in entries]
-
-
-def _index(name: str, entries: list[list[Entry]]) -> Region:
-    return Region(Column(name, Kind.INDEX), list(map(len, _cells(entries))), entries=entries)
-
-
-def _blueprint(rows: int, regions: list[Region]) -> Blueprint:
-    return Blueprint(layout_of(tuple([region.column for region in regions])), rows, [r.sizes for r in regions])
 
 
 class _Shelf:
@@ -123,7 +121,7 @@ class Draft:
                     self.saved_bytes += leaf.nbytes - leaf.stored_bytes
             host.end_row()
             card.end_row()
-        regions = [_index(name, index)]
+        regions = [Region(Column(name, Kind.INDEX), list(map(len, _cells(index))), entries=index)]
         for kind, shelf in (Kind.LEAVES, host), (Kind.CARD_LEAVES, card):
             if shelf.leaves:
                 regions.append(
@@ -140,8 +138,8 @@ class Draft:
             self.card = cards.pop()
             self.regions.sort(key=lambda region: region.card == self.card)
             self._host_columns = sum(region.card != self.card for region in self.regions)
-        self.blueprint = _blueprint(self._rows, self.regions)
-        self.layout = self.blueprint.layout
+        self.layout = layout_of(tuple([region.column for region in self.regions]))
+        self.blueprint = Blueprint(self.layout, self._rows, [region.sizes for region in self.regions])
         self.lengths = array("q", list(chain.from_iterable([region.lengths for region in self.regions]))).tobytes()
         self.start = sum([blob.nbytes for blob in self.blobs.values()]) if self.blobs else 0
         self.nbytes = self.start + self.blueprint.nbytes
@@ -174,7 +172,7 @@ class Draft:
         base, at, brought = address_at(memory, 0, self.head_bytes), 0, []
         for blob in self.blobs.values():
             if blob.nbytes:
-                brought.append((blob, at, Hashing(blob.leaf, base + at + blob.blueprint.regions[-1][0])))
+                brought.append((blob, at, Hashing(blob.leaf, base + at + blob.start)))
                 at += blob.nbytes
         jobs, piece_bytes = [job for *_, hashing in brought for job in hashing.jobs], piece_for(self.head_bytes)
         for region, (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
@@ -185,18 +183,13 @@ class Draft:
                     raise refusal(region.column.name, error) from error
         run_all(jobs, self.head_bytes + self.saved_bytes)
         for blob, start, hashing in brought:
-            blob.name(hashing.digest())
-            _write_cells(memory[start:], blob.blueprint, blob.regions)
+            blob.write_head(memory, start, hashing.digest())
         if brought and len({blob.reference.digest for blob in self.blobs.values()}) < len(self.blobs):
             raise SchemaError(_CHANGED)
-        _write_cells(memory[at:], self.blueprint, self.regions)
-
-
-def _write_cells(memory: memoryview, blueprint: Blueprint, regions: list[Region]) -> None:
-    blueprint.write_head(memory)
-    for region, (start, end) in zip(regions, blueprint.regions, strict=True):
-        if region.data or region.entries:
-            memory[start:end] = region.data or b"".join(_cells(region.entries))
+        self.blueprint.write_head(memory[at:])
+        for region, (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
+            if region.data or region.entries:
+                memory[at + start : at + end] = region.data or b"".join(_cells(region.entries))
 
 
 def _copies(region: Region, memory: memoryview, address: int, piece_bytes: int) -> list[Job]:

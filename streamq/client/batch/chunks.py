@@ -175,7 +175,10 @@ def _unexpected(layouts: frozenset[Layout], columns: tuple[tuple[str, int, str],
 def _read_columns(plan: Plan, units: Units) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
     fieldsets_of = _fieldsets_of(len(plan.columns), tuple(map(tuple, plan.fieldsets)))
     # Fields that were put together have the same pieces.
-    pieces_of = {some: [piece for piece in plan.pieces if piece.fieldset in some] for some in set(fieldsets_of)}
+    pieces_of = {
+        some: plan.pieces if len(some) == len(plan.fieldsets) else [x for x in plan.pieces if x.fieldset in some]
+        for some in set(fieldsets_of)
+    }
     grids: dict[tuple[int, ...], Grid | None] = {}
     shared, chunked = set(plan.shared), dict[str, set[int]]()
     for entry in plan.chunks:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -179,19 +180,23 @@ class Roster:
         unit = self.members[number].units[id] = Unit(id, rows, nbytes, (number,))
         return unit
 
-    def free(self, unit: Unit) -> None:
-        """Have its copies forgotten, once nothing is using them."""
-        if unit in self.reads.counts or unit in self.holds.counts:
-            self._freed.add(unit)
-            return
-        for number in unit.nodes:
-            if (member := self.members.get(number)) is not None and member.units.pop(unit.id, None) is not None:
-                member.node.forget((unit.id,))
-        self._frayed.discard(unit)
-        self.lost_rows.pop(unit, None)
-        if unit.place is not None:
-            self.keepers.pop(unit, None)
-        if self.absences.missed or self.absences.awaited:
+    def free(self, *units: Unit) -> None:
+        """Have their copies forgotten, once nothing is using them."""
+        if self.reads.counts or self.holds.counts:
+            self._freed.update(used := {u for u in units if u in self.reads.counts or u in self.holds.counts})
+            units = tuple(unit for unit in units if unit not in used)
+        forgotten = defaultdict[int, list[int]](list)
+        for unit in units:
+            for number in unit.nodes:
+                if number in self.members and self.members[number].units.pop(unit.id, None) is not None:
+                    forgotten[number].append(unit.id)
+            if unit.place is not None:
+                self.keepers.pop(unit, None)
+        for number, ids in forgotten.items():
+            self.members[number].node.forget(ids)
+        self._frayed.difference_update(units)
+        for unit in units if self.lost_rows or self.absences.missed or self.absences.awaited else ():
+            self.lost_rows.pop(unit, None)
             self.absences.forget(unit)
 
     def thin(self, units: Iterable[Unit]) -> None:

@@ -51,7 +51,7 @@ class Outbox:
         """`pins` are released with the plan. What does not fit in the arena is left on disk, and read from there."""
         self.reads[plan.id] = list(pins)
         direct = not self._needs_mirror(plan) and self._tiers.hbm.can_serve(copies, self.vendor)
-        if direct and not self.queue and all(copy.offset != NOWHERE for copy in copies):
+        if direct and not self.queue and NOWHERE not in [copy.offset for copy in copies]:
             self.reads[plan.id].append(self._inventory.pins.take(copies))
             self._send_plan(plan, copies)
             return
@@ -151,5 +151,5 @@ class Outbox:
         if hbm.pools:
             self.reads[plan.id].append(tails := hbm.pin_tails(copies))
             pools = [hbm.pools[name].offer for name in {tail.pool for tail in tails.items}]
-        units = [*map(self._inventory.locate, copies), *plan.units]
+        units = self._inventory.locate(copies) + plan.units
         self._send(replace(plan, pieces=pieces, units=units, pools=pools))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.client.batch.locate.heads import PIECES_MIN, Heads, Numbers
+from streamq.client.batch.locate.heads import PIECES_MIN, Heads, Numbers, numbers
 from streamq.client.batch.locate.leaves import Span, Units
 from streamq.errors import ProtocolError
 from streamq.paths.driver import Runs, Source
@@ -29,9 +29,8 @@ class Grid:
 
     def __init__(self, names: Sequence[str], pieces: Sequence[Piece], units: Units, heads: Heads) -> None:
         self._units, self._memory = units, heads.memory
-        self._unit_of = [piece.unit for piece in pieces]
-        unit = np.array(self._unit_of)
-        row, count = np.array([piece.row for piece in pieces]), np.array([piece.count for piece in pieces])
+        unit, row, count = (numbers(pieces, name) for name in ("unit", "row", "count"))
+        self._unit_of = unit
         layout_of, rows = heads.layout_of[unit], heads.rows[unit]
         used = [heads.layouts[index] for index in set(layout_of.tolist())]
         plain = [name for name in names if all(_is_plain(layout, name) for layout in used)]
@@ -71,7 +70,7 @@ class Grid:
         if self._units.in_runs and 0 < (nbytes := self.nbytes[line]) <= _RUN_BYTES_MAX * len(self._unit_of):
             return [(Source("dram", self._memory, runs=Runs(self._ranges[line], nbytes)), 0, nbytes)]
         units = self._units.opened()
-        spans = zip(self._unit_of, self._starts[line].tolist(), self._ranges[line, :, 1].tolist(), strict=True)
+        spans = zip(self._unit_of.tolist(), self._starts[line].tolist(), self._ranges[line, :, 1].tolist(), strict=True)
         return [(units[unit][1], start, nbytes) for unit, start, nbytes in spans if nbytes]
 
     def joined(self, line: int) -> bytes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,12 @@ PIECES_MIN = 12  # with fewer, NumPy's fixed costs are more than a loop's
 _HEADER = np.dtype("S4, <u2, <u2, <u4, <u4, <i8")  # as in HEADER
 
 Numbers = NDArray[np.int64]
+_tail = attrgetter("tail")
+
+
+def numbers(items: Sequence[object], name: str) -> Numbers:
+    """That attribute of each."""
+    return np.fromiter(map(attrgetter(name), items), np.int64, len(items))
 
 
 class Heads(NamedTuple):
@@ -33,10 +41,9 @@ class Heads(NamedTuple):
         """None unless it pays, and all is in order. Opening the units one by one then says what is not."""
         if len(plan.pieces) < PIECES_MIN:
             return None
-        units = [unit for unit in plan.units if type(unit) is InArena and unit.tail is None]
-        if len(units) < len(plan.units):
+        if set(map(type, plan.units)) != {InArena} or any(map(_tail, plan.units)):
             return None
-        offsets, room = np.array([unit.offset for unit in units]), np.array([unit.nbytes for unit in units])
+        offsets, room = numbers(plan.units, "offset"), numbers(plan.units, "nbytes")
         if ((offsets & 7 != 0) | (offsets < 0) | (room < HEADER.size) | (room > len(memory) - offsets)).any():
             return None
         words = np.frombuffer(memory, np.int64)
@@ -47,9 +54,13 @@ class Heads(NamedTuple):
         fits = tables + columns * (rows + 1) <= offsets + room >> 3
         if not (fits & (magic == MAGIC) & (version > 0) & (version <= VERSION)).all():
             return None
-        known: dict[bytes, int] = {}
-        spans = zip((offsets + HEADER.size).tolist(), ends.tolist(), strict=True)
-        layout_of = np.array([known.setdefault(memory[start:end].tobytes(), len(known)) for start, end in spans])
+        encoded = words[(offsets + HEADER.size >> 3)[:, None] + np.arange((layout_bytes.min() + 7) // 8)]
+        encoded = encoded.view(np.uint8)[:, : layout_bytes.min()]
+        if (layout_bytes == layout_bytes[0]).all() and (encoded == encoded[0]).all():
+            known, layout_of = {encoded[0].tobytes(): 0}, np.zeros_like(offsets)
+        else:
+            known, spans = {}, zip((offsets + HEADER.size).tolist(), ends.tolist(), strict=True)
+            layout_of = np.array([known.setdefault(memory[start:end].tobytes(), len(known)) for start, end in spans])
         layouts = list(map(parse_layout, known))
         if (np.array([len(layout.columns) for layout in layouts])[layout_of] != columns).any():
             return None

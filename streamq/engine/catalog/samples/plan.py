@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from itertools import starmap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, starmap
+from operator import and_, attrgetter, is_, itemgetter, not_, sub
 
 from msgspec.structs import replace
 
@@ -18,6 +19,10 @@ from streamq.units.format import BLOB, Column, Kind
 _CHUNKS_PER_PLAN_MAX = 4096
 Loan = tuple[Unit, int, int]  # a row of another stream, and the fields that it supplies; none if it is a blob
 Borrowed = dict[Sample, list[Loan]]
+_key, _tags, _version, _parts, _chunked, _blobs, _mask = map(
+    attrgetter, ("key", "tags", "version", "parts", "chunked", "blobs", "mask")
+)
+_unit, _row = itemgetter(0), itemgetter(1)
 
 
 def plan_read(
@@ -34,10 +39,13 @@ def plan_read(
     wanted = sum(bits)
     units: dict[Unit, int] = {}
     fieldsets: dict[int, int] = {}  # by mask, which for blobs is 0
-    pieces: list[list[int]] = []  # as the fields of `Piece`, whose count may still grow
+    pieces: list[Sequence[int]] = []  # as the fields of `Piece`, whose count may still grow
     latest: dict[int, tuple[Unit, list[int]]] = {}
     chunked: list[Chunked] = []
-    for at, sample in enumerate(samples):  # the engine's hottest loop, kept flat to save calls
+    if not borrowed and (runs := _runs_of_whole_rows(samples, wanted)):
+        fieldsets[wanted] = 0
+        pieces = [(units.setdefault(unit, len(units)), 0, row, at, count) for unit, row, at, count in runs]
+    for at, sample in enumerate(() if pieces else samples):
         missing, parts, index = wanted, sample.parts, 0
         if sample.chunked is not None:
             for name, chunks in sample.chunked.items():
@@ -76,9 +84,9 @@ def plan_read(
             latest[mask] = unit, piece
     plan = Plan(
         id,
-        [sample.key for sample in samples],
-        [sample.tags for sample in samples],
-        [sample.version for sample in samples],
+        list(map(_key, samples)),
+        list(map(_tags, samples)),
+        list(map(_version, samples)),
         [*(schema.columns[name] for name in fields), *[Column(BLOB, Kind.NONE)] * (0 in fieldsets)],
         [[index for index, bit in enumerate(bits) if bit & mask] or [len(bits)] for mask in fieldsets],
         list(starmap(Piece, pieces)),
@@ -88,6 +96,20 @@ def plan_read(
         ranged=ranged,
     )
     return Read(plan, list(units))
+
+
+def _runs_of_whole_rows(samples: Sequence[Sample], wanted: int) -> Iterable[tuple[Unit, int, int, int]] | None:
+    """The usual case, at C speed: each sample's newest row has all the fields. A unit, a row, a place and a count."""
+    parts = list(map(_parts, samples))
+    if not (wanted and parts and all(parts)) or any(map(_chunked, samples)) or any(map(_blobs, samples)):
+        return None
+    units, rows = list(map(_unit, parts)), list(map(_row, parts))
+    if any(wanted & ~mask for mask in set(map(_mask, units))):
+        return None
+    goes_on = map(and_, map(is_, units, units[1:]), map((1).__eq__, map(sub, rows[1:], rows)))
+    starts = [0, *compress(range(1, len(rows)), map(not_, goes_on))]
+    counts = map(sub, [*starts[1:], len(rows)], starts)
+    return zip(map(units.__getitem__, starts), map(rows.__getitem__, starts), starts, counts, strict=True)
 
 
 def _rows_within(chunks: Chunks, bounds: Bounds) -> tuple[list[tuple[Unit, int]], tuple[int, int]]:

@@ -121,10 +121,12 @@ class Admission:
     def claim(self, peer: int, offset: int, nbytes: int) -> None:
         """Take a unit's bytes from the front of a grant. The rest of a slab stays with its holder."""
         _check_aligned(nbytes)
-        grant = self._pop_grant(peer, offset, nbytes)
-        if grant.nbytes > nbytes and grant.slab:
-            self._add_grant(peer, offset + nbytes, Grant(grant.nbytes - nbytes, slab=True))
-        elif grant.nbytes > nbytes:
+        grants = self._grants.get(peer, {})
+        if (grant := grants.get(offset)) is not None and grant.slab and grant.nbytes > nbytes:
+            grants[offset + nbytes] = grants.pop(offset)
+            grant.nbytes -= nbytes
+            self.slab_bytes -= nbytes
+        elif (grant := self._pop_grant(peer, offset, nbytes)).nbytes > nbytes:
             self._inventory.free(offset + nbytes, grant.nbytes - nbytes)
 
     @contextlib.contextmanager

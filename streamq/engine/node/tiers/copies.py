@@ -167,15 +167,25 @@ class Inventory:
                 self.drop(stripe)
 
     def forget(self, ids: Iterable[int]) -> None:
-        for id in ids:
-            if (copy := self.by_id.pop(id, None)) is not None:
-                copy.live = 0
+        """Copies that were put one after another mostly lie so, and their space is freed in one piece."""
+        start = end = 0
+        for copy in filter(None, map(self.by_id.pop, ids, itertools.repeat(None))):
+            copy.live = 0
+            if copy.disk is not None or copy not in self.resident or copy.tail is not None or self.is_in_use(copy):
                 self.drop(copy)
+                continue
+            if copy.offset != end:
+                self.free(start, end - start)
+                start = copy.offset
+            end, copy.offset = copy.offset + copy.nbytes, NOWHERE
+            del self.resident[copy]
+            self.heat.of.pop(copy, None)
+        self.free(start, end - start)
 
     def drop(self, copy: Copy) -> None:
         """Free a copy, unless something still needs it."""
         self.changed()
-        if isinstance(copy, Stripe):
+        if type(copy) is Stripe:
             if not ((copy.live and copy.offset != NOWHERE) or self.is_in_use(copy)):
                 self.set_offset(copy, NOWHERE)
         elif not (copy.live or self.is_in_use(copy)):
@@ -294,13 +304,19 @@ class Inventory:
                 self.free(copy.offset + nbytes, copy.nbytes - nbytes)
             copy.nbytes, copy.kept = nbytes, kept if len(kept) < copy.rows else None
 
-    def locate(self, copy: Copy) -> Location:
-        """For a reader, who has it pinned."""
-        copy.was_read = True
-        if copy.offset != NOWHERE:
-            return self.in_arena(copy.offset, copy.nbytes, copy.tail)
-        assert copy.disk is not None
-        return OnDisk(self.segment_of(copy.disk).path.encode(errors="surrogateescape"), copy.disk)
+    def locate(self, copies: list[Copy]) -> list[Location]:
+        """For a reader, who has them pinned."""
+        locations, epoch = list[Location](), self.arena.common_epoch
+        for copy in copies:
+            copy.was_read = True
+            if copy.offset == NOWHERE:
+                assert copy.disk is not None
+                locations.append(OnDisk(self.segment_of(copy.disk).path.encode(errors="surrogateescape"), copy.disk))
+            elif epoch and copy.tail is None:
+                locations.append(InArena(copy.offset, copy.nbytes, epoch))
+            else:
+                locations.append(self.in_arena(copy.offset, copy.nbytes, copy.tail))
+        return locations
 
     def in_arena(self, offset: int, nbytes: int, tail: Tail | None = None) -> InArena:
         spot = None if tail is None else InPool(tail.pool, tail.offset, tail.nbytes)
