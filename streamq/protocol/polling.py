@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 from time import perf_counter
 
-_PATIENCE_S = 0.0004
+_PATIENCE_S = 0.001
 _CREDIT_MAX = 8
 _MISS_COST = 2
 _RETRY_EVERY = 64
