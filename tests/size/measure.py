@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import mmap
+import os
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 
 import streamq
+from streamq.net.listener import listen_tcp
 from tests.size import cases
 
 TURN_S_MAX = 0.05
@@ -65,9 +67,9 @@ class Rig:
         self.directory = directory
 
     @contextlib.asynccontextmanager
-    async def engine(self, *flags):
+    async def engine(self, *flags, address=None):
         (path := self.directory / "worst").write_bytes(bytes(16))
-        self._theirs, address = shared_doubles(path), f"ipc://@streamq-test-{uuid.uuid4().hex}"
+        self._theirs, address = shared_doubles(path), address or f"ipc://@streamq-test-{uuid.uuid4().hex}"
         command = [sys.executable, "-m", __spec__.name, "--engine", path, "serve", "--listen", address, *flags]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
             try:
@@ -150,6 +152,40 @@ async def many(rig, count):
             await stream.put_many(keys, {"x": column}, tags={"uid": "p"}, version=0)
         async with rig.step("get"):
             await stream.get(keys)
+
+
+async def store(rig, count):
+    """It has that many units, and is paused, comes back, and is killed."""
+
+    async def until(counter, value):
+        while (await sq.stats())["cluster"][counter] != value:
+            await asyncio.sleep(0.1)
+
+    with listen_tcp("127.0.0.1", 0) as probe:
+        local, address = f"ipc://@streamq-test-{uuid.uuid4().hex}", f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    os.environ.update(STREAMQ_TOKEN=uuid.uuid4().hex, STREAMQ_NODE_TIMEOUT="4", STREAMQ_REJOIN_TIMEOUT="4")
+    command = [sys.executable, "-m", "streamq", "serve", "--join", address, "--listen", local, "--memory", "2GiB"]
+    async with rig.engine("--memory", "1GiB", address=address) as sq:
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                process.stdout.readline()
+                async with streamq.connect(local) as near:
+                    stream = await near.stream("s")
+                    for first in range(0, count, 500):
+                        await asyncio.gather(*(stream.put_many([str(first + n)], {"x": [n]}) for n in range(500)))
+                for step, number, counter, value in [
+                    (f"a store of {count} units pauses", signal.SIGSTOP, "awaited_units", count),
+                    ("it joins again", signal.SIGCONT, "awaited_units", 0),
+                    ("it is killed", signal.SIGKILL, "lost_units", count),
+                ]:
+                    async with rig.step(step):
+                        process.send_signal(number)
+                        await until(counter, value)
+                async with rig.step("a consumer is told"), (await sq.stream("s")).consume(["x"], prefetch=0) as batches:
+                    (error,) = await asyncio.gather(anext(batches), return_exceptions=True)
+                    assert len(error.keys) == count
+            finally:
+                process.kill()
 
 
 async def idle(rig, count):
