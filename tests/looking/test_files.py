@@ -17,13 +17,15 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 import streamq
+import streamq.sync
 from streamq.cli.probe import named
 from streamq.client.archive import exports
 from streamq.client.archive.calls import scanner_for
 from streamq.compat import transfer_queue as tq
 from streamq.protocol.jobs import TAG_MARK
 from streamq.units.values import ValueCodec
-from tests.support import assert_same, drain, eventually, fill, payload
+from tests.durability.server import server  # noqa: F401
+from tests.support import assert_same, drain, eventually, fill, payload, until_equal, used_bytes
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.complex64]
 VALUES = [
@@ -145,6 +147,35 @@ async def test_a_recording_has_each_sample_once_though_the_engine_is_full_and_it
     await replay.import_from(tmp_path)
     await replay.finish()
     assert await draining == keys and (await replay.list_drops()).drops[0].detail == "timed out"
+
+
+async def test_a_recording_misses_nothing_that_is_acknowledged_around_a_restart(server, tmp_path):  # noqa: F811
+    def progress(*_):
+        """The recorder is held here, with its loop, from before the first batch until after the last."""
+        begun.set()
+        assert go_on.wait(120)
+
+    def record():
+        with streamq.sync.connect(server.address) as sq:
+            return sq.stream("s").export(tmp_path / "run", follow=True, progress=progress)
+
+    begun, go_on = threading.Event(), threading.Event()
+    async with streamq.connect(server.address) as sq:
+        keys = await fill(stream := await sq.stream("s", tasks=["default"], durable=True), 8)
+        await stream.finish()
+        recording = asyncio.ensure_future(asyncio.to_thread(record))
+        try:
+            await eventually(begun.is_set)
+            for restarts in 2, 0:  # the second start reads the first one's image
+                async with stream.consume(["x"], batch_size=4, ack="manual", prefetch=0) as batches:
+                    await (await anext(batches)).ack()
+                for _ in range(restarts):
+                    await server.restart()
+        finally:
+            go_on.set()
+        assert await recording == 8 and list(pd.read_parquet(tmp_path / "run").key) == keys
+        await until_equal(lambda: used_bytes(sq), 0)
+        assert not (await stream.list_tags()).tags
 
 
 async def test_a_recording_takes_what_is_deleted_and_at_the_end_what_is_left(client, tmp_path):

@@ -29,6 +29,7 @@ _GROUP_ROWS = 16384
 _FILE_BYTES = 256 * MiB
 _FILE_AGE_S = 5.0
 _REWRITTEN_BYTES_MAX = 256 * MiB  # so that a recorder is never away for long
+_INTERRUPTED = "the stream was restored, or its engine restarted: samples that left just then may be missed or repeated"
 _POLL_S = 0.05
 _DESERTED_S = 3.0  # how long a finished stream may be without a consumer, before no more is expected to be written
 
@@ -156,7 +157,7 @@ async def _follow(job: _Export, files: _Files, stop: Any) -> None:
         if page.missed:
             _log.warning("%d samples were not recorded: writers needed their room, and this had stalled", page.missed)
         if page.fresh and begun:
-            _log.warning("the stream was restored, or its engine restarted: some samples may not have been recorded")
+            _log.warning(_INTERRUPTED)
         begun, consumed_at = True, now if page.consumed or not page.closed else consumed_at
         if not job.unpublished_bytes:
             oldest_at = now

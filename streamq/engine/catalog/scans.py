@@ -7,15 +7,15 @@ page's samples are lent until the reader has their plans, so its `Get`s find the
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from streamq.engine.catalog.samples.authors import Ticket
-from streamq.engine.catalog.samples.recent import Tap
+from streamq.engine.catalog.samples.recent import STALLED_S, Tap
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
-from streamq.engine.slices import SLICE, Work
+from streamq.engine.slices import SLICE, Work, each, gather
 from streamq.errors import CapacityError, SampleNotFound, UsageError, name_some
 from streamq.protocol.messages import Found, Page, Scan
 from streamq.units.format import Kind
@@ -35,7 +35,9 @@ class _Walk:
 
 
 class Scans:
-    def __init__(self, stream: StreamState) -> None:
+    def __init__(self, stream: StreamState, options_changed: Callable[[], None]) -> None:
+        self._options_changed = options_changed
+        self._awaited_until: float | None = None  # a recorder that has gone without a word
         self._stream = stream
         self._table = stream.table
         self._walks: dict[Ticket, _Walk] = {}
@@ -54,6 +56,7 @@ class Scans:
         nbytes = self._fill_page(walk, request)
         missed, queued = 0, len(walk.ahead)
         if (tap := walk.tap) is not None:
+            self._linger(table.lingers or table.journalled)
             missed, queued, tap.missed, tap.asked_at = tap.missed, queued + len(tap.queue), 0, table.now
         fieldsets: dict[int, int] = {}
         found = [self._found(sample, fieldsets, request.standings) for sample in walk.page.values()]
@@ -80,13 +83,33 @@ class Scans:
         """End a scan, or only the loan of its page."""
         for ticket, walk in list(self._walks.items()):
             if ticket == (peer, id):
-                self._end(ticket)
+                self._end(ticket, clean=True)
             elif (ticket[0], walk.page_id) == (peer, id):
                 self._return_page(walk)
 
     def leave(self, peer: int) -> None:
         for ticket in [ticket for ticket in self._walks if ticket[0] == peer]:
-            self._end(ticket)
+            self._end(ticket, clean=False)
+
+    def tick(self) -> Work[None]:
+        if self._table.lingers and not self._table.recent.taps:
+            if self._awaited_until is None:
+                self._awaited_until = self._table.now + STALLED_S
+            if self._table.now >= self._awaited_until:
+                yield from self.stop_lingering()
+
+    def stop_lingering(self) -> Work[None]:
+        yield from each((yield from self._lingering()), self._table.retire)
+        self._linger(False)
+
+    def _lingering(self) -> Work[Iterator[Sample]]:
+        table = self._table
+        return gather(table.samples.values() if table.lingers else (), lambda sample: sample.done == table.free_when)
+
+    def _linger(self, lingers: bool) -> None:
+        if lingers != self._table.lingers:
+            self._table.lingers = lingers
+            self._options_changed()
 
     def _begin(self, walk: _Walk, request: Scan, fresh: bool) -> Work[None]:
         table, recent = self._table, self._table.recent
@@ -94,6 +117,9 @@ class Scans:
             if fresh:
                 walk.ahead, walk.tap = deque(recent.last.values()), Tap(table.now)
                 recent.taps.append(walk.tap)
+                for sample in (yield from self._lingering()):
+                    recent.record(sample, leaving=False)
+                    yield 1
         elif walk.tap is not None:  # a recorder ends with what is held now. Its tap catches those that leave first
             walk.tap.until = table.seq
             yield from _extend(walk.ahead, table.samples.values())
@@ -140,11 +166,13 @@ class Scans:
         self._unlend(walk.page.values())
         walk.page = {}
 
-    def _end(self, ticket: Ticket) -> None:
-        self._return_page(walk := self._walks.pop(ticket))
-        if walk.tap is not None:
-            self._unlend(walk.tap.queue)
+    def _end(self, ticket: Ticket, *, clean: bool) -> None:
+        """Its tap goes first, so that what it has not read lingers on."""
+        if (walk := self._walks.pop(ticket)).tap is not None:
             self._table.recent.taps.remove(walk.tap)
+            self._unlend(walk.tap.queue)
+            self._awaited_until = self._table.now if clean else None
+        self._return_page(walk)
 
     def _unlend(self, samples: Iterable[Sample]) -> None:
         for sample in samples:

@@ -58,7 +58,7 @@ class Stream:
         self.id = ""  # which the catalog gives it. It outlasts restarts and restores, but not a deletion
         self.table = Table(name, effects, clock)
         self.waits = Waits(self)
-        self.scans = Scans(self)
+        self.scans = Scans(self, lambda: self.table.log(self._options()))
         self.tasks: dict[str, Task] = {}
         self.declared: list[str] | None = None
         self.keep: bool | None = None
@@ -477,6 +477,7 @@ class Stream:
     def end_attempts(self, old: Stream | None) -> Work[None]:
         """No rank outlives a restore. Nor does an attempt, though its writer may."""
         table, cut_off = self.table, set[Author | None]()
+        yield from self.scans.stop_lingering()
         for task in self.tasks.values():
             task.ledger.standings.rewind()
         for some in slices(table.samples.values()):
@@ -525,6 +526,7 @@ class Stream:
     def tick(self) -> Work[None]:
         self.table.forget_freed(everything=False)
         yield from self._sweeper.tick(self)
+        yield from self.scans.tick()
         if any(task.backlog.expected for task in self._unheard):
             self._unheard = []
             doomed = yield from gather(self.table.samples.values(), lambda sample: bool(sample.extra.doomed))
@@ -564,7 +566,15 @@ class Stream:
 
     def _options(self) -> Configured:
         schema = self.table.schema
-        options = self.declared, self.keep, schema.loose, self.replicas, self.keep_last, schema.dtypes
+        options = (
+            self.declared,
+            self.keep,
+            schema.loose,
+            self.replicas,
+            self.keep_last,
+            schema.dtypes,
+            self.table.lingers,
+        )
         return Configured(self.name, list(self.tasks), *options)
 
     def add_task(self, name: str) -> Task:

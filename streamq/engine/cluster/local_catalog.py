@@ -50,7 +50,8 @@ class LocalCatalog:
     def deadlock(self, completions_blocked: bool, *, shed: bool = True) -> str | None:
         """With `shed`, stragglers and abandoned episodes are dropped first, which may be enough."""
         streams = self._catalog.streams
-        if any(streams[name].table.recent for name in self._catalog.retaining):  # those will be recorded, or give way
+        tables = (streams[name].table for name in self._catalog.retaining)
+        if any(t.recent or (t.lingers and not t.recent.taps) for t in tables):  # those will be recorded, or give way
             return None
         if not any(task.starved() for task in self._catalog.seats.tasks()):
             return None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.unit import Unit
 
-_STALLED_S = 10.0  # a recorder that has not asked for this long no longer holds writers back
+STALLED_S = 10.0  # a recorder that has not asked for this long no longer holds writers back
 _STEP_MAX = 1024  # samples that give way at a time
 
 
@@ -72,7 +72,7 @@ class Recent:
             for _ in range(_step(len(self.last))):
                 self._unlend(self.last.popitem(last=False)[1])
             return True
-        stalled = [tap for tap in self.taps if tap.queue and now - tap.asked_at > _STALLED_S]
+        stalled = [tap for tap in self.taps if tap.queue and now - tap.asked_at > STALLED_S]
         for tap in stalled:
             for _ in range(_step(len(tap.queue))):
                 self._unlend(tap.queue.popleft())

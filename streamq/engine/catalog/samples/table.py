@@ -11,7 +11,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from streamq.engine.catalog.effects import Effect, Free, Log
-from streamq.engine.catalog.records import Record
+from streamq.engine.catalog.records import Deleted, Record
 from streamq.engine.catalog.samples.appends import apply_edit, apply_merge, note_fields, reopened, restart
 from streamq.engine.catalog.samples.authors import Author, Authors
 from streamq.engine.catalog.samples.blobs import Blobs
@@ -101,6 +101,7 @@ class Table:
         self.authors = Authors()
         self.claims = Claims(self.samples)
         self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
+        self.lingers = False  # and its recorders too, since a restart forgets the samples that are only lent
         self.closed = False
         self.failure: str | None = None
         self.written_at = 0.0
@@ -322,7 +323,7 @@ class Table:
             raise SampleNotFound(f"stream {self.name!r} has no key {name_some(absent)}", absent) from None
 
     def mark_done(self, samples: Iterable[Sample], task_bit: int, deleted: bool = False) -> None:
-        free_when, freed, recent = self.free_when, self.freed.recent, self.recent
+        free_when, freed, recent = -1 if self.lingers else self.free_when, self.freed.recent, self.recent
         for sample in samples:
             if self._watchers:
                 self._preserve(sample)
@@ -336,6 +337,15 @@ class Table:
                 freed.add(sample.key)
             elif recent.taps and sample.done == recent.all_tasks:
                 recent.record(sample, leaving=False)
+
+    def retire(self, samples: list[Sample]) -> None:
+        """They have lingered."""
+        self.log(Deleted(self.name, [sample.key for sample in samples]))
+        for sample in samples:
+            if self.recent.limit:
+                self.recent.keep(sample)
+            self.remove(sample)
+            self.freed.recent.add(sample.key)
 
     def remove(self, sample: Sample) -> None:
         if self._watchers:
@@ -377,6 +387,8 @@ class Table:
             del self.lent[sample]
             if sample.gone:
                 self._release(sample)
+            elif sample.done == self.free_when and self.recent.taps:
+                self.retire([sample])
             if sample in self.sources:
                 self.return_sources(sample)
 
