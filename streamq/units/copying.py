@@ -32,7 +32,7 @@ _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others l
 _RANGES_PER_CALL = 1024  # the kernel's limit
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
 UNLOCKED_BYTES_MIN = 512 * KiB
-LOCKED_BYTES_MAX = 2 * MiB  # of several copies together
+LOCKED_BYTES_MAX = 4 * MiB  # of several copies together
 ON_LOOP_BYTES_MAX = 48 * MiB  # a longer copy takes over 5 ms, and far more into fresh pages
 
 Job = Callable[[], object]

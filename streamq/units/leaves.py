@@ -73,7 +73,7 @@ def casts(target: memoryview, target_dtype: str, source: memoryview, source_dtyp
 class Leaf:
     """It refers to the caller's memory. A `Study` finds the rest."""
 
-    __slots__ = ("address", "card", "digest", "dtype", "glimpse", "narrow", "nbytes", "source")
+    __slots__ = ("address", "card", "digest", "dtype", "glimpse", "is_guessed", "narrow", "nbytes", "source")
 
     def __init__(self, source: torch.Tensor | np.ndarray | bytes) -> None:
         self.source: Any = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else source
@@ -86,7 +86,7 @@ class Leaf:
             self.dtype = BYTES
         else:
             self.dtype = source.dtype.name if source.dtype.kind in "iu" and source.dtype.isnative else "uint8"
-        self.address, self.digest, self.narrow = 0, b"", ""
+        self.address, self.digest, self.narrow, self.is_guessed = 0, b"", "", False
         self.glimpse: int | None = None  # if it is to be a blob. Equal values have equal ones
 
     @property

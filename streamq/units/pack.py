@@ -90,8 +90,8 @@ class Draft:
         self.saved_bytes = 0  # by narrowing, outside its blobs
         self._measure()
 
-    def study(self, seen: Container[int] | None) -> Study:
-        return Study([leaf for leaf in self.leaves if leaf.card is None], seen)
+    def study(self, seen: Container[int] | None, guessing: bool = False) -> Study:
+        return Study([leaf for leaf in self.leaves if leaf.card is None], seen, guessing)
 
     def arrange(self, sent: Mapping[int, bytes | None] = {}, lacking: Container[bytes] = ()) -> None:
         """Give each leaf its place. `sent` has digests by glimpse, or None for one that is still being written.

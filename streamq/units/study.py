@@ -1,7 +1,8 @@
 """Finds which leaves are equal, and the narrowest type of integers, with as little reading as it can.
 
 A digest costs next to nothing while a blob is being copied. So a value is hashed beforehand, which may save its copy,
-only if its *glimpse*, a few words from all over it, has been seen before.
+only if its *glimpse*, a few words from all over it, has been seen before. Likewise the type of a new blob's
+integers is guessed from a few of them, and checked during the copy.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from streamq.units.copying import Job, memory_at, move_unlocked, run_all
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, PIECE_BYTES, WIDE_NAMES, WIDTHS, Leaf, stored_bytes
 
 _NARROW = [(name, np.iinfo(name)) for name in ("uint8", "int8", "int16", "int32")]
-_PROBE_BYTES = 512
+_PROBED_ITEMS = 251
 _GLIMPSED_WORDS = 61  # a prime, so that they do not all fall in one column
 
 
@@ -36,18 +37,27 @@ def _glimpse(leaf: Leaf) -> int:
     return hash((leaf.dtype, leaf.nbytes, words[:: len(words) // _GLIMPSED_WORDS].tobytes()))
 
 
-def _may_narrow(leaf: Leaf) -> bool:
-    """Values that are too wide mostly show it at once."""
+def _guess(leaf: Leaf) -> str:
+    """It can be no narrower than this."""
     if leaf.dtype not in WIDE_NAMES or leaf.nbytes < NARROW_BYTES_MIN:
-        return False
-    start = np.frombuffer(memory_at(leaf.address, _PROBE_BYTES), leaf.dtype)
-    return bool(_narrowest(leaf.dtype, int(start.min()), int(start.max())))
+        return ""
+    items = np.frombuffer(memory_at(leaf.address, leaf.nbytes), leaf.dtype)
+    some = items[:: -(len(items) // _PROBED_ITEMS | 1)].tolist()
+    return _narrowest(leaf.dtype, min(some), max(some))
+
+
+def _range_of(piece: memoryview, dtype: str) -> tuple[int, int]:
+    items, width = np.frombuffer(piece, dtype), WIDTHS[dtype]
+    most = int(items.view(f"u{width}").max())
+    return (int(items.min()), int(items.max())) if most >> (8 * width - 1) else (0, most)  # one may be negative
 
 
 def _note_range(piece: memoryview, dtype: str, extremes: list[int]) -> None:
-    items, width = np.frombuffer(piece, dtype), WIDTHS[dtype]
-    most = int(items.view(f"u{width}").max())
-    extremes += (int(items.min()), int(items.max())) if most >> (8 * width - 1) else (0, most)  # one may be negative
+    extremes += _range_of(piece, dtype)
+
+
+class Misjudged(Exception):
+    """Some integer does not fit the type that was guessed. Study the leaves again, with no guessing."""
 
 
 class Hashing:
@@ -67,6 +77,9 @@ class Hashing:
             target = self._target + stored_bytes(number * PIECE_BYTES, dtype, narrow)
             stored = memory_at(target, stored_bytes(len(piece), dtype, narrow))
             if narrow:
+                least, most = _range_of(piece, dtype) if self._leaf.is_guessed else (0, 0)
+                if least < np.iinfo(narrow).min or most > np.iinfo(narrow).max:
+                    raise Misjudged
                 np.copyto(np.frombuffer(stored, narrow), np.frombuffer(piece, dtype), "unsafe")
             else:
                 move_unlocked(target, self._leaf.address + number * PIECE_BYTES, len(piece))
@@ -79,8 +92,8 @@ class Hashing:
 class Study:
     """Of a unit's host leaves. With the glimpses that were `seen` before, large ones become blobs."""
 
-    def __init__(self, leaves: Iterable[Leaf], seen: Container[int] | None) -> None:
-        self._leaves, self._seen = list(leaves), seen
+    def __init__(self, leaves: Iterable[Leaf], seen: Container[int] | None, guessing: bool) -> None:
+        self._leaves, self._seen, self._guessing = list(leaves), seen, guessing
         self._blocks: dict[Any, list[Leaf]] = {}  # leaves that are the very same memory
         self._ranged: list[list[Leaf]] = []
         self._repeated: list[list[Leaf]] = []
@@ -108,7 +121,7 @@ class Study:
     def _look(self) -> None:
         for leaf in self._leaves:
             leaf.locate()
-            leaf.digest, leaf.narrow, leaf.glimpse = b"", "", None
+            leaf.digest, leaf.glimpse = b"", None
             same = self._blocks.setdefault((leaf.address, leaf.nbytes, leaf.dtype), [])
             if self._seen is not None and leaf.nbytes >= BLOB_BYTES_MIN:
                 leaf.glimpse = same[0].glimpse if same else _glimpse(leaf)
@@ -116,6 +129,10 @@ class Study:
         blocks = self._blocks.values()
         glimpses = Counter(same[0].glimpse for same in blocks)
         repeated = {x for x, count in glimpses.items() if x is not None and (count > 1 or x in (self._seen or ()))}
-        self._ranged = [same for same in blocks if _may_narrow(same[0])]
+        for same in blocks:
+            narrow, is_new = _guess(same[0]), same[0].glimpse is not None and same[0].glimpse not in repeated
+            for leaf in same:
+                leaf.narrow, leaf.is_guessed = narrow, is_new and self._guessing
+        self._ranged = [same for same in blocks if same[0].narrow and not same[0].is_guessed]
         self._repeated = [same for same in blocks if same[0].glimpse in repeated]
         self.nbytes = sum(same[0].nbytes for same in (*self._ranged, *self._repeated))

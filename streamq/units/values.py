@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from operator import length_hint
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -52,7 +53,10 @@ class ValueCodec:
         return pack_flat(value) or b""
 
     def encode_plain(self, values: Sequence[object], types: set[type]) -> list[bytes] | None:
-        """The cells of values of these types, if they are all plain and none is a leaf."""
+        """The cells of values of these types, if they are all plain, or all flat, and none is a leaf."""
+        if types <= {dict, list}:
+            cells = list(takewhile(bool, map(pack_flat, values)))
+            return cast(list[bytes], cells) if len(cells) == len(values) else None
         if not types <= PLAIN or (bytes in types and max(map(length_hint, values)) >= LEAF_BYTES_MIN):
             return None
         try:

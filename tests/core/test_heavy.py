@@ -326,3 +326,13 @@ async def test_a_value_that_is_changed_during_its_put_reaches_no_other_sample(st
     assert not same(value, image(0))
     await stream.put("careful", {"v": image(0)})
     assert same((await stream.get(["careful"]))["v"][0], image(0))
+
+
+@pytest.mark.parametrize(("tokens", "outlier"), [(2000, -1), (2000, 256), (70_000, 300)])
+async def test_an_integer_that_does_not_fit_the_guessed_type_comes_back_exact(start, tokens, outlier):
+    stream = await (await start(memory="512MiB")).stream("s")
+    values = [experts(0), experts(1, tokens), experts(2)]
+    values[1][tokens // 2, 5, 3] = outlier
+    await asyncio.gather(*(stream.put(f"k{i}", {"v": value}) for i, value in enumerate(values)))
+    assert not stream._coalescer._guessing
+    assert same(list((await stream.get(["k0", "k1", "k2"]))["v"]), values)

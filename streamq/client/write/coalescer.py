@@ -33,6 +33,7 @@ from streamq.units.copying import ON_LOOP_BYTES_MAX
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROWING_MAX
 from streamq.units.pack import Draft
 from streamq.units.private_memory import HostPool
+from streamq.units.study import Misjudged
 from streamq.units.values import ValueCodec
 
 UNIT_BYTES_MAX = 4 * MiB  # of a coalesced unit, as one sample that stays keeps its whole unit in memory
@@ -116,6 +117,7 @@ class Coalescer:
         self._queue: list[Write] = []
         self._behind: deque[list[Write]] | None = None  # a unit whose leaves a thread is studying, in their order
         self._sent: dict[int, bytes | None] = {}  # its latest blobs, which its node may still have: see `Draft.arrange`
+        self._guessing = True  # the types of integers, until a guess is wrong
         self._latest: dict[str, Write] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
@@ -216,7 +218,8 @@ class Coalescer:
 
     def _study(self, writes: list[Write], draft: Draft) -> None:
         """Find the digests and the narrowest types of its leaves."""
-        study = draft.study(None if any(write.in_place or write.edit for write in writes) else self._sent)
+        shareable = not any(write.in_place or write.edit for write in writes)
+        study = draft.study(self._sent if shareable else None, self._guessing)
         if study.nbytes <= UNIT_BYTES_MAX:
             study.run()
             self._arrange(writes, draft)
@@ -429,6 +432,12 @@ class Coalescer:
         self._schedule()
 
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
+        if isinstance(error, Misjudged):
+            self._guessing, self._sent = False, {glimpse: digest for glimpse, digest in self._sent.items() if digest}
+            for write in writes:
+                write.sent = None
+            self._start(writes)
+            return
         if isinstance(error, BlobsMissing):
             brought = [blob.digest for blob in writes[0].sent.blobs or () if blob.nbytes] if writes[0].sent else []
             lacking = (*map(bytes.fromhex, error.keys), *brought)  # those have gone with the commit
