@@ -14,6 +14,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import cast
 
@@ -28,10 +29,12 @@ from streamq.net.frames import hang_up
 from streamq.threads import spawn
 
 CHUNK_BYTES = 1 << 18
+_BYTES_PER_TURN = 1 << 16
 _LINGER_MS = 2000
 _REJECTIONS_MAX = 3
 _REJECTED_PAUSE_S = 0.05
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # plain integers are quicker than pyzmq's enums
+# Plain integers are quicker than pyzmq's enums.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _REFUSED = zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
 _REJECTED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -71,14 +74,16 @@ class Dealer:
 
     def send(self, data: bytes | bytearray) -> None:
         """A lost catalog is no error here: it shows in `connected`."""
-        with contextlib.suppress(zmq.ZMQError):
+        try:
             for start in range(0, len(data) if self.connected else 0, CHUNK_BYTES):
-                self.socket.send(data[start : start + CHUNK_BYTES], zmq.NOBLOCK)
+                self.socket.send(data[start : start + CHUNK_BYTES], _NOBLOCK)
+        except zmq.ZMQError:
+            return
 
     def read(self) -> bytes:
         """Empty if nothing has come."""
         while has_mail(self.socket):
-            if data := self.socket.recv(zmq.NOBLOCK):
+            if data := self.socket.recv(_NOBLOCK):
                 return data
             self.connected = self.connected and not self.socket.rcvmore
         return b""
@@ -99,35 +104,53 @@ class Tunnel:
     def __init__(self, dealer: Dealer) -> None:
         self._dealer = dealer
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
-        self._loop.add_reader(dealer.socket.fd, self._look)  # type: ignore[arg-type]
-        self._loop.add_reader(dealer.events.fd, self._watch)  # type: ignore[arg-type]
-        self._watch()
+        self._listener: tuple[Callable[[bytes], bool], asyncio.Future[None]] | None = None
 
     def send(self, data: bytes | bytearray) -> None:
+        """ZeroMQ's descriptor signals only a change, and a send may swallow that signal, so ask the socket itself."""
         self._dealer.send(data)
-        self._look()
+        if has_mail(self._dealer.socket):
+            self._loop.call_soon(self._read)
 
-    async def receive(self) -> bytes:
-        """Empty once the catalog has hung up, gone, or been silent for too long, and all that it sent has been read."""
-        while not (data := self._dealer.read()) and self._dealer.connected:
-            self._news.clear()
-            await self._news.wait()
-        return data
+    async def listen(self, hear: Callable[[bytes], bool]) -> None:
+        """Until `hear` returns False; or the catalog has hung up, gone or been silent, and all that it sent is heard."""
+        socket_fd, events_fd = cast(int, self._dealer.socket.fd), cast(int, self._dealer.events.fd)
+        self._listener = hear, (ended := self._loop.create_future())
+        self._loop.add_reader(socket_fd, self._read)
+        self._loop.add_reader(events_fd, self._watch)
+        try:
+            self._watch()
+            await ended
+        finally:
+            self._listener = None
+            self._loop.remove_reader(socket_fd)
+            self._loop.remove_reader(events_fd)
 
     def close(self) -> None:
-        for sock in (self._dealer.socket, self._dealer.events):
-            self._loop.remove_reader(sock.fd)  # type: ignore[arg-type]
         self._dealer.close()
 
-    def _look(self) -> None:
-        """ZeroMQ's descriptor signals only a change, and a send may swallow that signal, so ask the socket itself."""
-        if has_mail(self._dealer.socket):
-            self._news.set()
+    def _read(self) -> None:
+        """It calls the listener itself, since waking a task would hold up every message."""
+        if self._listener is None or self._listener[1].done():
+            return
+        (hear, ended), nbytes = self._listener, 0
+        try:
+            while data := self._dealer.read():
+                if not hear(data):
+                    break
+                if (nbytes := nbytes + len(data)) >= _BYTES_PER_TURN:  # a flood must not keep the loop
+                    self._loop.call_soon(self._read)
+                    return
+        except Exception as error:  # noqa: BLE001 - it is raised where the listener waits
+            if not ended.done():
+                ended.set_exception(error)
+        else:
+            if (data or not self._dealer.connected) and not ended.done():  # `hear` may have cancelled the wait
+                ended.set_result(None)
 
     def _watch(self) -> None:
         self._dealer.read_events()
-        self._news.set()
+        self._read()
 
 
 def dial(address: str, key: bytes, timeout_s: float, patience_s: float) -> socket.socket:

@@ -31,7 +31,7 @@ async def combiner(monkeypatch):
 
 async def say(combiner, *peers, quiet_s=16 * LONG_S, stream="s", keys=1):
     for peer in peers:
-        combiner.commit(peer, p.Commit(1, stream, 0, 64, b"", ["k"] * keys, None, None, True), quiet_s)
+        combiner.relay(peer, p.Commit(1, stream, 0, 64, b"", ["k"] * keys, None, None, True), quiet_s)
     for _ in range(3):
         await asyncio.sleep(0)
 
@@ -63,6 +63,23 @@ async def test_a_busy_client_does_not_wait_and_no_wait_is_endless_or_unbounded(c
     await say(combiner, 6)
     await say(combiner, 7, quiet_s=0.16)
     await eventually(lambda: combiner.writes[3:] == [[[6, 7]]])
+
+
+async def test_acknowledgements_wait_in_company_and_releases_for_the_next_request(combiner, monkeypatch):
+    async def relay(peer, request):
+        combiner.relay(peer, request, 16 * LONG_S)
+        await say(combiner)
+
+    monkeypatch.setattr("streamq.engine.store.combiner._READER_WAIT_S_MAX", LONG_S)
+    for peer in (1, 2, 3):
+        await relay(peer, p.Settle(1, 1, "ack"))
+    await relay(4, p.Release(1))
+    assert combiner.writes == [[1]]
+    await relay(5, p.Want(True))
+    assert combiner.writes[1:] == [[2, 3, 4, 5]]
+    monkeypatch.undo()
+    await relay(4, p.Release(2))
+    await eventually(lambda: combiner.writes[2:] == [[4]])
 
 
 async def test_one_bad_commit_fails_alone_and_the_others_are_read_and_freed(shared):

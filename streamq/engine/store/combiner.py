@@ -1,8 +1,9 @@
 """What a store sends to the catalog, in as few messages as it can: each costs the catalog more than several commits do.
 
 What is sent in one turn of the loop leaves in one write, with the commits to each stream in one message. While several
-clients are writing, a commit may also wait for others. It waits for a small share of the time that its client had been
-quiet, so one that puts in a loop is not slowed. Any other message takes the waiting commits with it, ahead of itself.
+clients are writing or acknowledging, a commit or an acknowledgement may also wait for others. It waits for a small
+share of the time that its client had been quiet, so one that works in a loop is not slowed. Nobody waits for a release,
+so that always lingers for a moment. Any other message takes whatever is waiting with it, ahead of itself.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from streamq.protocol import messages as p
 
 _SHARE_OF_QUIET = 1 / 16
 _WAIT_S_MIN = 0.001  # the loop's timers are no finer
+_READER_WAIT_S_MAX = 0.005  # an acknowledgement holds back a batch, and a release some memory
 _KEYS_MAX = 1024  # that wait, which bounds the catalog's work on one message
 
 
@@ -30,28 +32,21 @@ class Combiner:
         self._keys = 0
         self._timer: asyncio.Handle | None = None
         self._due_at = math.inf
-        self._last_peer, self._last_at = 0, -math.inf  # of the latest commit
+        self._last_peer, self._last_at = 0, -math.inf  # of the latest commit or acknowledgement
 
     def send(self, message: p.Message, wait_s: float = 0.0) -> None:
         self._frame_commits()
         self._outbox += p.frame(message)
         self._flush_within(wait_s)
 
-    def commit(self, peer: int, commit: p.Commit, quiet_s: float) -> None:
+    def relay(self, peer: int, request: p.Request, quiet_s: float) -> None:
         """`quiet_s` is the time since that client's last request to the catalog."""
-        now, wait_s_max = self._loop.time(), m.interval_s(self.nodes)
-        has_company = peer != self._last_peer and now - self._last_at < wait_s_max
-        self._last_peer, self._last_at = peer, now
-        if self._keys + len(commit.keys) > _KEYS_MAX or self._streams.get(peer, commit.stream) != commit.stream:
-            self._frame_commits()
-            has_company = False
-        if (together := self._commits.get(commit.stream)) is None:
-            together = self._commits[commit.stream] = m.Commits([], [])
-        together.peers.append(peer)
-        together.commits.append(commit)
-        self._keys += len(commit.keys)
-        self._streams[peer] = commit.stream
-        self._flush_within(min(quiet_s * _SHARE_OF_QUIET, wait_s_max) if has_company else 0.0)
+        if type(request) is p.Commit:
+            self._commit(peer, request, self._patience_s(peer, quiet_s))
+        elif type(request) is p.Settle:
+            self.send(m.Up(peer, request), min(self._patience_s(peer, quiet_s), _READER_WAIT_S_MAX))
+        else:
+            self.send(m.Up(peer, request), _READER_WAIT_S_MAX if type(request) is p.Release else 0.0)
 
     def flush(self) -> None:
         if self._timer is not None:
@@ -60,6 +55,24 @@ class Combiner:
         data, self._outbox, self._timer, self._due_at = self._outbox, bytearray(), None, math.inf
         if data:
             self._write(data)
+
+    def _patience_s(self, peer: int, quiet_s: float) -> float:
+        now, wait_s_max = self._loop.time(), m.interval_s(self.nodes)
+        has_company = peer != self._last_peer and now - self._last_at < wait_s_max
+        self._last_peer, self._last_at = peer, now
+        return min(quiet_s * _SHARE_OF_QUIET, wait_s_max) if has_company else 0.0
+
+    def _commit(self, peer: int, commit: p.Commit, wait_s: float) -> None:
+        if self._keys + len(commit.keys) > _KEYS_MAX or self._streams.get(peer, commit.stream) != commit.stream:
+            self._frame_commits()
+            wait_s = 0.0
+        if (together := self._commits.get(commit.stream)) is None:
+            together = self._commits[commit.stream] = m.Commits([], [])
+        together.peers.append(peer)
+        together.commits.append(commit)
+        self._keys += len(commit.keys)
+        self._streams[peer] = commit.stream
+        self._flush_within(wait_s)
 
     def _frame_commits(self) -> None:
         if self._commits:

@@ -82,10 +82,8 @@ class Relay(NodeSession):
         elif type(request) in NODE_HANDLERS:
             return super().dispatch(request)
         before, self._asked_at = self._asked_at, time.monotonic()
-        if isinstance(request, p.Commit) and not self._orphaned:
-            self._combiner.commit(self.peer, request, self._asked_at - before)
-        else:
-            self._send_to_catalog(m.Up(self.peer, request))
+        if not self._orphaned:
+            self._combiner.relay(self.peer, request, self._asked_at - before)
         return LATER
 
     def undeliverable(self, id: int, error: StreamqError) -> None:

@@ -16,7 +16,6 @@ from streamq.protocol import cluster as m
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Calls
 
-_READ_BYTES = 1 << 16
 _DIAL_PATIENCE_S = 2.0
 _WATCHES_PER_TIMEOUT = 4
 
@@ -51,13 +50,18 @@ class Uplink:
     async def join(self, join: m.Join) -> m.Joined | m.Reset:
         self.send(join)
         self.combiner.flush()
-        greeting = b""
+        greeted = False
+
+        def hear(data: bytes) -> bool:
+            nonlocal greeted
+            if not greeted:
+                p.check_greeting(data[: p.GREETING.size], f"catalog at {self._options.join}")
+                greeted, data = True, data[p.GREETING.size :]
+            self._early += self._deframer.feed(data)
+            return not self._early
+
         with anyio.move_on_after(self._options.node_timeout_s):
-            while not self._early and (data := await self._tunnel.receive()):
-                if not greeting:
-                    greeting, data = data[: p.GREETING.size], data[p.GREETING.size :]
-                    p.check_greeting(greeting, f"catalog at {self._options.join}")
-                self._early += self._deframer.feed(data)
+            await self._tunnel.listen(hear)
         first = self._early.pop(0) if self._early else None
         if isinstance(first, m.Joined | m.Reset):
             return first
@@ -67,17 +71,16 @@ class Uplink:
 
     async def read(self, handle: Callable[[m.FromCatalog], None], turn: Turn) -> None:
         """Until the connection ends."""
-        messages, unrested = self._early, 0
-        while True:
+
+        def hear(data: bytes) -> bool:
+            messages, self._early, self._silent_watches = [*self._early, *self._deframer.feed(data)], [], 0
             with turn:
                 for message in messages:
                     handle(message)
-            if not (data := await self._tunnel.receive()):
-                return
-            messages, self._silent_watches = list(self._deframer.feed(data)), 0
-            if (unrested := unrested + len(data)) >= _READ_BYTES:  # or a flood would keep the loop
-                unrested = 0
-                await anyio.sleep(0)
+            return True
+
+        hear(b"")
+        await self._tunnel.listen(hear)
 
     async def watch(self) -> None:
         """Return if this connection is stuck: it stays silent while the catalog answers a new one."""
