@@ -28,8 +28,9 @@ def seeds() -> Iterator[bytes]:
         view = UnitView(memoryview(unit))
         cutting = Cutting(view, frozenset(view.layout.values), 0, ROWS)
         for inline in (True, False):
-            head = f.Head(0, cutting.table, cutting.cells(inline), len(unit), 0)
-            opened = f.Opened([cutting.layout.encoded], [head], inline)
+            cells = memoryview(b"".join(cutting.cells(inline)))
+            head = f.Head(0, cutting.table, 0, len(cells), len(unit), 0)
+            opened = f.Opened([cutting.layout.encoded], [head], inline, None, cells)
             yield msgspec.msgpack.encode([number, f.Busy(), opened, f.Ready(), bytes(cutting.tensor_bytes)])
 
 

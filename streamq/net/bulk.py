@@ -33,6 +33,7 @@ _RANGES_PER_PULL_MAX = 1 << 20
 T = TypeVar("T")
 A = TypeVar("A", bound=p.Message)
 Address = tuple[str, int]
+Ranges = Sequence[tuple[int, int, memoryview]]
 
 
 class Unreachable(PathError):
@@ -114,14 +115,16 @@ class OpenGrant:
     opened: f.Opened
     _open: bool = True
 
-    def pull(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
+    def pull(self, ranges: Ranges, *, asked: bool = False) -> None:
         """Fill each view from an offset of an excerpt's unit. What is damaged on the way is fetched again."""
         left, tries = list(ranges), 0
         with self._guard():
             while some := left[:_RANGES_PER_PULL_MAX]:
                 views = deque([view for _, _, view in some])
                 try:
-                    self._connection.send(f.Pull([(index, offset, len(view)) for index, offset, view in some]))
+                    if not asked:
+                        self._connection.send(_pull_of(some))
+                    asked = False
                     self._connection.expect(f.Ready)
                     self._connection.fill(views)
                     del left[: len(some)]
@@ -136,10 +139,10 @@ class OpenGrant:
                     broken, self._connection = self._connection, self._twin()._connection
                     f.hang_up(broken.socket)
 
-    def pull_beside(self, ranges: Sequence[tuple[int, int, memoryview]]) -> None:
+    def pull_beside(self, ranges: Ranges) -> None:
         """`pull` on a connection of its own."""
-        with contextlib.closing(self._twin()) as other:
-            other.pull(ranges)
+        with contextlib.closing(self._twin(_pull_of(ranges[:_RANGES_PER_PULL_MAX]))) as other:
+            other.pull(ranges, asked=True)
 
     def close(self, *, confirm: bool = False) -> None:
         """With `confirm`, raise unless the units were in place until now: a read by another path relies on that."""
@@ -156,12 +159,12 @@ class OpenGrant:
             self._open = False
             self.bulk.give_back(self._connection)
 
-    def _twin(self) -> OpenGrant:
+    def _twin(self, *then: f.Pull) -> OpenGrant:
         """The grant on another connection. This one keeps the units in place, unless it has been cut unnoticed."""
-        other = self.bulk.open(self.network, self.holder)
+        other = self.bulk.open(self.network, self.holder, *then, inline=False)
         ours, theirs = ([(head.table, head.nbytes, head.kept) for head in x.opened.heads] for x in (self, other))
         if ours != theirs:
-            other.close()
+            f.hang_up(other._connection.socket)
             raise Unreachable.at(self.holder, self._connection.address, "its units moved in the middle of a read")
         return other
 
@@ -190,8 +193,10 @@ class BulkPool:
         self._threads = thread_pool("bulk", _THREADS_MAX)
         self._closed = False
 
-    def open(self, network: p.Network, holder: p.Holder) -> OpenGrant:
-        connection, opened = self._ask(network, holder, f.Open(holder.grant, holder.seal, self._fabric), (), f.Opened)
+    def open(self, network: p.Network, holder: p.Holder, *then: f.Pull, inline: bool = True) -> OpenGrant:
+        """`then` is sent in the same write, and its answer is the next to come."""
+        request = f.Open(holder.grant, holder.seal, self._fabric, inline)
+        connection, opened = self._ask(network, holder, request, [memoryview(p.frame(x)) for x in then], f.Opened)
         return OpenGrant(self, network, holder, connection, opened)
 
     def begin(self, network: p.Network, holder: p.Holder) -> BulkConnection | None:
@@ -267,10 +272,16 @@ class BulkPool:
                     raise Unreachable.at(holder, address, error) from None
                 if isinstance(error, Garbled):
                     _warn(holder, error)
+                if isinstance(request, f.Open) and tries:
+                    request.inline = False
 
 
 def _address(network: p.Network, holder: p.Holder) -> Address:
     return holder.host or network.catalog_host, holder.port
+
+
+def _pull_of(ranges: Ranges) -> f.Pull:
+    return f.Pull([(index, offset, len(view)) for index, offset, view in ranges])
 
 
 def _warn(holder: p.Holder, error: Garbled) -> None:

@@ -34,11 +34,9 @@ class Cutting:
         pairs = zip(self.layout.columns, self.spans, strict=True)
         self.tensor_bytes: int = sum([end - start for column, (start, end) in pairs if column.kind in TENSOR_KINDS])
 
-    def cells(self, inline: bool) -> bytearray:
+    def cells(self, inline: bool) -> list[memoryview]:
         pairs = zip(self.layout.columns, self.spans, strict=True)
-        return bytearray().join(
-            [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in TENSOR_KINDS]
-        )
+        return [self.memory[start:end] for column, (start, end) in pairs if inline or column.kind not in TENSOR_KINDS]
 
 
 class ExcerptView:
@@ -53,15 +51,15 @@ class ExcerptView:
         if (columns := len(self.layout.columns)) and (not head.table or len(head.table) % (8 * columns)):
             raise ProtocolError("malformed excerpt: its table and its layout disagree")
         self._nbytes = head.nbytes if opened.lent is None else sys.maxsize  # a lent unit may go on in HBM
-        self.memory, self.table = (
-            memoryview(head.cells),
-            memoryview(head.table if columns else b"").cast("q"),
-        )
-        self.stride = len(self.table) // (columns or 1)
+        self.memory = opened.cells[head.start : head.end]
+        self.table = table = memoryview(head.table if columns else b"").cast("q")
+        self.stride = stride = len(table) // (columns or 1)
         self._inline = opened.inline
         self._shifts, at = list[int](), 0
         for index, column in enumerate(self.layout.columns):
-            start, end = checked_bounds(list(self.span(index)), 1, self._nbytes)
+            start, end = table[index * stride], table[(index + 1) * stride - 1]
+            if not 0 <= start <= end <= self._nbytes:
+                raise ProtocolError("malformed excerpt: its table points outside the unit")
             self._shifts.append(at - start)
             at += (end - start) * (opened.inline or column.kind not in TENSOR_KINDS)
         if at != len(self.memory):

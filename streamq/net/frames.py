@@ -12,9 +12,13 @@ from typing import Annotated
 
 import msgspec
 
+from streamq.net.records import EMPTY, LENGTH, RECORD_BYTES_MAX
 from streamq.protocol.messages import Count, Fabric, Failure, Message, Positive
 
-INLINE_BYTES_MAX = 252 * 1024  # less than this comes with the heads, which saves a round trip
+# Less than this comes with the heads, which costs the reader a copy, and saves it a round trip and a thread.
+INLINE_BYTES_MAX = 1280 * 1024
+INLINE_ON_FABRIC_BYTES_MAX = 252 * 1024
+_BINARY = struct.Struct(">BI")  # what precedes long bytes in MessagePack
 
 
 class Excerpt(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -40,6 +44,7 @@ class Open(Message):
     grant: bytes
     seal: bytes
     fabric: str = ""  # the kind that the reader is on
+    inline: bool = True  # not on a link that does damage, since only a `Pull` can go on where it broke
 
 
 class Pull(Message):
@@ -61,11 +66,12 @@ class Push(Message):
 
 
 class Head(msgspec.Struct, array_like=True, gc=False):
-    """An excerpt: its columns' part of the unit's table, and the bytes of those columns that come inline."""
+    """An excerpt: its columns' part of the unit's table, and where among the cells its inline bytes are."""
 
     layout: int
     table: bytes
-    cells: bytearray
+    start: Count
+    end: Count
     nbytes: int  # of the unit
     offset: int | None  # of the unit in the holder's arena, if it is there
     kept: list[int] | None = None  # for a unit that is taken as it is
@@ -85,6 +91,15 @@ class Opened(Message):
     heads: list[Head]
     inline: bool  # whether tensors' bytes are among the cells
     lent: Lent | None = None
+    cells: memoryview = msgspec.field(default_factory=lambda: EMPTY)  # decoded as a view of the frame
+
+    def framed_with(self, cells: list[memoryview]) -> list[memoryview]:
+        """The frame that it would be with these, which are copied only if all fits in one record."""
+        front, nbytes = msgspec.msgpack.encode(self)[:-2], sum(map(len, cells))
+        front = LENGTH.pack(len(front) + _BINARY.size + nbytes) + front + _BINARY.pack(0xC6, nbytes)
+        if len(front) + nbytes <= RECORD_BYTES_MAX:
+            return [memoryview(b"".join([front, *cells]))]
+        return [memoryview(front), *cells]
 
 
 class Busy(Message):

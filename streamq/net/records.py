@@ -19,10 +19,13 @@ HEADER = struct.Struct("<Ii")  # with the inverse, a damaged length is noticed a
 LENGTH = struct.Struct("<I")  # of a frame
 TAG_BYTES = 16
 RECORD_BYTES_MAX = 256 * KiB
+_PART_BYTES_MAX = 2048 * KiB
 _ALONE_BYTES_MIN = 32 * KiB  # shorter views are joined, since a copy costs less than a record of their own
 # Plain integers are quicker than enums.
 DONTWAIT, _NOSIGNAL, _WAITALL = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 EMPTY = memoryview(b"")
+_RECYCLED_BYTES_MIN = 64 * KiB  # malloc keeps the pages of smaller blocks by itself
+_blocks: deque[bytearray] = deque(maxlen=16)
 
 
 class Garbled(ConnectionError):
@@ -82,10 +85,11 @@ class Records:
         self._room: list[memoryview] = []
         self._plain = EMPTY  # where that record is opened
         self._spare = EMPTY  # checked bytes that no view has taken yet
-        self._begun = bytearray()  # of a frame that takes several records
+        self._parts: list[memoryview] = []  # of a frame that takes several records: its length, and then its bytes
+        self._missing: deque[memoryview] = deque()  # of the last part
 
     def send(self, views: deque[memoryview], flags: int = 0) -> bool:
-        while pump(self._socket, self._unsent, True, flags):
+        while not self._unsent or pump(self._socket, self._unsent, True, flags):
             if not views:
                 self._outward.rest()
                 return True
@@ -108,24 +112,30 @@ class Records:
 
     def receive_frame(self, bytes_max: int, flags: int = 0) -> memoryview | None:
         """What follows a length. That is only the peer's word, so memory is taken as the bytes come."""
-        while (plain := self._spare or self._next(EMPTY, flags)) is not None:
-            self._spare = EMPTY
-            if self._begun:
-                self._begun += plain
-            if len(data := self._begun or plain) >= LENGTH.size:
-                if (length := LENGTH.unpack_from(data)[0]) > bytes_max:
-                    raise ProtocolError(f"a bulk frame of {length} bytes is over the limit of {bytes_max}")
-                if (end := LENGTH.size + length) <= len(data):
-                    whole, self._begun = memoryview(data), bytearray()
-                    self._spare = whole[end:] or EMPTY
-                    return whole[LENGTH.size : end]
-            if not self._begun:
-                self._begun += plain
+        if not (parts := self._parts):
+            if (plain := self._spare or self._next(EMPTY, flags)) is None:
+                return None
+            if len(plain) >= LENGTH.size and LENGTH.unpack_from(plain)[0] == len(plain) - LENGTH.size <= bytes_max:
+                self._spare = EMPTY
+                return plain[LENGTH.size :]
+            self._spare = plain
+            self._expect(LENGTH.size)
+        while self.receive(self._missing, flags):
+            if (length := LENGTH.unpack(parts[0])[0]) > bytes_max:
+                raise ProtocolError(f"a bulk frame of {length} bytes is over the limit of {bytes_max}")
+            if not (left := LENGTH.size + length - sum(map(len, parts))):
+                self._parts = []
+                return parts[1] if len(parts) == 2 else memoryview(bytearray().join(parts[1:]))
+            self._expect(min(left, _PART_BYTES_MAX))
         return None
 
     @property
     def has_spare(self) -> bool:
         return bool(self._spare)
+
+    def _expect(self, nbytes: int) -> None:
+        self._parts.append(part := _scratch(nbytes))
+        self._missing.append(part)
 
     def _next(self, view: memoryview, flags: int) -> memoryview | None:
         """The next record's bytes, which are at the front of `view` if they fit there."""
@@ -135,7 +145,7 @@ class Records:
             nbytes, inverse = HEADER.unpack(self._header)
             if inverse != ~nbytes or not 0 < nbytes <= RECORD_BYTES_MAX:
                 raise Garbled
-            self._plain = view[:nbytes] if nbytes <= len(view) else memoryview(bytearray(nbytes))
+            self._plain = view[:nbytes] if nbytes <= len(view) else _scratch(nbytes)
             self._room = self._inward.room_for(self._plain)
             self._awaited += self._room
         if not pump(self._socket, self._awaited, False, flags):
@@ -147,6 +157,32 @@ class Records:
         self._inward.rest()
         self._awaited.append(self._header)
         return plain
+
+
+def _scratch(nbytes: int) -> memoryview:
+    """Memory that is used again once no view of it is left, since fresh pages cost more than receiving into them."""
+    if nbytes < _RECYCLED_BYTES_MIN:
+        return memoryview(bytearray(nbytes))
+    for _ in range(len(_blocks)):
+        try:
+            block = _blocks.popleft()  # which makes it this thread's alone
+        except IndexError:
+            break
+        memory = memoryview(block) if nbytes <= len(block) and not _has_views(block) else None
+        _blocks.append(block)
+        if memory is not None:
+            return memory[:nbytes]
+    memory = memoryview(block := bytearray(1 << (nbytes - 1).bit_length()))
+    _blocks.append(block)
+    return memory[:nbytes]
+
+
+def _has_views(block: bytearray) -> bool:
+    try:
+        block.append(block.pop())
+    except BufferError:
+        return True
+    return False
 
 
 def _take_record(views: deque[memoryview]) -> memoryview:

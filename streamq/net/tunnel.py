@@ -113,7 +113,7 @@ class Tunnel:
             self._loop.call_soon(self._read)
 
     async def listen(self, hear: Callable[[bytes], bool]) -> None:
-        """Until `hear` returns False; or the catalog has hung up, gone or been silent, and all that it sent is heard."""
+        """Until `hear` returns False; or the catalog has hung up, gone or been silent, and all its mail is heard."""
         socket_fd, events_fd = cast(int, self._dealer.socket.fd), cast(int, self._dealer.events.fd)
         self._listener = hear, (ended := self._loop.create_future())
         self._loop.add_reader(socket_fd, self._read)

@@ -86,7 +86,7 @@ class Peer:
         return connection
 
     def opened(self, holder):
-        (connection := self.connection(holder)).send(f.Open(holder.grant, holder.seal))
+        (connection := self.connection(holder)).send(f.Open(holder.grant, holder.seal, inline=False))
         return connection, connection.expect(f.Opened)
 
 

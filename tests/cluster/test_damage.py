@@ -79,6 +79,7 @@ async def test_a_flipped_bit_is_never_returned_or_stored(cluster, encrypt):
 
         proxy.damage(itertools.repeat(("down", 300 * KiB)))  # no connection lasts, but each brings something
         assert checked(await remote.get(large)) == large and proxy.flipped > 4
+        assert checked(await remote.get(large[:1])) == large[:1]  # it would come with its head, which cannot resume
 
         for index, place in enumerate([("up", up + 20), ("up", 900 * KiB), ("down", down + 9)]):
             proxy.damage([place])
@@ -142,3 +143,17 @@ def test_a_record_is_good_once_in_one_direction_of_one_connection(misuse):
         sock.sendall(record)
         with pytest.raises(records.Garbled):
             receiver.receive(deque([memoryview(bytearray(8))]))
+
+
+def test_a_frame_keeps_its_bytes_while_any_view_of_it_lasts_and_then_its_memory_is_used_again():
+    def carry(data):
+        views = deque([memoryview(records.LENGTH.pack(len(data)) + data)])
+        while (frame := reader.receive_frame(len(data), socket.MSG_DONTWAIT)) is None:
+            holder.send(views, socket.MSG_DONTWAIT)
+        return frame
+
+    with connected() as (_, (holder, reader)):
+        sent = [Random(size).randbytes(size) for size in (0, 100 * KiB, 100 * KiB + 1, MiB, MiB + 1, 5 * MiB)]
+        assert [carry(data)[1:] for data in sent] == [data[1:] for data in sent]
+        records._blocks.clear()
+        assert all(carry(sent[3]) == sent[3] for _ in range(4)) and len(records._blocks) == 2

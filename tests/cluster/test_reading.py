@@ -16,7 +16,7 @@ from tests.paths.helpers import assert_rows, on, paths_of, slot_on
 from tests.support import assert_same, drain, fill, payload
 from tests.units.strategies import DTYPES, noise
 
-SMALL_AND_LARGE = pytest.mark.parametrize("scale", [1, 20_000], ids=["with-the-heads", "pulled"])
+SMALL_AND_LARGE = pytest.mark.parametrize("scale", [1, 50_000], ids=["with-the-heads", "pulled"])
 
 
 def sample(key, scale):
@@ -259,7 +259,7 @@ async def test_a_large_read_is_striped_over_a_few_connections(shared, monkeypatc
     for key, nbytes in sizes.items():
         await writer.put(key, {"x": payload(key, nbytes)})
     pulled, pull = [], OpenGrant.pull
-    monkeypatch.setattr(OpenGrant, "pull", lambda grant, ranges: (pulled.append(grant), pull(grant, ranges)))
+    monkeypatch.setattr(OpenGrant, "pull", lambda grant, *x, **y: (pulled.append(grant), pull(grant, *x, **y)))
     for keys in itertools.islice(itertools.permutations(sizes), 0, None, 5):
         assert checked(await reader.get(keys)) == list(keys)
     assert len(set(pulled)) == 5 * 4
@@ -270,7 +270,7 @@ async def test_a_large_read_is_striped_over_a_few_connections(shared, monkeypatc
 
 async def test_thousands_of_scattered_rows_come_in_one_request(shared, monkeypatch):
     writer, reader = await shared.streams(*shared.hosts[1:3], keep=True)
-    keys, rows = [f"k{i}" for i in range(3000)], payload("rows", 3000 * 256).view(3000, -1)
+    keys, rows = [f"k{i}" for i in range(3000)], payload("rows", 3000 * KiB).view(3000, -1)
     await writer.put_many(keys, {"x": rows}, tags=[{"long": key * 80} for key in keys])  # more than a control frame
     sent, send = [], BulkConnection.send
     monkeypatch.setattr(

@@ -43,14 +43,11 @@ async def open_ahead(bulk: BulkPool, network: p.Network, plan: p.Plan, grants: G
 async def _answer(connection: BulkConnection) -> f.Opened | None:
     """None if the holder stays silent. Ticks are counted, not clocked, so a loop that was blocked is no fault."""
     silent_ticks = 0
-    while silent_ticks < _TICKS:
-        if not await readiness.ready(connection.socket, timeout_s=connection.timeout_s / _TICKS):
-            silent_ticks += 1
-        elif isinstance(answer := connection.poll(f.Opened, DONTWAIT), f.Opened):
-            return answer
-        else:
-            silent_ticks = 0
-    return None
+    while not isinstance(answer := connection.poll(f.Opened, DONTWAIT), f.Opened):
+        spoke = await readiness.ready(connection.socket, timeout_s=connection.timeout_s / _TICKS)
+        if (silent_ticks := 0 if spoke else silent_ticks + 1) == _TICKS:
+            return None
+    return answer
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def _is_heavy(plan: p.Plan, grants: Grants) -> bool:
         if type(unit) is p.InArena:
             sizes.append(unit.nbytes)
         elif type(unit) is p.AtNode and unit.holder in grants and (opened := grants[unit.holder].opened).inline:
-            sizes.append(sum([len(head.cells) for head in opened.heads[unit.excerpt : unit.excerpt + 1]]))
+            sizes.append(sum([head.end - head.start for head in opened.heads[unit.excerpt : unit.excerpt + 1]]))
         else:
             return True
     return sum(sizes) + sum(sizes[index] for index in plan.shared) * len(plan.keys) > ON_LOOP_BYTES_MAX

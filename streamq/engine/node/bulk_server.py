@@ -36,7 +36,7 @@ from streamq.tiers.sparse import SparseUnit
 from streamq.units.format import UnitView
 
 _log = logging.getLogger(__name__)
-_ON_THE_LOOP_BYTES_MAX = 1280 * KiB
+_ON_THE_LOOP_BYTES_MAX = f.INLINE_BYTES_MAX
 _THREAD_PATIENCE_S = 0.02  # then a slow peer is waited for on the loop, where it costs no thread
 _THREADS = 16
 _SLOW_READ_S = 1.0
@@ -179,58 +179,57 @@ class _Caller:
 
     async def _open(self, request: f.Open) -> None:
         self._let_go()
-        if not is_sealed(self._server.grant_key, request.grant, request.seal):
+        server, inventory = self._server, self._tiers.inventory
+        if not is_sealed(server.grant_key, request.grant, request.seal):
             raise AuthError("this grant is not for this node, or is from before it rejoined")
-        grant, inventory = _grant_in(request), self._tiers.inventory
-        if not all(excerpt.unit in inventory.by_id for excerpt in grant.excerpts):
-            raise SampleLost("a unit is no longer here")
-        wanted = [(inventory.by_id[excerpt.unit], excerpt.row, excerpt.count) for excerpt in grant.excerpts]
-        lender = self._server.lender
-        if lender is not None and lender.transport.spec.kind != request.fabric:
-            lender = None
-        reached = await self._reach(wanted, lender, grant)
-        memories, fieldsets = dict(reached), list(map(frozenset, grant.fieldsets))
-        views = {copy: UnitView(memory) for copy, memory in memories.items()}
-        cuttings: list[tuple[Copy, Cutting | None]] = []
-        for (copy, _), (_, fieldset, row, count) in zip(
-            reached, map(msgspec.structs.astuple, grant.excerpts), strict=True
-        ):
-            row = row if copy.kept is None else _row_among(copy.kept, row, count)
-            cuttings.append((copy, Cutting(views[copy], fieldsets[fieldset], row, count) if count else None))
-            copy.was_read |= bool(count)
-        await self._send(self._describe(cuttings, memories, lender, grant.ranged))
-
-    def _describe(
-        self,
-        cuttings: list[tuple[Copy, Cutting | None]],
-        memories: dict[Copy, memoryview],
-        lender: Lender | None,
-        ranged: bool,
-    ) -> f.Opened:
-        inline = all(c for _, c in cuttings) and sum(c.tensor_bytes for _, c in cuttings if c) <= f.INLINE_BYTES_MAX
-        inline = inline and not ranged
-        if lender is not None and not (inline := inline and all(copy.tail is None for copy, _ in cuttings)):
-            self._loan = Loan(lender, [copy for copy, _ in cuttings])
-        layouts: dict[bytes, int] = {}
-        heads = []
-        for copy, cutting in cuttings:
-            offset, memory = None if copy.offset == NOWHERE else copy.offset, memories[copy]
-            if cutting is None:
-                heads.append(f.Head(0, b"", bytearray(), copy.nbytes, offset, copy.kept))
-            else:
-                layout = layouts.setdefault(cutting.layout.encoded, len(layouts))
-                heads.append(f.Head(layout, cutting.table, cutting.cells(inline), copy.nbytes, offset))
-            self._granted.append((memory, cutting.spans if cutting else [(0, len(memory))]))
-        self._server.sent_bytes += sum(len(head.cells) for head in heads)
+        grant = _grant_in(request)
+        try:
+            copies = [inventory.by_id[excerpt.unit] for excerpt in grant.excerpts]
+        except KeyError:
+            raise SampleLost("a unit is no longer here") from None
+        lender = server.lender if server.lender and server.lender.transport.spec.kind == request.fabric else None
+        if any(copy.offset == NOWHERE or copy.tail is not None or copy.kept is not None for copy in copies):
+            reached = await self._reach(copies, lender, grant)
+        else:
+            self._pin, server.reading[self] = inventory.pins.take(copies), time.monotonic()
+            reached = [(copy, inventory.memory(copy)) for copy in copies]
+        views, fieldsets = dict[Copy, UnitView](), list(map(frozenset, grant.fieldsets))
+        cuttings: list[Cutting | None] = []
+        for (copy, memory), excerpt in zip(reached, grant.excerpts, strict=True):
+            view = views.get(copy) or views.setdefault(copy, UnitView(memory))
+            row = excerpt.row if copy.kept is None else _row_among(copy.kept, excerpt.row, excerpt.count)
+            cuttings.append(Cutting(view, fieldsets[excerpt.fieldset], row, excerpt.count) if excerpt.count else None)
+            copy.was_read |= bool(excerpt.count)
+        most = f.INLINE_BYTES_MAX if lender is None else f.INLINE_ON_FABRIC_BYTES_MAX
+        inline = request.inline and not grant.ranged and all(cuttings)
+        inline = inline and sum([cutting.tensor_bytes for cutting in cuttings if cutting]) <= most
+        if lender is not None and not (inline := inline and all(copy.tail is None for copy, _ in reached)):
+            self._loan = Loan(lender, [copy for copy, _ in reached])
+        await self._move(self._describe(reached, cuttings, inline), True)
         if inline:
             self._let_go()
-        return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None)
 
-    async def _reach(
-        self, wanted: list[tuple[Copy, int, int]], lender: Lender | None, grant: f.Grant
-    ) -> list[tuple[Copy, memoryview]]:
-        """Pin each run of rows in host memory, but for tails that are on the fabric."""
-        tiers, inventory, copies = self._tiers, self._tiers.inventory, dict.fromkeys(copy for copy, _, _ in wanted)
+    def _describe(
+        self, reached: list[tuple[Copy, memoryview]], cuttings: list[Cutting | None], inline: bool
+    ) -> list[memoryview]:
+        """The frame of an `Opened`."""
+        layouts, heads, cells, end = dict[bytes, int](), list[f.Head](), list[memoryview](), 0
+        for (copy, memory), cutting in zip(reached, cuttings, strict=True):
+            offset = None if copy.offset == NOWHERE else copy.offset
+            if cutting is None:
+                heads.append(f.Head(0, b"", end, end, copy.nbytes, offset, copy.kept))
+            else:
+                cells += (own := cutting.cells(inline))
+                layout, start = layouts.setdefault(cutting.layout.encoded, len(layouts)), end
+                heads.append(f.Head(layout, cutting.table, start, end := end + sum(map(len, own)), copy.nbytes, offset))
+            self._granted.append((memory, cutting.spans if cutting else [(0, len(memory))]))
+        self._server.sent_bytes += end
+        return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None).framed_with(cells)
+
+    async def _reach(self, units: list[Copy], lender: Lender | None, grant: f.Grant) -> list[tuple[Copy, memoryview]]:
+        """Pin each excerpt's rows in host memory, but for tails that are on the fabric."""
+        tiers, inventory, copies = self._tiers, self._tiers.inventory, dict.fromkeys(units)
+        wanted = [(copy, excerpt.row, excerpt.count) for copy, excerpt in zip(units, grant.excerpts, strict=True)]
         with inventory.holds.take(copies):
             if on_cards := [copy for copy in copies if copy.tail is not None and not (lender and lender.pool_of(copy))]:
                 await self._patiently(tiers.hbm.demote(on_cards))
