@@ -36,7 +36,7 @@ from streamq.engine.stats.bottlenecks import of_nodes, of_stream, ranked
 from streamq.engine.turn import Turn
 from streamq.errors import EngineUnavailable
 from streamq.protocol import messages as p
-from streamq.protocol.cluster import CATALOG_NODE
+from streamq.protocol.cluster import CATALOG_NODE, tick_s
 
 if TYPE_CHECKING:
     from streamq.engine.cluster.hub import Hub
@@ -87,7 +87,7 @@ class Engine:
         if self.hub is not None:
             self.hub.start(self.durable.identity)
 
-    def tick(self) -> None:
+    def tick(self) -> float:
         self._submit(inputs.Tick())
         self.roster.tick(now := time.monotonic())
         if self.hub is not None:
@@ -95,6 +95,7 @@ class Engine:
         self.node.tick(now)
         if self.activity.is_due:
             self.activity.note(self.roster.node_stats(), self._busy_s)
+        return tick_s(len(self.roster.members), self.options.node_timeout_s)
 
     def hang_up(self) -> None:
         """With no data directory there is nothing to come back to, so clients over TCP are told not to wait."""

@@ -32,7 +32,6 @@ from streamq.net.listener import listen
 from streamq.protocol.messages import Failure
 
 _log = logging.getLogger(__name__)
-_TICK_S = 0.05
 _JOIN_PATIENCE_S = 60.0  # a scheduler may start the stores before the catalog
 
 
@@ -134,12 +133,12 @@ async def _accept(node: Node, open_session: OpenSession, listener: socket.socket
         Connection(node, open_session, sock)
 
 
-async def _tick(tick: Callable[[], None], owner: int | None, orders: Orders) -> None:
+async def _tick(tick: Callable[[], float], owner: int | None, orders: Orders) -> None:
+    """`tick` returns the time until the next."""
     while True:
         if owner is not None and os.getppid() != owner:  # a child that it forked can hold the pipe open
             orders.stop()
-        tick()
-        await anyio.sleep(_TICK_S)
+        await anyio.sleep(tick())
 
 
 def embedded() -> None:

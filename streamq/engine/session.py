@@ -64,6 +64,9 @@ class Session(NodeSession):
             self._services.writers.setdefault(self._writer, self._hang_up)
             self._catalog.receipts.expect(len(self._services.writers))
 
+    def note_ping(self) -> None:
+        self._commits.heard_from_client()
+
     # What the catalog asks of it.
 
     def deliver(self, read: Read) -> None:

@@ -60,6 +60,12 @@ class Commits(p.Message):
     commits: list[p.Commit]
 
 
+class Pings(p.Message):
+    """From clients that are waiting for something. Answered by `Applied`."""
+
+    calls: list[tuple[int, int]]  # a peer, and the id of its ping
+
+
 class Left(p.Message):
     peer: int
 
@@ -140,7 +146,7 @@ class Down(p.Message):
 class Applied(p.Message):
     """Stands for an empty `Reply` to each."""
 
-    calls: list[tuple[int, int]]  # a peer, and the id of its commit
+    calls: list[tuple[int, int]]  # a peer, and the id of its call
 
 
 class Size(p.Message):
@@ -198,8 +204,9 @@ class Probe(p.Call):
 
 
 FromStore = (
-    Join | Up | Commits | Left | Report | Damaged | Moved | Drain | Goodbye | Sync | Full | Probe | p.Reply | p.Failure
-)
+    Join | Up | Commits | Pings | Left | Report | Damaged | Moved | Drain | Goodbye | Sync | Full | Probe | p.Reply
+    | p.Failure
+)  # fmt: skip
 FromCatalog = (
     Joined | Farewell | Reset | Down | Applied | Size | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply
     | p.Failure
@@ -210,6 +217,11 @@ _BYTES_MAX = (1 << 32) - 1
 def interval_s(nodes: int) -> float:
     """How long news that is not urgent may wait for more. Up to 250 nodes then send 250 such messages a second."""
     return min(nodes / 250, 1.0)
+
+
+def tick_s(nodes: int, timeout_s: float) -> float:
+    """How often a node looks at its timers. Where news waits anyway, they need not be finer than that."""
+    return max(min(interval_s(nodes), timeout_s / 20, 0.2), 0.05)
 
 
 def from_store() -> p.Deframer[FromStore]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +81,23 @@ async def test_acknowledgements_wait_in_company_and_releases_for_the_next_reques
     monkeypatch.undo()
     await relay(4, p.Release(2))
     await eventually(lambda: combiner.writes[2:] == [[4]])
+
+
+async def test_pings_go_together_and_are_answered_by_the_catalog(shared):
+    written = []
+    combiner = Combiner(lambda data: written.append(list(m.from_store().feed(data))), b"")
+    combiner.ping(1, 7)
+    combiner.ping(2, 8)
+    await eventually(lambda: written == [[m.Pings([(1, 7), (2, 8)])]])
+    channel, catalog = (await shared.connect(shared.hosts[1]))._channel, shared.nodes[0].process
+    catalog.send_signal(signal.SIGSTOP)
+    try:
+        await eventually(lambda: Path(f"/proc/{catalog.pid}/stat").read_text().split()[2] == "T")
+        pinging = asyncio.ensure_future(shared.run(shared.hosts[1], channel.call(p.Ping(0))))
+        assert not (await asyncio.wait([pinging], timeout=0.1))[0]
+    finally:
+        catalog.send_signal(signal.SIGCONT)
+    await pinging
 
 
 async def test_one_bad_commit_fails_alone_and_the_others_are_read_and_freed(shared):

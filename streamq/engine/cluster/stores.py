@@ -41,6 +41,8 @@ class CatalogSession(Handler[p.Request], Protocol):
 
     def note_writer(self, commit: p.Commit) -> None: ...
 
+    def note_ping(self) -> None: ...
+
 
 # Of `send`, `hang_up`, and the number of the client's node.
 OpenSession = Callable[[Callable[[p.Message], None], Callable[[], None], int | None], CatalogSession]
@@ -217,6 +219,11 @@ class StoreLink(Conversation[m.FromStore]):
             self._relay(member, message.peer, message.request)
         elif isinstance(message, m.Commits):
             self._commit(member, message)
+        elif isinstance(message, m.Pings):
+            for peer, _ in message.calls:
+                if (client := self._clients.get(peer)) is not None:
+                    client.session.note_ping()
+            self.send(m.Applied(message.calls))
         elif isinstance(message, m.Left):
             if message.peer in self._clients:
                 self._clients.pop(message.peer).close()

@@ -69,8 +69,11 @@ class Relay(NodeSession):
                 self._node.forget([copy.id, *(blob.unit_id for blob in request.blobs if blob.nbytes)])
         elif self._orphaned and not isinstance(request, p.Release | p.GiveBack):
             return LATER
-        elif self._pool is not None and isinstance(request, p.Ping):  # it outlasts a link to the catalog
-            return None
+        elif isinstance(request, p.Ping):
+            if self._pool is not None:  # it outlasts a link to the catalog
+                return None
+            self._combiner.ping(self.peer, request.id)
+            return LATER
         elif isinstance(request, p.Get):
             self._vendors[request.id] = request.vendor
         elif isinstance(request, p.Consume):

@@ -110,7 +110,7 @@ class Store:
     def send(self, message: p.Message) -> None:
         self._catalog.link.send(message)
 
-    def tick(self) -> None:
+    def tick(self) -> float:
         self.node.tick(now := time.monotonic())
         if now >= self._report_at and not self._link.is_silent:  # or a long pause of the catalog would fill its socket
             combiner = self._link.combiner
@@ -119,6 +119,7 @@ class Store:
             combiner.send(self._report(), min(m.interval_s(combiner.nodes), every_s))
         if self._orders.draining:
             self._leave(now)
+        return m.tick_s(self._link.combiner.nodes, self._options.node_timeout_s)
 
     def close(self) -> None:
         self._link.close()

@@ -90,8 +90,8 @@ class Uplink:
             self._silent_watches += 1
             if self._silent_watches == 1:
                 answers_others = False
-            elif self._silent_watches == 2:
-                self.send(m.Probe(0))
+            elif self._silent_watches == 2:  # it leaves with the next report
+                self.combiner.send(m.Probe(0), self._options.node_timeout_s / _WATCHES_PER_TIMEOUT)
             elif self._silent_watches % (2 * _WATCHES_PER_TIMEOUT) == 0 and answers_others:
                 return
             elif self._silent_watches % _WATCHES_PER_TIMEOUT == 0:
