@@ -28,7 +28,7 @@ def joined(memory: memoryview, ranges: NDArray[np.int64]) -> bytes:
     starts, lengths = ranges.T
     if (nbytes := lengths.sum()) < _TINY_BYTES * len(ranges):
         places = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(nbytes)
-        return np.frombuffer(memory, np.uint8).take(places).tobytes()
+        return bytes(np.frombuffer(memory, np.uint8).take(places))
     return b"".join(map(memory.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist())))
 
 

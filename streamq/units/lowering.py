@@ -95,8 +95,9 @@ def pack_flat(value: Any) -> bytes | None:
         items = value.values()
     elif type(value) is not list:
         return None
-    if not _NUMBERS.issuperset(map(type, items)):
-        kinds = set(map(type, items))
+    types = list(map(type, items))
+    if types and not (types[0] in _NUMBERS and types.count(types[0]) == len(types)):  # quicker than a set of them
+        kinds = set(types)
         if not kinds <= PLAIN or sum(map(length_hint, items)) >= (LEAF_BYTES_MIN if bytes in kinds else GiB):
             return None
     try:

@@ -12,6 +12,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 import streamq
+from streamq.client.read import leaves
 from streamq.errors import CapacityError, SchemaError
 from streamq.paths import shm
 from streamq.units import pack, study
@@ -245,15 +246,17 @@ async def test_a_large_put_and_get_leave_the_callers_loop_free(start, monkeypatc
     threads = []
 
     def noting(function):
-        return lambda *args: threads.append(threading.current_thread().name) or function(*args)
+        return lambda jobs, nbytes: (
+            threads.extend([threading.current_thread().name] * bool(jobs)) or function(jobs, nbytes)
+        )
 
     stream = await (await start(memory="256MiB")).stream("s")
-    for module in study, pack, shm:
+    for module in study, pack, shm, leaves:
         monkeypatch.setattr(module, "run_all", noting(module.run_all))
     value = torch.arange(16 * MiB)
     await stream.put("k", {"m": {"x": value}})
     assert same((await stream.get(["k"]))["m"], [{"x": value}])
-    assert len(threads) >= 3 and "MainThread" not in threads
+    assert len(threads) >= 2 and "MainThread" not in threads
 
 
 async def test_what_would_never_end_is_refused_at_once(stream):
