@@ -264,7 +264,7 @@ class Catalog:
         """Begin `keep_last`. A replay of the journal keeps none, since their units may have been deleted from disk."""
         if stream.keep_last:
             stream.table.recent.limit = stream.keep_last
-        if stream.keep_last or stream.table.lingers:
+        if stream.keep_last or stream.table.recorders:
             self.retaining.add(stream.name)
 
     def _list_streams(self, _: int, request: p.ListStreams) -> list[str]:

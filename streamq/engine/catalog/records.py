@@ -68,7 +68,7 @@ class StreamImage(Record):
     keep_last: int | None = None
     dtypes: dict[str, str] = {}
     created: Tally = 0  # samples
-    lingers: bool = False  # as in `Configured`
+    recorders: Tally = 0  # as in `Configured`
 
 
 class UnitImage(msgspec.Struct, array_like=True, gc=False):
@@ -146,7 +146,7 @@ class Configured(Record):
     replicas: int | None = None
     keep_last: int | None = None
     dtypes: dict[str, str] = {}  # of `schema=`
-    lingers: bool = False  # it is being recorded, so what every task is done with stays until it is `Deleted`
+    recorders: Tally = 0  # while it has any, what every task is done with stays until it is `Deleted`
 
 
 class Put(Record):

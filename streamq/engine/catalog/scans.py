@@ -6,6 +6,7 @@ page's samples are lent until the reader has their plans, so its `Get`s find the
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from streamq.engine.catalog.samples.authors import Ticket
 from streamq.engine.catalog.samples.recent import STALLED_S, Tap
 from streamq.engine.catalog.samples.sample import Sample
 from streamq.engine.catalog.tasks.task import StreamState, Task
-from streamq.engine.slices import SLICE, Work, each, gather
+from streamq.engine.slices import SLICE, Work, each, gather, slices
 from streamq.errors import CapacityError, SampleNotFound, UsageError, name_some
 from streamq.protocol.messages import Found, Page, Scan
 from streamq.units.format import Kind
@@ -37,7 +38,7 @@ class _Walk:
 class Scans:
     def __init__(self, stream: StreamState, options_changed: Callable[[], None]) -> None:
         self._options_changed = options_changed
-        self._awaited_until: float | None = None  # a recorder that has gone without a word
+        self._awaited_since: float | None = None  # a recorder that has gone without a word
         self._stream = stream
         self._table = stream.table
         self._walks: dict[Ticket, _Walk] = {}
@@ -56,7 +57,8 @@ class Scans:
         nbytes = self._fill_page(walk, request)
         missed, queued = 0, len(walk.ahead)
         if (tap := walk.tap) is not None:
-            self._linger(table.lingers or table.journalled)
+            if table.journalled:
+                self._linger_for(max(table.recorders, len(table.recent.taps)))
             missed, queued, tap.missed, tap.asked_at = tap.missed, queued + len(tap.queue), 0, table.now
         fieldsets: dict[int, int] = {}
         found = [self._found(sample, fieldsets, request.standings) for sample in walk.page.values()]
@@ -92,23 +94,32 @@ class Scans:
             self._end(ticket, clean=False)
 
     def tick(self) -> Work[None]:
-        if self._table.lingers and not self._table.recent.taps:
-            if self._awaited_until is None:
-                self._awaited_until = self._table.now + STALLED_S
-            if self._table.now >= self._awaited_until:
-                yield from self.stop_lingering()
+        if self._table.awaits_recorder:
+            if self._awaited_since is None:
+                self._awaited_since = self._table.now
+            if self._table.now - self._awaited_since >= STALLED_S:
+                yield from self.stop_awaiting()
 
-    def stop_lingering(self) -> Work[None]:
+    def stop_awaiting(self) -> Work[None]:
+        """Samples linger only for the recorders that are here."""
+        table, taps = self._table, self._table.recent.taps
+        for some in slices((yield from self._lingering())):
+            if unwanted := [sample for sample in some if not (taps and sample in table.lent)]:
+                table.retire(unwanted)
+            yield len(some)
+        self._linger_for(len(taps))
+
+    def retire_lingering(self) -> Work[None]:
+        """Their keys are needed. The recorders that are here still get them."""
         yield from each((yield from self._lingering()), self._table.retire)
-        self._linger(False)
 
     def _lingering(self) -> Work[Iterator[Sample]]:
         table = self._table
-        return gather(table.samples.values() if table.lingers else (), lambda sample: sample.done == table.free_when)
+        return gather(table.samples.values() if table.recorders else (), lambda s: s.done == table.free_when)
 
-    def _linger(self, lingers: bool) -> None:
-        if lingers != self._table.lingers:
-            self._table.lingers = lingers
+    def _linger_for(self, recorders: int) -> None:
+        if recorders != self._table.recorders:
+            self._table.recorders = recorders
             self._options_changed()
 
     def _begin(self, walk: _Walk, request: Scan, fresh: bool) -> Work[None]:
@@ -169,9 +180,12 @@ class Scans:
     def _end(self, ticket: Ticket, *, clean: bool) -> None:
         """Its tap goes first, so that what it has not read lingers on."""
         if (walk := self._walks.pop(ticket)).tap is not None:
+            if clean and self._table.awaits_recorder:  # that wait goes on
+                self._linger_for(self._table.recorders - 1)
+            else:
+                self._awaited_since = -math.inf if clean else None
             self._table.recent.taps.remove(walk.tap)
             self._unlend(walk.tap.queue)
-            self._awaited_until = self._table.now if clean else None
         self._return_page(walk)
 
     def _unlend(self, samples: Iterable[Sample]) -> None:

@@ -131,7 +131,7 @@ class Stream:
     def check_keys(self, keys: Sequence[str], create: bool) -> None:
         """Raise if these keys cannot be written."""
         table = self.table
-        if late := table.freed.among(keys):
+        if late := table.finished_among(keys):
             raise SampleNotFound(
                 f"{name_some(late)} of stream {self.name!r} was freed, every task having acknowledged or dropped it, "
                 "so this write is too late: use a new key, or delete the key to reuse it within "
@@ -459,6 +459,7 @@ class Stream:
         yield from each(newer, lambda some: self._dismiss(some, "rewound"))
         for task in self.tasks.values():
             task.rewind()
+        yield from self.scans.retire_lingering()
         table.forget_freed(everything=True)  # the job will make those samples again
         self.openers = {other: min(seen, version) for other, seen in self.openers.items()}
 
@@ -477,7 +478,7 @@ class Stream:
     def end_attempts(self, old: Stream | None) -> Work[None]:
         """No rank outlives a restore. Nor does an attempt, though its writer may."""
         table, cut_off = self.table, set[Author | None]()
-        yield from self.scans.stop_lingering()
+        yield from self.scans.stop_awaiting()
         for task in self.tasks.values():
             task.ledger.standings.rewind()
         for some in slices(table.samples.values()):
@@ -566,16 +567,8 @@ class Stream:
 
     def _options(self) -> Configured:
         schema = self.table.schema
-        options = (
-            self.declared,
-            self.keep,
-            schema.loose,
-            self.replicas,
-            self.keep_last,
-            schema.dtypes,
-            self.table.lingers,
-        )
-        return Configured(self.name, list(self.tasks), *options)
+        options = self.declared, self.keep, schema.loose, self.replicas, self.keep_last, schema.dtypes
+        return Configured(self.name, list(self.tasks), *options, self.table.recorders)
 
     def add_task(self, name: str) -> Task:
         if name not in self.tasks:

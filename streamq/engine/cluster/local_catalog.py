@@ -51,7 +51,7 @@ class LocalCatalog:
         """With `shed`, stragglers and abandoned episodes are dropped first, which may be enough."""
         streams = self._catalog.streams
         tables = (streams[name].table for name in self._catalog.retaining)
-        if any(t.recent or (t.lingers and not t.recent.taps) for t in tables):  # those will be recorded, or give way
+        if any(t.recent or t.awaits_recorder for t in tables):  # those will be recorded, or give way
             return None
         if not any(task.starved() for task in self._catalog.seats.tasks()):
             return None

@@ -25,7 +25,7 @@ def inconsistency(stream: Stream, *, counted: bool = True) -> str | None:
     for sample in _all_samples(table):
         if (
             sample.done & ~tasks
-            or (sample.done == table.free_when and not (sample.gone or table.lingers))
+            or (sample.done == table.free_when and not (sample.gone or table.recorders))
             or len(sample.grown) % 2
             or not _has_chunks(sample)
         ):

@@ -96,7 +96,7 @@ class Replay:
             case r.Configured():
                 for name in record.tasks:
                     stream.add_task(name)
-                stream.table.lingers = record.lingers
+                stream.table.recorders = record.recorders
                 options = record.declared, record.keep, None, record.loose, record.replicas
                 stream.configure(Attach(0, stream.name, *options, keep_last=record.keep_last, schema=record.dtypes))
             case r.Advanced():
@@ -142,7 +142,7 @@ class Replay:
         table.schema.extend(image.columns)
         stream.keep_last, table.schema.dtypes = image.keep_last, image.dtypes
         table.version, table.newest_version = image.version, image.newest_version
-        table.claims.created, table.lingers = image.created, image.lingers
+        table.claims.created, table.recorders = image.created, image.recorders
         table.drops = DropLog(image.drops, image.drop_count)
         self._unloaded = [(stream.tasks[task.name].ledger, task) for task in image.tasks]
 

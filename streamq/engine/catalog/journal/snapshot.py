@@ -43,7 +43,7 @@ class Snapshot:
             keep_last=stream.keep_last,
             dtypes=table.schema.dtypes,
             created=table.claims.created,
-            lingers=table.lingers,
+            recorders=table.recorders,
         )
 
     def records(self, places: Sequence[Place | None]) -> Iterator[r.Record]:

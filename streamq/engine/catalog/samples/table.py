@@ -101,7 +101,7 @@ class Table:
         self.authors = Authors()
         self.claims = Claims(self.samples)
         self.free_when = -1  # the tasks that must be done with a sample; -1, which never is, while samples are kept
-        self.lingers = False  # and its recorders too, since a restart forgets the samples that are only lent
+        self.recorders = 0  # that it then lingers for, since a restart forgets the samples that are only lent
         self.closed = False
         self.failure: str | None = None
         self.written_at = 0.0
@@ -131,6 +131,15 @@ class Table:
     def ending(self) -> str:
         """How it was closed, for a message."""
         return "is finished" if self.failure is None else f"has failed ({self.failure})"
+
+    @property
+    def awaits_recorder(self) -> bool:
+        return len(self.recent.taps) < self.recorders
+
+    def finished_among(self, keys: Sequence[str]) -> list[str]:
+        """Those that every task is done with, whether they were freed lately or linger."""
+        lingering = filter(None, map(self.samples.get, keys)) if self.recorders else ()
+        return self.freed.among(keys) + [sample.key for sample in lingering if sample.done == self.free_when]
 
     def create(self, unit: Unit, commit: Commit, authors: Sequence[Author]) -> list[Sample]:
         """`write`, where each row is a new key with whole fields."""
@@ -323,7 +332,7 @@ class Table:
             raise SampleNotFound(f"stream {self.name!r} has no key {name_some(absent)}", absent) from None
 
     def mark_done(self, samples: Iterable[Sample], task_bit: int, deleted: bool = False) -> None:
-        free_when, freed, recent = -1 if self.lingers else self.free_when, self.freed.recent, self.recent
+        free_when, freed, recent = -1 if self.recorders else self.free_when, self.freed.recent, self.recent
         for sample in samples:
             if self._watchers:
                 self._preserve(sample)
@@ -387,7 +396,7 @@ class Table:
             del self.lent[sample]
             if sample.gone:
                 self._release(sample)
-            elif sample.done == self.free_when and self.recent.taps:
+            elif sample.done == self.free_when and self.recent.taps and not self.awaits_recorder:
                 self.retire([sample])
             if sample in self.sources:
                 self.return_sources(sample)
