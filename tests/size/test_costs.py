@@ -1,5 +1,6 @@
 """How the catalog's work grows. It is counted in lines of Python that are run, which a busy machine does not change."""
 
+import asyncio
 import sys
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from streamq.engine import slices
 from streamq.engine.catalog import catalog, inputs
 from streamq.engine.catalog.journal.replay import Replay
+from streamq.engine.cluster import replication
+from streamq.engine.cluster.roster import Roster
 from streamq.protocol import messages as p
 from tests.catalog.driver import CALL, STREAM
 from tests.catalog.model import image_of
@@ -75,3 +78,20 @@ def test_no_turn_grows_with_the_backlog(monkeypatch):
     monkeypatch.setattr(catalog, "_KEYS_AT_ONCE_MAX", 64)
     short, long = longest_turns(1024), longest_turns(4096)
     assert [name for name in long if long[name] > 1.5 * short[name]] == [], (short, long)
+
+
+async def test_a_lone_node_looks_through_its_single_copies_over_many_turns(monkeypatch):
+    monkeypatch.setattr(replication, "_REPAIRS_PER_TURN", 8)
+    job, turns = cases.Job(), 0
+    job.ask(p.Attach(CALL, STREAM, replicas=2))
+    for number in range(80):
+        job.put([number])
+    for unit in job.stream.table.units:
+        unit.nodes, unit.place = (0,), None
+    copies = replication.Replication(job.catalog, Roster(job.ask, 1.0))
+    repair = asyncio.ensure_future(copies.repair(job.stream))
+    while not repair.done():
+        turns += 1
+        await asyncio.sleep(0)
+    await repair
+    assert turns >= 10 and copies.short_of_replicas == 80

@@ -25,6 +25,7 @@ _SAVE_PATIENCE_S = 30.0  # for room
 _BRIEF_PATIENCE_S = 1.0
 _TARGETS_TRIED = 3
 _REPAIR_EVERY_S = 0.5
+_REPAIRS_PER_TURN = 2 * _GROUP_UNITS_MAX
 
 
 def unit_groups(units: Iterable[Unit], bytes_max: int = GROUP_BYTES_MAX) -> Iterator[list[Unit]]:
@@ -56,7 +57,7 @@ class Replication:
     def short_of_replicas(self) -> int:
         if self._all_replicated and not self._roster.changed:
             return 0
-        return sum(len(_single_copies(stream)) for stream in self._catalog.streams.values())
+        return sum(len(_single_copies(s.table.units)) for s in self._catalog.streams.values() if s.is_replicated)
 
     async def replicate(self, units: Sequence[Unit], patience_s: float) -> None:
         """Give held units that are on one node a second. With no other node they go without, until one joins."""
@@ -126,16 +127,21 @@ class Replication:
 
     async def repair(self, stream: Stream) -> None:
         """Make the second copies that it lacks, as far as there is room."""
-        for group in unit_groups(_single_copies(stream)):
-            group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self.moving]
-            with self.busy(group):
-                try:  # the node that was lost may have had the durable copy too
-                    await self.save([unit for unit in group if unit.place is not None], _BRIEF_PATIENCE_S)
-                    if group and self._targets(group[0].nodes):
-                        await self.replicate(group, _BRIEF_PATIENCE_S)
-                except StreamqError:
-                    self._roster.changed = True
-                    break
+        units = list(stream.table.units) if stream.is_replicated else []
+        try:
+            for first in range(0, len(units), _REPAIRS_PER_TURN):
+                for group in unit_groups(_single_copies(units[first : first + _REPAIRS_PER_TURN])):
+                    await self._repair_group(group)
+                await anyio.sleep(0)
+        except StreamqError:
+            self._roster.changed = True
+
+    async def _repair_group(self, group: list[Unit]) -> None:
+        group = [unit for unit in group if unit.live and len(unit.nodes) == 1 and unit not in self.moving]
+        with self.busy(group):  # the node that was lost may have had the durable copy too
+            await self.save([unit for unit in group if unit.place is not None], _BRIEF_PATIENCE_S)
+            if group and self._targets(group[0].nodes):
+                await self.replicate(group, _BRIEF_PATIENCE_S)
 
     async def _move(self, units: list[Unit], source: int, target: int) -> bool:
         moved = False
@@ -203,5 +209,5 @@ class Replication:
         return [member.number for member in others[:_TARGETS_TRIED]]
 
 
-def _single_copies(stream: Stream) -> list[Unit]:
-    return [unit for unit in stream.table.units if len(unit.nodes) == 1] if stream.is_replicated else []
+def _single_copies(units: Iterable[Unit]) -> list[Unit]:
+    return [unit for unit in units if len(unit.nodes) == 1]
