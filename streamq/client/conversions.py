@@ -11,6 +11,7 @@ import torch
 from streamq.client.arguments import check_name
 from streamq.errors import SchemaError
 from streamq.units.dtypes import dtype_name, dtype_named
+from streamq.units.leaves import check_dense
 
 
 def check_schema(schema: object) -> dict[str, str] | None:
@@ -38,6 +39,7 @@ def _tensor(value: Any, dtype: torch.dtype) -> torch.Tensor | None:
     if value is None or (isinstance(value, torch.Tensor) and value.dtype == dtype):
         return value
     if isinstance(value, torch.Tensor):
+        check_dense(value)
         host = value.detach().cpu()
         wide = host.to(torch.complex128) if host.is_complex() else host.double() if host.is_floating_point() else host
         _check_fit(wide.resolve_conj().resolve_neg().numpy(), dtype)

@@ -73,7 +73,7 @@ def _jobs(copies: Sequence[Copy], memory: memoryview, piece_bytes: int) -> list[
     if nbytes < _SHORT_BYTES_MAX * len(copies):
         ranges = np.array([(address_at(source.memory, offset, length), length) for source, offset, _, length in copies])
         return gathers(target, ranges, piece_bytes)
-    parts = [_bytes(source.memory, offset, length) for source, offset, _, length in copies]
+    parts = [_bytes(source.memory, offset, length) for source, offset, _, length in copies if length]
     return joins(parts, _bytes(memory, at, nbytes), piece_bytes)
 
 

@@ -19,7 +19,7 @@ from streamq.sizes import round_up
 from streamq.units.copying import address_at, move_all, plain_addresses
 from streamq.units.dtypes import dtype_name
 from streamq.units.format import ALIGN, MAGIC, VERSION, Column, Kind, head_of, layout_of
-from streamq.units.leaves import LEAF_BYTES_MIN
+from streamq.units.leaves import CHANGED, LEAF_BYTES_MIN
 from streamq.units.lowering import pack
 from streamq.units.pack import Draft
 from streamq.units.regions import apart_from
@@ -111,7 +111,7 @@ class BlockDraft(Draft):
         columns = values if self._form.first else [[value] for value in values]
         draft = Draft(self._form.rows, zip(names, columns, strict=True), codec)
         if draft.leaves or draft.layout.encoded != self.layout.encoded or draft.nbytes != self.nbytes:
-            raise SchemaError("a value was changed while it was being put")
+            raise SchemaError(CHANGED)
         draft.write(memory)
 
 

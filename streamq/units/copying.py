@@ -30,6 +30,7 @@ _BYTES_PER_THREAD_MIN = MiB
 _PIECE_BYTES_MIN = MiB
 _PIECES_PER_THREAD = 4  # so that a thread which starts late delays the others little
 _RANGES_PER_CALL = 1024  # the kernel's limit
+_ITEM_BYTES_MAX = 16
 # Letting go of the GIL for a short copy costs more than the copy: a busy thread may keep it for 5 ms.
 UNLOCKED_BYTES_MIN = 512 * KiB
 LOCKED_BYTES_MAX = 4 * MiB  # of several copies together
@@ -109,13 +110,18 @@ def plain_addresses(tensors: Sequence[torch.Tensor], sizes: list[int]) -> list[i
         addresses = list(map(_data_ptr, tensors))
     except RuntimeError:  # one has no memory of its own
         return None
-    if list(map(_nbytes, tensors)) != sizes:
-        return None
-    if 0 in addresses or any(map(_storage_offset, tensors)):
-        for tensor, address, nbytes in zip(tensors, addresses, sizes, strict=True):
-            if nbytes and address == tensor.storage_offset() * tensor.itemsize:  # its storage has been freed
-                return None
-    return addresses
+    return None if list(map(_nbytes, tensors)) != sizes or any_freed(tensors, addresses) else addresses
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """A view of a storage that has been freed points to just its offset. Reading it crashes, even in torch."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
+def any_freed(tensors: Sequence[torch.Tensor], addresses: list[int]) -> bool:
+    """At C speed, unless some address is that low."""
+    reach = _ITEM_BYTES_MAX * sum(map(_storage_offset, tensors))
+    return (min(addresses) <= reach if reach else 0 in addresses) and any(map(is_freed, tensors))
 
 
 def move_all(targets: Iterable[int], sources: list[int], sizes: list[int]) -> None:

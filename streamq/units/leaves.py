@@ -7,6 +7,7 @@ that holds them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from streamq.errors import SchemaError
 from streamq.sizes import KiB, MiB
-from streamq.units.copying import Job, OneThread, plain_address
+from streamq.units.copying import Job, OneThread, any_freed, is_freed, plain_address
 from streamq.units.dtypes import dtype_name
 
 LEAF_BYTES_MIN = 16 * KiB  # inside a value. Smaller ones cost less to encode with it
@@ -26,6 +27,7 @@ BYTES = "bytes"  # the dtype of a leaf that is a `bytes` object
 NARROWING_MAX = 8  # times
 LEAF_ALIGN = 16
 PIECE_BYTES = 2 * MiB  # for one thread at a time. Digests depend on it
+CHANGED = "a value was changed while it was being put: leave it alone until the put returns"
 
 WIDE_NAMES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")
 WIDTHS = {name: np.dtype(name).itemsize for name in (*WIDE_NAMES, "uint8", "int8")}
@@ -48,8 +50,15 @@ def check_dense(tensor: torch.Tensor) -> None:
     composite = wrapper and (tensor.is_cpu or hasattr(tensor, "__tensor_flatten__"))  # as a DTensor is
     if tensor.is_nested or tensor.layout != torch.strided or tensor.is_meta or composite:
         raise SchemaError("only dense tensors are supported, not sparse, nested, meta or distributed ones")
-    if not wrapper and tensor.numel() and not tensor.untyped_storage().nbytes():
+    if not wrapper and is_freed(tensor):
         raise SchemaError("its tensor's storage has been freed, as a sharded model's is between uses: gather it first")
+
+
+def check_readable(tensors: Sequence[torch.Tensor]) -> None:
+    """Refuses freed ones, at C speed. Call it just before they are read, since a put may have waited for long."""
+    if any_freed(tensors, list(map(torch.Tensor.data_ptr, tensors))):
+        for tensor in tensors:
+            check_dense(tensor)
 
 
 def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -93,7 +102,9 @@ class Leaf:
     def is_scattered(self) -> bool:
         """Whether it must be copied before it can be read. An expanded tensor may then take any amount of memory."""
         source = self.source
-        return not (source.is_contiguous() if isinstance(source, torch.Tensor) else source.flags.c_contiguous)
+        if isinstance(source, torch.Tensor):
+            return not source.is_contiguous() or source.is_conj() or source.is_neg()
+        return not source.flags.c_contiguous
 
     @property
     def stored_bytes(self) -> int:
@@ -106,7 +117,16 @@ class Leaf:
             self.address = self.source.ctypes.data
         elif address := plain_address(self.source, self.nbytes):
             self.address = address
+        elif self.source.nbytes != self.nbytes:
+            raise SchemaError(CHANGED)
         else:
+            check_dense(self.source)
             with OneThread():
                 self.source = tensor_bytes(self.source)
             self.address = self.source.data_ptr()
+
+    def relocate(self) -> None:
+        """Holding a tensor does not keep its memory: `share_memory_`, `set_` and `resize_` move or free it."""
+        source = self.source
+        if isinstance(source, torch.Tensor) and (source.data_ptr() != self.address or source.nbytes != self.nbytes):
+            self.locate()

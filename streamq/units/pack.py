@@ -15,7 +15,7 @@ from streamq.sizes import round_up
 from streamq.units.copying import Job, address_at, joins, memory_at, moves, piece_for, plain_address, run_all
 from streamq.units.dtypes import dtype_named
 from streamq.units.format import ALIGN, BLOB, MAGIC, VERSION, Blueprint, Column, Kind, head_of, layout_of
-from streamq.units.leaves import LEAF_ALIGN, Entry, Leaf, casts
+from streamq.units.leaves import CHANGED, LEAF_ALIGN, Entry, Leaf, casts, check_readable
 from streamq.units.lowering import pack
 from streamq.units.regions import Region, refusal, regions_of
 from streamq.units.study import Hashing, Study
@@ -25,7 +25,6 @@ _BLOB_LAYOUT = layout_of((Column(BLOB, Kind.INDEX), Column(BLOB, Kind.LEAVES))).
 _BLOB_HEAD = head_of(_BLOB_LAYOUT, columns=2, rows=1)
 _BLOB_INDEX = round_up(_BLOB_HEAD.size, ALIGN)
 _NO_DIGEST = bytes(16)
-_CHANGED = "a value was changed while it was being put: leave it alone until the put returns"
 
 
 class BlobDraft:
@@ -44,7 +43,7 @@ class BlobDraft:
     def write_head(self, memory: memoryview, at: int, digest: bytes) -> None:
         """It is known by the bytes that were stored, so that no other sample can ever get wrong ones."""
         if self.leaf.digest not in (b"", digest):
-            raise SchemaError(_CHANGED)
+            raise SchemaError(CHANGED)
         self.reference.digest = self._entry.digest = digest
         table = _BLOB_INDEX, self._index_end, self.start, self._end
         _BLOB_HEAD.pack_into(memory, at, MAGIC, VERSION, 2, 1, len(_BLOB_LAYOUT), self.nbytes, _BLOB_LAYOUT, *table)
@@ -151,6 +150,14 @@ class Draft:
         """Readers take leaves into host memory."""
         return not any(leaf.card for leaf in self.leaves)
 
+    @property
+    def source_bytes(self) -> int:
+        """How much `write` reads, which is more than it writes where integers are narrowed."""
+        if not self.leaves:
+            return self.head_bytes
+        brought = [blob.leaf for blob in self.blobs.values() if blob.nbytes]
+        return self.head_bytes + self.saved_bytes + sum([leaf.nbytes - leaf.stored_bytes for leaf in brought])
+
     def tail(self) -> list[tuple[int, int, Sequence[torch.Tensor]]]:
         """The tensors that are on the card, which come last, in runs with their ranges counted from `head_bytes`."""
         runs: list[tuple[int, int, Any]] = []
@@ -172,6 +179,7 @@ class Draft:
         base, at, brought = address_at(memory, 0, self.head_bytes), 0, []
         for blob in self.blobs.values():
             if blob.nbytes:
+                blob.leaf.relocate()
                 brought.append((blob, at, Hashing(blob.leaf, base + at + blob.start)))
                 at += blob.nbytes
         jobs, piece_bytes = [job for *_, hashing in brought for job in hashing.jobs], piece_for(self.head_bytes)
@@ -179,13 +187,13 @@ class Draft:
             if (region.tensors or region.leaves) and region.card is None and start < end:
                 try:
                     jobs += _copies(region, memory[at + start : at + end], base + at + start, piece_bytes)
-                except (RuntimeError, TypeError) as error:
+                except (SchemaError, RuntimeError, TypeError) as error:
                     raise refusal(region.column.name, error) from error
         run_all(jobs, self.head_bytes + self.saved_bytes)
         for blob, start, hashing in brought:
             blob.write_head(memory, start, hashing.digest())
         if brought and len({blob.reference.digest for blob in self.blobs.values()}) < len(self.blobs):
-            raise SchemaError(_CHANGED)
+            raise SchemaError(CHANGED)
         self.blueprint.write_head(memory[at:])
         for region, (start, end) in zip(self.regions, self.blueprint.regions, strict=True):
             if region.data or region.entries:
@@ -197,10 +205,12 @@ def _copies(region: Region, memory: memoryview, address: int, piece_bytes: int) 
     if len(region.tensors) == 1 and (source := plain_address(region.tensors[0], len(memory))):
         return moves(address, source, len(memory), piece_bytes)
     if region.tensors:
+        check_readable(region.tensors)
         out = torch.frombuffer(memory, dtype=dtype_named(region.column.dtype))
         return [partial(_refusing, region.column.name, job) for job in joins(region.tensors, out, piece_bytes)]
     jobs = []
     for offset, leaf in region.leaves:
+        leaf.relocate()
         if leaf.narrow:
             target = memory[offset : offset + leaf.stored_bytes]
             jobs += casts(target, leaf.narrow, memory_at(leaf.address, leaf.nbytes), leaf.dtype)

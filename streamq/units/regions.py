@@ -14,7 +14,7 @@ from streamq.errors import SchemaError
 from streamq.units.copying import OneThread
 from streamq.units.dtypes import dtype_name
 from streamq.units.format import ARRAYS, Column, Kind
-from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, WIDE, Entry, Leaf
+from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, WIDE, Entry, Leaf, check_readable
 from streamq.units.values import NIL, ValueCodec, check_dense
 
 _dtype, _ndim, _nbytes, _is_cpu = map(attrgetter, ("dtype", "ndim", "nbytes", "is_cpu"))
@@ -71,10 +71,8 @@ def _tensor_regions(name: str, rows: Sequence[Any], tensors: Sequence[torch.Tens
     if 0 in ranks and len(ranks) > 1:
         raise SchemaError("its rows mix 0-d tensors with tensors of higher rank")
     card = _card_of(tensors)
-    # A view of a storage that has been freed points to just its offset.
-    if min(map(torch.Tensor.data_ptr, tensors)) <= max(map(torch.Tensor.storage_offset, tensors)) * tensors[0].itemsize:
-        for tensor in tensors:
-            check_dense(tensor)
+    if card is not None or max(ranks) > 1:  # the others are not read before `Draft.write`, which checks them
+        check_readable(tensors)
     column = Column(name, Kind.SCALAR if 0 in ranks else Kind.RAGGED, dtype_name(dtypes.pop()))
     whole = len(tensors) == len(rows)
     sizes = list(map(_nbytes, rows)) if whole else [0 if row is None else row.nbytes for row in rows]

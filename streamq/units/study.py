@@ -19,6 +19,7 @@ from streamq.units.copying import Job, memory_at, move_unlocked, run_all
 from streamq.units.leaves import BLOB_BYTES_MIN, NARROW_BYTES_MIN, PIECE_BYTES, WIDE_NAMES, WIDTHS, Leaf, stored_bytes
 
 _NARROW = [(name, np.iinfo(name)) for name in ("uint8", "int8", "int16", "int32")]
+_LOOKED_AT_ONCE_MAX = 256  # leaves. A look at more takes milliseconds, so it is left to `run`
 _PROBED_ITEMS = 251
 _GLIMPSED_WORDS = 61  # a prime, so that they do not all fall in one column
 
@@ -97,7 +98,7 @@ class Study:
         self._blocks: dict[Any, list[Leaf]] = {}  # leaves that are the very same memory
         self._ranged: list[list[Leaf]] = []
         self._repeated: list[list[Leaf]] = []
-        if any(leaf.is_scattered for leaf in self._leaves):
+        if len(self._leaves) > _LOOKED_AT_ONCE_MAX or any(leaf.is_scattered for leaf in self._leaves):
             self.nbytes = sum(leaf.nbytes for leaf in self._leaves)  # that `run` will go through
         else:
             self._look()

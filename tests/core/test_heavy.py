@@ -15,6 +15,7 @@ import streamq
 from streamq.client.read import leaves
 from streamq.errors import CapacityError, SchemaError
 from streamq.paths import shm
+from streamq.paths.driver import Source
 from streamq.units import pack, study
 from streamq.units.format import layout_of
 
@@ -339,3 +340,52 @@ async def test_an_integer_that_does_not_fit_the_guessed_type_comes_back_exact(st
     await asyncio.gather(*(stream.put(f"k{i}", {"v": value}) for i, value in enumerate(values)))
     assert not stream._coalescer._guessing
     assert same(list((await stream.get(["k0", "k1", "k2"]))["v"]), values)
+
+
+@pytest.mark.parametrize(("dtype", "items"), [(torch.float32, 300_000), (torch.int64, 20_000), (torch.float32, 1000)])
+async def test_a_tensor_may_be_moved_while_its_put_waits_and_is_refused_if_it_is_freed(
+    stream, monkeypatch, dtype, items
+):
+    wanted, place = torch.arange(items, dtype=dtype), stream._coalescer._place
+
+    async def put(change):
+        value = wanted.add_(1).clone()  # one that the engine has would not be read
+        monkeypatch.setattr(stream._coalescer, "_place", lambda *args: (change(value), place(*args)))
+        await stream.put_many(["a", "b"], {"x": [wanted[:3], value]})
+
+    def move(value):
+        old.append(value.data)
+        value.data = value.clone()
+        old[-1].fill_(7)  # as the next owner of that memory would
+
+    old = []
+    with pytest.raises(SchemaError, match="storage has been freed"):
+        await put(lambda value: value.untyped_storage().resize_(0))
+    await put(move)
+    assert same((await stream.get(["b"]))["x"][0], wanted)
+    if items > 1000:
+        with pytest.raises(SchemaError, match="was changed"):
+            await put(lambda value: value.set_(torch.ones(3, dtype=dtype)))
+
+
+async def test_a_large_put_that_is_stored_narrow_or_has_many_leaves_leaves_the_loop_free(stream, monkeypatch):
+    threads = []
+
+    def note(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: threads.append(threading.current_thread()) or function(*args))
+
+    mask = torch.ones(7 * MiB, dtype=torch.int64)
+    note(pack.Draft, "write")
+    await stream.put("k", {"mask": mask})
+    monkeypatch.undo()
+    note(study, "_guess")
+    await stream.put_many(map(str, range(512)), {"mask": mask.view(512, -1)})
+    assert len(threads) == 513 and threading.main_thread() not in threads
+
+
+def test_an_empty_copy_may_lie_among_long_ones():
+    source, target = Source("dram", memoryview(bytearray(b"x" * MiB))), bytearray(8 * MiB)
+    half = MiB // 2
+    shm.gather([(source, 0, at, n) for at in range(0, len(target), half) for n in (0, half)], memoryview(target))
+    assert target == b"x" * len(target)

@@ -220,3 +220,17 @@ async def test_a_tensor_whose_storage_was_freed_is_refused(stream, wrap, offset)
         await stream.put_many(map(str, range(1000)), {"x": freed})
     with pytest.raises(streamq.SchemaError, match="storage has been freed"):
         await stream.put_many(["a", "b"], {"x": [wrap(torch.ones(3)), wrap(freed)]})
+
+
+async def test_a_freed_tensor_is_refused_before_it_is_merged_converted_or_flattened(client, stream):
+    freed = torch.ones(10, 10)
+    ranks = freed.T, freed[1], freed[1, 1]
+    freed.untyped_storage().resize_(0)
+    typed = await client.stream("freed", schema={"x": torch.float64})
+    for call in stream.append, typed.put:
+        with pytest.raises(streamq.SchemaError, match="storage has been freed"):
+            await call("k", {"x": freed})
+    for row in ranks:
+        with pytest.raises(streamq.SchemaError, match="storage has been freed"):
+            await stream.put_many(["a", "b"], {"x": [row, row]})
+    await client.delete_stream("freed")

@@ -281,7 +281,7 @@ class Coalescer:
             return True
         if draft.nbytes <= _CARRIED_BYTES_MAX or not self._channel.link.attached:
             return draft.nbytes > _CARRIED_BYTES_MAX
-        return draft.nbytes > (ON_LOOP_BYTES_MAX if self.idle else _AMONG_OTHERS_BYTES_MAX)
+        return draft.source_bytes > ON_LOOP_BYTES_MAX or (draft.nbytes > _AMONG_OTHERS_BYTES_MAX and not self.idle)
 
     def _still_wanted(self, writes: list[Write]) -> list[Write]:
         """Leave out those that were cancelled or timed out: their tensors must not be read."""

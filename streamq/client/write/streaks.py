@@ -19,6 +19,7 @@ import torch
 from streamq.client.batch.chunks import join
 from streamq.protocol import messages as p
 from streamq.sizes import KiB
+from streamq.units.copying import is_freed
 
 ROWS_MAX = 16  # that a streak has in the engine, before they are merged
 _ROWS_MIN = 8  # that are worth merging as it ends
@@ -40,7 +41,8 @@ class _Streak:
 def _nbytes(value: Any) -> float:
     """About what a chunk takes; or infinity, if it is empty or no copy of it is kept."""
     if type(value) is torch.Tensor:
-        nbytes = value.nbytes if value.is_cpu and value.layout is torch.strided and not value.is_quantized else 0
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.is_quantized
+        nbytes = value.nbytes if is_plain and not is_freed(value) else 0
     elif type(value) is np.ndarray:
         nbytes = value.nbytes if value.dtype.kind in "biufc" and value.dtype.isnative else 0
     elif type(value) in (list, tuple):
