@@ -15,7 +15,7 @@ from streamq.client.read.collector import CollectorPaused
 from streamq.client.write.capture import capture
 from streamq.devices import cards_in_use
 from streamq.paths import d2h
-from streamq.units.values import ValueCodec
+from streamq.units.values import ValueCodec, check_dense
 
 __all__ = [
     "CODEC", "CollectorPaused", "Contents", "as_columns", "captured", "cards_in_use", "check_integer", "check_names",
@@ -35,6 +35,8 @@ def host_copy(value: Any) -> Any:
         if cards_in_use():
             capture({"value": value}, CODEC, pack=False)  # for its checks
         return CODEC.decode(CODEC.encode(value))
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
+        check_dense(value)
     copy = value.detach().to("cpu", copy=True)
     if not value.is_cpu:
         d2h.confirm(value.device)

@@ -338,7 +338,7 @@ async def test_an_integer_that_does_not_fit_the_guessed_type_comes_back_exact(st
     values = [experts(0), experts(1, tokens), experts(2)]
     values[1][tokens // 2, 5, 3] = outlier
     await asyncio.gather(*(stream.put(f"k{i}", {"v": value}) for i, value in enumerate(values)))
-    assert not stream._coalescer._guessing
+    assert not stream._coalescer._blobs.guessing
     assert same(list((await stream.get(["k0", "k1", "k2"]))["v"]), values)
 
 

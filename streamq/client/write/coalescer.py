@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -20,6 +20,7 @@ from streamq.client.connection.channel import NotApplied
 from streamq.client.connection.link import Hold
 from streamq.client.connection.stream_channel import StreamChannel
 from streamq.client.connection.waiting import ANSWER_PATIENCE_S, outlast
+from streamq.client.write.blobs import SentBlobs
 from streamq.client.write.capture import Captured, too_large
 from streamq.client.write.packer import Packer
 from streamq.client.write.permit import current_permit
@@ -42,7 +43,6 @@ _CARRIED_BYTES_MAX = 320 * KiB  # over TCP, a unit this small goes inside its co
 _COMMITS_IN_FLIGHT_MAX = 2
 _WITH_LEAVES_BYTES_MAX = 128 * MiB  # of coalesced writes, whose blobs are freed one by one
 _AMONG_OTHERS_BYTES_MAX = 2 * UNIT_BYTES_MAX  # of one unit among the many that a turn of the loop may write
-_DIGESTS_REMEMBERED = 4096
 _RECHECK_S = 0.01
 _future, _keys, _tags, _versions, _values, _edit, _permit = map(
     attrgetter, ("future", "keys", "tags", "versions", "values", "edit", "permit")
@@ -116,8 +116,7 @@ class Coalescer:
         self._leaf_bytes_max = min(_WITH_LEAVES_BYTES_MAX, channel.link.welcome.budget_bytes // 16)
         self._queue: list[Write] = []
         self._behind: deque[list[Write]] | None = None  # a unit whose leaves a thread is studying, in their order
-        self._sent: dict[int, bytes | None] = {}  # its latest blobs, which its node may still have: see `Draft.arrange`
-        self._guessing = True  # the types of integers, until a guess is wrong
+        self._blobs = SentBlobs()
         self._latest: dict[str, Write] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
         self._scheduled = False
@@ -218,8 +217,7 @@ class Coalescer:
 
     def _study(self, writes: list[Write], draft: Draft) -> None:
         """Find the digests and the narrowest types of its leaves."""
-        shareable = not any(write.in_place or write.edit for write in writes)
-        study = draft.study(self._sent if shareable else None, self._guessing)
+        study = self._blobs.study(draft, shareable=not any(write.in_place or write.edit for write in writes))
         if study.nbytes <= UNIT_BYTES_MAX:
             study.run()
             self._arrange(writes, draft)
@@ -248,25 +246,8 @@ class Coalescer:
             write.packing = studying
 
     def _arrange(self, writes: list[Write], draft: Draft) -> None:
-        """If the engine lacks a blob that is taken for known, it says so, and the writes start again."""
-        draft.arrange(self._sent, {digest for write in writes for digest in write.lacking})
-        self._remember(draft, written=False)
+        self._blobs.arrange(draft, {digest for write in writes for digest in write.lacking})
         self._place(writes, draft)
-
-    def _remember(self, draft: Draft, *, written: bool) -> None:
-        sent = self._sent
-        for blob in draft.blobs.values():
-            assert blob.leaf.glimpse is not None
-            sent.pop(blob.leaf.glimpse, None)
-            sent[blob.leaf.glimpse] = blob.reference.digest if written else blob.leaf.digest or None
-        for glimpse in list(islice(sent, max(0, len(sent) - _DIGESTS_REMEMBERED))):
-            del sent[glimpse]
-
-    def _add_blobs(self, commit: p.Commit, draft: Draft) -> None:
-        """Once the draft is written."""
-        commit.blobs = [p.Blob(b.reference.digest, b.nbytes, b.leaf.nbytes, b.users) for b in draft.blobs.values()]
-        commit.saved_bytes = draft.saved_bytes
-        self._remember(draft, written=True)
 
     def _place(self, writes: list[Write], draft: Draft) -> None:
         slow = self._reserving or writes[0].in_place or self._needs_thread(draft)
@@ -364,7 +345,7 @@ class Coalescer:
             stream_id=self._channel.opened.id,
         )
         if draft.leaves and not threaded:
-            self._add_blobs(commit, draft)
+            self._blobs.describe(draft, commit)
         if any(map(_permit, writes)):
             commit.permits = [write.permit for write in writes for _ in write.keys]
         if first.in_place:
@@ -395,7 +376,7 @@ class Coalescer:
                     raise channel.failure or NotApplied("the engine restarted")
                 future.result()
                 if draft.leaves:
-                    self._add_blobs(commit, draft)
+                    self._blobs.describe(draft, commit)
                 channel.request((commit, partial(self._committed, writes)))
                 hold.farewell = None
             except Exception as error:  # noqa: BLE001 - as in `_start`
@@ -432,15 +413,13 @@ class Coalescer:
         self._schedule()
 
     def _failed(self, writes: list[Write], error: Exception, again: bool = False) -> None:
-        if isinstance(error, Misjudged):
-            self._guessing, self._sent = False, {glimpse: digest for glimpse, digest in self._sent.items() if digest}
-            for write in writes:
-                write.sent = None
-            self._start(writes)
-            return
-        if isinstance(error, BlobsMissing):
-            brought = [blob.digest for blob in writes[0].sent.blobs or () if blob.nbytes] if writes[0].sent else []
-            lacking = (*map(bytes.fromhex, error.keys), *brought)  # those have gone with the commit
+        if isinstance(error, BlobsMissing | Misjudged):
+            lacking = writes[0].lacking
+            if isinstance(error, Misjudged):
+                self._blobs.stop_guessing()
+            else:  # those that it brought have gone with the commit
+                brought = [blob.digest for blob in writes[0].sent.blobs if blob.nbytes] if writes[0].sent else []
+                lacking = (*map(bytes.fromhex, error.keys), *brought)
             for write in writes:
                 write.sent, write.lacking = None, lacking
             self._start(writes)
