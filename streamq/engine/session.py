@@ -9,7 +9,7 @@ from typing import Any
 
 from streamq.engine.catalog.effects import Read
 from streamq.engine.catalog.inputs import Fence, Reopen, Spoil, Write
-from streamq.engine.cluster.grants import address
+from streamq.engine.cluster.grants import address, short_cut
 from streamq.engine.commits import Commits
 from streamq.engine.node.outbox import LocalRead
 from streamq.engine.node.session import LATER, NODE_HANDLERS, NodeSession
@@ -37,6 +37,7 @@ class Session(NodeSession):
         self._number = node
         self._commits = Commits(services, self.peer, send)
         self._writer: str | None = None
+        self._inboxes: dict[int, p.Inbox | None] = {}  # of the latest get, by its id
         self._heard_alarms = services.alarms
         services.dispatcher.peers[self.peer] = self
 
@@ -75,7 +76,9 @@ class Session(NodeSession):
         if intact and self._number == CATALOG_NODE and all(map(self._node.inventory.by_id.__contains__, ids)):
             self.outbox.deliver(read.plan, self.copies_for_reader(ids))
         elif intact and all(unit.nodes for unit in read.units):
-            self.outbox.deliver(*self._address(read), self._roster.reads.take(read.units))
+            (plan, copies), inbox = self._address(read), self._inboxes.get(read.plan.id)
+            if not (inbox and short_cut(read, plan, inbox, self._roster)):
+                self.outbox.deliver(plan, copies, self._roster.reads.take(read.units))
         else:
             find = partial(self._address_once_arrived, read)
             self.outbox.deliver_later(read.plan.id, find, self._roster.reads.take(read.units))
@@ -136,6 +139,7 @@ class Session(NodeSession):
         if self.is_consumer() or not request.id or request.id in self.outbox.reads:
             raise ProtocolError(f"request {request.id} may be in use on this connection")
         self.outbox.vendor = request.vendor if isinstance(request, p.Get) else None
+        self._inboxes = {request.id: request.inbox} if isinstance(request, p.Get) else {}
         self._submit(request)
         self.outbox.vendor = None
         return LATER
@@ -143,7 +147,7 @@ class Session(NodeSession):
     def _consume(self, request: p.Consume) -> object:
         if self.is_consumer() or self.outbox.reads:
             raise ProtocolError("a consumer needs a connection of its own")
-        self.outbox.vendor, request.node = request.vendor, self._number
+        self.outbox.vendor, request.node, self._inboxes = request.vendor, self._number, {}
         return self._submit(request)
 
     def _withdraw(self, request: p.Withdraw) -> None:

@@ -1,4 +1,4 @@
-"""The reader's and the writer's end of bulk connections. All but `begin` and `poll` may block."""
+"""The reader's and the writer's end of bulk connections. All but `begin`, `send_at_once` and `poll` may block."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -69,7 +69,7 @@ class BulkConnection:
             self._in_time(answer is not None)
         return answer
 
-    def poll(self, kind: type[A], flags: int) -> A | f.Busy | None:
+    def poll(self, kind: type[A] | tuple[type[A], ...], flags: int) -> A | f.Busy | None:
         """None if no whole answer has come."""
         if (frame := self.records.receive_frame(1 << 32, flags)) is None:
             return None
@@ -77,7 +77,7 @@ class BulkConnection:
             answer = f.decode_answer(frame)
         except (msgspec.DecodeError, RecursionError, ValueError) as error:
             raise ProtocolError(f"malformed bulk frame: {error}") from None
-        if isinstance(answer, (kind, f.Busy)):
+        if isinstance(answer, kind) or isinstance(answer, f.Busy):  # noqa: SIM101 - `kind` may be a tuple
             return answer
         if isinstance(answer, f.Damage):
             raise Garbled
@@ -114,6 +114,11 @@ class OpenGrant:
     _connection: BulkConnection
     opened: f.Opened
     _open: bool = True
+
+    @classmethod
+    def delivered(cls, bulk: BulkPool, network: p.Network, holder: p.Holder, opened: f.Opened) -> OpenGrant:
+        """It came with all its bytes, so it has no connection and is closed already."""
+        return cls(bulk, network, holder, cast(BulkConnection, None), opened, False)
 
     def pull(self, ranges: Ranges, *, asked: bool = False) -> None:
         """Fill each view from an offset of an excerpt's unit. What is damaged on the way is fetched again."""
@@ -201,10 +206,16 @@ class BulkPool:
 
     def begin(self, network: p.Network, holder: p.Holder) -> BulkConnection | None:
         """Ask for an `Opened` on an idle connection, if there is one that works."""
-        if len(holder.grant) > _AT_ONCE_BYTES_MAX or (connection := self._take(_address(network, holder))) is None:
+        if len(holder.grant) > _AT_ONCE_BYTES_MAX:
+            return None
+        return self.send_at_once(address_of(network, holder), f.Open(holder.grant, holder.seal, self._fabric))
+
+    def send_at_once(self, address: Address, request: p.Message) -> BulkConnection | None:
+        """Send a short request on an idle connection, which is then the caller's."""
+        if (connection := self._take(address)) is None:
             return None
         try:
-            connection.send(f.Open(holder.grant, holder.seal, self._fabric))
+            connection.send(request)
         except OSError:
             f.hang_up(connection.socket)
             return None
@@ -255,7 +266,7 @@ class BulkPool:
         self, network: p.Network, holder: p.Holder, request: p.Message, payload: Sequence[memoryview], kind: type[A]
     ) -> tuple[BulkConnection, A]:
         """A connection from the pool may have been closed while it lay there, and any may be damaged: try another."""
-        address, tries = _address(network, holder), 0
+        address, tries = address_of(network, holder), 0
         while True:
             connection = pooled = self._take(address)
             try:
@@ -276,7 +287,7 @@ class BulkPool:
                     request.inline = False
 
 
-def _address(network: p.Network, holder: p.Holder) -> Address:
+def address_of(network: p.Network, holder: p.Holder) -> Address:
     return holder.host or network.catalog_host, holder.port
 
 

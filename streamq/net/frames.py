@@ -1,4 +1,4 @@
-"""What a bulk connection says, in records, after its handshake: Open, any number of Pulls, and Done; or Push.
+"""What a bulk connection says, in records, after its handshake: Open, any number of Pulls, and Done; Push; or Listen.
 
 Frames are as in the control protocol, and payload follows some of them.
 """
@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from streamq.net.records import EMPTY, LENGTH, RECORD_BYTES_MAX
-from streamq.protocol.messages import Count, Fabric, Failure, Message, Positive
+from streamq.protocol.messages import Count, Fabric, Failure, Message, Plan, Positive
 
 # Less than this comes with the heads, which costs the reader a copy, and saves it a round trip and a thread.
 INLINE_BYTES_MAX = 1280 * 1024
@@ -65,6 +65,12 @@ class Push(Message):
     nbytes: Positive
 
 
+class Listen(Message):
+    """Answered with `Ready`, and from then on with a `Delivery` whenever the catalog names this inbox."""
+
+    inbox: Annotated[bytes, msgspec.Meta(max_length=64)]
+
+
 class Head(msgspec.Struct, array_like=True, gc=False):
     """An excerpt: its columns' part of the unit's table, and where among the cells its inline bytes are."""
 
@@ -93,13 +99,10 @@ class Opened(Message):
     lent: Lent | None = None
     cells: memoryview = msgspec.field(default_factory=lambda: EMPTY)  # decoded as a view of the frame
 
-    def framed_with(self, cells: list[memoryview]) -> list[memoryview]:
-        """The frame that it would be with these, which are copied only if all fits in one record."""
-        front, nbytes = msgspec.msgpack.encode(self)[:-2], sum(map(len, cells))
-        front = LENGTH.pack(len(front) + _BINARY.size + nbytes) + front + _BINARY.pack(0xC6, nbytes)
-        if len(front) + nbytes <= RECORD_BYTES_MAX:
-            return [memoryview(b"".join([front, *cells]))]
-        return [memoryview(front), *cells]
+
+class Delivery(Message):
+    plan: Plan
+    opened: Opened | None  # None if the rows are not all in DRAM, or are too many
 
 
 class Busy(Message):
@@ -114,11 +117,20 @@ class Damage(Message):
     """A record was damaged on its way to the holder, which hangs up."""
 
 
-Request = Open | Pull | Done | Push
-Answer = Opened | Busy | Ready | Damage | Failure
+Request = Open | Pull | Done | Push | Listen
+Answer = Opened | Delivery | Busy | Ready | Damage | Failure
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_answer = msgspec.msgpack.Decoder(Answer).decode
 decode_grant = msgspec.msgpack.Decoder(Grant).decode
+
+
+def frame_with(message: Opened | Delivery, cells: list[memoryview]) -> list[memoryview]:
+    """The frame of a message that ends with empty cells, if it had these. They are copied only if all fits a record."""
+    front, nbytes = msgspec.msgpack.encode(message)[:-2], sum(map(len, cells))
+    front = LENGTH.pack(len(front) + _BINARY.size + nbytes) + front + _BINARY.pack(0xC6, nbytes)
+    if len(front) + nbytes <= RECORD_BYTES_MAX:
+        return [memoryview(b"".join([front, *cells]))]
+    return [memoryview(front), *cells]
 
 
 def configure(sock: socket.socket, patience_s: float, keepalive_s: float) -> None:

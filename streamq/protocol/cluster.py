@@ -155,6 +155,13 @@ class Size(p.Message):
     nodes: int
 
 
+class Deliver(p.Message):
+    """Send this plan and its bytes to the reader with that inbox. Nothing pins them, so it must be done at once."""
+
+    inbox: bytes
+    plan: p.Plan
+
+
 class Forget(p.Message):
     units: list[int]
 
@@ -208,8 +215,8 @@ FromStore = (
     | p.Failure
 )  # fmt: skip
 FromCatalog = (
-    Joined | Farewell | Reset | Down | Applied | Size | Forget | Thin | Hints | Save | Fetch | Probe | p.Reply
-    | p.Failure
+    Joined | Farewell | Reset | Down | Applied | Deliver | Size | Forget | Thin | Hints | Save | Fetch | Probe
+    | p.Reply | p.Failure
 )  # fmt: skip
 _BYTES_MAX = (1 << 32) - 1
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from streamq.client.connection.inbox import Inbox
 from streamq.client.connection.link import TICK_S, Disconnected, Link, forked_error, reconnect
 from streamq.errors import CapacityError, EngineUnavailable, StorageError, StreamqError, UsageError, stream_deleted
 from streamq.protocol import messages as p
@@ -47,6 +48,7 @@ class Channel:
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
+        self.inbox = Inbox(self._pending, lambda message: self.link.send(message))
         self._poller = Poller()
         self._parts: dict[int, tuple[dict[str, p.Tags], list[str]]] = {}  # of the listings that are arriving
         self._timer: asyncio.TimerHandle | None = None
@@ -155,6 +157,8 @@ class Channel:
                     self._end_parts(notice)
                 self._pending.answered(notice)
             elif isinstance(notice, p.Plan):
+                if notice.id not in self._pending.waiting:  # the inbox gave it up
+                    self.link.send(p.Release(notice.id))
                 self._pending.resolve(notice.id, notice)
             elif isinstance(notice, p.StreamDeleted):
                 self._deleted(notice.stream, notice.stream_id)
@@ -195,6 +199,7 @@ class Channel:
     def _hang_up(self) -> None:
         self.connected = False
         self._parts.clear()
+        self.inbox.close()
         if self.link.is_open:
             self.loop.remove_reader(self.link.socket)
             self.on_recall()

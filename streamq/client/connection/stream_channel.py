@@ -18,6 +18,7 @@ class StreamChannel:
         self.request = channel.request
         self.new_id = channel.new_id
         self.withdraw = channel.withdraw
+        self.inbox = channel.inbox
         self._channel = channel
 
     @property

@@ -18,6 +18,8 @@ from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
 from streamq.errors import EngineUnavailable, StreamqError, UsageError
+from streamq.net.bulk import OpenGrant
+from streamq.net.frames import Delivery
 from streamq.paths.steps import Steps, finish
 from streamq.protocol import messages as p
 from streamq.units.copying import ON_LOOP_BYTES_MAX
@@ -61,16 +63,33 @@ async def _landed(reader: Reader, steps: Steps[Contents], blocks: bool) -> Conte
         raise EngineUnavailable("this client was closed while the batch was landing") from None
 
 
+async def _land_delivery(
+    channel: StreamChannel, reader: Reader, delivery: Delivery, slot: Slot | None, copy: bool, options: dict[str, Any]
+) -> Contents:
+    plan, network = delivery.plan, channel.link.welcome.network
+    assert network is not None and delivery.opened is not None
+    grants = {0: OpenGrant.delivered(reader.bulk, network, plan.holders[0], delivery.opened)}
+    steps = reader.land(Hold(channel.link, None), plan, slot, copy, grants=grants, **options)
+    contents = await _landed(reader, steps, _is_heavy(plan, grants))
+    channel.inbox.count([(choice.path, choice.nbytes) for choice in contents.paths])
+    return contents
+
+
 async def read(
     channel: StreamChannel, reader: Reader, request: p.Call, slot: Slot | None, copy: bool, **options: Any
 ) -> Contents | None:
     """None if the engine answers with no plan."""
     card, recovery = slot and slot.card, Recovery()
+    short_cut = type(request) is p.Get and not (card or reader.router.fabric)
     while True:
         if isinstance(request, p.Get):
-            request.vendor = card.vendor.kind if card and not recovery.detour else None
+            request.vendor, request.inbox = card.vendor.kind if card and not recovery.detour else None, None
+            if short_cut:
+                channel.inbox.offer(request)
         try:
-            if not isinstance(plan := await channel.call(request), p.Plan):
+            if type(plan := await channel.call(request)) is Delivery:
+                return await _land_delivery(channel, reader, plan, slot, copy, options)
+            if not isinstance(plan, p.Plan):
                 return None
             hold = Hold(channel.link, p.Release(plan.id))
             grants: Grants = {}
@@ -78,13 +97,22 @@ async def read(
             try:
                 if plan.holders and not (card or reader.router.fabric) and (network := hold.link.welcome.network):
                     await open_ahead(reader.bulk, network, plan, grants)
-                return recovery.landed(await _landed(reader, land(), card is not None or _is_heavy(plan, grants)))
+                contents = await _landed(reader, land(), card is not None or _is_heavy(plan, grants))
+                if (
+                    short_cut
+                    and len(grants) == len(plan.holders) == 1
+                    and grants[0].opened.inline
+                    and channel.connected
+                ):
+                    channel.inbox.open(reader.bulk, grants[0].network, plan.holders[0])
+                return recovery.landed(contents)
             except BaseException:
                 for grant in grants.values():
                     grant.close()
                 hold.end()
                 raise
         except StreamqError as error:
+            short_cut = False
             if isinstance(error, Unreadable) and isinstance(request, p.Get) and request.ranged:
                 request.ranged = False  # the engine loads the units, and so finds out if they are damaged
                 continue

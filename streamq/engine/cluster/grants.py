@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from streamq.engine.catalog.effects import Read
 from streamq.engine.cluster.roster import Roster
 from streamq.errors import UNIT_LOST, SampleLost, name_some
-from streamq.net.frames import Excerpt, Grant
+from streamq.net.frames import INLINE_BYTES_MAX, Excerpt, Grant
 from streamq.protocol import messages as p
 from streamq.units.format import BLOB
 
@@ -47,6 +47,17 @@ def address(read: Read, node: int | None, roster: Roster) -> p.Plan:
         pieces.append(p.Piece(index, piece.fieldset, 0, piece.at, piece.count))
     holders = [roster.holder(source, grant) for source, (_, grant) in grants.items()]
     return replace(plan, pieces=pieces, units=spots, shared=shared, holders=holders, stored=stored)
+
+
+def short_cut(read: Read, plan: p.Plan, inbox: p.Inbox, roster: Roster) -> bool:
+    """Have the holder answer a small get whose rows are all there. It hears of this before it is told to free them."""
+    if plan.stored or plan.ranged or len(plan.holders) != 1 or (node := plan.holders[0].node) not in inbox.nodes:
+        return False
+    units = read.units
+    if sum([units[x.unit].nbytes * x.count // units[x.unit].rows for x in read.plan.pieces]) > INLINE_BYTES_MAX:
+        return False
+    roster.members[node].node.deliver(inbox.secret, plan)
+    return True
 
 
 def _check_rows(read: Read, roster: Roster) -> None:

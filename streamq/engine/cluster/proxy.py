@@ -56,6 +56,9 @@ class StoreProxy:
     def thin(self, units: list[m.Thinned]) -> None:
         self.send(m.Thin(units))
 
+    def deliver(self, inbox: bytes, plan: p.Plan) -> None:
+        self.send(m.Deliver(inbox, plan))
+
     async def save(self, ids: list[int]) -> list[Place | None]:
         return msgspec.convert(await self.calls.ask(m.Save(0, ids)), list[Place | None])
 

@@ -52,6 +52,7 @@ class BulkServer:
         self.port: int = listener.getsockname()[1]
         self.grant_key = secrets.token_bytes(32)
         self.writers: dict[bytes, int] = {}  # the peers that may push, by their secret
+        self.inboxes: dict[bytes, _Caller] = {}  # of the readers that listen, by their secret
         self.threads = thread_pool("serve", _THREADS)
         self.connections = self.sent_bytes = self.received_bytes = 0
         self.listener = listener
@@ -90,6 +91,7 @@ class _Caller:
         self._timeout_s = server.timeout_s
         self._pin: Pin[Copy] = server.tiers.inventory.pins.take(())
         self._loan: Loan | None = None
+        self._backlog: deque[memoryview] | None = None  # while the socket of a reader that listens is full
         self._granted: list[tuple[memoryview, Sequence[tuple[int, int]]]] = []  # by excerpt: its unit, and its spans
         self._sparse: dict[int, tuple[Copy, SparseUnit]] = {}  # by excerpt: what is read from disk as it is pulled
 
@@ -141,6 +143,8 @@ class _Caller:
                     await self._push(request)
                 elif isinstance(request, f.Open):
                     await self._open(request)
+                elif isinstance(request, f.Listen):
+                    return await self._listen(request.inbox)
                 else:
                     self._let_go()
                     if request.confirm:
@@ -188,43 +192,64 @@ class _Caller:
         except KeyError:
             raise SampleLost("a unit is no longer here") from None
         lender = server.lender if server.lender and server.lender.transport.spec.kind == request.fabric else None
-        if any(copy.offset == NOWHERE or copy.tail is not None or copy.kept is not None for copy in copies):
+        if not all(map(_is_at_hand, copies)):
             reached = await self._reach(copies, lender, grant)
         else:
             self._pin, server.reading[self] = inventory.pins.take(copies), time.monotonic()
             reached = [(copy, inventory.memory(copy)) for copy in copies]
-        views, fieldsets = dict[Copy, UnitView](), list(map(frozenset, grant.fieldsets))
-        cuttings: list[Cutting | None] = []
-        for (copy, memory), excerpt in zip(reached, grant.excerpts, strict=True):
-            view = views.get(copy) or views.setdefault(copy, UnitView(memory))
-            row = excerpt.row if copy.kept is None else _row_among(copy.kept, excerpt.row, excerpt.count)
-            cuttings.append(Cutting(view, fieldsets[excerpt.fieldset], row, excerpt.count) if excerpt.count else None)
-            copy.was_read |= bool(excerpt.count)
+        cuttings = _cut(reached, grant)
         most = f.INLINE_BYTES_MAX if lender is None else f.INLINE_ON_FABRIC_BYTES_MAX
         inline = request.inline and not grant.ranged and all(cuttings)
         inline = inline and sum([cutting.tensor_bytes for cutting in cuttings if cutting]) <= most
         if lender is not None and not (inline := inline and all(copy.tail is None for copy, _ in reached)):
             self._loan = Loan(lender, [copy for copy, _ in reached])
-        await self._move(self._describe(reached, cuttings, inline), True)
+        opened, cells = _describe(reached, cuttings, inline)
+        opened.lent = self._loan.terms if self._loan else None
+        self._granted = [
+            (memory, cutting.spans if cutting else [(0, len(memory))])
+            for (_, memory), cutting in zip(reached, cuttings, strict=True)
+        ]
+        server.sent_bytes += sum(map(len, cells))
+        await self._move(f.frame_with(opened, cells), True)
         if inline:
             self._let_go()
 
-    def _describe(
-        self, reached: list[tuple[Copy, memoryview]], cuttings: list[Cutting | None], inline: bool
-    ) -> list[memoryview]:
-        """The frame of an `Opened`."""
-        layouts, heads, cells, end = dict[bytes, int](), list[f.Head](), list[memoryview](), 0
-        for (copy, memory), cutting in zip(reached, cuttings, strict=True):
-            offset = None if copy.offset == NOWHERE else copy.offset
-            if cutting is None:
-                heads.append(f.Head(0, b"", end, end, copy.nbytes, offset, copy.kept))
-            else:
-                cells += (own := cutting.cells(inline))
-                layout, start = layouts.setdefault(cutting.layout.encoded, len(layouts)), end
-                heads.append(f.Head(layout, cutting.table, start, end := end + sum(map(len, own)), copy.nbytes, offset))
-            self._granted.append((memory, cutting.spans if cutting else [(0, len(memory))]))
-        self._server.sent_bytes += end
-        return f.Opened(list(layouts), heads, inline, self._loan.terms if self._loan else None).framed_with(cells)
+    async def _listen(self, inbox: bytes) -> None:
+        """Until the reader hangs up, or says anything more."""
+        inboxes = self._server.inboxes
+        inboxes[inbox] = self
+        try:
+            self._post([memoryview(p.frame(f.Ready()))])
+            await self._receive()
+        finally:
+            self._loop.remove_writer(self._fd)
+            if inboxes.get(inbox) is self:
+                del inboxes[inbox]
+
+    def deliver(self, plan: p.Plan) -> None:
+        """Nothing is pinned, so the bytes have been sent or copied when this returns."""
+        grant, inventory = f.decode_grant(plan.holders[0].grant), self._tiers.inventory
+        copies = inventory.find([excerpt.unit for excerpt in grant.excerpts])
+        if self._backlog is None and all(map(_is_at_hand, copies)):
+            with contextlib.suppress(Exception):  # the reader will hear of it when it asks again
+                reached = [(copy, inventory.memory(copy)) for copy in copies]
+                opened, cells = _describe(reached, _cut(reached, grant), True)
+                if (nbytes := sum(map(len, cells))) <= f.INLINE_BYTES_MAX:
+                    self._server.sent_bytes += nbytes
+                    return self._post(f.frame_with(f.Delivery(plan, opened), cells))
+        self._post([memoryview(p.frame(f.Delivery(p.Plan(plan.id, [], [], [], [], [], [], []), None)))])
+
+    def _post(self, views: list[memoryview]) -> None:
+        """With no views, it goes on with what is left."""
+        was_blocked, self._backlog = self._backlog is not None, deque([*(self._backlog or ()), *views])
+        with contextlib.suppress(OSError):  # which its reading will notice too
+            if not self._records.send(self._backlog, DONTWAIT):
+                if views:
+                    self._backlog = deque([memoryview(b"".join(self._backlog))])
+                return self._loop.add_writer(self._fd, self._post, [])
+        self._backlog = None
+        if was_blocked:
+            self._loop.remove_writer(self._fd)
 
     async def _reach(self, units: list[Copy], lender: Lender | None, grant: f.Grant) -> list[tuple[Copy, memoryview]]:
         """Pin each excerpt's rows in host memory, but for tails that are on the fabric."""
@@ -334,6 +359,37 @@ class _Caller:
     async def _ready(self, sending: bool) -> None:
         self._listening &= sending
         await readiness.ready(self._socket, sending=sending)
+
+
+def _is_at_hand(copy: Copy) -> bool:
+    return copy.offset != NOWHERE and copy.tail is None and copy.kept is None
+
+
+def _cut(reached: list[tuple[Copy, memoryview]], grant: f.Grant) -> list[Cutting | None]:
+    """None for a unit that is taken as it is."""
+    views, fieldsets, cuttings = dict[Copy, UnitView](), list(map(frozenset, grant.fieldsets)), list[Cutting | None]()
+    for (copy, memory), excerpt in zip(reached, grant.excerpts, strict=True):
+        view = views.get(copy) or views.setdefault(copy, UnitView(memory))
+        row = excerpt.row if copy.kept is None else _row_among(copy.kept, excerpt.row, excerpt.count)
+        cuttings.append(Cutting(view, fieldsets[excerpt.fieldset], row, excerpt.count) if excerpt.count else None)
+        copy.was_read |= bool(excerpt.count)
+    return cuttings
+
+
+def _describe(
+    reached: list[tuple[Copy, memoryview]], cuttings: list[Cutting | None], inline: bool
+) -> tuple[f.Opened, list[memoryview]]:
+    """The answer without its cells, and those."""
+    layouts, heads, cells, end = dict[bytes, int](), list[f.Head](), list[memoryview](), 0
+    for (copy, _), cutting in zip(reached, cuttings, strict=True):
+        offset = None if copy.offset == NOWHERE else copy.offset
+        if cutting is None:
+            heads.append(f.Head(0, b"", end, end, copy.nbytes, offset, copy.kept))
+        else:
+            cells += (own := cutting.cells(inline))
+            layout, start = layouts.setdefault(cutting.layout.encoded, len(layouts)), end
+            heads.append(f.Head(layout, cutting.table, start, end := end + sum(map(len, own)), copy.nbytes, offset))
+    return f.Opened(list(layouts), heads, inline), cells
 
 
 def _grant_in(request: f.Open) -> f.Grant:

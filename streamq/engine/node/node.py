@@ -104,6 +104,10 @@ class Node:
         for unit in units:
             self.inventory.thin(unit.id, unit.dead, unit.blank)
 
+    def deliver(self, inbox: bytes, plan: p.Plan) -> None:
+        if self.bulk is not None and (reader := self.bulk.inboxes.get(inbox)) is not None:
+            reader.deliver(plan)
+
     async def save(self, ids: list[int]) -> list[Place | None]:
         """Put units in the data directory. One that is lost gets no place."""
         await self.tiers.data_dir.save(copies := self.inventory.find(ids))

@@ -26,7 +26,7 @@ class Relay(NodeSession):
         self._hang_up = hang_up
         self._orphaned = False
         self._consuming = False
-        self._vendors: dict[int, str | None] = {}  # of the gets that are on their way
+        self._vendors: dict[int, str] = {}  # of the gets that are on their way
         relays[self.peer] = self
 
     def is_consumer(self) -> bool:
@@ -75,7 +75,8 @@ class Relay(NodeSession):
             self._combiner.ping(self.peer, request.id)
             return LATER
         elif isinstance(request, p.Get):
-            self._vendors[request.id] = request.vendor
+            if request.vendor is not None:
+                self._vendors[request.id] = request.vendor
         elif isinstance(request, p.Consume):
             self._consuming, self.outbox.vendor = True, request.vendor
         elif isinstance(request, p.Bye):

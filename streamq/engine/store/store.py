@@ -224,6 +224,8 @@ class Store:
             for peer, id in message.calls:
                 if id and (relay := self._relays.get(peer)) is not None:
                     relay.send(p.Reply(id))
+        elif isinstance(message, m.Deliver):
+            node.deliver(message.inbox, message.plan)
         elif isinstance(message, m.Size):
             link.combiner.nodes = message.nodes
         elif isinstance(message, m.Forget):

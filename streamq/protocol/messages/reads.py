@@ -19,6 +19,13 @@ from streamq.protocol.messages.places import Holder, Location, OnDisk
 from streamq.protocol.messages.pools import OfferPool
 
 
+class Inbox(msgspec.Struct, array_like=True):
+    """The nodes that have a connection to a reader, and what they know it by."""
+
+    secret: Annotated[bytes, msgspec.Meta(max_length=64)]
+    nodes: list[int]
+
+
 class Get(Call):
     stream: Name
     keys: list[Name]
@@ -29,6 +36,7 @@ class Get(Call):
     unfinal: bool = False  # also read what an `Update` has hidden
     ranges: dict[Name, Annotated[list[Bounds], msgspec.Meta(min_length=1)]] = {}  # for all the keys, or for each
     ranged: bool = False  # as in `Plan`
+    inbox: Inbox | None = None  # one of these nodes may answer in the catalog's place
 
 
 class Scan(Call):
