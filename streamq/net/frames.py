@@ -12,7 +12,7 @@ from typing import Annotated
 
 import msgspec
 
-from streamq.net.records import EMPTY, LENGTH, RECORD_BYTES_MAX
+from streamq.net.records import EMPTY, JOINED_BYTES_MAX, LENGTH
 from streamq.protocol.messages import Count, Fabric, Failure, Message, Plan, Positive
 
 # Less than this comes with the heads, which costs the reader a copy, and saves it a round trip and a thread.
@@ -125,10 +125,10 @@ decode_grant = msgspec.msgpack.Decoder(Grant).decode
 
 
 def frame_with(message: Opened | Delivery, cells: list[memoryview]) -> list[memoryview]:
-    """The frame of a message that ends with empty cells, if it had these. They are copied only if all fits a record."""
+    """The frame of a message that ends with empty cells, if it had these. They are copied only if they are few."""
     front, nbytes = msgspec.msgpack.encode(message)[:-2], sum(map(len, cells))
     front = LENGTH.pack(len(front) + _BINARY.size + nbytes) + front + _BINARY.pack(0xC6, nbytes)
-    if len(front) + nbytes <= RECORD_BYTES_MAX:
+    if len(front) + nbytes <= JOINED_BYTES_MAX:
         return [memoryview(b"".join([front, *cells]))]
     return [memoryview(front), *cells]
 

@@ -18,7 +18,8 @@ from streamq.sizes import KiB
 HEADER = struct.Struct("<Ii")  # with the inverse, a damaged length is noticed at once, and not after a wait for more
 LENGTH = struct.Struct("<I")  # of a frame
 TAG_BYTES = 16
-RECORD_BYTES_MAX = 256 * KiB
+RECORD_BYTES_MAX = 512 * KiB
+JOINED_BYTES_MAX = 256 * KiB  # a longer copy may need fresh pages
 _PART_BYTES_MAX = 2048 * KiB
 _ALONE_BYTES_MIN = 32 * KiB  # shorter views are joined, since a copy costs less than a record of their own
 # Plain integers are quicker than enums.
@@ -193,7 +194,7 @@ def _take_record(views: deque[memoryview]) -> memoryview:
     if (nbytes := len(first)) >= _ALONE_BYTES_MIN or not views:
         return first[:RECORD_BYTES_MAX]
     parts = [first]
-    while views and (size := len(views[0])) < _ALONE_BYTES_MIN and (nbytes := nbytes + size) <= RECORD_BYTES_MAX:
+    while views and (size := len(views[0])) < _ALONE_BYTES_MIN and (nbytes := nbytes + size) <= JOINED_BYTES_MAX:
         parts.append(views.popleft())
     return memoryview(b"".join(parts))
 

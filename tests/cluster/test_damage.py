@@ -77,8 +77,8 @@ async def test_a_flipped_bit_is_never_returned_or_stored(cluster, encrypt):
             proxy.damage([place])
             assert checked(await remote.get(keys)) == keys and proxy.flipped == 1, place
 
-        proxy.damage(itertools.repeat(("down", 300 * KiB)))  # no connection lasts, but each brings something
-        assert checked(await remote.get(large)) == large and proxy.flipped > 4
+        proxy.damage(itertools.repeat(("down", 600 * KiB)))  # no connection lasts, but each brings something
+        assert checked(await remote.get(huge := await fill(own, 1, 3 * MiB + 8, "huge"))) == huge and proxy.flipped > 4
         assert checked(await remote.get(large[:1])) == large[:1]  # it would come with its head, which cannot resume
 
         for index, place in enumerate([("up", up + 20), ("up", 900 * KiB), ("down", down + 9)]):
@@ -118,7 +118,7 @@ def test_views_of_any_sizes_arrive_whole_through_many_changes_of_key(encrypt, mo
     def cut(memory):
         views = deque()
         while memory:
-            size = chance.choice([0, 1, 999, 32 * KiB - 1, 32 * KiB, 256 * KiB, 256 * KiB + 1])
+            size = chance.choice([0, 1, 999, 32 * KiB - 1, 32 * KiB, 256 * KiB, 512 * KiB, 512 * KiB + 1])
             views.append(memory[:size])
             memory = memory[size:]
         return views
