@@ -33,6 +33,7 @@ def seeds() -> Iterator[bytes]:
 
     yield msgspec.msgpack.encode([opening(f.Excerpt(1, 0, 1, 2), f.Excerpt(2, 1, 0, 1)), f.Done(True)])
     yield msgspec.msgpack.encode([opening(f.Excerpt(1), f.Excerpt(2, 0, 0, 3)), f.Pull([(0, 8, 16)]), f.Done(True)])
+    yield msgspec.msgpack.encode([opening(f.Excerpt(1, 0, 1, 2)), f.Listen(b"inbox"), f.Done(True)])
     yield msgspec.msgpack.encode([f.Push(b"writer", 0, 64), bytes(64), f.Done(True)])
 
 
