@@ -8,7 +8,8 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from streamq.client.connection.portal import Portal
-from streamq.errors import EngineUnavailable
+from streamq.client.connection.waiting import outlast
+from streamq.errors import EngineUnavailable, StreamqError
 
 T = TypeVar("T")
 
@@ -34,8 +35,8 @@ class Bridge(Portal):
         try:
             return await future
         except asyncio.CancelledError:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._loop.call_soon, self._cancel, future)
+            with contextlib.suppress(StreamqError):  # the client is closed, or this is a fork of its process
+                await outlast(self._submit(self._cancel(future)))
             raise
 
     def _start_calls(self) -> None:
@@ -44,9 +45,11 @@ class Bridge(Portal):
         for coroutine, future in calls:
             self._tasks[future] = self._loop.create_task(self._run(coroutine, future))
 
-    def _cancel(self, future: asyncio.Future[Any]) -> None:
+    async def _cancel(self, future: asyncio.Future[Any]) -> None:
+        """Ends once the call has let go of the caller's tensors."""
         if (task := self._tasks.get(future)) is not None:
             task.cancel()
+            await asyncio.wait([task])
 
     async def _run(self, coroutine: Coroutine[Any, Any, Any], future: asyncio.Future[Any]) -> None:
         value = error = None

@@ -222,6 +222,27 @@ async def test_a_cancelled_call_leaves_the_client_usable(tq, part):
     assert (await tq.async_kv_batch_get("a", part))["x"] == [2]
 
 
+async def test_a_cancelled_put_stops_reading_its_tensors(tq, part):
+    begun, changed, ids = threading.Event(), threading.Event(), torch.ones(3)
+
+    class Slow:
+        def __reduce__(self):
+            begun.set()
+            changed.wait(0.2)
+            return int, ()
+
+    for _ in range(3):  # so that the client has space in hand
+        await tq.async_kv_put("a", part, {"x": ids})
+    put = asyncio.ensure_future(tq.async_kv_put("a", part, {"slow": Slow(), "x": ids}))
+    await asyncio.to_thread(begun.wait)
+    put.cancel()
+    await asyncio.wait([put])
+    ids.zero_()
+    changed.set()
+    await tq.async_kv_put("a", part, tag={"after": True})
+    assert (await tq.async_kv_batch_get("a", part))["x"][0].tolist() == [1, 1, 1]
+
+
 async def test_ranks_read_and_write_through_chunks_of_a_batch_meta(tq, part):
     client, keys = tq.get_client(), list("abcdé")
     tq.kv_batch_put(keys, part, TensorDict({"x": torch.arange(5), "y": torch.ones(5)}, 5), [{"v": 1}] * 5)
