@@ -75,12 +75,16 @@ class Compaction:
     async def run(self, tasks: TaskGroup) -> None:
         swept_at = 0.0
         while True:
-            await anyio.sleep(0.02 if any(disk.all for disk in self._inventory.disks) else _QUIET_S / 5)
+            await anyio.sleep(0.02 if self._segments_may_empty() else _QUIET_S / 5)
             self._remove_empty(tasks, everything=False)
             pressed = bool(self._admission.waiting)
             if time.monotonic() - swept_at >= (_QUIET_S / 5 if pressed else _QUIET_S):
                 await self._sweep(tasks, pressed)
                 swept_at = time.monotonic()
+
+    def _segments_may_empty(self) -> bool:
+        stirring = self._inventory.thinned or self._segments or self._admission.waiting
+        return bool(stirring) and any(disk.all for disk in self._inventory.disks)
 
     async def _sweep(self, tasks: TaskGroup, pressed: bool) -> None:
         inventory = self._inventory
