@@ -235,19 +235,24 @@ class Stream:
         A task that needs one of those fields, and is not done with the sample, still gets it.
         """
         names = None if fields is None else check.check_names(fields, "field name")
-        await self._channel.call(p.Delete(0, self.name, check.check_names(keys, "key"), names))
+        await self._remove(p.Delete(0, self.name, check.check_names(keys, "key"), names))
 
     async def drop(self, keys: Iterable[str], reason: str = "dropped") -> None:
         """Filter: every task drops these samples and their groups, and raises no loss. Absent keys are ignored."""
-        await self._channel.call(
-            p.Dismiss(0, self.name, check.check_names(keys, "key"), check.check_name(reason, "reason"))
-        )
+        await self._remove(p.Dismiss(0, self.name, check.check_names(keys, "key"), check.check_name(reason, "reason")))
+
+    async def _remove(self, request: p.Delete | p.Dismiss) -> None:
+        self._channel.check()
+        await self._coalescer.settle_cancelled(request.keys)
+        await self._channel.call(request)
 
     async def advance(self, version: int, *, rewind: bool = False) -> None:
         """Set the trainer's policy version. Every rank may call this. `rewind` goes back, and drops newer samples."""
         if (number := check.check_version(version)) is None:
             raise SchemaError("advance() needs a version, not None")
-        await self._channel.call(p.Advance(0, self.name, number, bool(rewind)))
+        opened = self._channel.opened
+        await self._channel.call(p.Advance(0, self.name, number, bool(rewind), opened.reached))
+        opened.reached = number if rewind or opened.reached is None else max(number, opened.reached)
 
     @contextlib.asynccontextmanager
     async def pace(self, samples: int = 1, *, timeout: float | None = None) -> AsyncIterator[int]:

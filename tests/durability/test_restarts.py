@@ -289,3 +289,26 @@ async def test_a_pace_block_that_outlived_the_engine_abandons_its_episode_when_i
                 assert await stream.list_abandoned() == {}
                 raise KeyError
         assert await stream.list_abandoned() == {"e": {}}
+
+
+async def test_a_cancelled_put_does_not_come_after_the_delete_that_follows_it(sq):
+    stream = await sq.stream("s", durable=True)
+    for key in "abc":
+        await stream.put("other", {"x": 0})
+        put = asyncio.ensure_future(stream.put(key, {"x": 1}))
+        await asyncio.sleep(0)
+        put.cancel()
+        await stream.delete([key])
+        await stream.put(key, {"y": 2})
+        assert (await stream.get([key])).fields == ["y"]
+
+
+async def test_a_rank_may_still_trail_after_it_has_reconnected(server, sq):
+    stream = await sq.stream("s", durable=True)
+    await stream.advance(1)
+    async with streamq.connect(sq.address) as other:
+        await (await other.stream("s")).advance(9)
+    await server.restart()
+    await stream.advance(2)
+    with pytest.raises(streamq.UsageError, match="version 9"):
+        await stream.advance(0)

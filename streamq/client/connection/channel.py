@@ -34,6 +34,7 @@ class Opened:
     durable: bool
     gone: Callable[[str], StreamqError] | None = None  # makes the error, once it has been deleted or wiped
     dtypes: dict[str, str] = field(default_factory=dict)  # its `schema`
+    reached: int | None = None  # the version that this client has advanced it to
 
 
 class Channel:

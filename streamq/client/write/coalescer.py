@@ -66,6 +66,7 @@ class Write:
     ticket: _Ticket | None = None
     before: set[Write] | None = None  # unfinished writes to the same keys, which go first
     after: list[Write] | None = None
+    over: asyncio.Event | None = None  # if it was cancelled, and somebody waits for the engine's answer
 
     def __init__(
         self,
@@ -149,6 +150,22 @@ class Coalescer:
             if write.packing is not None:
                 await outlast(write.packing)
             raise
+
+    async def settle_cancelled(self, keys: Sequence[str]) -> None:
+        """Wait for the cancelled writes to these keys that may yet be applied. The others may be waiting for room."""
+        found: set[Write] = set()
+        writes = {self._latest[key] for key in keys if key in self._latest} if self._latest else set()
+        while writes:
+            found |= writes
+            writes = {earlier for write in writes for earlier in write.before or ()} - found
+        answers = []
+        for write in found:
+            if write.sent is not None and write.future.cancelled():
+                self._withdraw(write)
+                write.over = write.over or asyncio.Event()
+                answers.append(write.over)
+        for answer in answers:
+            await answer.wait()
 
     def add(self, write: Write, at_once: bool = False) -> None:
         latest, write.permit = self._latest, current_permit(self._channel, self._stream)
@@ -455,6 +472,8 @@ class Coalescer:
                     write.future.set_result(None)
                 else:
                     write.future.set_exception(error)
+            elif write.over is not None:
+                write.over.set()
             for key in write.order:
                 if latest.get(key) is write:
                     del latest[key]

@@ -426,6 +426,8 @@ class Stream:
         """Every rank may call it, and trail the others. Only a caller that knows of a later version is going back."""
         table, version = self.table, request.version
         known = min(self.openers.get(peer, table.version), table.version)
+        if request.reached is not None:
+            known = min(known, request.reached)
         if version < known - 1 and not request.rewind:
             raise UsageError(
                 f"stream {self.name!r} is at version {table.version}, so it cannot advance to {version}: to resume "

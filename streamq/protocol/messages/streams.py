@@ -67,6 +67,7 @@ class Advance(Call):
     stream: Name
     version: int
     rewind: bool = False
+    reached: int | None = None  # by this client's earlier calls, which may have been on another connection
 
 
 class Dismiss(Call):
