@@ -283,7 +283,7 @@ class ConsumerState:
         if not self.opened.done():
             self.opened.set_exception(error)
         if may_resume:
-            error = LeaseExpired("the engine stopped before confirming this: the batch may be delivered again")
+            error = LeaseExpired("the connection broke before this was confirmed: the batch may be delivered again")
         self._pending.close(error if isinstance(error, StreamqError) else EngineUnavailable(repr(error)))
         self._inbox.clear()
         self._wake()

@@ -107,7 +107,7 @@ class Absences:
     def count_lost(self, absence: Absence) -> None:
         name, why = absence.name, absence.why
         only = len([unit for unit in absence.units.values() if unit.live and not unit.nodes])
-        _log.warning("node %r is lost, with the only copy of %d units: %s", name, only, why)
+        _log.warning("node %r is lost%s: %s", name, f", with the only copy of {only} units" if only else "", why)
         self._lost = [*self._lost[1 - _LOSSES_LISTED :], f"{name}: {why}"]
         self._lost_nodes += 1
 
