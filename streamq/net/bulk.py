@@ -140,7 +140,7 @@ class OpenGrant:
                     tries = 1 if done or gained else tries + 1
                     if tries == _TRIES_MAX or self.opened.lent is not None:  # a loan ends with its connection
                         raise
-                    _warn(self.holder, error)
+                    warn_of_damage(self.holder, error)
                     broken, self._connection = self._connection, self._twin()._connection
                     f.hang_up(broken.socket)
 
@@ -282,7 +282,7 @@ class BulkPool:
                 if not broke or (tries := tries + (pooled is None)) == _TRIES_MAX:
                     raise Unreachable.at(holder, address, error) from None
                 if isinstance(error, Garbled):
-                    _warn(holder, error)
+                    warn_of_damage(holder, error)
                 if isinstance(request, f.Open) and tries:
                     request.inline = False
 
@@ -295,5 +295,5 @@ def _pull_of(ranges: Ranges) -> f.Pull:
     return f.Pull([(index, offset, len(view)) for index, offset, view in ranges])
 
 
-def _warn(holder: p.Holder, error: Garbled) -> None:
+def warn_of_damage(holder: p.Holder, error: Garbled) -> None:
     _log.warning("streamq: trying node %r again, as %s", holder.name, str(error))

@@ -1,6 +1,7 @@
 """A small get from one other node is answered by that node, and in the usual way if that fails."""
 
 import asyncio
+import select
 import signal
 import socket
 
@@ -108,4 +109,31 @@ async def test_deliveries_are_counted(shared):
     for _ in range(3):
         await reader.get(keys)
     await eventually(counted)
+    await writer.delete(keys)
+
+
+async def test_a_get_goes_on_if_its_delivery_comes_together_with_the_loss_of_its_store(shared, sent):
+    writer, reader = await shared.streams(*shared.hosts[1:3], keep=True)
+    (connection,) = (await listening(reader, keys := await fill(writer, 1)))._connections.values()
+
+    async def get():
+        channel, loop = reader.target._channel._channel, asyncio.get_running_loop()
+        reading = loop.create_task(reader.target.get(keys))
+        while not channel.inbox._is_waiting:
+            await asyncio.sleep(0)
+        assert select.select([connection.socket], [], [], 60)[0]  # as if the loop were busy
+        channel.link.socket.shutdown(socket.SHUT_RDWR)
+        channel.inbox._read(connection, None)
+        channel._read()
+        return await reading
+
+    assert checked(await shared.run(shared.hosts[2], get())) == keys
+    await writer.delete(keys)
+
+
+async def test_a_damaged_delivery_is_asked_for_again_with_a_warning(shared, sent, monkeypatch, caplog):
+    writer, reader = await shared.streams(*shared.hosts[1:3], keep=True)
+    (connection,) = (await listening(reader, keys := await fill(writer, 1)))._connections.values()
+    monkeypatch.setattr(connection.records._inward, "open", lambda *_: False)
+    assert checked(await reader.get(keys)) == keys and "bytes were damaged on the network" in caplog.text
     await writer.delete(keys)

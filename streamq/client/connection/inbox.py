@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 
 from streamq.errors import Replan, StreamqError
 from streamq.net import frames as f
-from streamq.net.bulk import Address, BulkConnection, BulkPool, address_of
-from streamq.net.records import DONTWAIT
+from streamq.net.bulk import Address, BulkConnection, BulkPool, address_of, warn_of_damage
+from streamq.net.records import DONTWAIT, Garbled
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
 
@@ -42,7 +42,7 @@ class Inbox:
         wanted = network.encrypt and address not in self._connections and len(self._connections) < _NODES_MAX
         if wanted and (connection := bulk.send_at_once(address, f.Listen(self._secret))):
             self._connections[address] = connection
-            self._loop.add_reader(connection.socket, self._read, connection, holder.node)
+            self._loop.add_reader(connection.socket, self._read, connection, holder)
 
     def offer(self, get: p.Get) -> None:
         """Let it be answered here. It must be sent with no await between."""
@@ -65,16 +65,18 @@ class Inbox:
     def _is_waiting(self) -> bool:
         return self._get is not None and self._get.inbox is not None and self._get.id in self._pending.waiting
 
-    def _read(self, connection: BulkConnection, node: int) -> None:
+    def _read(self, connection: BulkConnection, holder: p.Holder) -> None:
         try:
             while answer := connection.poll((f.Delivery, f.Ready), DONTWAIT):
                 if isinstance(answer, f.Ready):
-                    self._nodes[connection.address] = node
+                    self._nodes[connection.address] = holder.node
                 elif isinstance(answer, f.Delivery):
                     self._pending.resolve(answer.plan.id, answer, None if answer.opened else Replan("it was declined"))
                     if not connection.records.has_spare:
                         return
-        except (OSError, StreamqError):
+        except (OSError, StreamqError) as error:
+            if isinstance(error, Garbled):
+                warn_of_damage(holder, error)
             self._drop(connection)
 
     def _drop(self, connection: BulkConnection) -> None:

@@ -17,7 +17,7 @@ from streamq.client.read.from_nodes import Grants, open_ahead
 from streamq.client.read.land import Reader
 from streamq.client.read.recovery import Recovery
 from streamq.client.read.slots import Slot, UserSlot
-from streamq.errors import EngineUnavailable, StreamqError, UsageError
+from streamq.errors import EngineUnavailable, Replan, StreamqError, UsageError
 from streamq.net.bulk import OpenGrant
 from streamq.net.frames import Delivery
 from streamq.paths.steps import Steps, finish
@@ -66,6 +66,8 @@ async def _landed(reader: Reader, steps: Steps[Contents], blocks: bool) -> Conte
 async def _land_delivery(
     channel: StreamChannel, reader: Reader, delivery: Delivery, slot: Slot | None, copy: bool, options: dict[str, Any]
 ) -> Contents:
+    if not channel.connected:  # it came by another socket, so the link may have closed in the same turn
+        raise Replan("the connection to the engine has ended")
     plan, network = delivery.plan, channel.link.welcome.network
     assert network is not None and delivery.opened is not None
     grants = {0: OpenGrant.delivered(reader.bulk, network, plan.holders[0], delivery.opened)}
