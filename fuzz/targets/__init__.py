@@ -7,6 +7,7 @@ TARGETS = (
     "bulk_records",
     "bulk_requests",
     "bulk_answers",
+    "inbox",
     "journal",
     "checkpoint",
     "reconciliation",

@@ -25,35 +25,45 @@ from streamq.units.format import UnitView
 
 def seeds() -> Iterator[bytes]:
     for number, unit in enumerate(units()):
-        view = UnitView(memoryview(unit))
-        cutting = Cutting(view, frozenset(view.layout.values), 0, ROWS)
         for inline in (True, False):
-            cells = memoryview(b"".join(cutting.cells(inline)))
-            head = f.Head(0, cutting.table, 0, len(cells), len(unit), 0)
-            opened = f.Opened([cutting.layout.encoded], [head], inline, None, cells)
-            yield msgspec.msgpack.encode([number, f.Busy(), opened, f.Ready(), bytes(cutting.tensor_bytes)])
+            pulled = bytes(_cutting(unit).tensor_bytes)
+            yield msgspec.msgpack.encode([number, f.Busy(), opened_of(unit, inline), f.Ready(), pulled])
+
+
+def opened_of(unit: bytes, inline: bool) -> f.Opened:
+    cells = memoryview(b"".join((cutting := _cutting(unit)).cells(inline)))
+    head = f.Head(0, cutting.table, 0, len(cells), len(unit), 0)
+    return f.Opened([cutting.layout.encoded], [head], inline, None, cells)
+
+
+def remote_plan(seed: int) -> p.Plan:
+    holder = p.Holder(1, "holder", "nowhere", 0, b"", b"")
+    return msgspec.structs.replace(plan_for(seed, p.AtNode(0, 0)), holders=[holder])
+
+
+def _cutting(unit: bytes) -> Cutting:
+    return Cutting(view := UnitView(memoryview(unit)), frozenset(view.layout.values), 0, ROWS)
 
 
 def run(data: bytes) -> bool:
     script = items(data)
-    plan = plan_for(script[0][0] if script else 0, p.AtNode(0, 0))
-    plan = msgspec.structs.replace(plan, holders=[p.Holder(1, "holder", "nowhere", 0, b"", b"")])
+    plan = remote_plan(script[0][0] if script else 0)
     ours, theirs = socket.socketpair()
-    with ours, theirs, mock.patch.object(bulk, "BulkConnection", partial(_Paired, theirs)), refusable():
-        send_in_records(ours, b"".join(map(_framed, script[1:])) if script else data)
+    with ours, theirs, mock.patch.object(bulk, "BulkConnection", partial(Paired, theirs)), refusable():
+        send_in_records(ours, b"".join(map(framed, script[1:])) if script else data)
         ours.shutdown(socket.SHUT_WR)
         read(plan, memoryview(b""))
         return True
     return False
 
 
-def _framed(item: bytes) -> bytes:
+def framed(item: bytes) -> bytes:
     with contextlib.suppress(*MALFORMED):
         return msgspec.msgpack.decode(item, type=bytes)
     return LENGTH.pack(len(item)) + item
 
 
-class _Paired(bulk.BulkConnection):
+class Paired(bulk.BulkConnection):
     """A connection that is past its handshake."""
 
     def __init__(self, sock: socket.socket, address: bulk.Address, key: bytes, timeout_s: float, _: bool) -> None:

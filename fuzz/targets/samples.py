@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from streamq.client.connection.link import Hold
+from streamq.client.read.from_nodes import Grants
 from streamq.client.read.land import Reader
 from streamq.paths.router import Router
 from streamq.paths.steps import finish
@@ -19,7 +20,7 @@ from streamq.units.values import ValueCodec
 
 ROWS = 3
 _CODEC = ValueCodec(allow_pickle=False)
-_NETWORK = p.Network("", "", "", "", 0, b"", 1.0)
+NETWORK = p.Network("", "", "", "", 0, b"", 1.0)
 
 
 @cache
@@ -53,14 +54,14 @@ def plan_for(seed: int, location: p.Location) -> p.Plan:
     return p.Plan(1, keys, [None] * ROWS, [None] * ROWS, columns, [list(range(len(columns)))], pieces, [location])
 
 
-def read(plan: p.Plan, arena: memoryview, copy: bool = True) -> None:
+def read(plan: p.Plan, arena: memoryview, copy: bool = True, grants: Grants | None = None) -> None:
     """Land a plan, and look at every row."""
-    mapping, welcome = SimpleNamespace(writable=arena, protected=arena), SimpleNamespace(network=_NETWORK)
+    mapping, welcome = SimpleNamespace(writable=arena, protected=arena), SimpleNamespace(network=NETWORK)
     link = SimpleNamespace(attached=True, arena=mapping, welcome=welcome)
     hold = cast(Hold, SimpleNamespace(link=link, farewell=None, end=lambda: None, until_collected=lambda _: None))
     reader = Reader(Router(["shm", "tcp"]), _CODEC)
     try:
-        contents = finish(reader.land(hold, plan, None, copy))
+        contents = finish(reader.land(hold, plan, None, copy, grants=grants))
         for name in contents.columns:
             assert len(list(contents.build(name))) == ROWS, "a column has lost or gained rows"
     finally:
