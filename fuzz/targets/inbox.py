@@ -23,6 +23,7 @@ from streamq.net import frames as f
 from streamq.net.bulk import BulkPool, OpenGrant, address_of
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
+from streamq.protocol.polling import Poller
 
 
 def seeds() -> Iterator[bytes]:
@@ -48,7 +49,7 @@ async def _receive(pool: BulkPool, holder: p.Holder, frames: bytes) -> f.Deliver
     """The get must be answered once, and the connection closed, by the time that the holder has hung up."""
     ours, theirs = socket.socketpair()
     answers: list[tuple[Any, Exception | None]] = []
-    inbox, get = Inbox(pending := Pending(), lambda _: None), p.Get(0, "s", [], None)
+    inbox, get = Inbox(pending := Pending(), Poller(), lambda _: None), p.Get(0, "s", [], None)
     with ours, theirs:
         pool.give_back(Paired(theirs, address_of(NETWORK, holder), b"", 1.0, True))
         inbox.open(pool, NETWORK, holder)

@@ -49,8 +49,8 @@ class Channel:
         self._catalog = link.welcome.catalog
         self._writer = secrets.token_hex(8)
         self._pending = Pending()
-        self.inbox = Inbox(self._pending, lambda message: self.link.send(message))
         self._poller = Poller()
+        self.inbox = Inbox(self._pending, self._poller, lambda message: self.link.send(message))
         self._parts: dict[int, tuple[dict[str, p.Tags], list[str]]] = {}  # of the listings that are arriving
         self._timer: asyncio.TimerHandle | None = None
         self.loop.add_reader(link.socket, self._read)

@@ -17,13 +17,15 @@ from streamq.net.bulk import Address, BulkConnection, BulkPool, address_of, warn
 from streamq.net.records import DONTWAIT, Garbled
 from streamq.protocol import messages as p
 from streamq.protocol.calls import Pending
+from streamq.protocol.polling import Poller
 
 _NODES_MAX = 32
 _TICK_S = 0.5  # a get is given up at the second tick
 
 
 class Inbox:
-    def __init__(self, pending: Pending, send: Callable[[p.Message], None]) -> None:
+    def __init__(self, pending: Pending, poller: Poller, send: Callable[[p.Message], None]) -> None:
+        self._poller = poller
         self._pending = pending
         self._send = send
         self._loop = asyncio.get_running_loop()
@@ -66,6 +68,7 @@ class Inbox:
         return self._get is not None and self._get.inbox is not None and self._get.id in self._pending.waiting
 
     def _read(self, connection: BulkConnection, holder: p.Holder) -> None:
+        self._poller.heard()
         try:
             while answer := connection.poll((f.Delivery, f.Ready), DONTWAIT):
                 if isinstance(answer, f.Ready):
