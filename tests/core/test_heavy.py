@@ -311,6 +311,9 @@ async def test_only_a_value_that_may_be_a_repeat_is_read_before_it_is_copied(str
     assert not ahead
     await stream.put("again", {"v": image(2)})
     assert len(ahead) == 1 and same(list((await stream.get(["k1", "again"]))["v"]), [image(1), image(2)])
+    await stream.delete(["k3"])
+    await stream.put("back", {"v": image(3)})
+    assert len(ahead) == 2 and same((await stream.get(["back"]))["v"][0], image(3))
 
 
 @pytest.mark.parametrize("seen_before", [False, True])

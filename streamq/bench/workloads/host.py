@@ -20,12 +20,13 @@ from streamq.bench.workloads.timing import Measured, Open, memory_bytes, repeat,
 ROLLOUT_TASKS = 64
 ROLLOUT_BATCHES = 4
 BACKLOG_DEPTHS = [1_000, 10_000, 100_000, 1_000_000]
+_seeds = count()  # drivers that share an engine must not put each other's values, which it would recognise
 
 
 async def roundtrip(open_store: Open, settings: Settings) -> Measured:
     """Put 8 samples of 4 float32 fields, then read them back."""
     for case, size in ROUNDTRIP_BYTES.items():
-        table = data.roundtrip_table(size)
+        table = data.roundtrip_table(size, next(_seeds))
         async with open_store(table.columns) as store:
             once = partial(_put_and_get_ms, store, table)
             yield case, "ms", await repeat(once, settings.quick, warmups=6, least=11, fill_s=0.35)

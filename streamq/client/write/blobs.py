@@ -32,8 +32,13 @@ class SentBlobs:
         commit.saved_bytes = draft.saved_bytes
         self._remember(draft, written=True)
 
+    def forget(self, gone: Container[bytes | None]) -> None:
+        """Those values are then new again, and are not read a second time before they are copied."""
+        self._digests = {glimpse: digest for glimpse, digest in self._digests.items() if digest not in gone}
+
     def stop_guessing(self) -> None:
-        self.guessing, self._digests = False, {glimpse: digest for glimpse, digest in self._digests.items() if digest}
+        self.guessing = False
+        self.forget({None})
 
     def _remember(self, draft: Draft, *, written: bool) -> None:
         digests = self._digests

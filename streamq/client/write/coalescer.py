@@ -437,6 +437,7 @@ class Coalescer:
             else:  # those that it brought have gone with the commit
                 brought = [blob.digest for blob in writes[0].sent.blobs if blob.nbytes] if writes[0].sent else []
                 lacking = (*map(bytes.fromhex, error.keys), *brought)
+                self._blobs.forget(set(lacking))
             for write in writes:
                 write.sent, write.lacking = None, lacking
             self._start(writes)
