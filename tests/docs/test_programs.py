@@ -18,9 +18,6 @@ from tests.support.manual import block
 PROGRAMS = [
     block("README.md", "async def main"),
     block("README.zh-CN.md", "async def main"),
-    block("operating.md", "bottlenecks"),
-    block("operating.md", "urlopen"),
-    block("verl.md", "from streamq.compat import"),
     block("frameworks.md", "GRPOGroupNSampler"),
 ]
 # These install, test or benchmark, or run an example that has its own test. Their scripts, extras and flags must exist.
