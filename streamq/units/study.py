@@ -66,8 +66,13 @@ class Hashing:
 
     def __init__(self, leaf: Leaf, target: int = 0) -> None:
         self._leaf, self._target = leaf, target
-        self.jobs: list[Job] = [partial(self._hash, *each) for each in enumerate(_pieces(leaf))]
-        self._digests = [b""] * len(self.jobs)
+        self._pieces = _pieces(leaf)
+        self._digests = [b""] * len(self._pieces)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """They are not kept here: that cycle would hold the caller's value until the next collection."""
+        return [partial(self._hash, *each) for each in enumerate(self._pieces)]
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(b"".join([f"{self._leaf.dtype} {self._leaf.narrow}".encode(), *self._digests]))

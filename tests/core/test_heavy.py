@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import fractions
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from streamq.paths import shm
 from streamq.paths.driver import Source
 from streamq.units import pack, study
 from streamq.units.format import layout_of
+from tests.support import eventually
 
 KiB, MiB = 1 << 10, 1 << 20
 
@@ -67,6 +70,22 @@ def nested(seed):
 class Episode:
     pixels: torch.Tensor
     parts: list
+
+
+@pytest.mark.parametrize("items", [1000, MiB, 8 * MiB])
+async def test_a_value_that_has_been_put_is_freed_without_the_collector(start, items):
+    stream, watched = await (await start(memory="512MiB")).stream("s"), []
+    gc.disable()
+    try:
+        for number, outlier in enumerate([1 << 40, 0, 0]):  # wider than it looks, new, and repeated
+            value = torch.zeros(items, dtype=torch.int64)
+            value[3] = outlier
+            watched.append(weakref.ref(value))
+            await stream.put(f"k{number}", {"x": {"nested": value}})
+            del value
+        await eventually(lambda: all(each() is None for each in watched))
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("copy", [True, False])

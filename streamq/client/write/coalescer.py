@@ -434,6 +434,7 @@ class Coalescer:
             lacking = writes[0].lacking
             if isinstance(error, Misjudged):
                 self._blobs.stop_guessing()
+                error.__traceback__ = None  # its frames refer to it, and to the caller's values
             else:  # those that it brought have gone with the commit
                 brought = [blob.digest for blob in writes[0].sent.blobs if blob.nbytes] if writes[0].sent else []
                 lacking = (*map(bytes.fromhex, error.keys), *brought)
