@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -129,7 +130,7 @@ class Reader:
             for _, source in opened:
                 hold.until_collected(source.memory)
             units = Units(opened.copy, Heads.of(plan, link.arena.writable)).opened()
-            return _reported(hold, (yield from self._view(link, plan, units, layouts, wanted)))
+            return _reported(hold, (yield from _PlanLanding(self, link, plan, units, layouts, wanted).view()))
         try:
             near: Callable[[], list[Opened]] = list
             if link.attached:
@@ -137,10 +138,11 @@ class Reader:
                 near = partial(_open, plan, link.arena.writable, spilled, pinnable)
             if not plan.holders:
                 units = Units(near, Heads.of(plan, link.arena.writable) if link.attached else None, not layouts)
-                return _reported(hold, (yield from self._copy(link, plan, units, [], slot, layouts, wanted, alone)))
+                landing = _PlanLanding(self, link, plan, units, layouts, wanted, alone)
+                return _reported(hold, (yield from landing.copy(slot)))
             with open_excerpts(self.bulk, link.welcome.network, plan, grants or {}) as far:
-                units = Units(lambda: near() + far)
-                return _reported(hold, (yield from self._copy(link, plan, units, far, slot, layouts, wanted, alone)))
+                landing = _PlanLanding(self, link, plan, Units(lambda: near() + far), layouts, wanted, alone, far)
+                return _reported(hold, (yield from landing.copy(slot)))
         finally:
             hold.end()
 
@@ -150,47 +152,45 @@ class Reader:
             return self.router.aside(self.land(hold, plan, slot, **options))
         return self.land(hold, plan, slot, alone=False, **options)
 
-    def _view(
-        self,
-        link: Link,
-        plan: p.Plan,
-        units: Units,
-        layouts: Mapping[str, Layout] | None,
-        wanted: Sequence[Field] | None,
-    ) -> Steps[Contents]:
-        columns, indexes = _columns(plan, units, layouts, wanted)
-        if units.any_leaves or (layouts and _has_cut_arrays(columns)):
-            leaves = LeafLanding(self.pool, partial(self._move, link, plan, units, [], None, True))
+
+@dataclass(eq=False, slots=True)
+class _PlanLanding:
+    """The landing of one plan, whose units have been found."""
+
+    reader: Reader
+    link: Link
+    plan: p.Plan
+    units: Units
+    layouts: Mapping[str, Layout] | None
+    wanted: Sequence[Field] | None
+    alone: bool = True
+    far: Sequence[Opened] = ()  # the units that are on other nodes
+
+    def view(self) -> Steps[Contents]:
+        columns, indexes = self._columns()
+        if self._has_leaves(columns):
+            leaves = LeafLanding(self.reader.pool, partial(self._move, None))
             yield from leaves.widen_views(columns.values())
             yield from leaves.land_values(columns.values())
-        return Contents(plan, columns, indexes, self.codec, None, _VIEWS)
+        return Contents(self.plan, columns, indexes, self.reader.codec, None, _VIEWS)
 
-    def _copy(
-        self,
-        link: Link,
-        plan: p.Plan,
-        units: Units,
-        far: list[Opened],
-        slot: Slot | None,
-        layouts: Mapping[str, Layout] | None,
-        wanted: Sequence[Field] | None,
-        alone: bool,
-    ) -> Steps[Contents]:
-        card, lanes = None if slot is None else slot.card, self.router.lanes
+    def copy(self, slot: Slot | None) -> Steps[Contents]:
+        reader, plan = self.reader, self.plan
+        card, lanes = None if slot is None else slot.card, reader.router.lanes
         with CollectorPaused() if len(plan.pieces) >= _MANY_PIECES else nullcontext():
-            columns, indexes = _columns(plan, units, layouts, wanted)
+            columns, indexes = self._columns()
             copies, nbytes = _arrange(columns)
         if slot is not None and card is not None:
             yield from slot.await_fence()
-        target = Target(CPU, self.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
+        target = Target(CPU, reader.pool.take(nbytes)) if slot is None else slot.claim(nbytes, plan.keys, lanes)
         repeats: list[Range] = []
         if plan.shared:
-            copies, repeats = _split_repeats(copies, {id(units.opened()[index][1]) for index in plan.shared})
+            copies, repeats = _split_repeats(copies, {id(self.units.opened()[index][1]) for index in plan.shared})
         if repeats:  # a path that has the target to itself may copy across the gaps, and nothing would be saved
             target = target._replace(exclusive=False)
-        move = partial(self._move, link, plan, units, far, card, alone)
-        if units.any_leaves or (layouts and _has_cut_arrays(columns)):
-            leaves = LeafLanding(self.pool, move)
+        move = partial(self._move, card)
+        if self._has_leaves(columns):
+            leaves = LeafLanding(reader.pool, move)
             paths = yield from leaves.move(copies, target)
             paths = _merged(*paths, *(yield from leaves.land_values(columns.values())))
         else:
@@ -201,32 +201,38 @@ class Reader:
             if isinstance(column, Tensors):
                 column.spans.clear()
         tensor_at = partial(tensor_in, target.memory) if target.tensor is None else partial(_tensor_on, target.tensor)
-        return Contents(plan, columns, indexes, self.codec, tensor_at, paths)
+        return Contents(plan, columns, indexes, reader.codec, tensor_at, paths)
 
-    def _move(
-        self,
-        link: Link,
-        plan: p.Plan,
-        units: Units,
-        far: list[Opened],
-        card: Device | None,
-        alone: bool,
-        copies: list[Copy],
-        target: Target,
-    ) -> Steps[tuple[Choice, ...]]:
+    def _columns(self) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
+        plan = self.plan
+        columns, indexes = read_columns(plan, self.units)
+        try:
+            columns = columns if self.wanted is None else select(columns, self.wanted, plan.keys)
+        except (KeyError, IndexError, TypeError) as error:
+            raise ProtocolError(f"malformed unit: a value names a leaf that its row lacks ({error})") from error
+        if self.layouts:
+            lay_out(plan, columns, self.layouts, indexes)
+        if plan.ranged:
+            read_blocks(columns.values())
+        return columns, indexes
+
+    def _has_leaves(self, columns: dict[str, Values | Tensors]) -> bool:
+        """Arrays that were cut land as leaves do, however small."""
+        return self.units.any_leaves or (bool(self.layouts) and CutArrays in map(type, columns.values()))
+
+    def _move(self, card: Device | None, copies: list[Copy], target: Target) -> Steps[tuple[Choice, ...]]:
         if not copies:
             return ()
-        if plan.pools and card:
-            copies = _split_tails(plan, units, copies, link)
-        if (plan.pools and card) or 0 < len(far) < len(units):
-            return (yield from self._move_mixed(copies, target, card and card.identity, {id(s) for _, s in far}, alone))
+        if self.plan.pools and card:
+            copies = _split_tails(self.plan, self.units, copies, self.link)
+        if (self.plan.pools and card) or 0 < len(self.far) < len(self.units):
+            return (yield from self._move_mixed(copies, target, card and card.identity))
         nbytes = copies[-1][2] + copies[-1][3] if target.exclusive else sum([copy[3] for copy in copies])
-        route = Route("dram", target.device, nbytes, "host" if link.attached and not far else "network")
-        return ((yield from self.router.move(route, copies, target, alone)),)
+        route = Route("dram", target.device, nbytes, "host" if self.link.attached and not self.far else "network")
+        return ((yield from self.reader.router.move(route, copies, target, self.alone)),)
 
-    def _move_mixed(
-        self, copies: list[Copy], target: Target, card: object, far: set[int], alone: bool
-    ) -> Steps[tuple[Choice, ...]]:
+    def _move_mixed(self, copies: list[Copy], target: Target, card: object) -> Steps[tuple[Choice, ...]]:
+        far, alone = {id(source) for _, source in self.far}, self.alone
         routes: dict[tuple[str, str], list[Copy]] = {}
         for copy in copies:
             pool = copy[0].pool
@@ -238,31 +244,11 @@ class Reader:
         def move(tier: str, distance: str, some: list[Copy]) -> Steps[Choice]:
             route = Route(tier, target.device, sum(copy[3] for copy in some), distance)
             try:
-                return (yield from self.router.move(route, some, target, alone))
+                return (yield from self.reader.router.move(route, some, target, alone))
             except PathError as error:
                 raise HbmOutOfReach(str(error)) if tier == "hbm" else error from None
 
         return tuple((yield from together([move(*kind, routes[kind]) for kind in sorted(routes, reverse=True)])))
-
-
-def _columns(
-    plan: p.Plan, units: Units, layouts: Mapping[str, Layout] | None, wanted: Sequence[Field] | None
-) -> tuple[dict[str, Values | Tensors], dict[str, list[int]]]:
-    columns, indexes = read_columns(plan, units)
-    try:
-        columns = columns if wanted is None else select(columns, wanted, plan.keys)
-    except (KeyError, IndexError, TypeError) as error:
-        raise ProtocolError(f"malformed unit: a value names a leaf that its row lacks ({error})") from error
-    if layouts:
-        lay_out(plan, columns, layouts, indexes)
-    if plan.ranged:
-        read_blocks(columns.values())
-    return columns, indexes
-
-
-def _has_cut_arrays(columns: dict[str, Values | Tensors]) -> bool:
-    """They land as leaves do, however small."""
-    return CutArrays in map(type, columns.values())
 
 
 def _merged(*choices: Choice) -> tuple[Choice, ...]:
