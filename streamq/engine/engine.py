@@ -99,10 +99,10 @@ class Engine:
 
     def hang_up(self) -> None:
         """With no data directory there is nothing to come back to, so clients over TCP are told not to wait."""
-        if self.hub is not None and not self.node.tiers.data_dir.present:
-            for send in list(self.node.peers.values()):
-                send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
         if self.hub is not None:
+            if not self.node.tiers.data_dir.present:
+                for send in list(self.node.peers.values()):
+                    send(p.Failure.of(0, EngineUnavailable(f"the engine at {self.address} has stopped")))
             self.hub.stop()
         self.node.hang_up()
 

@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -63,14 +63,14 @@ def open_hub(
         )
         bulk, own = node.network_up(listener, network, split_tcp(address)[0]), roster.members[m.CATALOG_NODE]
         own.name, own.bulk = network.node, m.BulkAddress("", port, bulk.grant_key)
-        yield Hub(tunnels, node, Stores(node, upstream, roster, replication, drains, open_session, network, bound))
+        yield Hub(tunnels, Stores(node, upstream, roster, replication, drains, open_session, network, bound))
 
 
 class Hub:
-    def __init__(self, tunnels: TunnelListener, node: Node, stores: Stores) -> None:
+    def __init__(self, tunnels: TunnelListener, stores: Stores) -> None:
         self.network = stores.network
         self._tunnels = tunnels
-        self._node = node
+        self._node = node = stores.node
         self._stores = stores
         self._replication = stores.replication
         self._relieving = False
@@ -83,7 +83,7 @@ class Hub:
         self._stores.identity = identity
         self._stores.roster.uptime.now()  # start-up was no pause
         self._stores.roster.uptime.gap_s_max = _GAP_S_MAX
-        self._tunnels.open(partial(_Arrival, partial(_RemoteClient, self._node, self._stores), self._stores))
+        self._tunnels.open(partial(_Arrival, self._stores))
         self._node.tasks.start_soon(self._replication.run)
 
     def stop(self) -> None:
@@ -117,10 +117,7 @@ class Hub:
 class _Arrival:
     """A tunnel, until its greeting says whether it is a client or a store."""
 
-    def __init__(
-        self, client: Callable[[AcceptedTunnel], _RemoteClient], stores: Stores, tunnel: AcceptedTunnel
-    ) -> None:
-        self._client = client
+    def __init__(self, stores: Stores, tunnel: AcceptedTunnel) -> None:
         self._stores = stores
         self._tunnel = tunnel
         self._heard = b""
@@ -130,7 +127,7 @@ class _Arrival:
         if len(self._heard) >= p.GREETING.size:
             self._tunnel.write(p.greeting())
             is_store = self._heard[:4] == m.GREETING[:4]
-            receiver = StoreLink(self._stores, self._tunnel) if is_store else self._client(self._tunnel)
+            receiver = (StoreLink if is_store else _RemoteClient)(self._stores, self._tunnel)
             self._tunnel.receiver = receiver
             receiver.receive(p.MAGIC + self._heard[4:] if is_store else self._heard)
 
@@ -141,11 +138,10 @@ class _Arrival:
 class _RemoteClient(Conversation[p.Request]):
     """A client with no store beside it. It pushes its units into space that the catalog's node grants."""
 
-    def __init__(self, node: Node, stores: Stores, tunnel: AcceptedTunnel) -> None:
+    def __init__(self, stores: Stores, tunnel: AcceptedTunnel) -> None:
         super().__init__(p.request_deframer(), tunnel.send)
-        assert node.bulk is not None
-        self._writers = node.bulk.writers
-        self._welcome = node.welcome
+        assert stores.node.bulk is not None
+        self._writers = stores.node.bulk.writers
         self._stores = stores
         self._tunnel = tunnel
         self._secret = secrets.token_bytes(16)
@@ -156,7 +152,7 @@ class _RemoteClient(Conversation[p.Request]):
         self._writers[self._secret] = session.peer
         neighbour = self._stores.at_ip.get(self._tunnel.ip)
         network = replace(self._stores.network, writer=self._secret, catalog_host="", neighbour=neighbour)
-        self.send(replace(self._welcome, network=network))
+        self.send(replace(self._stores.node.welcome, network=network))
         return session
 
     def close(self) -> None:

@@ -301,10 +301,8 @@ class StoreLink(Conversation[m.FromStore]):
         if not isinstance(join, m.Join):
             raise ProtocolError("a store must join first")
         stores = self._stores
-        if join.catalog not in (
-            "",
-            stores.node.welcome.catalog,
-        ):  # its ids are another catalog's, and may mean other units here
+        if join.catalog not in ("", stores.node.welcome.catalog):
+            # Its ids are another catalog's, and may mean other units here.
             self.send(m.Reset())
             return self._tunnel.hang_up()
         if join.attempt < stores.attempts.get(join.process, 0):

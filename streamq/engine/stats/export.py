@@ -29,13 +29,10 @@ def exporting(endpoint: tuple[str, int] | None) -> Iterator[Callable[[Stats], st
         return
     loop, sources = asyncio.get_running_loop(), list[Stats]()
 
-    async def read(source: Stats) -> dict[str, Any]:
-        return await in_turns(source())
-
     def stats() -> dict[str, Any]:
         for source in sources:
             with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
-                return asyncio.run_coroutine_threadsafe(read(source), loop).result(_PATIENCE_S)
+                return asyncio.run_coroutine_threadsafe(in_turns(source()), loop).result(_PATIENCE_S)
         raise EngineUnavailable("the engine is starting, stopping or stuck")
 
     def export(source: Stats) -> str:
