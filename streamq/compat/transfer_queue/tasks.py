@@ -11,8 +11,9 @@ from streamq.compat.conventions import Conventions
 from streamq.compat.transfer_queue import kv
 from streamq.compat.transfer_queue.batch_meta import BatchMeta
 from streamq.compat.transfer_queue.jobs import Job, twins
+from streamq.compat.transfer_queue.kv import Refused
 from streamq.compat.transfer_queue.lifecycle import attached
-from streamq.errors import SampleNotFound, Timeout, UsageError
+from streamq.errors import SampleNotFound, Timeout
 from streamq.inner.columns import check_integer, check_names
 from streamq.inner.jobs import SHARED_TICKET
 from streamq.inner.tables import Census, Tables
@@ -20,12 +21,8 @@ from streamq.inner.tables import Census, Tables
 Status = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
-class Refused(UsageError, RuntimeError):
-    """TransferQueue's callers expect a RuntimeError."""
-
-
 class NoBatch(Timeout, RuntimeError):
-    """Likewise."""
+    """TransferQueue's callers expect a RuntimeError."""
 
 
 class TaskCalls:
