@@ -39,22 +39,21 @@ def obstacle(device: Device) -> str | None:
 class Link:
     """Moves flat uint8 tensors between two processes: by HCCL or NCCL between two cards, by gloo without `device`.
 
-    Both ends give the same fresh `rendezvous`, a file path or a store, and ranks 0 and 1. Every call blocks, so make it
-    in a worker thread, one at a time; only `abort` may come from another. A failed transfer closes the link.
+    Both ends give the same fresh `rendezvous`, a file path, and ranks 0 and 1. Every call blocks, so make it in a
+    worker thread, one at a time; only `abort` may come from another. A failed transfer closes the link.
     The wait for the peer to join ends early once `wanted()` is false.
 
-    Gloo, listening on `host`, also carries a header before each transfer. The backends hang or end the process when
+    Gloo, listening on loopback, also carries a header before each transfer. The backends hang or end the process when
     the two ends disagree on direction or length, and the header turns that into an error.
     """
 
     def __init__(
         self,
-        rendezvous: str | os.PathLike[str] | Store,
+        rendezvous: str | os.PathLike[str],
         rank: int,
         device: Device | None = None,
         *,
         timeout_s: float = 30.0,
-        host: str = "127.0.0.1",
         wanted: Callable[[], bool] = lambda: True,
     ) -> None:
         if rank not in (0, 1):
@@ -70,9 +69,10 @@ class Link:
         self._state = threading.Lock()
         self._unused = torch.empty(1, device="cpu")
         with self._failing("the peer to join", timeout_s):
-            store = rendezvous if isinstance(rendezvous, Store) else _file_store(rendezvous, timeout_s)
+            store = FileStore(os.fspath(rendezvous), 2)
+            store.set_timeout(timedelta(seconds=timeout_s))
             name = self._meet(store, rank, timeout_s)
-            self._gloo = _gloo(PrefixStore("gloo", store), rank, host, timeout_s)
+            self._gloo = _gloo(PrefixStore("gloo", store), rank, timeout_s)
             if device is not None:
                 self._stream = device.stream()
                 self._cards = _card_backend(device, PrefixStore("cards", store), rank, name)
@@ -245,16 +245,10 @@ def _left(deadline: Deadline) -> timedelta:
     return timedelta(seconds=deadline.left_s + 0.002)
 
 
-def _file_store(path: str | os.PathLike[str], timeout_s: float) -> Store:
-    store = FileStore(os.fspath(path), 2)
-    store.set_timeout(timedelta(seconds=timeout_s))
-    return store
-
-
-def _gloo(store: Store, rank: int, host: str, timeout_s: float) -> Any:
+def _gloo(store: Store, rank: int, timeout_s: float) -> Any:
     gloo: Any = ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host)]
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = timedelta(seconds=timeout_s), 1
     return gloo(store, rank, 2, options)
 
