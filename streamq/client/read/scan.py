@@ -44,7 +44,6 @@ class Scanner:
         self.request = p.Scan(0, channel.opened.name, channel.new_id(), True, **request)
         self.wanted: Callable[[p.Found], bool] = lambda _: True  # the others' values are not read
         self.codec: ValueCodec | None = None  # in place of the client's
-        self.lost = 0
         self.page = p.Page([], [], [], 1, 0, 0, False, False, False)  # the latest
 
     async def next_page(self) -> list[Seen]:
@@ -86,7 +85,6 @@ class Scanner:
             named = set(error.keys) if isinstance(error, SampleLost) else ()
             if len(keys) == 1 or isinstance(error, SampleNotFound) or any(key in named for key in keys):
                 rest = [key for key in keys if named and key not in named]
-                self.lost += len(keys) - len(rest)
                 _log.warning("a scan leaves out what it cannot read: %s", error)
                 return await self._read_alike(rest, names, rows) if 0 < len(rest) < len(keys) else None
             contents = None
