@@ -5,11 +5,11 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
-import click
 import psutil
 import pytest
+from click.testing import CliRunner
 
-from streamq.cli.demo import run
+from streamq.cli import main
 from streamq.cli.demo.roles import BATCH_SIZE, ROLES, _verdict
 from tests import support
 from tests.support.manual import block
@@ -30,8 +30,8 @@ def test_chance_or_a_fall_is_not_called_a_rise(rewards):
 
 
 def test_no_steps_is_refused():
-    with pytest.raises(click.BadParameter, match="at least 1 step"):
-        run(steps=0)
+    refused = CliRunner().invoke(main, ["demo", "--steps", "0"])
+    assert refused.exit_code == 2 and "--steps" in refused.output
 
 
 @contextmanager

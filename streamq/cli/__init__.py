@@ -177,9 +177,9 @@ def doctor(verify: bool, device: tuple[str, ...], fabric: str | None, deadline: 
 
 
 @main.command("demo")
-@click.option("--steps", type=click.IntRange(min=1), help="How many optimiser steps to take.")
-def run_demo(steps: int | None) -> None:
+@click.option("--steps", type=click.IntRange(min=1), default=150, help="How many optimiser steps to take.")
+def run_demo(steps: int) -> None:
     """Train a tiny policy with GRPO, across processes."""
     from streamq.cli.demo import run
 
-    run() if steps is None else run(steps)
+    run(steps)

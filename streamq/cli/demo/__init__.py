@@ -17,13 +17,9 @@ import torch
 import streamq
 from streamq.cli.demo.roles import ROLES, ROLLOUT_WORKERS
 
-_DEFAULT_STEPS = 150
 
-
-def run(steps: int = _DEFAULT_STEPS) -> None:
+def run(steps: int) -> None:
     """Trains and prints progress. Call it from the main thread. Raises `ClickException` if a process dies."""
-    if steps < 1:
-        raise click.BadParameter(f"the demo needs at least 1 step, not {steps}")
     started_s = time.monotonic()
     click.echo("A tiny policy learns to read a cipher by GRPO. Its reward is the share of letters that it gets right.")
     with streamq.sync.start(memory="256MiB") as sq:
