@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -93,12 +94,12 @@ def _put(
     keys: list[str], partition: str, values: dict[str, Any], tags: Sequence[Tags | None] | None
 ) -> Job[KVBatchMeta]:
     stored = None if tags is None else list(map(tagging.stored, tags))
+    return Job(lambda tables: tables.put(partition, keys, values, stored, True), partial(meta_of, keys, partition))
 
-    def finish(described: Described) -> KVBatchMeta:
-        tagging.restore(described.tags)
-        return KVBatchMeta._of(keys, described.tags, partition, described.fields)
 
-    return Job(lambda tables: tables.put(partition, keys, values, stored, True), finish)
+def meta_of(keys: list[str], partition: str, described: Described) -> KVBatchMeta:
+    tagging.restore(described.tags)
+    return KVBatchMeta._of(keys, described.tags, partition, described.fields)
 
 
 def _kv_batch_get(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
 
-from streamq.compat import tags as tagging
 from streamq.compat.tensordicts import copied_rows, from_rows, to_rows, unwrapped
 from streamq.compat.transfer_queue.jobs import Job, twins
-from streamq.compat.transfer_queue.kv import Refused, key_list, name_list
+from streamq.compat.transfer_queue.kv import Refused, key_list, meta_of, name_list
 from streamq.compat.transfer_queue.metadata import KVBatchMeta
 from streamq.errors import SampleNotFound, UsageError, name_some
 from streamq.inner import linking
@@ -119,11 +119,7 @@ def _update(keys: list[str], partition: str, new: dict[str, list[Any]], merge: M
         except UsageError as error:
             raise Refused(str(error), error.keys) from error.__cause__
 
-    def finish(described: Described) -> KVBatchMeta:
-        tagging.restore(described.tags)
-        return KVBatchMeta._of(keys, described.tags, partition, described.fields)
-
-    return Job(update, finish)
+    return Job(update, partial(meta_of, keys, partition))
 
 
 kv_link, async_kv_link = twins(_kv_link)
