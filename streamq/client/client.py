@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -242,7 +243,8 @@ async def _connected(settings: _Settings, address: str | None, local: str | None
     hbm_bytes = 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
     shares_memory = not router.drivers.keys() <= {"tcp", "fabric"}
     dial = partial(_link, local=local, token=settings.token, timeout_s=float(timeout_s), shares_memory=shares_memory)
-    link = await anyio.to_thread.run_sync(reach, address, dial, float(timeout_s), shares_memory)
+    # Not in one of anyio's threads: all loops share those, and a cancelled caller would wait for the whole timeout.
+    link = await asyncio.to_thread(reach, address, dial, float(timeout_s), shares_memory)
     client = Client(Context(Channel(link), router, settings.allow_pickle, hbm_bytes))
     clean = False
     try:

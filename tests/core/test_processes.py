@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
+import uuid
 from pathlib import Path
 
 import psutil
@@ -247,3 +249,16 @@ async def test_a_client_that_gives_up_before_its_welcome_is_no_fault(capfd):
         async with streamq.connect(sq.address) as later:  # which the engine hears after the other
             await later.stats()
     assert capfd.readouterr().err == ""
+
+
+async def test_a_connect_that_gets_no_answer_can_be_cancelled():
+    name = f"streamq-test-{uuid.uuid4().hex}"
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(f"\0{name}")
+        silent.listen()
+        silent.setblocking(False)
+        connecting = asyncio.ensure_future(streamq.connect(f"ipc://@{name}", engine_timeout=600).__aenter__())
+        with (await asyncio.get_running_loop().sock_accept(silent))[0]:
+            connecting.cancel()
+            await asyncio.wait([connecting], timeout=30)
+            assert connecting.cancelled()
