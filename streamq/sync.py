@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
@@ -276,10 +277,15 @@ class Client:
 _unclosed: set[Client] = set()  # that are in no `with`. Their streams go on working if the client itself is dropped
 
 
-@atexit.register
 def _flush_unclosed() -> None:
     for client in [client for client in list(_unclosed) if client._pid == os.getpid()]:
         client._portal.call(flush_at_exit(client._twin))
+
+
+atexit.register(_flush_unclosed)  # for what other threads submit after the main one has ended
+with contextlib.suppress(RuntimeError):  # it has ended already
+    # Thread pools, which large puts need, are shut down by this hook, before `atexit`. The last to register runs first.
+    threading._register_atexit(_flush_unclosed)  # type: ignore[attr-defined]
 
 
 def blocking(manager: AbstractAsyncContextManager[_client.Client]) -> Client:

@@ -2,7 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class _Current(threading.local):
@@ -25,3 +29,21 @@ def spawn(role: str, target: Callable[..., object], *arguments: object) -> threa
 
 def thread_pool(role: str, size: int | None = 1) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, f"streamq-{role}", setattr, (current, "role", role))
+
+
+class NewThread(Executor):
+    """A thread for each call. Unlike a pool it works after the main thread has ended, and no exit waits for it."""
+
+    def __init__(self, role: str) -> None:
+        self._role = role
+
+    def submit(self, call: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        def run() -> None:
+            try:
+                future.set_result(call(*arguments, **options))
+            except BaseException as error:  # noqa: BLE001 - it is raised to whoever waits
+                future.set_exception(error)
+
+        (future := Future[T]()).set_running_or_notify_cancel()
+        spawn(self._role, copy_context().run, run)
+        return future

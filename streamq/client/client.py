@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,6 +37,7 @@ from streamq.net.fabric import parse_fabric
 from streamq.paths.router import Router
 from streamq.protocol import messages as p
 from streamq.sizes import parse_size
+from streamq.threads import NewThread
 
 _log = logging.getLogger(__name__)
 
@@ -177,8 +177,7 @@ class Client:
                         await drive(cursor.close(acknowledge=False))
             finally:
                 self._channel.close()
-                with ThreadPoolExecutor(1) as thread:
-                    await in_thread(thread, self._context.release)
+                await in_thread(NewThread("close"), self._context.release)
 
 
 def _chosen(streams: Iterable[str] | None) -> list[str] | None:
@@ -243,8 +242,8 @@ async def _connected(settings: _Settings, address: str | None, local: str | None
     hbm_bytes = 0 if settings.hbm is None else parse_size(settings.hbm, "hbm")
     shares_memory = not router.drivers.keys() <= {"tcp", "fabric"}
     dial = partial(_link, local=local, token=settings.token, timeout_s=float(timeout_s), shares_memory=shares_memory)
-    # Not in one of anyio's threads: all loops share those, and a cancelled caller would wait for the whole timeout.
-    link = await asyncio.to_thread(reach, address, dial, float(timeout_s), shares_memory)
+    reaching = NewThread("dial").submit(reach, address, dial, float(timeout_s), shares_memory)
+    link = await asyncio.wrap_future(reaching)
     client = Client(Context(Channel(link), router, settings.allow_pickle, hbm_bytes))
     clean = False
     try:

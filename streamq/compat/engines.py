@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 import anyio
@@ -54,12 +53,11 @@ def is_cut_off() -> bool:
 
 
 async def _reach_on_ray(stack: contextlib.AsyncExitStack, options: dict[str, Any], may_start: bool) -> Client | None:
-    from streamq.inner.ray_cluster.launch import is_running, launch
+    from streamq.inner.ray_cluster.launch import is_running, launched
 
     if told := await anyio.to_thread.run_sync(announced):
         return await stack.enter_async_context(connect(**told, allow_pickle=True))
     if not (may_start or await anyio.to_thread.run_sync(is_running)):
         return None
-    cluster = await anyio.to_thread.run_sync(partial(launch, **options))
-    stack.callback(cluster.stop)
+    cluster = await stack.enter_async_context(launched(options))
     return await stack.enter_async_context(connect(cluster.address, allow_pickle=True))

@@ -7,10 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
-
-import anyio
 
 import streamq
 from streamq.config.arguments import ClientOptions, ConnectOptions
@@ -18,7 +15,7 @@ from streamq.errors import UsageError
 from streamq.inner.opening import Opening
 
 try:
-    from streamq.inner.ray_cluster.launch import Cluster, is_running, join_job, launch
+    from streamq.inner.ray_cluster.launch import Cluster, is_running, join_job, launch, launched
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: install streamq[ray]", name=error.name) from None
 
@@ -35,18 +32,11 @@ async def _started(options: dict[str, Any]) -> AsyncIterator[streamq.Client]:
     connecting = {name: value for name, value in options.items() if name in ConnectOptions.__annotations__}
     options = {name: value for name, value in options.items() if name not in ClientOptions.__annotations__}
     join_job()
-    cluster = None
-    try:
-        with anyio.CancelScope(shield=True):
-            cluster = await anyio.to_thread.run_sync(partial(launch, **options))
-        if cluster is None or not cluster.started_here:
+    async with launched(options) as cluster:
+        if not cluster.started_here:
             raise UsageError("this Ray job has started streamq already: attach to it with streamq.connect()")
         async with streamq.connect(cluster.address, **connecting) as client:
             yield client
-    finally:
-        if cluster is not None:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(cluster.stop)
 
 
 def start_sync(**options: Any) -> streamq.sync.Client:

@@ -198,8 +198,10 @@ def run_all(jobs: Sequence[Job], nbytes: int) -> None:
     finally:
         queue.clear()
         _outlast(locks)
-    if errors:
-        raise errors[0]
+        first = errors[:1]
+        errors.clear()  # their tracebacks refer to this list, and would keep the jobs' sources in a cycle
+    if first:
+        raise first.pop()
 
 
 def _threads_for(nbytes: int) -> int:

@@ -185,3 +185,34 @@ def test_every_error_crosses_a_process(spawn):
     child.send(errors)
     for others in (child.recv_sync(), map(copy.copy, errors), pickle.loads(pickle.dumps(errors, 0))):
         assert [(type(e), str(e), vars(e)) for e in others] == [(type(e), str(e), vars(e)) for e in errors]
+
+
+SUBMITS_AND_ENDS = """
+import sys, torch
+from streamq import sync
+
+stream = sync.connect(sys.argv[1]).stream(sys.argv[2])
+for key in "abc":
+    stream.submit(key, {"x": torch.rand(1 << 24)})
+"""
+
+OUTLIVES_MAIN = """
+import sys, threading
+from streamq import sync
+
+def work():
+    threading.main_thread().join()
+    with sync.connect(sys.argv[1]) as sq:
+        sq.stream(sys.argv[2]).put_many("a b c".split(), {"x": [1, 2, 3]})
+
+threading.Thread(target=work).start()
+"""
+
+
+@pytest.mark.parametrize("program", [SUBMITS_AND_ENDS, OUTLIVES_MAIN], ids=["large_submits", "late_thread"])
+def test_what_is_put_as_the_main_thread_ends_arrives(program):
+    with sync.start(memory="512MiB") as sq:
+        stream = sq.stream("s")
+        result = python("-c", program, sq.address, "s", timeout=120)
+        assert (result.returncode, result.stderr) == (0, "")
+        assert sorted(stream.list_tags().tags) == ["a", "b", "c"]

@@ -233,3 +233,13 @@ async def failure_of(function, *args, **options):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def cancel_a_start():
+    """Returns whether the job then has an engine."""
+    starting = asyncio.ensure_future(on_ray.start(memory="16MiB").__aenter__())
+    await asyncio.sleep(0)
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert starting.cancelled()
+    return on_ray.is_running()

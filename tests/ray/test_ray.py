@@ -55,6 +55,11 @@ def test_bad_options_are_named_and_leave_nothing_running(cluster, job):
     assert_nothing_is_left(cluster)
 
 
+def test_a_start_that_is_cancelled_leaves_nothing_running(cluster, job):
+    assert job(programs.cancel_a_start) is False
+    assert_nothing_is_left(cluster)
+
+
 def test_a_store_on_ascends_fabric_sees_its_nodes_cards(job):
     assert job(on, 0, os.getenv, "ASCEND_RT_VISIBLE_DEVICES") == ""
     assert job(programs.npus_seen_by_a_store, "ascend") == "3"

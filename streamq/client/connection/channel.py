@@ -53,7 +53,7 @@ class Channel:
         self.inbox = Inbox(self._pending, self._poller, lambda message: self.link.send(message))
         self._parts: dict[int, tuple[dict[str, p.Tags], list[str]]] = {}  # of the listings that are arriving
         self._timer: asyncio.TimerHandle | None = None
-        self.loop.add_reader(link.socket, self._read)
+        self.loop.add_reader(link.socket.fileno(), self._read)  # uvloop would keep a socket open in a forked child
 
     def check(self, stream: Opened | None = None) -> None:
         if self.link.forked or self.failure is not None or (stream is not None and stream.gone):
@@ -190,6 +190,8 @@ class Channel:
             self.streams.pop(name).gone = stream_deleted
 
     def _tick(self) -> None:
+        if self.link.is_open:
+            self._read()  # after a socket's error uvloop calls its reader only once, which may not reach the end
         self._timer = self.loop.call_later(TICK_S, self._tick) if self._pending.waiting else None
         if self._pending.waiting and self.link.is_open:
             try:
@@ -202,7 +204,7 @@ class Channel:
         self._parts.clear()
         self.inbox.close()
         if self.link.is_open:
-            self.loop.remove_reader(self.link.socket)
+            self.loop.remove_reader(self.link.socket.fileno())
             self.on_recall()
             self.link.send(p.Bye(0))
             self.link.close()
@@ -230,7 +232,7 @@ class Channel:
             link.close()
             return
         self.link = link
-        self.loop.add_reader(link.socket, self._read)
+        self.loop.add_reader(link.socket.fileno(), self._read)
         resume = p.Resume(0, self._writer, self._catalog, {name: opened.id for name, opened in self.streams.items()})
         self.request((resume, self._resumed))
         link.send(resume)

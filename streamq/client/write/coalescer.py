@@ -381,7 +381,7 @@ class Coalescer:
 
     def _pack(self, writes: list[Write], draft: Draft, memory: memoryview, grant: p.InArena, commit: p.Commit) -> None:
         """Have a thread write the unit, and then send the commit."""
-        channel, hold = self._channel, Hold(self._channel.link, p.GiveBack(grant.offset))
+        channel = self._channel
         fences = [write.fences[draft.card] for write in writes if write.fences and draft.card in write.fences]
 
         def packed(future: asyncio.Future[p.InPool | None]) -> None:
@@ -412,7 +412,8 @@ class Coalescer:
                 write.resent |= channel.link is hold.link
             self._committed(writes, None, failure or error)
 
-        packing = self._packer.pack(hold.link, draft, memory, grant, fences)
+        packing = self._packer.pack(channel.link, draft, memory, grant, fences)
+        hold = Hold(channel.link, p.GiveBack(grant.offset))
         self._writing += draft.card is None
         asyncio.wrap_future(packing).add_done_callback(packed)
         for write in writes:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from typing_extensions import Unpack
 
 from streamq.address import format_tcp, is_tcp, is_wildcard, socket_name, split_tcp
 from streamq.client.connection.ray_discovery import Directions, answer_of, job_name, supervisor_of
+from streamq.client.connection.waiting import in_thread
 from streamq.config.arguments import LaunchOptions
 from streamq.config.options import EngineOptions
 from streamq.config.sources import check_options, configure
@@ -22,6 +24,7 @@ from streamq.errors import EngineUnavailable, UsageError
 from streamq.inner.ray_cluster.actors import Setup, StreamqSupervisor, create
 from streamq.net.listener import listen_tcp
 from streamq.protocol.messages import Failure
+from streamq.threads import NewThread
 
 _STOP_PATIENCE_S = 15.0
 _owned: set[Cluster] = set()  # Ray ends an actor whose handle is dropped
@@ -93,6 +96,18 @@ def launch(*, start_timeout: float = 120.0, **options: Unpack[LaunchOptions]) ->
     if started_here:
         _owned.add(cluster)
     return cluster
+
+
+@contextlib.asynccontextmanager
+async def launched(options: dict[str, Any]) -> AsyncIterator[Cluster]:
+    """`launch`, and `stop` at the end of the block, or as soon as it can if the caller is cancelled meanwhile."""
+    clusters: list[Cluster] = []
+    try:
+        await in_thread(NewThread("launch"), lambda: clusters.append(launch(**options)))
+        yield clusters[0]
+    finally:
+        for cluster in clusters:
+            await in_thread(NewThread("launch"), cluster.stop)
 
 
 def join_job() -> str:

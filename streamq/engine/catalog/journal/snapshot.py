@@ -8,8 +8,9 @@ from itertools import chain
 from streamq.engine.catalog import records as r
 from streamq.engine.catalog.samples.sample import Chunks, Sample
 from streamq.engine.catalog.stream import Stream
+from streamq.engine.catalog.turns.chores import NO_STREAM
 from streamq.engine.catalog.unit import Unit
-from streamq.engine.slices import Work, gather, slices
+from streamq.engine.slices import Work, empty, gather, is_long, slices
 from streamq.units.place import Place
 
 
@@ -71,6 +72,8 @@ class Snapshot:
 
     def close(self) -> None:
         self._table.unwatch(self)
+        if is_long(len(self._samples)):  # it may be the last to refer to them
+            self._table.chores.add(NO_STREAM, empty(self._originals, self._samples))
 
 
 def _unit_image(unit: Unit, place: Place | None, put_bytes: int) -> r.UnitImage:
