@@ -26,7 +26,7 @@ async def _restore(path: Path) -> bool:
     async with engine_here() as engine:
         restored = False
         with refusable():
-            await engine.checkpoints.restore(str(path), Restore(0, bytes(path)), NO_PEER)
+            await engine.checkpoints.restore(str(path), Restore(0, bytes(path)), NO_PEER, {0})
             restored = True
         await quieten(engine)
         assert restored or not (engine.catalog.streams or engine.node.inventory.used_bytes), (

@@ -38,6 +38,7 @@ class Session(NodeSession):
         self._commits = Commits(services, self.peer, send)
         self._writer: str | None = None
         self._inboxes: dict[int, p.Inbox | None] = {}  # of the latest get, by its id
+        self._restores: set[int] = set()  # that it has asked for, and not withdrawn
         self._heard_alarms = services.alarms
         services.dispatcher.peers[self.peer] = self
 
@@ -54,6 +55,7 @@ class Session(NodeSession):
 
     def close(self) -> None:
         del self._services.dispatcher.peers[self.peer]
+        self._restores.clear()
         self._commits.close()
         super().close()
         if self._writer is not None and self._services.writers.get(self._writer) is self._hang_up:
@@ -152,6 +154,7 @@ class Session(NodeSession):
 
     def _withdraw(self, request: p.Withdraw) -> None:
         super()._withdraw(request)
+        self._restores.discard(request.ticket)
         self._commits.withdraw(request.ticket)
         self._submit(request)
 
@@ -184,7 +187,8 @@ class Session(NodeSession):
         return self.answer_later(request.id, work)
 
     def _restore(self, request: p.Restore) -> object:
-        work = partial(self._services.checkpoints.restore, _path(request.path), request, self.peer)
+        self._restores.add(request.id)
+        work = partial(self._services.checkpoints.restore, _path(request.path), request, self.peer, self._restores)
         return self.answer_later(request.id, work)
 
     def _resume(self, request: p.Resume) -> object:

@@ -145,6 +145,27 @@ async def test_writing_in_place_works_with_a_store_and_without(shared):
     assert await drain(reader) == ["a", "b"]
 
 
+@pytest.mark.parametrize("behind_a_put", [False, True])
+async def test_a_reservation_that_is_cancelled_as_it_is_replicated_keeps_its_order(shared, behind_a_put):
+    async def write(stream):
+        async def reserve():
+            async with stream.reserve("k", {"x": ((MiB,), torch.int64)}) as out:
+                out["x"].zero_()
+                if behind_a_put:
+                    await stream.submit("k", {"x": payload("before", 2 * MiB)})
+                asyncio.current_task().cancel()
+
+        await asyncio.wait([asyncio.ensure_future(reserve())])
+        await stream.put("k", {"x": payload("k")})
+        await stream.put("behind", {"x": payload("behind", 16 * MiB)})
+        return checked(await stream.get(["k"]))
+
+    (stream,) = await shared.streams(shared.hosts[1], keep=True, replicas=2)
+    assert await shared.run(shared.hosts[1], write(stream.target)) == ["k"]
+    await stream.delete(["k", "behind"])
+    await shared.until_empty()
+
+
 async def test_only_the_requested_fields_and_rows_move_and_none_through_the_catalog(shared):
     head, a, b, bare = shared.hosts
     writer, *readers = await shared.streams(a, b, bare, keep=True)

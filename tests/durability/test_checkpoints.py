@@ -182,3 +182,16 @@ async def test_inspect_describes_and_verifies(start, tmp_path):
     assert result.returncode == 1 and "format version 99" in result.stderr
     with pytest.raises(streamq.StorageError, match="format version 99"):
         await start(data_dir=saved)
+
+
+async def test_a_cancelled_restore_never_wipes_a_later_put(sq, tmp_path):
+    await (stream := await sq.stream("s")).put("old", {"x": 1})
+    await sq.checkpoint(tmp_path / "saved")
+    restoring = asyncio.ensure_future(sq.restore(tmp_path / "saved", streams=["s"]))
+    await asyncio.sleep(0)
+    assert sq._channel._pending.waiting
+    restoring.cancel()
+    await asyncio.wait([restoring])
+    await stream.put("new", {"x": 2})
+    await sq.checkpoint(tmp_path / "behind")  # it waits for the restore
+    assert sorted((await stream.list_tags()).tags) == ["new", "old"]

@@ -122,7 +122,7 @@ class Channel:
         except asyncio.CancelledError:
             if type(message) in (p.Get, p.Follow) and not future.cancelled():
                 self.link.send(p.Release(message.id))
-            elif isinstance(message, p.Watch):
+            elif isinstance(message, p.Watch | p.Restore):
                 self.withdraw(message.id)
             raise
 
@@ -130,7 +130,7 @@ class Channel:
         return next(self._pending.ids)
 
     def withdraw(self, id: int, *, failed: bool = False) -> None:
-        """End a wait, a permit or a following. One that a restart has left unanswered is not asked again."""
+        """End a wait, permit, following or restore. One that a restart has left unanswered is not asked again."""
         if self.connected and not self.link.forked:
             self.link.send(p.Withdraw(id, failed))
         else:

@@ -128,15 +128,19 @@ class Coalescer:
     def idle(self) -> bool:
         return not (self._reserving or self._committing or self._behind is not None)
 
+    def is_writing(self, keys: Sequence[str]) -> bool:
+        return not self._latest.keys().isdisjoint(keys)
+
     def write(self, write: Write, timeout: float | None) -> Awaitable[Any]:
         self.add(write, self._lone and not self._queue and self.idle)
         return self._outcome(write, timeout)
 
     def commit(self, commit: p.Commit, timeout: float | None) -> Awaitable[Any]:
-        """Send the commit of a unit that was written in place."""
+        """Send the commit of a unit that was written in place. Later writes to its keys wait for the answer."""
         write = Write(self._channel.loop.create_future(), commit.keys, {}, (), (), commit.create, False)
         write.sent = commit
         self._channel.request((commit, lambda _, error: self._finish([write], error)))
+        self._latest |= {key: write for key in write.order if key not in self._latest}
         return self._outcome(write, timeout)
 
     async def _outcome(self, write: Write, timeout: float | None) -> Any:

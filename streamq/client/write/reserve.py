@@ -102,7 +102,10 @@ async def reservation(
         with torch.no_grad():
             for tensor in tensors.values():
                 tensor.set_()  # type: ignore[call-overload]
-    if (memory := outlived()) is None:  # type: ignore[assignment]
+    copy_fits = 2 * commit.nbytes <= link.welcome.budget_bytes * 3 // 4
+    if (memory := outlived()) is None and copy_fits and coalescer.is_writing(write.keys):  # type: ignore[assignment]
+        grant.until_collected(memory := link.arena.writable[commit.offset : commit.offset + commit.nbytes])
+    if memory is None:
         if channel.link is not link or not channel.connected:
             raise EngineUnavailable(f"the engine stopped while {name_some(write.keys)} was being written: put it again")
         channel.check()
@@ -110,8 +113,8 @@ async def reservation(
         grant.farewell = None
         await coalescer.commit(commit, timeout)
         return
-    # A view escaped the block, and could still change these bytes under a reader: publish a copy instead.
-    if 2 * commit.nbytes > link.welcome.budget_bytes * 3 // 4:
+    # A view escaped the block and could change these bytes under a reader, or another write must go first: put a copy.
+    if not copy_fits:
         raise CapacityError(f"a view of {name_some(write.keys)} outlives its reservation, and a copy would not fit")
     fields: dict[str, Any] = {
         **dict(zip(write.names, write.values, strict=True)),

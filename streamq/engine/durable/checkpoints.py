@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from functools import partial
 
 import anyio
@@ -63,8 +63,11 @@ class Checkpoints:
                     raise
                 return await self._replace(path, request, peer)
 
-    async def restore(self, path: str, request: Restore, peer: int) -> list[str]:
-        """Replace streams, all or none, and return those left to other jobs. The bytes are copied in."""
+    async def restore(self, path: str, request: Restore, peer: int, wanted: Container[int]) -> list[str]:
+        """Replace streams, all or none, and return those left to other jobs. The bytes are copied in.
+
+        It changes nothing unless its id is still `wanted` at the end, or it would wipe what its caller has put since.
+        """
         async with self._using(path, "restore", shared=True):
             records, ids = journal_file.read_records(path), self._node.inventory.new_ids
             replay = await off_loop(
@@ -86,6 +89,8 @@ class Checkpoints:
                     await (self._durable.save if stream in durable else incoming.load)(stream.table.units)
                     await self._replication.repair(stream)
                 await until(is_at_rest)
+                if request.id not in wanted:
+                    raise UsageError(f"the restore of {path!r} was cancelled")
                 incoming.check_intact()
                 if taken_up := sorted(set(names).difference(choose())):
                     raise UsageError(f"another job began to use stream {name_some(taken_up)}: restore with streams=")
