@@ -92,6 +92,10 @@ def test_a_unit_with_malformed_cells(refused, seed, path, value):
     refused(unit, edited(unit, seed, path, value))
 
 
+def test_rows_beside_leaves_that_are_whole_elements_only_together(refused):
+    refused(unit, [6, [[["narrow", 2, "int64"], [b"", b"half", b"half"]], [["narrow", 5], []]]])
+
+
 @pytest.mark.parametrize(("entry", "offset"), [(0, -(1 << 63)), (1, 0), (3, 1 << 40), (3, (1 << 63) - 1)])
 def test_a_unit_whose_table_points_outside_it(refused, entry, offset):
     """The engine cuts units in a task of its own, so any other error there would stop it."""

@@ -166,6 +166,8 @@ class Tensors:
                     span = leaves[0][0] if leaves else (source, start, end - start)
                     self.spans += [span] if span[2] else []
                     nbytes += span[2]
+                    if nbytes % itemsize:
+                        break
                     bounds.append(nbytes // itemsize)
             else:
                 shift = nbytes - first
