@@ -213,6 +213,16 @@ async def test_fields_are_deleted_from_what_has_spilled(start, tmp_path):
     assert_same((await stream.get(keys))["inputs"], [{"x": noise(KiB, number)} for number in range(32)])
 
 
+async def test_fields_that_spill_just_after_they_are_deleted_leave_the_disk(start, tmp_path):
+    sq = await start(memory="4MiB", spill_dir=tmp_path)
+    stream, keys = await sq.stream("s", keep=True), [str(number) for number in range(32)]
+    for number, key in enumerate(keys):
+        await stream.put(key, {"image": noise(256 * KiB, number), "inputs": {"x": noise(KiB, number)}})
+        await stream.delete([key], ["image"])
+    await eventually(lambda: bytes_in(tmp_path) < 256 * KiB)
+    assert_same((await stream.get(keys))["inputs"], [{"x": noise(KiB, number)} for number in range(32)])
+
+
 def test_the_blocking_twins(shared_address, no_leaks):
     with streamq.sync.connect(shared_address) as sq:
         stream = sq.stream("blocking forks")

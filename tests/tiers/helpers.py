@@ -85,9 +85,10 @@ async def consume_groups(stream, **options):
 def damage_row(directory, row):
     """Flip a byte of it, if a segment has it."""
     for path in segments(directory):
-        if (at := path.read_bytes().find(row.numpy().tobytes())) >= 0:
-            flip_byte(path, at + row.nbytes // 2)
-            return True
+        with contextlib.suppress(FileNotFoundError):  # it has just been emptied
+            if (at := path.read_bytes().find(row.numpy().tobytes())) >= 0:
+                flip_byte(path, at + row.nbytes // 2)
+                return True
     return False
 
 

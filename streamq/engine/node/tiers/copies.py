@@ -60,6 +60,7 @@ class Copy(msgspec.Struct, gc=False, eq=False):
     was_read: bool = False
     blank: dict[str, bytes] | None = None  # by field: marks the live rows whose value is dead
     blank_on_disk: bool = False  # whether `disk` still has such values
+    blank_in_memory: bool = False  # whether some have yet to be cut out, so that a write to a disk takes them along
 
     @property
     def lost(self) -> bool:
@@ -159,7 +160,7 @@ class Inventory:
     def thin(self, id: int, dead: bytes, blank: dict[str, bytes]) -> None:
         if (copy := self.by_id.get(id)) is not None:
             if blank and blank != copy.blank:
-                copy.blank, copy.blank_on_disk = blank, copy.disk is not None
+                copy.blank, copy.blank_on_disk, copy.blank_in_memory = blank, copy.disk is not None, True
             copy.dead, copy.live = dead, dead.count(0)
             self.frayed.add(copy)
             for stripe in [s for s in self.stripes.get(copy, {}).values() if not any_live(s.kept, dead)]:
@@ -277,6 +278,9 @@ class Inventory:
             segment = self.segment_of(copy.disk)
             segment.copies.remove(copy)
             self.thinned.add(segment)
+        elif place is not None and copy.blank_in_memory:
+            copy.blank_on_disk = True
+            self.thinned.add(self.segment_of(place))
         copy.disk = place
         if place is not None:
             self.segment_of(place).copies.add(copy)
@@ -296,7 +300,7 @@ class Inventory:
 
     def cut(self, copy: Copy, dead: bytes) -> None:
         """Remove what is dead in a resident copy that is not in use. Raises `ProtocolError` if it is malformed."""
-        before = copy.kept or range(copy.rows)
+        before, copy.blank_in_memory = copy.kept or range(copy.rows), False
         kept = [row for row in before if not dead[row]]
         if len(kept) < len(before) or copy.blank:
             blank = {name: [marks[row] for row in kept] for name, marks in (copy.blank or {}).items()}
