@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import shutil
 
 import pytest
 import torch
@@ -244,6 +245,7 @@ async def test_a_full_data_directory_refuses_puts_and_still_drains(start, tmp_pa
         async with stream.consume(["x"], batch_size=len(keys), timeout=30) as batches:
             assert (await anext(batches)).keys == keys
         await until_equal(lambda: segments(disk), [])
+        await eventually(lambda: shutil.disk_usage(disk).free > 1.5 * MiB)  # a file's blocks go after its name
         await check_rows(stream, await fill(stream, 8, 64 * KiB, "more"))
 
 

@@ -96,6 +96,7 @@ async def test_a_card_takes_remote_host_memory_and_hbm_with_no_copy_on_the_host(
     (producer,) = await shared.streams(shared.hosts[1], name=name, keep=True, connect={**ON, "hbm": "16MiB"})
     (reader,) = await shared.streams(shared.hosts[3], name=name, connect=ON)
     (plain,) = await shared.streams(shared.hosts[3], name=name)
+    await shared.until("nodes", "host2", "hbm", "units", equals=0)  # an earlier test's are demoted as it closes
     before = await shared.counter("nodes", "host2", "hbm", "demoted_bytes")
     in_dram, in_hbm = await put(producer, 3, 2 * MiB, "dram"), await put(producer, 4, 256 * KiB, "hbm", card)
     await producer.put("both", {"x": support.payload("both", 64).to(card), "y": torch.arange(9), "uid": "u"})
