@@ -44,7 +44,8 @@ class Control:
 
     def next(self):
         (length,) = LENGTH.unpack(self._file.read(LENGTH.size))
-        return msgspec.msgpack.decode(self._file.read(length), type=p.Notice | m.Joined)
+        message = msgspec.msgpack.decode(self._file.read(length), type=p.Notice | m.Joined | m.Size)
+        return self.next() if isinstance(message, m.Size) else message  # a store may be told that at any time
 
     def ask(self, request):
         self.socket.sendall(request if isinstance(request, bytes) else p.frame(request))
